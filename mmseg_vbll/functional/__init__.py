@@ -1,0 +1,31 @@
+"""Stateless maths, on torch alone.
+
+Dimension letters: N rows or images, C feature channels, K classes, H×W or P pixels. Classes are always
+dimension 1.
+"""
+
+from mmseg_vbll.functional.analytic import AnalyticEstimator
+from mmseg_vbll.functional.bounds import jensen_bound, knowles_minka_bound, semi_monte_carlo_bound
+from mmseg_vbll.functional.divergences import gaussian_kl, inverse_gamma_kl, wishart_penalty
+from mmseg_vbll.functional.logits import LogitDistribution
+from mmseg_vbll.functional.monte_carlo import MonteCarloEstimator
+from mmseg_vbll.functional.noise import InverseGammaNoise, LogNormalNoise, PointNoise
+from mmseg_vbll.functional.prediction import Prediction, mix_predictions, predict
+
+__all__ = [
+    "AnalyticEstimator",
+    "InverseGammaNoise",
+    "LogNormalNoise",
+    "LogitDistribution",
+    "MonteCarloEstimator",
+    "PointNoise",
+    "Prediction",
+    "gaussian_kl",
+    "inverse_gamma_kl",
+    "jensen_bound",
+    "knowles_minka_bound",
+    "mix_predictions",
+    "predict",
+    "semi_monte_carlo_bound",
+    "wishart_penalty",
+]

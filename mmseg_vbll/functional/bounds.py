@@ -1,0 +1,57 @@
+"""Lower bounds on E log p(y), one value for each row or pixel.
+
+All have the form μ_y − LSE(μ + offset) − penalty. The offset and the penalty do not involve the label, so
+they are computed where the moments are, and `resize` then brings them to the labels' resolution.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from mmseg_vbll.functional.logits import LogitDistribution, per_class
+
+#: A linear map from N×K×h×w to the labels' N×K×H×W, for any K.
+Resize = Callable[[Tensor], Tensor]
+
+
+def same_size(values: Tensor) -> Tensor:
+    return values
+
+
+def _shifted_log_softmax(mean: Tensor, offset: Tensor, labels: Tensor, resize: Resize) -> Tensor:
+    """μ_y − LSE(μ + offset)."""
+    own_offset = resize(offset).gather(1, labels[:, None])[:, 0]
+    return -cross_entropy(resize(mean + offset), labels, reduction="none") - own_offset
+
+
+def jensen_bound(logits: LogitDistribution, labels: Tensor, resize: Resize = same_size) -> Tensor:
+    """μ_y − LSE(μ + ½(q + Σ)), for a point estimate of Σ."""
+    if logits.noise.is_random:
+        raise ValueError("The Jensen bound needs a fixed Σ. Use the Knowles–Minka or semi-Monte Carlo bound.")
+    return _shifted_log_softmax(logits.mean, logits.variance(logits.noise.mean()) / 2, labels, resize)
+
+
+def semi_monte_carlo_bound(
+    logits: LogitDistribution, labels: Tensor, samples: int = 1, resize: Resize = same_size
+) -> Tensor:
+    """μ_y − LSE(μ + ½Σ(1 + q)), averaged over reparameterised draws of Σ for each pixel (eq. 35)."""
+    offsets = (logits.variance(logits.noise.rsample(logits.mean.shape)) / 2 for _ in range(samples))
+    return torch.stack([_shifted_log_softmax(logits.mean, offset, labels, resize) for offset in offsets]).mean(0)
+
+
+def knowles_minka_bound(
+    logits: LogitDistribution, labels: Tensor, alpha: Tensor, resize: Resize = same_size
+) -> Tensor:
+    """μ_y − LSE(μ + αk) − ½ Σᵢ (E[Σᵢ]/4 − αᵢ + αᵢ² E[1/Σᵢ]) kᵢ, with k = 1 + q (eq. 40).
+
+    It holds for any α, of one value or K. The penalty vanishes for a certain Σ = 2α.
+    """
+    if not logits.noise.is_random:
+        raise ValueError("The Knowles–Minka bound is for t-VBLL and Het-VBLL. Use the Jensen bound for VBLL.")
+    alpha = per_class(alpha, logits.mean)
+    k = 1 + logits.weight_variance
+    gap = logits.noise.mean() / 4 - alpha + alpha.square() * logits.noise.mean_inverse()
+    penalty = (gap * k).sum(1, keepdim=True) / 2
+    return _shifted_log_softmax(logits.mean, alpha * k, labels, resize) - resize(penalty)[:, 0]

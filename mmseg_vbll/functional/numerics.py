@@ -1,0 +1,56 @@
+"""The delicate arithmetic, in one place."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+_EXP_LIMIT = 20.0
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """Half precision becomes float32; float64 stays."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def bounded_exp(x: Tensor) -> Tensor:
+    """exp(x) up to x = 20, and its tangent from there on.
+
+    exp(89) overflows float32. A plain clamp would stay finite too, but with no gradient to pull x back.
+    """
+    capped = x.clamp(max=_EXP_LIMIT)
+    return capped.exp() * (1 + (x - capped))
+
+
+def entropy(log_probs: Tensor) -> Tensor:
+    """Entropy in nats over dimension 1, from finite log probabilities."""
+    return -(log_probs.exp() * log_probs).sum(1)
+
+
+def gamma_quantile(shape: Tensor, score: Tensor) -> Tensor:
+    """The quantile of Gamma(shape, 1) at probability Φ(score), for shape ≥ 1. torch has none."""
+    dtype = shape.dtype
+    shape, score = shape.double(), score.double().clamp(-6, 6)
+    log_probability = torch.special.log_ndtr(score)
+    cube_root_guess = shape * (1 - 1 / (9 * shape) + score / (3 * shape.sqrt())).clamp(min=0) ** 3
+    log_x = torch.maximum(cube_root_guess.log(), (log_probability + torch.lgamma(shape + 1)) / shape)
+    # Newton's method on the normal score of the CDF, which is nearly linear in log x.
+    for _ in range(4):
+        reached = torch.special.ndtri(torch.special.gammainc(shape, log_x.exp()))
+        log_slope = shape * log_x - log_x.exp() - torch.lgamma(shape) + reached**2 / 2
+        log_x = log_x - (reached - score) / (math.sqrt(2 * math.pi) * log_slope.exp())
+    return log_x.exp().to(dtype)
+
+
+@functools.cache
+def _hermite_rule(count: int) -> tuple[list[float], list[float]]:
+    beside_diagonal = torch.arange(1, count, dtype=torch.float64).sqrt()
+    nodes, vectors = torch.linalg.eigh(beside_diagonal.diag(1) + beside_diagonal.diag(-1))
+    return nodes.tolist(), vectors[0].square().tolist()
+
+
+def normal_quadrature(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Gauss–Hermite nodes and weights for a standard normal, along a new first dimension of `like`."""
+    nodes, weights = like.new_tensor(_hermite_rule(count)).view(2, count, *[1] * like.ndim)
+    return nodes, weights

@@ -1,0 +1,99 @@
+"""Everything that a Bayesian last layer adds to a plain linear one."""
+
+import torch
+from torch import Tensor, nn
+
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.functional import LogitDistribution
+from mmseg_vbll.functional.numerics import at_least_float32
+from mmseg_vbll.layers.noise_models import InverseGammaNoiseModel, LogNormalNoiseModel, NoiseModel, PointNoiseModel
+from mmseg_vbll.layers.weights import GaussianWeights
+
+#: The version of the posterior's entries in a checkpoint.
+FORMAT_VERSION = 1
+
+_DEFAULT_PRIORS = {
+    "vbll": dict(prior_scale=1.0, wishart_scale=10.0, dof=1.0),
+    "t-vbll": dict(prior_scale=1.0, wishart_scale=10.0, dof=2.0),
+    "het-vbll": dict(prior_scale=1.0, noise_prior_scale=0.01),
+}
+PRIOR_NAMES = frozenset(name for priors in _DEFAULT_PRIORS.values() for name in priors)
+
+
+class Posterior(nn.Module):
+    """The weights' covariance and a noise model. The mean stays in a plain layer that the caller owns."""
+
+    format_version: Tensor
+
+    def __init__(self, weights: GaussianWeights, noise: NoiseModel) -> None:
+        super().__init__()
+        self.weights = weights
+        self.noise = noise
+        self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
+
+    def forward(self, features: Tensor, mean: Tensor) -> LogitDistribution:
+        """The distribution of the logits for N×C or N×C×H×W features, given the plain layer's output."""
+        # A feature of 300 has a square that float16 cannot hold.
+        with torch.autocast(features.device.type, enabled=False):
+            features = at_least_float32(features)
+            squares = features.square()
+            weight_variance = self.weights.covariance(features, squares)
+            return LogitDistribution(at_least_float32(mean), weight_variance, self.noise(features, squares))
+
+    def kl_terms(
+        self, mean_layer: nn.Linear | nn.Conv2d, logits: LogitDistribution, mask: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """The regularisers of the weights and of the noise. Divide them by |D|.
+
+        Args:
+            mean_layer: the plain layer.
+            logits: this batch's, over which Het-VBLL averages E[1/Σ].
+            mask: how much each row or pixel counts in that average, N or N×H×W.
+        """
+        assert mean_layer.bias is not None
+        with torch.autocast(logits.mean.device.type, enabled=False):
+            mean = torch.cat([mean_layer.weight.flatten(1), mean_layer.bias[:, None]], dim=1)
+            precision = _average(logits.noise.mean_inverse(), mask) if logits.noise.is_random else 1.0
+            return dict(weights=self.weights.kl(mean, precision), noise=self.noise.kl())
+
+
+def _average(values: Tensor, mask: Tensor | None) -> Tensor:
+    """One mean for each class. If the mask is empty, every pixel counts alike."""
+    others = [dim for dim in range(values.ndim) if dim != 1]
+    if mask is None:
+        return values.mean(others)
+    mask = mask[:, None].to(values.dtype)
+    mask = mask + (mask.sum() == 0)
+    return (values * mask).sum(others) / mask.sum()
+
+
+def _checked_priors(variant: str, priors: dict[str, float]) -> dict[str, float]:
+    if variant not in _DEFAULT_PRIORS:
+        raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(_DEFAULT_PRIORS)}.")
+    defaults = _DEFAULT_PRIORS[variant]
+    for name, value in priors.items():
+        if name not in defaults:
+            raise ConfigError(f"{variant} has no `{name}`. Remove it; its priors are {', '.join(defaults)}.")
+        least = 1 if (variant, name) == ("t-vbll", "dof") else 0
+        if not value > least:
+            raise ConfigError(f"{name}={value} is out of range for {variant}. Choose a value above {least}.")
+    return defaults | priors
+
+
+def classification_posterior(
+    variant: str, in_features: int, num_classes: int, covariance: str = "diagonal", rank: int = 4, **priors: float
+) -> Posterior:
+    """Build one of the paper's three classifiers. The priors mean what they do in the `vbll` package."""
+    priors = _checked_priors(variant, priors)
+
+    def weights(scale: float) -> GaussianWeights:
+        return GaussianWeights(in_features, num_classes, scale / in_features, covariance, rank)
+
+    if variant == "vbll":
+        point = PointNoiseModel(num_classes, priors["dof"], priors["wishart_scale"])
+        return Posterior(weights(2 * priors["prior_scale"]), point)
+    if variant == "t-vbll":
+        shape, scale = priors["dof"], 1 / priors["wishart_scale"]
+        inverse_gamma = InverseGammaNoiseModel(num_classes, shape, scale)
+        return Posterior(weights(2 * priors["prior_scale"] * (shape - 1) / scale), inverse_gamma)
+    return Posterior(weights(priors["prior_scale"]), LogNormalNoiseModel(weights(priors["noise_prior_scale"])))
