@@ -1,0 +1,33 @@
+"""Where a prediction lives on a SegDataSample."""
+
+from collections.abc import Mapping
+
+from mmengine.structures import PixelData
+from mmseg.structures import SegDataSample
+from torch import Tensor
+
+from mmseg_vbll.functional import Prediction
+
+#: Each map's name in exported files, and its field on a sample.
+MAP_FIELDS = {
+    "total": "total_entropy",
+    "aleatoric": "aleatoric_entropy",
+    "epistemic": "epistemic_entropy",
+    "confidence": "confidence",
+}
+
+
+def to_fields(prediction: Prediction) -> dict[str, Tensor]:
+    """One image's fields: `seg_logits` is K×H×W, and the others 1×H×W."""
+    maps = {field: getattr(prediction, name) for name, field in MAP_FIELDS.items()}
+    return dict(seg_logits=prediction.log_probs[0], pred_sem_seg=prediction.labels, **maps)
+
+
+def set_fields(sample: SegDataSample, fields: Mapping[str, Tensor]) -> SegDataSample:
+    sample.set_data({name: PixelData(data=values) for name, values in fields.items()})
+    return sample
+
+
+def read_prediction(sample: SegDataSample) -> Prediction:
+    entropies = (sample.get(MAP_FIELDS[name]).data for name in ("total", "aleatoric", "epistemic"))
+    return Prediction(sample.seg_logits.data[None], *entropies)
