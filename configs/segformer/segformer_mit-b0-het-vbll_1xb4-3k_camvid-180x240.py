@@ -11,6 +11,7 @@ model = dict(
     ),
 )
 tta_model = dict(type="UncertaintyTTAModel")
+default_hooks = dict(uncertainty=dict(type="UncertaintyMapHook"))
 
 # The log variances have several units to travel, and only 3,000 steps.
 optim_wrapper = dict(paramwise_cfg=dict(custom_keys={".log_": dict(lr_mult=10.0)}))

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -36,8 +37,11 @@ def import_mmseg() -> None:
     if stand_in:
         sys.modules["mmcv.ops"] = _AbsentOps("mmcv.ops")
     try:
-        for package in _MMSEG_PACKAGES:
-            importlib.import_module(f"mmseg.{package}")
+        with warnings.catch_warnings():
+            # mmcv recommends its compiled build for an attention layer that nothing here uses.
+            warnings.filterwarnings("ignore", "Fail to import ``MultiScaleDeformableAttention``")
+            for package in _MMSEG_PACKAGES:
+                importlib.import_module(f"mmseg.{package}")
     finally:
         if stand_in:
             del sys.modules["mmcv.ops"]

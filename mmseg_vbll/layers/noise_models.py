@@ -5,7 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from mmseg_vbll.functional import InverseGammaNoise, LogNormalNoise, PointNoise, inverse_gamma_kl, wishart_penalty
+from mmseg_vbll.functional import (
+    InverseGammaNoise,
+    LogNormalNoise,
+    PointNoise,
+    inverse_gamma_kl,
+    wishart_penalty,
+)
 from mmseg_vbll.functional.logits import per_class
 from mmseg_vbll.layers.covariance import project
 from mmseg_vbll.layers.weights import GaussianWeights

@@ -6,7 +6,12 @@ from torch import Tensor, nn
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.functional.numerics import at_least_float32
-from mmseg_vbll.layers.noise_models import InverseGammaNoiseModel, LogNormalNoiseModel, NoiseModel, PointNoiseModel
+from mmseg_vbll.layers.noise_models import (
+    InverseGammaNoiseModel,
+    LogNormalNoiseModel,
+    NoiseModel,
+    PointNoiseModel,
+)
 from mmseg_vbll.layers.weights import GaussianWeights
 
 #: The version of the posterior's entries in a checkpoint.
@@ -81,7 +86,12 @@ def _checked_priors(variant: str, priors: dict[str, float]) -> dict[str, float]:
 
 
 def classification_posterior(
-    variant: str, in_features: int, num_classes: int, covariance: str = "diagonal", rank: int = 4, **priors: float
+    variant: str,
+    in_features: int,
+    num_classes: int,
+    covariance: str = "diagonal",
+    rank: int = 4,
+    **priors: float,
 ) -> Posterior:
     """Build one of the paper's three classifiers. The priors mean what they do in the `vbll` package."""
     priors = _checked_priors(variant, priors)
@@ -96,4 +106,6 @@ def classification_posterior(
         shape, scale = priors["dof"], 1 / priors["wishart_scale"]
         inverse_gamma = InverseGammaNoiseModel(num_classes, shape, scale)
         return Posterior(weights(2 * priors["prior_scale"] * (shape - 1) / scale), inverse_gamma)
-    return Posterior(weights(priors["prior_scale"]), LogNormalNoiseModel(weights(priors["noise_prior_scale"])))
+    return Posterior(
+        weights(priors["prior_scale"]), LogNormalNoiseModel(weights(priors["noise_prior_scale"]))
+    )

@@ -39,7 +39,9 @@ class Rows:
             first, last = int(upper[start]), int(lower[stop - 1])
             band = self.read(first, last + 1)
             band = interpolate(band, (band.shape[2], width), mode="bilinear", align_corners=align_corners)
-            above, below = (band.index_select(2, (row[start:stop] - first).to(band.device)) for row in (upper, lower))
+            above, below = (
+                band.index_select(2, (row[start:stop] - first).to(band.device)) for row in (upper, lower)
+            )
             return torch.lerp(above, below, source[start:stop, None].frac().to(band))
 
         return Rows(height, width, read)
@@ -77,7 +79,10 @@ def average_windows(windows: Sequence[tuple[int, int, Rows]], height: int, width
                 place = (..., slice(first - start, last - start), slice(left, left + window.width))
                 pieces.append((place, window.read(first - top, last - top)))
         like = pieces[0][1]
-        total, count = like.new_zeros(1, like.shape[1], stop - start, width), like.new_zeros(stop - start, width)
+        total, count = (
+            like.new_zeros(1, like.shape[1], stop - start, width),
+            like.new_zeros(stop - start, width),
+        )
         for place, piece in pieces:
             total[place] += piece
             count[place] += 1

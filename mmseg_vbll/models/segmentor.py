@@ -37,7 +37,9 @@ def _build_estimator(type: str = "AnalyticEstimator", **settings: Any) -> Estima
 def _window_starts(length: int, crop: int, stride: int) -> list[int]:
     """mmseg's grid: every `stride` pixels, and a last window flush with the edge."""
     if stride > crop and length > crop:
-        raise ConfigError(f"test_cfg.stride {stride} skips pixels between windows of {crop}. Make it no larger.")
+        raise ConfigError(
+            f"test_cfg.stride {stride} skips pixels between windows of {crop}. Make it no larger."
+        )
     last = max(length - crop, 0)
     return [*range(0, last, stride), last]
 
@@ -90,11 +92,6 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         self._misfit = describe_misfit(self.state_dict(), loaded)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def check_weights(self) -> None:
-        """Raise if the last checkpoint left weights unset, and no training has followed."""
-        if self._misfit is not None:
-            raise CheckpointError(self._misfit)
-
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
         self._misfit = None
         step = MessageHub.get_current_instance().get_info("iter", 0)
@@ -113,7 +110,8 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         self, inputs: Tensor, data_samples: list[SegDataSample] | None = None, keep_logits: bool = True
     ) -> list[SegDataSample]:
         """Give each sample its labels and maps. Without `keep_logits`, no K×H×W array is made."""
-        self.check_weights()
+        if self._misfit is not None:
+            raise CheckpointError(self._misfit)
         samples = data_samples or [SegDataSample() for _ in inputs]
         images, template = self._moments(inputs)
         return [
@@ -128,7 +126,9 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         mode = settings.get("mode", "whole")
         if mode not in ("whole", "slide"):
             raise ConfigError(f"test_cfg.mode={mode!r} is unknown. Choose 'whole' or 'slide'.")
-        crop, stride = (settings["crop_size"], settings["stride"]) if mode == "slide" else [(height, width)] * 2
+        crop, stride = (
+            (settings["crop_size"], settings["stride"]) if mode == "slide" else [(height, width)] * 2
+        )
 
         windows: list[list[tuple[int, int, Rows]]] = [[] for _ in inputs]
         for top in _window_starts(height, crop[0], stride[0]):

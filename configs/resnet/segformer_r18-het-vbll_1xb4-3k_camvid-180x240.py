@@ -1,0 +1,17 @@
+_base_ = "./segformer_r18_1xb4-3k_camvid-180x240.py"
+
+model = dict(
+    type="UncertaintyEncoderDecoder",
+    config_version=1,
+    decode_head=dict(
+        type="HetVBLLSegformerHead",
+        prior_scale=1.0,
+        noise_prior_scale=0.01,
+        loss_decode=dict(type="KnowlesMinkaBoundLoss"),
+    ),
+)
+tta_model = dict(type="UncertaintyTTAModel")
+default_hooks = dict(uncertainty=dict(type="UncertaintyMapHook"))
+
+# The log variances have several units to travel, and only 3,000 steps.
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys={".log_": dict(lr_mult=10.0)}))

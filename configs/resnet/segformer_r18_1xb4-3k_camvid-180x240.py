@@ -1,0 +1,13 @@
+# SegFormer's decoder on an ImageNet ResNet-18. Needs the `timm` extra, and downloads the backbone.
+_base_ = "../segformer/segformer_mit-b0_1xb4-3k_camvid-180x240.py"
+
+model = dict(
+    backbone=dict(
+        _delete_=True,
+        type="TIMMBackbone",
+        model_name="resnet18.a1_in1k",
+        pretrained=True,
+        out_indices=(1, 2, 3, 4),
+    ),
+    decode_head=dict(in_channels=[64, 128, 256, 512]),
+)

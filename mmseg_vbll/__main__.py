@@ -1,0 +1,3 @@
+from mmseg_vbll.cli import main
+
+raise SystemExit(main())

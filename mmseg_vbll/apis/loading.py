@@ -1,0 +1,81 @@
+"""Read configs and checkpoints, with errors that say what to do."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from mmengine import Config
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import init_default_scope
+from mmengine.runner.checkpoint import load_state_dict
+from mmseg.registry import MODELS
+
+from mmseg_vbll.errors import CheckpointError, ConfigError
+from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models.checkpoint_fit import describe_misfit
+
+
+def packaged_config(name: str) -> Path:
+    """A file of `configs/`, which a wheel holds inside the package and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    return (package if (package / "configs").is_dir() else package.parent) / "configs" / name
+
+
+def read_config(path: str | Path) -> Config:
+    if not Path(path).is_file():
+        raise ConfigError(f"{path} is not a file. Give the config that the model was trained with.")
+    try:
+        return Config.fromfile(path)
+    except (OSError, SyntaxError) as error:
+        raise ConfigError(f"{path} is not a config that mmengine can read ({error}). Correct it.") from error
+
+
+def _read_checkpoint(path: str | Path) -> dict:
+    if not Path(path).is_file():
+        raise CheckpointError(f"{path} is not a file. Give a checkpoint from the training's work folder.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
+        raise CheckpointError(
+            f"{path} is damaged, is no checkpoint, or holds more than weights and plain data. "
+            "Give a whole checkpoint that mmengine saved."
+        ) from error
+    if not isinstance(checkpoint, dict) or "dataset_meta" not in checkpoint.get("meta", {}):
+        raise CheckpointError(
+            f"{path} has no class names in meta.dataset_meta. Give one that mmengine saved."
+        )
+    return checkpoint
+
+
+def _choose_device(device: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(f"torch cannot use the device {device!r} here. Try --device cpu.") from error
+
+
+def load_model(config: str | Path, checkpoint: str | Path, device: str | None) -> UncertaintyEncoderDecoder:
+    """As mmseg's `init_model`, but it refuses a checkpoint that does not fit, and downloads nothing."""
+    cfg, saved = read_config(config), _read_checkpoint(checkpoint)
+    if "model" not in cfg:
+        raise ConfigError(f"{config} has no `model`. Give the config that the model was trained with.")
+    if cfg.model.get("backbone", {}).get("type") == "TIMMBackbone":
+        cfg.model.backbone.update(pretrained=False, checkpoint_path="")
+    init_default_scope(cfg.get("default_scope", "mmseg"))
+    model = MODELS.build(cfg.model)
+    if not isinstance(model, UncertaintyEncoderDecoder):
+        raise ConfigError(
+            f"{config} builds {type(model).__name__}, which gives no uncertainty. "
+            "Use a config with model.type='UncertaintyEncoderDecoder' and a Bayesian head."
+        )
+    misfit = describe_misfit(model.state_dict(), saved["state_dict"])
+    if misfit is not None:
+        raise CheckpointError(f"{checkpoint}: {misfit}")
+    load_state_dict(model, saved["state_dict"])
+    model.cfg, model.dataset_meta = cfg, saved["meta"]["dataset_meta"]
+    if len(model.dataset_meta["classes"]) != model.num_classes:
+        raise CheckpointError(
+            f"{checkpoint} names {len(model.dataset_meta['classes'])} classes, but its head has "
+            f"{model.num_classes}. Train with num_classes equal to the number of the dataset's classes."
+        )
+    return revert_sync_batchnorm(model).to(_choose_device(device)).eval()

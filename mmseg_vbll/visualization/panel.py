@@ -1,0 +1,107 @@
+"""One image, its prediction and its entropy maps side by side."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import cv2
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import Normalize, PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+# Inches. A tile is 360 pixels on its longer side.
+_DPI, _TILE, _LEAST_TILE, _GAP, _TITLE, _FOOT = 150, 2.4, 1.7, 0.14, 0.3, 0.75
+_LEGEND_CLASSES = 20
+
+
+def _shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
+    scale = _TILE * _DPI / max(values.shape[:2])
+    if scale >= 1:
+        return values
+    height, width = (max(1, round(side * scale)) for side in values.shape[:2])
+    return cv2.resize(values, (width, height), interpolation=interpolation)
+
+
+def _legend_entries(labels: np.ndarray, classes: Sequence[str], colours: np.ndarray) -> list[Patch]:
+    """The predicted classes; the largest ones, if there are too many."""
+    present, areas = np.unique(labels, return_counts=True)
+    shown = sorted(present[np.argsort(-areas)[:_LEGEND_CLASSES]])
+    # A pair of dollar signs would start matplotlib's maths mode.
+    names = [classes[index].replace("$", r"\$") for index in shown]
+    return [
+        Patch(facecolor=colours[index] / 255, edgecolor="0.3", linewidth=0.4, label=name)
+        for index, name in zip(shown, names, strict=True)
+    ]
+
+
+def draw_panel(
+    image: np.ndarray,
+    labels: np.ndarray,
+    maps: Mapping[str, np.ndarray],
+    classes: Sequence[str],
+    palette: Sequence[Sequence[int]],
+    epistemic_limit: float,
+) -> np.ndarray:
+    """The panel as an RGB array.
+
+    Args:
+        image: H×W×3 RGB.
+        labels: H×W class indices.
+        maps: `total`, `aleatoric` and `epistemic`, each H×W in nats.
+        classes: the class names.
+        palette: an RGB colour for each class.
+        epistemic_limit: the top of the epistemic scale. On the others' scale, up to log K, that map is black.
+    """
+    colours = np.asarray(palette, dtype=np.uint8)
+    aspect = labels.shape[0] / labels.shape[1]
+    tile_width, tile_height = max(_TILE / max(aspect, 1), _LEAST_TILE), _TILE * min(aspect, 1)
+    width, height = 5 * tile_width + 6 * _GAP, tile_height + _TITLE + _FOOT
+    figure = Figure(figsize=(width, height), dpi=_DPI)
+    canvas = FigureCanvasAgg(figure)
+
+    def box(column: int, bottom: float, tall: float, inset: float = 0) -> tuple[float, float, float, float]:
+        left = _GAP + column * (tile_width + _GAP) + inset
+        return left / width, bottom / height, (tile_width - 2 * inset) / width, tall / height
+
+    tiles = [figure.add_axes(box(column, _FOOT, tile_height)) for column in range(5)]
+    titles = ("Image", "Prediction", "Total entropy", "Aleatoric entropy", "Epistemic entropy")
+    for tile, title in zip(tiles, titles, strict=True):
+        tile.set_axis_off()
+        tile.set_title(title, fontsize=10, pad=4)
+    tiles[0].imshow(_shrink(image, cv2.INTER_AREA))
+    tiles[1].imshow(_shrink(colours[labels], cv2.INTER_NEAREST), interpolation="nearest")
+    entries = _legend_entries(labels, classes, colours)
+    figure.legend(
+        handles=entries,
+        loc="upper center",
+        bbox_to_anchor=((tile_width + 1.5 * _GAP) / width, _FOOT / height),
+        ncols=min(4 if len(entries) <= 12 else 5, len(entries)),
+        fontsize=8 if len(entries) <= 12 else 7,
+        frameon=False,
+        handlelength=1,
+        columnspacing=1,
+    )
+
+    most = math.log(len(classes))
+    scales = dict(
+        total=Normalize(0, most), aleatoric=Normalize(0, most), epistemic=PowerNorm(0.5, 0, epistemic_limit)
+    )
+    for column, (name, scale) in enumerate(scales.items(), start=2):
+        own_scale = name == "epistemic"
+        drawn = tiles[column].imshow(
+            _shrink(maps[name], cv2.INTER_AREA), norm=scale, cmap="viridis" if own_scale else "magma"
+        )
+        bar = figure.colorbar(
+            drawn,
+            cax=figure.add_axes(box(column, _FOOT - 0.2, 0.1, inset=0.1)),
+            orientation="horizontal",
+            extend="max" if own_scale else "neither",
+        )
+        if own_scale:
+            ticks = [epistemic_limit * share for share in (0, 0.1, 0.4, 1)]
+            bar.set_ticks(ticks, labels=[f"{tick:.2g}" for tick in ticks])
+        bar.set_label("nats (square-root scale)" if own_scale else "nats", fontsize=8, labelpad=2)
+        bar.ax.tick_params(labelsize=8)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
