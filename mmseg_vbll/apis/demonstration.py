@@ -52,9 +52,7 @@ def _demo_config(data_root: Path, steps: int) -> Config:
 
 
 def _write_scenes(root: Path, split: str, rng: np.random.Generator) -> dict[str, Scene]:
-    scenes = {
-        f"scene_{index:03}": draw_scene(rng, with_animal=split == "test") for index in range(_SCENES[split])
-    }
+    scenes = {f"scene_{index:03}": draw_scene(rng, with_animal=split == "test") for index in range(_SCENES[split])}
     for kind in ("images", "masks"):
         (root / kind / split).mkdir(parents=True, exist_ok=True)
     for name, scene in scenes.items():

@@ -30,9 +30,7 @@ def find_inputs(paths: Sequence[str | Path]) -> Inputs:
         if path.is_dir():
             inputs.folders.append(path)
             files = _list_files(path)
-            images = [
-                file for file in files if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")
-            ]
+            images = [file for file in files if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")]
             inputs.skipped += len(files) - len(images)
             found += images
         elif path.exists():
@@ -41,9 +39,7 @@ def find_inputs(paths: Sequence[str | Path]) -> Inputs:
             raise DataError(f"{path} does not exist. Give image files, or folders that hold them.")
     inputs.images = list({os.path.abspath(image): image for image in found}.values())
     if not inputs.images:
-        raise DataError(
-            f"There are no images in {', '.join(map(str, paths))}. Looked for {' '.join(_SUFFIXES)}."
-        )
+        raise DataError(f"There are no images in {', '.join(map(str, paths))}. Looked for {' '.join(_SUFFIXES)}.")
     return inputs
 
 

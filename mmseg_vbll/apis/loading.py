@@ -41,9 +41,7 @@ def _read_checkpoint(path: str | Path) -> dict:
             "Give a whole checkpoint that mmengine saved."
         ) from error
     if not isinstance(checkpoint, dict) or "dataset_meta" not in checkpoint.get("meta", {}):
-        raise CheckpointError(
-            f"{path} has no class names in meta.dataset_meta. Give one that mmengine saved."
-        )
+        raise CheckpointError(f"{path} has no class names in meta.dataset_meta. Give one that mmengine saved.")
     return checkpoint
 
 

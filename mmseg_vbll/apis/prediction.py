@@ -37,9 +37,7 @@ def _image_pipeline(cfg: Config) -> Compose:
     return Compose([step for step in steps if "Annotation" not in str(step["type"])])
 
 
-def _predict_file(
-    model: UncertaintyEncoderDecoder, pipeline: Compose, path: Path, probs: bool
-) -> SegDataSample:
+def _predict_file(model: UncertaintyEncoderDecoder, pipeline: Compose, path: Path, probs: bool) -> SegDataSample:
     check_image(path)
     try:
         packed = pipeline(dict(img_path=str(path)))

@@ -58,9 +58,7 @@ class _Canvas:
     def tree(self, x: int, ground: int) -> None:
         radius = self.between(7, 12)
         self.paint("rectangle", (x - 1, ground - 12, x + 2, ground + 2), (80, 55, 30), TREE)
-        self.paint(
-            "ellipse", (x - radius, ground - 8 - 2 * radius, x + radius, ground - 8), (35, 95, 45), TREE
-        )
+        self.paint("ellipse", (x - radius, ground - 8 - 2 * radius, x + radius, ground - 8), (35, 95, 45), TREE)
 
     def car(self, x: int, y: int) -> None:
         colour = _CAR_COLOURS[self.between(0, len(_CAR_COLOURS))]

@@ -37,9 +37,7 @@ def _predict(options: argparse.Namespace) -> int:
         device=options.device,
         overwrite=options.overwrite,
     )
-    print(
-        f"Images done: {result.images}. Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
-    )
+    print(f"Images done: {result.images}. Failed: {len(result.failed)}. Other files skipped: {result.skipped}.")
     if not result.images:
         return 2
     print(f"Open {result.out_dir / 'index.html'}")

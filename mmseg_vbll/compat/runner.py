@@ -31,8 +31,10 @@ def resume_from_latest(runner: Runner) -> None:
         return
     latest = find_latest_checkpoint(runner.work_dir)
     if latest is not None:
+        runner.logger.info(f"Resuming from the run's latest checkpoint, {latest}, and not from load_from.")
         runner._load_from = latest
     else:
+        runner.logger.warning(f"{runner.work_dir} has nothing to resume. Starting at step 0 from load_from.")
         runner._resume = False
 
 

@@ -59,9 +59,7 @@ class UncertaintyMapHook(Hook):
     def _start(self, runner: Runner, mode: str, dataset: Any, subfolder: str) -> None:
         paths = [Path(dataset.get_data_info(index)["img_path"]) for index in range(len(dataset))]
         names = output_names(paths)
-        self._pending = {
-            paths[index]: names[paths[index]] for index in _spread(len(paths), self._limits[mode])
-        }
+        self._pending = {paths[index]: names[paths[index]] for index in _spread(len(paths), self._limits[mode])}
         self._records: list[ImageRecord] = []
         self._dataset_length, self._seen = len(paths), 0
 
@@ -111,6 +109,4 @@ class UncertaintyMapHook(Hook):
         barrier()
         if is_main_process():
             self._folder.finish(everyone, failed={})
-            runner.logger.info(
-                f"Uncertainty maps of {len(everyone)} images: {self._folder.root / 'index.html'}"
-            )
+            runner.logger.info(f"Uncertainty maps of {len(everyone)} images: {self._folder.root / 'index.html'}")

@@ -68,16 +68,12 @@ class OutputFolder:
         """Claim the folder. Only an earlier run's files are ever removed, and only with `overwrite`."""
         taken = [name for name in (*OUTPUT_FOLDERS, *_FILES) if (self.root / name).exists()]
         if taken and not is_output_folder(self.root):
-            raise DataError(
-                f"{self.root / taken[0]} exists and is not from mmseg-vbll. Choose another folder."
-            )
+            raise DataError(f"{self.root / taken[0]} exists and is not from mmseg-vbll. Choose another folder.")
         if taken and not overwrite:
             raise DataError(f"{self.root} holds an earlier run. Choose another folder, or add --overwrite.")
         self._write_run(complete=False)
         stale = [
-            path
-            for folder, suffix in OUTPUT_FOLDERS.items()
-            for path in (self.root / folder).rglob(f"*{suffix}")
+            path for folder, suffix in OUTPUT_FOLDERS.items() for path in (self.root / folder).rglob(f"*{suffix}")
         ]
         for path in (*stale, self.root / "scores.csv", self.root / "index.html"):
             if path.is_file():
@@ -132,9 +128,7 @@ class OutputFolder:
             writer.writerow([_as_text(record.name), _as_text(record.source), *scores])
         # Without the byte order mark, Excel misreads accents.
         self._write_text("scores.csv", "\ufeff" + table.getvalue())
-        self._write_text(
-            "index.html", render_page(((record.name, record.scores) for record in records), failed)
-        )
+        self._write_text("index.html", render_page(((record.name, record.scores) for record in records), failed))
         self._write_run(
             complete=True,
             images=len(records),

@@ -18,9 +18,7 @@ def output_names(images: Sequence[Path], folders: Iterable[Path] = ()) -> dict[P
     names = {image: path.with_suffix("").as_posix() for image, path in whole.items()}
     while True:
         uses = Counter(name.casefold() for name in names.values())
-        clashes = {
-            image: whole[image].as_posix() for image, name in names.items() if uses[name.casefold()] > 1
-        }
+        clashes = {image: whole[image].as_posix() for image, name in names.items() if uses[name.casefold()] > 1}
         if clashes.items() <= names.items():
             return names
         names |= clashes

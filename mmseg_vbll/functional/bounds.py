@@ -38,9 +38,7 @@ def semi_monte_carlo_bound(
 ) -> Tensor:
     """μ_y − LSE(μ + ½Σ(1 + q)), averaged over reparameterised draws of Σ for each pixel (eq. 35)."""
     offsets = (logits.variance(logits.noise.rsample(logits.mean.shape)) / 2 for _ in range(samples))
-    return torch.stack(
-        [_shifted_log_softmax(logits.mean, offset, labels, resize) for offset in offsets]
-    ).mean(0)
+    return torch.stack([_shifted_log_softmax(logits.mean, offset, labels, resize) for offset in offsets]).mean(0)
 
 
 def knowles_minka_bound(

@@ -1,7 +1,7 @@
 """Epistemic entropy for logits of any variance, from each class's contest with the rest.
 
 The information that θ carries about the label is that of Σ, plus that of the weights given Σ. Both come
-from a two-sided model for each class: its own logit, with Σ at quadrature nodes, against one normal logit
+from a two-sided model for each class: its own logit, with Σ at quadrature nodes, against one logit
 that stands for all other classes, placed so that the class gets its predictive probability.
 """
 
@@ -15,6 +15,8 @@ from mmseg_vbll.functional.numerics import normal_quadrature
 
 _NOISE_NODES = 9
 _NEWTON_STEPS = 2
+# The rest's two values of Σ lie at ± this normal score. At 1, the widest logits come out 13% low.
+_REST_SCORE = 0.75
 _SMALLEST = 1e-15
 
 
@@ -72,22 +74,23 @@ def epistemic_entropy(logits: LogitDistribution, probs: Tensor) -> Tensor:
     probs = probs.clamp(min=_SMALLEST)
     is_top = torch.zeros_like(probs, dtype=torch.bool).scatter(1, probs.argmax(1, keepdim=True), True)
     rest = _sum_of_others(probs, is_top)
-    # Averaging 1/temperature stops a rare, huge Σ from softening every draw.
-    typical = ((weight * (1 + variance).rsqrt()).sum(0) ** -2 - 1).clamp(min=0)
-    rest_variance = _variance_of_rest(probs, rest, typical, is_top)
+    # The rest gets a low and a high Σ of its own: one value misses how often it is nearly certain.
+    rest_scores, _ = normal_quadrature(2 if logits.noise.is_random else 1, probs)
+    coarse = logits.variance(logits.noise.quantile(_REST_SCORE * rest_scores))
+    rest_variances = torch.stack([_variance_of_rest(probs, rest, values, is_top) for values in coarse])
+    rest_variance = rest_variances.mean(0)
+    sigmoid = SmoothedSigmoid(variance + rest_variances[:, None])
 
     # Work with the less likely side of each contest, whose probability float32 holds precisely.
     target = -(probs.log() - rest.log()).abs()
-    both = typical + rest_variance
+    both = coarse.mean(0) + rest_variance
     margin = target + both / 2 * torch.tanh(2 * target * (1 + 0.4 * both).sqrt() / (both + 4))
-    contest = SmoothedSigmoid(variance + rest_variance)
-    loser, slope = contest(margin)
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(_NEWTON_STEPS + 1):
+        loser, slope = (values.mean(0) for values in sigmoid(margin))
         centre = (weight * loser).sum(0)
         margin = margin - (centre.logit() - target) * centre * (1 - centre) / (weight * slope).sum(0)
-        loser, slope = contest(margin)
 
-    about_noise = _divergence(loser, (weight * loser).sum(0))
+    about_noise = _divergence(loser, centre)
     first_order = from_weights * slope * (slope / (2 * loser * (1 - loser)))
 
     # Higher orders: as the share ρ of a contest's variance that θ explains nears 1, all entropy is epistemic.

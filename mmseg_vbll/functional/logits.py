@@ -1,7 +1,7 @@
 """The distribution of the logits: what a last layer returns, and what bounds and estimators take."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 
 from torch import Tensor
 
@@ -41,7 +41,7 @@ class LogitDistribution:
         noise_fields = dict(zip(self.noise.pixel_fields, noise_moments, strict=True)) or {
             field.name: per_class(getattr(self.noise, field.name), mean) for field in fields(self.noise)
         }
-        return LogitDistribution(mean, weight_variance, replace(self.noise, **noise_fields))
+        return LogitDistribution(mean, weight_variance, type(self.noise)(**noise_fields))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "LogitDistribution":
         """Resize, crop or select pixels, by applying `function` to each of `moments()`."""

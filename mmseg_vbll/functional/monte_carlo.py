@@ -8,7 +8,7 @@ from torch import Tensor
 from mmseg_vbll.functional.logits import LogitDistribution
 from mmseg_vbll.functional.numerics import entropy
 
-_BLOCK = 32
+_BLOCK = 256
 _ELEMENTS = 2**20
 _TAIL_SHIFT = 3.5
 
@@ -74,17 +74,16 @@ class MonteCarloEstimator:
         return _log(total / count).to(logits.mean.dtype)
 
     def _epistemic(self, logits: LogitDistribution) -> Tensor:
-        outer = _NormalScores(2, self.seed + 1, logits.mean)
+        outer = _NormalScores(3, self.seed + 1, logits.mean)
         inner = _NormalScores(1, self.seed + 2, logits.mean)
-        widened = torch.Generator().manual_seed(self.seed)
         probs_sum = torch.zeros_like(logits.mean, dtype=torch.float64)
         entropy_sum = torch.zeros_like(probs_sum[:, 0])
         weight_sum = probs_sum.new_zeros(())
         for block in _blocks(self.outer_samples):
-            weight_score, noise_score = outer.draw(block)
+            weight_score, noise_score, choice = outer.draw(block)
             weight = probs_sum.new_ones(block, 1)
             if logits.noise.is_random:
-                noise_score, weight = _reach_into_tail(noise_score, widened)
+                noise_score, weight = _reach_into_tail(noise_score, choice)
             noise_variance = logits.noise.quantile(noise_score)
             centre = logits.mean + logits.variance_from_weights(noise_variance).sqrt() * weight_score
             probs = self._average_over_noise(centre, noise_variance.sqrt(), inner)
@@ -104,13 +103,13 @@ class MonteCarloEstimator:
         return (probs / probs.sum(2, keepdim=True))[:, 0]
 
 
-def _reach_into_tail(scores: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def _reach_into_tail(scores: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
     """Importance sampling: shift about one class in each draw into Σ's upper tail.
 
     At ν = 2 and Ψ = 0.01, much of the epistemic entropy comes from values of Σ rarer than 1 in 10,000.
     """
     share = min(0.25, 1 / scores.shape[2])
-    scores = scores + _TAIL_SHIFT * (torch.rand(scores.shape, generator=generator) < share).to(scores)
+    scores = scores + _TAIL_SHIFT * (torch.special.ndtr(choice) < share)
     density_ratio = 1 - share + share * (_TAIL_SHIFT * scores.double() - _TAIL_SHIFT**2 / 2).exp()
     return scores, 1 / density_ratio.prod(2)[:, 0]
 

@@ -31,7 +31,7 @@ def entropy(log_probs: Tensor) -> Tensor:
 def gamma_quantile(shape: Tensor, score: Tensor) -> Tensor:
     """The quantile of Gamma(shape, 1) at probability Φ(score), for shape ≥ 1. torch has none."""
     dtype = shape.dtype
-    shape, score = shape.double(), score.double().clamp(-6, 6)
+    shape, score = shape.double(), score.double().clamp(-12, 6)
     log_probability = torch.special.log_ndtr(score)
     cube_root_guess = shape * (1 - 1 / (9 * shape) + score / (3 * shape.sqrt())).clamp(min=0) ** 3
     log_x = torch.maximum(cube_root_guess.log(), (log_probability + torch.lgamma(shape + 1)) / shape)

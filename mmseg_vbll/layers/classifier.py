@@ -19,9 +19,7 @@ class VBLLClassifier(nn.Module):
         **settings: `covariance`, `rank` and the variant's priors.
     """
 
-    def __init__(
-        self, in_features: int, num_classes: int, variant: str = "het-vbll", **settings: Any
-    ) -> None:
+    def __init__(self, in_features: int, num_classes: int, variant: str = "het-vbll", **settings: Any) -> None:
         super().__init__()
         self.mean = nn.Linear(in_features, num_classes)
         self.posterior = classification_posterior(variant, in_features, num_classes, **settings)

@@ -106,6 +106,4 @@ def classification_posterior(
         shape, scale = priors["dof"], 1 / priors["wishart_scale"]
         inverse_gamma = InverseGammaNoiseModel(num_classes, shape, scale)
         return Posterior(weights(2 * priors["prior_scale"] * (shape - 1) / scale), inverse_gamma)
-    return Posterior(
-        weights(priors["prior_scale"]), LogNormalNoiseModel(weights(priors["noise_prior_scale"]))
-    )
+    return Posterior(weights(priors["prior_scale"]), LogNormalNoiseModel(weights(priors["noise_prior_scale"])))

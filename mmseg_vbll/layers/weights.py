@@ -28,6 +28,4 @@ class GaussianWeights(nn.Module):
     def kl(self, mean: Tensor, precision: Tensor | float = 1.0) -> Tensor:
         """The KL from the prior for a K×D mean, summed over outputs. `precision` is E[1/Σ]."""
         covariance = self.covariance
-        return gaussian_kl(
-            mean, covariance.diagonal(), covariance.log_det(), self.prior_variance, precision
-        ).sum()
+        return gaussian_kl(mean, covariance.diagonal(), covariance.log_det(), self.prior_variance, precision).sum()

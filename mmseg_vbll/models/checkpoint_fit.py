@@ -21,13 +21,9 @@ def check_format_version(loaded: Mapping[str, Tensor]) -> None:
 
 def describe_misfit(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) -> str | None:
     """Why a model with the `expected` state cannot predict from the `loaded` one, with the fix; or None."""
-    wrong = [
-        name for name, value in expected.items() if name not in loaded or loaded[name].shape != value.shape
-    ]
+    wrong = [name for name, value in expected.items() if name not in loaded or loaded[name].shape != value.shape]
     # A dense posterior has all the entries of a diagonal one, and more.
-    wrong += [
-        name for name in loaded if name not in expected and name.startswith(("backbone.", "decode_head."))
-    ]
+    wrong += [name for name in loaded if name not in expected and name.startswith(("backbone.", "decode_head."))]
     wrong = [name for name in wrong if not any(part in name for part in _TRAINING_ONLY)]
     if not wrong:
         return None

@@ -37,9 +37,7 @@ def _build_estimator(type: str = "AnalyticEstimator", **settings: Any) -> Estima
 def _window_starts(length: int, crop: int, stride: int) -> list[int]:
     """mmseg's grid: every `stride` pixels, and a last window flush with the edge."""
     if stride > crop and length > crop:
-        raise ConfigError(
-            f"test_cfg.stride {stride} skips pixels between windows of {crop}. Make it no larger."
-        )
+        raise ConfigError(f"test_cfg.stride {stride} skips pixels between windows of {crop}. Make it no larger.")
     last = max(length - crop, 0)
     return [*range(0, last, stride), last]
 
@@ -126,9 +124,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         mode = settings.get("mode", "whole")
         if mode not in ("whole", "slide"):
             raise ConfigError(f"test_cfg.mode={mode!r} is unknown. Choose 'whole' or 'slide'.")
-        crop, stride = (
-            (settings["crop_size"], settings["stride"]) if mode == "slide" else [(height, width)] * 2
-        )
+        crop, stride = (settings["crop_size"], settings["stride"]) if mode == "slide" else [(height, width)] * 2
 
         windows: list[list[tuple[int, int, Rows]]] = [[] for _ in inputs]
         for top in _window_starts(height, crop[0], stride[0]):
