@@ -31,9 +31,7 @@ train_dataloader, val_dataloader, test_dataloader = (
     dict(
         batch_size=4 if split == "train" else 1,
         num_workers=0,
-        sampler=dict(
-            type="InfiniteSampler" if split == "train" else "DefaultSampler", shuffle=split == "train"
-        ),
+        sampler=dict(type="InfiniteSampler" if split == "train" else "DefaultSampler", shuffle=split == "train"),
         dataset=dict(
             type="CamVidDataset",
             data_root="data/camvid",

@@ -1,9 +1,7 @@
 # mmseg's Cityscapes recipe for SegFormer, on the download's own `labelIds` masks and with clipped gradients.
 _base_ = ["./segformer_mit-b0.py", "./runtime.py"]
 
-_pretrained = (
-    "https://download.openmmlab.com/mmsegmentation/v0.5/pretrain/segformer/mit_b0_20220624-7e0fe6dd.pth"
-)
+_pretrained = "https://download.openmmlab.com/mmsegmentation/v0.5/pretrain/segformer/mit_b0_20220624-7e0fe6dd.pth"
 model = dict(
     data_preprocessor=dict(size=(1024, 1024)),
     backbone=dict(init_cfg=dict(type="Pretrained", checkpoint=_pretrained)),

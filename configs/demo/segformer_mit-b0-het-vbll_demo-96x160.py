@@ -5,9 +5,7 @@ model = dict(
     type="UncertaintyEncoderDecoder",
     config_version=1,
     data_preprocessor=dict(size=(96, 160)),
-    decode_head=dict(
-        type="HetVBLLSegformerHead", num_classes=7, loss_decode=dict(type="KnowlesMinkaBoundLoss")
-    ),
+    decode_head=dict(type="HetVBLLSegformerHead", num_classes=7, loss_decode=dict(type="KnowlesMinkaBoundLoss")),
 )
 
 test_pipeline = [dict(type="LoadImageFromFile"), dict(type="LoadAnnotations"), dict(type="PackSegInputs")]

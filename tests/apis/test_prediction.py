@@ -1,0 +1,156 @@
+import csv
+import json
+import shutil
+from html.parser import HTMLParser
+from urllib.parse import unquote
+
+import numpy as np
+import pytest
+import torch
+from helpers import save_image
+from mmseg.apis import inference_model, init_model
+from PIL import Image
+
+from mmseg_vbll.apis import predict
+from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
+
+
+def noise_image(height=40, width=56):
+    return np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8)
+
+
+@pytest.fixture
+def images(tmp_path):
+    save_image(noise_image(), tmp_path / "in/a.png")
+    return tmp_path / "in"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.links, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.links += [unquote(value) for name, value in attrs if name in ("href", "src")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_files_hold_what_inference_model_gives(trained, images, tmp_path):
+    out = tmp_path / "out"
+    predict(trained.config, trained.checkpoint, images / "a.png", out, probs=True, device="cpu")
+    model = init_model(str(trained.config), str(trained.checkpoint), device="cpu")
+    sample = inference_model(model, str(images / "a.png"))
+
+    maps, labels = np.load(out / "maps/a.npz"), Image.open(out / "labels/a.png")
+    assert set(maps) == {"total", "aleatoric", "epistemic", "confidence", "probs"}
+    np.testing.assert_array_equal(maps["epistemic"], sample.epistemic_entropy.data[0])
+    np.testing.assert_array_equal(labels, sample.pred_sem_seg.data[0])
+    np.testing.assert_array_equal(labels, maps["probs"].argmax(0))
+    np.testing.assert_allclose(maps["total"], maps["aleatoric"] + maps["epistemic"], atol=1e-6)
+    assert labels.getpalette()[3:6] == [128, 0, 0]
+    run = json.loads((out / "run.json").read_text())
+    assert (run["format_version"], run["complete"], run["images"], run["failed"]) == (1, True, 1, [])
+
+
+def test_folders_are_mirrored_and_names_stay_text(trained, images, tmp_path):
+    odd = "=1+1 <b> é #2"
+    save_image(noise_image(33, 47), images / "a.JPG")
+    save_image(noise_image()[..., 0], images / "deep/a.png")
+    save_image(noise_image(), images / f"{odd}.webp")
+    for clutter in ("._a.png", "notes.txt"):
+        (images / clutter).write_text("not an image")
+    out = tmp_path / "out"
+    result = predict(trained.config, trained.checkpoint, [images, images / "a.png"], out)
+
+    assert (result.images, result.failed, result.skipped) == (4, {}, 2)
+    assert Image.open(out / "labels/a.JPG.png").size == (47, 33)
+    assert "probs" not in np.load(out / "maps/deep/a.npz")
+    rows = list(csv.DictReader((out / "scores.csv").read_text(encoding="utf-8-sig").splitlines()))
+    assert {row["name"] for row in rows} == {"a.JPG", "a.png", "deep/a", f"'{odd}"}
+    totals = [float(row["mean_total"]) for row in rows]
+    assert totals == sorted(totals, reverse=True)
+    page = Page(out / "index.html")
+    assert odd in page.text
+    assert len(page.links) == 17 and all((out / link).is_file() for link in page.links)
+
+
+def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
+    (images / "empty.png").touch()
+    save_image(noise_image(), images / "cut.jpg")
+    (images / "cut.jpg").write_bytes((images / "cut.jpg").read_bytes()[:-500])
+    save_image(noise_image()[..., 0].astype(np.uint16) * 16, images / "deep.png")
+    save_image(noise_image(8, 8), images / "small.png")
+    page = Image.fromarray(noise_image())
+    page.save(images / "stack.tif", save_all=True, append_images=[page])
+
+    result = predict(trained.config, trained.checkpoint, images, tmp_path / "out")
+    causes = {
+        "cut.jpg": "truncated",
+        "deep.png": "more than 8 bits",
+        "empty.png": "cannot be read",
+        "small.png": "at 8×8 pixels",
+        "stack.tif": "2 pages",
+    }
+    assert result.images == 1
+    assert list(result.failed) == [str(images / name) for name in causes]
+    assert all(cause in result.failed[str(images / name)] for name, cause in causes.items())
+    assert len(json.loads((tmp_path / "out/run.json").read_text())["failed"]) == 5
+
+
+def test_an_earlier_run_is_replaced_only_on_request_and_is_never_an_input(trained, images):
+    out = images / "out"
+    predict(trained.config, trained.checkpoint, images, out)
+    (out / "notes.txt").write_text("mine")
+    (images / "a.png").rename(images / "b.png")
+    with pytest.raises(DataError, match="--overwrite"):
+        predict(trained.config, trained.checkpoint, images, out)
+    assert predict(trained.config, trained.checkpoint, images, out, overwrite=True).images == 1
+    assert [path.name for path in (out / "labels").iterdir()] == ["b.png"]
+    assert (out / "notes.txt").read_text() == "mine"
+    with pytest.raises(DataError, match="where the outputs would go"):
+        predict(trained.config, trained.checkpoint, out / "panels", out, overwrite=True)
+
+
+def test_a_users_own_labels_are_never_overwritten(trained, images, tmp_path):
+    shutil.copytree(images, tmp_path / "labels")
+    with pytest.raises(DataError, match="is not from mmseg-vbll"):
+        predict(trained.config, trained.checkpoint, images, tmp_path, overwrite=True)
+    assert (tmp_path / "labels/a.png").read_bytes() == (images / "a.png").read_bytes()
+
+
+def test_a_failed_write_leaves_no_broken_file(trained, images, tmp_path, monkeypatch):
+    def fill_the_disk(file, **arrays):
+        file.write(b"PK")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        predict(trained.config, trained.checkpoint, images, tmp_path / "out")
+    assert not list((tmp_path / "out/maps").iterdir())
+    assert json.loads((tmp_path / "out/run.json").read_text())["complete"] is False
+
+
+def test_unusable_arguments_are_refused_before_anything_is_written(trained, trained_stock, images, tmp_path):
+    (tmp_path / "cut.pth").write_bytes(trained.checkpoint.read_bytes()[:5000])
+    torch.save(dict(state_dict={}), tmp_path / "bare.pth")
+    (tmp_path / "nothing").mkdir()
+    good = dict(config=trained.config, checkpoint=trained.checkpoint, inputs=images, out_dir=tmp_path / "out")
+    for change, error, message in [
+        (dict(config=tmp_path / "no.py"), ConfigError, "no.py is not a file"),
+        (dict(config=trained.checkpoint), ConfigError, "is not a config"),
+        (dict(config=trained_stock.config), ConfigError, "gives no uncertainty"),
+        (dict(checkpoint=tmp_path / "no.pth"), CheckpointError, "no.pth is not a file"),
+        (dict(checkpoint=tmp_path / "cut.pth"), CheckpointError, "cut.pth is damaged"),
+        (dict(checkpoint=trained.config), CheckpointError, "is no checkpoint"),
+        (dict(checkpoint=tmp_path / "bare.pth"), CheckpointError, "no class names"),
+        (dict(checkpoint=trained_stock.checkpoint), CheckpointError, "iter_4.pth: .* no posterior"),
+        (dict(inputs=tmp_path / "no"), DataError, "does not exist"),
+        (dict(inputs=tmp_path / "nothing"), DataError, "no images"),
+        (dict(device="abacus"), ConfigError, "--device cpu"),
+    ]:
+        with pytest.raises(error, match=message):
+            predict(**good | change)
+    assert not (tmp_path / "out").exists()

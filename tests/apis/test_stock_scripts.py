@@ -1,0 +1,72 @@
+"""The scripts and launchers, in processes of their own."""
+
+import csv
+import re
+import socket
+from pathlib import Path
+
+import mmseg
+import numpy as np
+import pytest
+from helpers import NARROW, REPO, run, tiny_config
+
+from mmseg_vbll import apis
+
+STOCK = Path(mmseg.__file__).parent / ".mim/tools"
+
+
+def miou(log):
+    return float(re.findall(r"mIoU: ([\d.]+)", log)[-1])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def test_the_untouched_stock_scripts_run_the_manuals_config(data_root, tmp_path):
+    """The config has an `mmseg::` base. Only its data and its size are changed here."""
+    manual = (REPO / "docs/configuration.md").read_text(encoding="utf-8")
+    (snippet,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.S) if "mmseg::" in block)
+    small = tiny_config(data_root, tmp_path)
+    for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
+        snippet += f"{name} = {dict(small[name].to_dict(), _delete_=True)!r}\n"
+    config = tmp_path / "mine.py"
+    config.write_text(snippet + f"tta_pipeline = {small.to_dict()['tta_pipeline']!r}\n")
+    flags = ["--work-dir", tmp_path, "--cfg-options", *(f"{key}={value}" for key, value in NARROW.items())]
+    flags += [
+        "model.backbone.init_cfg=None",
+        "model.decode_head.num_classes=11",
+        "model.data_preprocessor.size=48,64",
+    ]
+
+    log = run(STOCK / "train.py", config, *flags, "train_cfg.max_iters=2")
+    assert "|D| = 6,000" in log and "clipping to norm" in log
+    log = run(STOCK / "test.py", config, tmp_path / "iter_2.pth", "--tta", "--out", tmp_path / "stock", *flags)
+    assert 0 < miou(log) <= 100
+    assert len(list(tmp_path.glob("stock/*.png"))) == len(list(tmp_path.glob("*/uncertainty/test/maps/*"))) == 3
+
+
+def test_two_processes_train_and_test_as_one_does(trained_stock, data_root, tmp_path, capsys):
+    options = {
+        "load_from": str(trained_stock.checkpoint),
+        "model.head_warmup_iters": 2,
+        "find_unused_parameters": True,
+    }
+    config, checkpoint = tmp_path / "config.py", tmp_path / "iter_4.pth"
+    tiny_config(data_root, tmp_path, **options).dump(config)
+    log = run(REPO / "tools/dist_train.sh", config, 2, env=dict(PORT=free_port()))
+    assert "GPU number: 2" in log and "|D| = 6,000" in log
+
+    def flags(name):
+        return ["--cfg-options", f"default_hooks.uncertainty.out_dir={tmp_path / name}"]
+
+    log = run(REPO / "tools/dist_test.sh", config, checkpoint, 2, *flags("two"), env=dict(PORT=free_port()))
+    apis.test([str(config), str(checkpoint), *flags("one")])
+    assert miou(log) == pytest.approx(miou(capsys.readouterr().out), abs=0.02)
+    with (tmp_path / "two/test/scores.csv").open(encoding="utf-8-sig") as table:
+        assert sorted(row["name"] for row in csv.DictReader(table)) == ["0", "1", "2"]
+    for index in range(3):
+        one, two = (np.load(tmp_path / f"{name}/test/maps/{index}.npz")["total"] for name in ("one", "two"))
+        np.testing.assert_allclose(one, two, atol=1e-3)

@@ -1,0 +1,40 @@
+import re
+import shutil
+
+import pytest
+
+from mmseg_vbll.cli import main
+
+
+def test_a_short_demo_learns_and_leaves_a_model_that_the_other_commands_take(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["demo", "--steps", "80"]) == 0
+    printed = capsys.readouterr().out
+    miou = float(re.search(r"mIoU.*: ([\d.]+)", printed)[1])
+    gravel, _, ordinary = (float(value) for value in re.findall(r" ([\d.]+) +[\d.]+$", printed, re.M))
+    assert miou > 60 and gravel > 1.5 * ordinary
+    assert (tmp_path / printed.split("Open ")[1].strip()).is_file()
+    assert len(list(tmp_path.glob("demo/panels/*.png"))) == 12
+
+    assert main(["test", "demo/config.py", "demo/model.pth"]) == 0
+    assert float(re.search(r"mIoU: ([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(miou, abs=0.06)
+
+
+def test_exit_status_tells_all_done_from_some_and_none(trained, data_root, tmp_path, capsys):
+    def status(*inputs):
+        arguments = [trained.config, trained.checkpoint, *inputs, "--out", tmp_path / "out", "--overwrite"]
+        return main(["predict", *map(str, arguments)])
+
+    good, bad = shutil.copy(data_root / "test/0.png", tmp_path), tmp_path / "bad.png"
+    bad.touch()
+    assert [status(good), status(good, bad), status(bad), status(tmp_path / "absent")] == [0, 1, 2, 2]
+    errors = capsys.readouterr().err
+    assert "bad.png: It cannot be read" in errors and "absent does not exist" in errors
+    assert "Traceback" not in errors
+
+
+@pytest.mark.parametrize(("command", "flag"), [("train", "--amp"), ("test", "--tta")])
+def test_help_is_the_stock_scripts(command, flag, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert flag in capsys.readouterr().out

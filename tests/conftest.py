@@ -1,0 +1,50 @@
+import mmseg_vbll  # noqa: F401, I001 (mmseg cannot be imported before it)
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import SPLITS, blocky_pair, save_image, tiny_config
+from mmengine.registry import init_default_scope
+from mmengine.runner import Runner
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_scope():
+    torch.manual_seed(0)
+    init_default_scope("mmseg")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    """Generated images in CamVid's layout."""
+    root, rng = tmp_path_factory.mktemp("camvid"), np.random.default_rng(0)
+    for split, count in SPLITS.items():
+        for index in range(count):
+            image, mask = blocky_pair(rng, range(12))
+            save_image(image, root / split / f"{index}.png")
+            save_image(mask, root / f"{split}annot" / f"{index}.png")
+    return root
+
+
+def _train(data_root, work_dir, variant):
+    cfg = tiny_config(data_root, work_dir, variant)
+    cfg.dump(work_dir / "config.py")
+    Runner.from_cfg(cfg).train()
+    return SimpleNamespace(config=work_dir / "config.py", checkpoint=work_dir / "iter_4.pth")
+
+
+@pytest.fixture(scope="session")
+def trained(data_root, tmp_path_factory):
+    return _train(data_root, tmp_path_factory.mktemp("het"), "het-vbll")
+
+
+@pytest.fixture(scope="session")
+def trained_stock(data_root, tmp_path_factory):
+    return _train(data_root, tmp_path_factory.mktemp("stock"), None)

@@ -1,0 +1,32 @@
+import random
+from pathlib import Path
+
+import pytest
+
+from mmseg_vbll.engine.output_names import output_names
+
+
+@pytest.mark.parametrize(
+    ("images", "folders", "expected"),
+    [
+        (["in/deep/a.png"], [], ["a"]),
+        (["in/deep/a.png"], ["in"], ["deep/a"]),
+        (["x/a.png", "y/a.png"], [], ["x/a", "y/a"]),
+        (["a.jpg", "a.png", "b.v2.png"], [], ["a.jpg", "a.png", "b.v2"]),
+        (["a.jpg", "A.png"], [], ["a.jpg", "A.png"]),
+        (["a.jpg", "a.png", "a.jpg.png"], [], ["a.jpg", "a.png", "a.jpg.png"]),
+        (["x/../y/a.png", "y/b.png"], [], ["a", "b"]),
+    ],
+)
+def test_names(images, folders, expected):
+    assert list(output_names(list(map(Path, images)), map(Path, folders)).values()) == expected
+
+
+def test_different_files_never_share_a_name():
+    rng = random.Random(0)
+    for _ in range(200):
+        images = {
+            Path(rng.choice(["", "a", "b"]), "a" + "".join(rng.choices([".png", ".jpg"], k=rng.randint(1, 3))))
+            for _ in range(8)
+        }
+        assert len(set(output_names(list(images)).values())) == len(images)

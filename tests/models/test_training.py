@@ -1,0 +1,153 @@
+"""Training through mmengine's Runner."""
+
+import pytest
+import torch
+from helpers import VARIANTS, tiny_config
+from mmengine.runner import Runner
+
+from mmseg_vbll.errors import CheckpointError, ConfigError
+
+LAST_LAYER = ("decode_head.conv_seg", "decode_head.posterior", "decode_head.loss_decode")
+
+
+@pytest.fixture
+def train(data_root, tmp_path):
+    def run(variant="het-vbll", steps="3k", **options):
+        quiet = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
+        runner = Runner.from_cfg(tiny_config(data_root, tmp_path, variant, steps, **quiet | options))
+        runner.train()
+        return runner
+
+    return run
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def changed(before, after):
+    return {name for name in before if not torch.equal(before[name], after[name].cpu())}
+
+
+def steps_logged(runner):
+    return len(runner.message_hub.get_scalar("train/decode.loss_bound").data[0])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_train_resume_test_and_export(variant, train, data_root, tmp_path):
+    train(variant, **{"train_cfg.max_iters": 2})
+    resumed = train(variant, resume=True)
+    assert (resumed.iter, steps_logged(resumed)) == (4, 4)
+    assert resumed.optim_wrapper.optimizer.state_dict()["state"][0]["step"] == 4
+
+    options = {
+        "load_from": str(tmp_path / "iter_4.pth"),
+        "default_hooks.uncertainty.out_dir": str(tmp_path / "out"),
+    }
+    metrics = Runner.from_cfg(tiny_config(data_root, tmp_path, variant, **options)).test()
+    assert 0 < metrics["mIoU"] <= 100
+    assert sorted(path.name for path in (tmp_path / "out/test/maps").iterdir()) == ["0.npz", "1.npz", "2.npz"]
+
+
+def test_the_model_learns(train):
+    runner = train(
+        **{"train_cfg.max_iters": 60, "optim_wrapper.optimizer.lr": 0.02, "default_hooks.checkpoint": None}
+    )
+    assert runner.test()["mIoU"] > 50
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 6000),
+        ({"train_dataloader.batch_size": 3}, 6000),
+        ({"model.decode_head.effective_pixels": 50}, 300),
+        ({"model.decode_head.dataset_size": 77}, 77),
+    ],
+)
+def test_dataset_size(train, options, expected):
+    assert train(**options).model.decode_head.dataset_size == expected
+
+
+def test_repeating_a_dataset_adds_no_evidence(train, data_root, tmp_path):
+    dataset = tiny_config(data_root, tmp_path).train_dataloader.dataset
+    both = dict(
+        _delete_=True,
+        type="ConcatDataset",
+        datasets=[dict(type="RepeatDataset", times=5, dataset=dataset), dataset],
+    )
+    assert train(**{"train_dataloader.dataset": both}).model.decode_head.dataset_size == 12_000
+
+
+def test_dataset_size_survives_a_resume_but_not_a_new_run(train, tmp_path):
+    train(**{"model.decode_head.effective_pixels": 50, "train_cfg.max_iters": 2})
+    assert train(resume=True).model.decode_head.dataset_size == 300
+    assert train(load_from=str(tmp_path / "iter_2.pth")).model.decode_head.dataset_size == 6000
+
+
+def test_the_posterior_gets_no_weight_decay_and_gradients_are_clipped(train):
+    runner = train(**{"optim_wrapper.clip_grad": None})
+    groups = runner.optim_wrapper.optimizer.param_groups
+    decay = {parameter: group["weight_decay"] for group in groups for parameter in group["params"]}
+    for name, parameter in runner.model.named_parameters():
+        assert (decay[parameter] == 0) == (name.startswith(LAST_LAYER) or "norm" in name), name
+    # After one step, Adam's first moment is a tenth of the gradient that it was given.
+    runner = train(**{"optim_wrapper.clip_grad": None, "train_cfg.max_iters": 1})
+    moments = torch.cat([state["exp_avg"].flatten() for state in runner.optim_wrapper.optimizer.state.values()])
+    assert runner.message_hub.get_scalar("train/grad_norm").current() > 1.5
+    assert float(10 * moments.norm()) == pytest.approx(1, rel=1e-3)
+
+
+def test_one_decayed_group_is_refused_with_a_fix_that_works(train):
+    with pytest.raises(ConfigError, match=r"paramwise_cfg=dict\(custom_keys=\{\}\)"):
+        train(**{"optim_wrapper.paramwise_cfg": None})
+    assert train(**{"optim_wrapper.paramwise_cfg": dict(_delete_=True, custom_keys={})}).iter == 4
+
+
+def test_frozen_features_and_their_statistics_stay_as_loaded(train, trained_stock):
+    runner = train("het-vbll-frozen", "1k", load_from=str(trained_stock.checkpoint))
+    stock, after = weights(trained_stock.checkpoint), runner.model.state_dict()
+    assert changed(stock, after) == {"decode_head.conv_seg.weight", "decode_head.conv_seg.bias"}
+    # Four steps of 0.001 from the stock mean.
+    name = "decode_head.conv_seg.weight"
+    assert (stock[name] - after[name].cpu()).abs().max() < 0.005
+    assert after["decode_head.posterior.noise.mean"].abs().sum() > 0
+
+
+def test_freezing_needs_a_checkpoint(train):
+    with pytest.raises(ConfigError, match="Set load_from"):
+        train("het-vbll-frozen", "1k", load_from=None)
+
+
+def test_fine_tuning_starts_after_the_warm_up_and_resumes_from_its_own_checkpoint(train, trained_stock, tmp_path):
+    options = {"load_from": str(trained_stock.checkpoint), "model.head_warmup_iters": 2, "resume": True}
+    stock = weights(trained_stock.checkpoint)
+    first = train("het-vbll-finetune", "1k", **options, **{"train_cfg.max_iters": 2})
+    assert steps_logged(first) == 2
+    assert all(name.startswith(LAST_LAYER) for name in changed(stock, weights(tmp_path / "iter_2.pth")))
+
+    second = train("het-vbll-finetune", "1k", **options)
+    history = second.message_hub.get_scalar("train/loss").data[0]
+    assert list(history[:2]) == list(first.message_hub.get_scalar("train/loss").data[0])
+    assert second.message_hub.get_info("iter") == 3 and len(history) == 4
+    moved = changed(stock, weights(tmp_path / "iter_4.pth"))
+    assert {"backbone.layers.0.0.projection.weight", "decode_head.fusion_conv.bn.running_mean"} <= moved
+    assert "resumed epoch: 0, iter: 2" in next(tmp_path.glob(f"{second.timestamp}/*.log")).read_text()
+
+
+def test_testing_a_stock_checkpoint_is_refused(trained_stock, data_root, tmp_path):
+    with pytest.raises(CheckpointError, match="has no posterior"):
+        Runner.from_cfg(tiny_config(data_root, tmp_path, load_from=str(trained_stock.checkpoint))).test()
+
+
+def test_stock_tta_is_refused(data_root, tmp_path):
+    cfg = tiny_config(data_root, tmp_path)
+    cfg.model = dict(type="SegTTAModel", module=cfg.model)
+    with pytest.raises(ConfigError, match="UncertaintyTTAModel"):
+        Runner.from_cfg(cfg)
+
+
+@pytest.mark.cuda
+def test_mixed_precision_training(train):
+    runner = train(**{"optim_wrapper.type": "AmpOptimWrapper", "optim_wrapper.loss_scale": "dynamic"})
+    assert all(parameter.is_cuda and parameter.isfinite().all() for parameter in runner.model.parameters())

@@ -1,0 +1,24 @@
+import re
+
+import pytest
+from helpers import REPO
+
+PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_files_exist(page):
+    text = page.read_text(encoding="utf-8")
+    links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    files = [REPO / name for name in re.findall(r"(?<![\w/])(?:configs|tools)/[\w/.-]+\.(?:py|sh)", text)]
+    assert links or files
+    assert [path for path in links + files if not path.exists()] == []
+
+
+def test_the_layers_example_runs():
+    page = (REPO / "docs/python.md").read_text(encoding="utf-8")
+    (example,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "VBLLClassifier" in block)
+    names = {}
+    exec(example, names)
+    assert names["layer"].mean.weight.grad is not None
+    assert names["result"].epistemic.shape == (2, 32, 32)
