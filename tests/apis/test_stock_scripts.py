@@ -15,8 +15,8 @@ from mmseg_vbll import apis
 STOCK = Path(mmseg.__file__).parent / ".mim/tools"
 
 
-def miou(log):
-    return float(re.findall(r"mIoU: ([\d.]+)", log)[-1])
+def scores(log):
+    return [float(re.findall(rf"{name}: ([\d.]+)", log)[-1]) for name in ("mIoU", "NLL") if f"{name}: " in log]
 
 
 def free_port():
@@ -44,7 +44,7 @@ def test_the_untouched_stock_scripts_run_the_manuals_config(data_root, tmp_path)
     log = run(STOCK / "train.py", config, *flags, "train_cfg.max_iters=2")
     assert "|D| = 6,000" in log and "clipping to norm" in log
     log = run(STOCK / "test.py", config, tmp_path / "iter_2.pth", "--tta", "--out", tmp_path / "stock", *flags)
-    assert 0 < miou(log) <= 100
+    assert 0 < scores(log)[0] <= 100
     assert len(list(tmp_path.glob("stock/*.png"))) == len(list(tmp_path.glob("*/uncertainty/test/maps/*"))) == 3
 
 
@@ -60,11 +60,16 @@ def test_two_processes_train_and_test_as_one_does(trained_stock, data_root, tmp_
     assert "GPU number: 2" in log and "|D| = 6,000" in log
 
     def flags(name):
-        return ["--cfg-options", f"default_hooks.uncertainty.out_dir={tmp_path / name}"]
+        return [
+            "--cfg-options",
+            f"default_hooks.uncertainty.out_dir={tmp_path / name}",
+            "test_evaluator.type=UncertaintyMetric",
+        ]
 
     log = run(REPO / "tools/dist_test.sh", config, checkpoint, 2, *flags("two"), env=dict(PORT=free_port()))
     apis.test([str(config), str(checkpoint), *flags("one")])
-    assert miou(log) == pytest.approx(miou(capsys.readouterr().out), abs=0.02)
+    (miou, nll), alone = scores(log), scores(capsys.readouterr().out)
+    assert (miou, nll) == (pytest.approx(alone[0], abs=0.02), pytest.approx(alone[1], abs=2e-4))
     with (tmp_path / "two/test/scores.csv").open(encoding="utf-8-sig") as table:
         assert sorted(row["name"] for row in csv.DictReader(table)) == ["0", "1", "2"]
     for index in range(3):

@@ -1,0 +1,129 @@
+"""mIoU, calibration and the quality of each uncertainty map, in one evaluator."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.dist import broadcast_object_list, gather_object, get_dist_info
+from mmengine.logging import print_log
+from mmseg.evaluation import IoUMetric
+from mmseg.registry import METRICS
+from prettytable import PrettyTable
+
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.evaluation.pixels import read_pixels
+from mmseg_vbll.evaluation.plots import save_plots
+from mmseg_vbll.evaluation.report import calibration_scores, map_scores
+from mmseg_vbll.evaluation.tally import Tally, add_to, tally_labelled, tally_unknowns
+
+
+@METRICS.register_module()
+class UncertaintyMetric(IoUMetric):
+    """Scores a Bayesian or a plain model over every pixel, in a state of fixed size.
+
+    Args:
+        unknown_ids: labels of things that the model has no class for.
+        anomaly_masks: the masks hold 0 for known, 1 for unknown and `ignore_index`, and no classes.
+        plot_dir: where to draw the reliability and risk–coverage plots.
+        **kwargs: IoUMetric's arguments.
+    """
+
+    def __init__(
+        self,
+        unknown_ids: Sequence[int] = (),
+        anomaly_masks: bool = False,
+        plot_dir: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if anomaly_masks and unknown_ids:
+            raise ConfigError("Anomaly masks mark unknown things with 1. Remove unknown_ids, or anomaly_masks.")
+        if self.ignore_index in unknown_ids:
+            raise ConfigError(f"{self.ignore_index} is both ignore_index and in unknown_ids. Change one of them.")
+        self.unknown_ids = [1] if anomaly_masks else list(unknown_ids)
+        self.anomaly_masks, self.plot_dir = anomaly_masks, plot_dir
+        self._reset()
+
+    def _reset(self) -> None:
+        self._total: Tally = {}
+        self._last: Tally = {}
+        self._seen = 0
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
+        if self.output_dir is not None:
+            # IoUMetric writes the labels. What it keeps for each image is not needed.
+            super().process(data_batch, data_samples)
+            self.results.clear()
+        if self.format_only:
+            return
+        for sample in data_samples:
+            # The last image stays apart until `evaluate` knows whether the sampler repeated it.
+            add_to(self._total, self._last)
+            self._last = self._tally(sample)
+            self._seen += 1
+
+    def _tally(self, sample: Mapping[str, Any]) -> Tally:
+        pixels = read_pixels(sample)
+        labels = sample["gt_sem_seg"]["data"][0].to(pixels.predicted)
+        mask = sample.get("seg_map_path", "A mask")
+        if labels.shape != pixels.predicted.shape:
+            raise DataError(
+                f"{mask} is {tuple(labels.shape)}, but its image is {tuple(pixels.predicted.shape)}. "
+                "Give them one size, and load the masks after any resizing in the test pipeline."
+            )
+        classes = len(self.dataset_meta["classes"])
+        if not self.anomaly_masks and classes != len(pixels.log_probs):
+            raise ConfigError(
+                f"The dataset has {classes} classes and the model {len(pixels.log_probs)}. "
+                "Set the dataset's metainfo to the model's classes."
+            )
+        unknown = torch.isin(labels, labels.new_tensor(self.unknown_ids))
+        known = (labels != self.ignore_index) & ~unknown
+        stray = labels[known & (labels >= (1 if self.anomaly_masks else classes))]
+        if len(stray):
+            allowed = "0, 1" if self.anomaly_masks else f"0–{classes - 1}, unknown_ids"
+            raise DataError(
+                f"{mask} holds label {int(stray[0])}, but only {allowed} and ignore_index={self.ignore_index} "
+                "mean anything. Correct the mask or those settings."
+            )
+        tally = {} if self.anomaly_masks or not known.any() else tally_labelled(pixels, labels, known)
+        return tally | (tally_unknowns(pixels, known, unknown) if self.unknown_ids else {})
+
+    def evaluate(self, size: int) -> dict[str, float]:
+        """Merge the processes' tallies. `size` is the length of the dataset."""
+        rank, world_size = get_dist_info()
+        # The sampler deals images to the ranks in turn, and evens them out with at most one repeat each.
+        if (self._seen - 1) * world_size + rank < size:
+            add_to(self._total, self._last)
+        tallies = gather_object(self._total)
+        self._reset()
+        shared = [self.compute_metrics(tallies) if rank == 0 else {}]
+        broadcast_object_list(shared)
+        return {f"{self.prefix}/{name}" if self.prefix else name: value for name, value in shared[0].items()}
+
+    def compute_metrics(self, results: list[Tally]) -> dict[str, float]:
+        if self.format_only:
+            return super().compute_metrics([])
+        tally: Tally = {}
+        for part in results:
+            add_to(tally, part)
+        if not tally:
+            raise DataError(f"No mask has a pixel other than ignore_index={self.ignore_index}. Check the masks.")
+
+        metrics: dict[str, float] = {}
+        if ("", "calibration") in tally:
+            predicted, correct, _ = torch.from_numpy(tally["", "calibration"].sum(2))
+            labelled = torch.from_numpy(tally["", "class areas"])
+            metrics |= super().compute_metrics([(correct, predicted + labelled - correct, predicted, labelled)])
+            metrics |= calibration_scores(tally)
+            if self.plot_dir is not None:
+                save_plots(tally, Path(self.plot_dir))
+
+        by_map = map_scores(tally)
+        table = PrettyTable(["Map", *by_map["total"]])
+        for name, scores in by_map.items():
+            table.add_row([name, *(f"{value:.4f}" for value in scores.values())])
+            metrics |= {f"{name}.{score}": value for score, value in scores.items()}
+        print_log(f"per map results:\n{table}", "current")
+        return metrics

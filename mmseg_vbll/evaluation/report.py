@@ -1,0 +1,55 @@
+"""From a tally to named scores."""
+
+import torch
+
+from mmseg_vbll.evaluation.histograms import bin_of
+from mmseg_vbll.evaluation.scores import (
+    calibration_error,
+    detection_scores,
+    equal_count_calibration_error,
+    patch_agreement,
+    risk_curve,
+)
+from mmseg_vbll.evaluation.tally import CALIBRATION_BINS, Tally
+
+
+def calibration_scores(tally: Tally) -> dict[str, float]:
+    by_class = tally["", "calibration"]
+    pixels = by_class[0].sum()
+    right, wrong = tally["confidence", "wrong"]
+    return dict(
+        NLL=float(-tally["", "log likelihood"] / pixels),
+        Brier=float(tally["", "brier"][1].sum() / pixels),
+        ECE=float(calibration_error(*by_class.sum(1))),
+        ECE_equal_count=equal_count_calibration_error(
+            right + wrong, right, tally["", "confidence"], CALIBRATION_BINS
+        ),
+        ECE_per_class=float(calibration_error(*by_class[:, by_class[0].any(1)]).mean()),
+    )
+
+
+def _error_scores(tally: Tally, name: str) -> dict[str, float]:
+    right, wrong = tally[name, "wrong"]
+    detection = detection_scores(right, wrong)
+    sparsified, oracle = risk_curve(right + wrong, tally[name, "brier"])[1], risk_curve(*tally["", "brier"])[1]
+    accurate, inaccurate = tally[name, "patches"]
+    patch_mean = torch.tensor(tally[name, "patch sum"] / (accurate + inaccurate).sum())
+    return dict(
+        error_AUROC=detection["AUROC"],
+        error_AP=detection["AP"],
+        AURC=float(risk_curve(right + wrong, wrong)[1].mean()),
+        AUSE=float((sparsified - oracle).mean() / max(oracle[-1], 1e-30)),
+        PAvPU=patch_agreement(accurate, inaccurate, int(bin_of(patch_mean)) + 1),
+    )
+
+
+def map_scores(tally: Tally) -> dict[str, dict[str, float]]:
+    """For each map, how well it finds errors and how well unknown things, as far as the tally tells."""
+    scores: dict[str, dict[str, float]] = {}
+    for (name, kind), values in tally.items():
+        if kind == "wrong":
+            scores.setdefault(name, {}).update(_error_scores(tally, name))
+        elif kind == "unknown":
+            found = {f"unknown_{score}": value for score, value in detection_scores(*values).items()}
+            scores.setdefault(name, {}).update(found)
+    return scores
