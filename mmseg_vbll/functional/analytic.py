@@ -27,12 +27,15 @@ def _series(logits: LogitDistribution) -> tuple[Tensor, Tensor, Tensor]:
     top = probs > 0.6
     contested = probs * torch.where(top, probs.masked_fill(top, 0).sum(1, keepdim=True), 1 - probs)
 
-    reducible = logits.variance_from_weights(noise_mean) + push.square() * spread
+    from_weights = logits.variance_from_weights(noise_mean)
+    reducible = from_weights + push.square() * spread
     softening = 1 + 4 * variance * contested
     epistemic = (contested * reducible / softening).sum(1) / 2
 
     # Classes count by how contested they are: a wide logit that is far behind does no harm.
     strain = torch.maximum((variance / _SERIES_VARIANCE).square(), (spread / _SERIES_SPREAD).square())
+    # The term for the spread of Σ is off by about v of itself. That matters where it outweighs the weights'.
+    strain = torch.maximum(strain, 2 * variance**3 * spread / from_weights.clamp(min=1e-30))
     holds = (contested * strain).sum(1) < contested.sum(1)
     return log_probs, epistemic, ~holds
 

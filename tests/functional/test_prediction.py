@@ -23,7 +23,8 @@ ESTIMATORS = [None, MonteCarloEstimator(32, 8)]
 
 @pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize(
-    ("std", "q", "classes"), [(0.05, 0.001, 5), (0.5, 0.1, 19), (1, 0.001, 2), (3, 5, 11), (3, 0.001, 3)]
+    ("std", "q", "classes"),
+    [(0.05, 0.001, 5), (0.5, 0.1, 19), (0.6, 0.001, 2), (1, 0.001, 2), (3, 5, 11), (3, 0.001, 3)],
 )
 def test_default_estimator_is_close_to_nested_monte_carlo(noise, std, q, classes):
     # Wide logit noise takes many inner draws to average out.

@@ -33,7 +33,8 @@ NOISES: dict[str, Callable[[Tensor], Noise]] = {
     **{f"t, ν = {shape}": _inverse_gamma(shape) for shape in (2, 5, 20)},
     **{f"Het, b = {b}": _log_normal(b) for b in (0, 0.1, 1)},
 }
-STDS = (0.05, 0.5, 1.0, 3.0)
+# 0.6 is near the edge of the series.
+STDS = (0.05, 0.6, 1.0, 3.0)
 WEIGHT_VARIANCES = (0.001, 0.1, 5.0)
 CLASSES = (2, 5, 19)
 
