@@ -31,6 +31,20 @@ test_dataloader = dict(
     ),
 )
 val_cfg = val_evaluator = None
+default_hooks = dict(uncertainty=dict(type="UncertaintyMapHook"))
+
+tta_model = dict(type="UncertaintyTTAModel")
+tta_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(
+        type="TestTimeAug",
+        transforms=[
+            [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)],
+            [dict(type="LoadAnnotations")],
+            [dict(type="PackSegInputs")],
+        ],
+    ),
+]
 
 optim_wrapper = dict(
     type="OptimWrapper",

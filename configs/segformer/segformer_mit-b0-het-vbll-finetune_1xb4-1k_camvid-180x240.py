@@ -5,6 +5,7 @@ model = dict(freeze_features=False, head_warmup_iters=300)
 optim_wrapper = dict(
     paramwise_cfg=dict(
         custom_keys={
+            # The longest matching key wins, so the backbone's norms are decayed here too.
             "backbone": dict(lr_mult=0.1),
             "decode_head.convs": dict(lr_mult=0.1),
             "decode_head.fusion_conv": dict(lr_mult=0.1),

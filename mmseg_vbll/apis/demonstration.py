@@ -65,6 +65,7 @@ def _train(cfg: Config, checkpoint: Path) -> float:
     """Train, save the weights, and return the test mIoU."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work_dir:
         cfg.merge_from_dict({"work_dir": work_dir, "log_level": "ERROR", "default_hooks.checkpoint": None})
+        del cfg.default_hooks["uncertainty"], cfg.default_hooks["visualization"]
         runner = Runner.from_cfg(cfg)
         runner.register_hook(_ProgressHook())
         model = runner.train()

@@ -64,6 +64,8 @@ def check_image(path: Path) -> None:
         with Image.open(path) as image:
             pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
             eight_bits = ImageMode.getmode(image.mode).typestr in ("|u1", "|b1")
+            # Pillow calls 16-bit colour "RGB". Only the way that it would decode the file tells.
+            eight_bits &= not any(";16" in str(tile[3]) for tile in image.tile if image.format != "BMP")
             image.load()
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(f"It cannot be read as an image ({error}). Replace it or remove it.") from error

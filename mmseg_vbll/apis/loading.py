@@ -12,7 +12,7 @@ from mmseg.registry import MODELS
 
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.models import UncertaintyEncoderDecoder
-from mmseg_vbll.models.checkpoint_fit import describe_misfit
+from mmseg_vbll.models.checkpoint_fit import check_can_predict, unfit_entries
 
 
 def packaged_config(name: str) -> Path:
@@ -66,9 +66,7 @@ def load_model(config: str | Path, checkpoint: str | Path, device: str | None) -
             f"{config} builds {type(model).__name__}, which gives no uncertainty. "
             "Use a config with model.type='UncertaintyEncoderDecoder' and a Bayesian head."
         )
-    misfit = describe_misfit(model.state_dict(), saved["state_dict"])
-    if misfit is not None:
-        raise CheckpointError(f"{checkpoint}: {misfit}")
+    check_can_predict(unfit_entries(model.state_dict(), saved["state_dict"]), str(checkpoint))
     load_state_dict(model, saved["state_dict"])
     model.cfg, model.dataset_meta = cfg, saved["meta"]["dataset_meta"]
     if len(model.dataset_meta["classes"]) != model.num_classes:

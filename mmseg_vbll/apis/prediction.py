@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 from mmengine import Config
 from mmengine.dataset import Compose
 from mmseg.structures import SegDataSample
@@ -43,6 +44,8 @@ def _predict_file(model: UncertaintyEncoderDecoder, pipeline: Compose, path: Pat
         packed = pipeline(dict(img_path=str(path)))
     except AssertionError as error:  # mmcv's way to report a format that OpenCV lacks
         raise DataError("The config's pipeline cannot load it. Save it as PNG or JPEG.") from error
+    except cv2.error as error:
+        raise DataError(f"OpenCV failed on it in the config's pipeline ({error.err}). Check its size.") from error
     batch = model.data_preprocessor({key: [value] for key, value in packed.items()})
     try:
         return model.predict(**batch, keep_logits=probs)[0]

@@ -38,11 +38,6 @@ def resume_from_latest(runner: Runner) -> None:
         runner._resume = False
 
 
-def has_checkpoint(runner: Runner) -> bool:
-    """Whether the Runner has loaded or resumed from a checkpoint."""
-    return bool(runner._has_loaded)
-
-
 @MODEL_WRAPPERS.register_module()
 class CPUDistributedDataParallel(MMDistributedDataParallel):
     """mmengine's wrapper without the device ids and SyncBN, which both need a GPU."""

@@ -23,7 +23,7 @@ from mmseg_vbll.visualization.page import render_page
 FORMAT = "mmseg-vbll-outputs"
 FORMAT_VERSION = 1
 
-OUTPUT_FOLDERS = {"labels": ".png", "maps": ".npz", "panels": ".png"}
+OUTPUT_FOLDERS = {"labels": ".png", "panels": ".png", "maps": ".npz"}
 _FILES = ("scores.csv", "index.html", "run.json")
 
 
@@ -72,12 +72,13 @@ class OutputFolder:
         if taken and not overwrite:
             raise DataError(f"{self.root} holds an earlier run. Choose another folder, or add --overwrite.")
         self._write_run(complete=False)
-        stale = [
-            path for folder, suffix in OUTPUT_FOLDERS.items() for path in (self.root / folder).rglob(f"*{suffix}")
-        ]
-        for path in (*stale, self.root / "scores.csv", self.root / "index.html"):
-            if path.is_file():
-                path.unlink()
+        # An image's maps are written first, so they name all that even an interrupted run left.
+        maps = self.root / "maps"
+        for name in [path.relative_to(maps).as_posix().removesuffix(".npz") for path in maps.rglob("*.npz")]:
+            for folder, suffix in OUTPUT_FOLDERS.items():
+                (self.root / folder / f"{name}{suffix}").unlink(missing_ok=True)
+        for name in ("scores.csv", "index.html"):
+            (self.root / name).unlink(missing_ok=True)
 
     def write(self, name: str, sample: SegDataSample, probs: bool) -> ImageRecord:
         """Write one image's labels and maps."""
@@ -92,6 +93,8 @@ class OutputFolder:
         peak = float(np.quantile(maps["epistemic"], 0.999))
         if probs:
             maps["probs"] = sample.seg_logits.data.float().softmax(0).cpu().numpy()
+        with self._create(f"maps/{name}.npz") as file:
+            np.savez(file, **maps)
 
         labels = sample.pred_sem_seg.data[0].cpu().numpy()
         if len(self._classes) <= 256:
@@ -102,8 +105,6 @@ class OutputFolder:
         with self._create(f"labels/{name}.png") as file:
             # Pillow would pack a short palette into 1 to 4 bits a pixel, which some readers rescale.
             picture.save(file, "PNG", bits=8)
-        with self._create(f"maps/{name}.npz") as file:
-            np.savez(file, **maps)
         return ImageRecord(name, str(sample.img_path), scores, peak)
 
     def write_panel(self, record: ImageRecord, limit: float) -> np.ndarray:

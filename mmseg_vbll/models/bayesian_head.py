@@ -52,14 +52,15 @@ class BayesianHead(BaseDecodeHead):
         priors = {name: kwargs.pop(name) for name in PRIOR_NAMES & kwargs.keys()}
         kwargs.setdefault("loss_decode", dict(type=self._default_loss))
         with warnings.catch_warnings():
-            # mmseg would recommend the setting that is refused above.
-            warnings.filterwarnings("ignore", "For binary segmentation")
+            # mmseg would recommend the setting that is refused above, and warn of a call of its own.
+            warnings.filterwarnings("ignore", "For binary segmentation|``build_loss``")
             super().__init__(**kwargs)
         self.posterior = classification_posterior(
             self.variant, self.channels, self.num_classes, covariance, rank, **priors
         )
         self.effective_pixels = effective_pixels
         self.dataset_size = dataset_size
+        self._runner_checked = False
         self._check_losses()
 
     @property
@@ -86,6 +87,7 @@ class BayesianHead(BaseDecodeHead):
         runner = calling_runner()
         if runner is not None:
             TrainingSetup.attach(runner, self)
+            self._runner_checked = True
 
     def posterior_parameters(self) -> list[nn.Parameter]:
         """The variational parameters, which their priors regularise in place of weight decay."""
@@ -108,6 +110,12 @@ class BayesianHead(BaseDecodeHead):
 
     def loss_by_features(self, features: Tensor, samples: list[SegDataSample]) -> dict[str, Tensor]:
         """The data term, any stock losses, each KL term, and the accuracy."""
+        if not self._runner_checked and calling_runner() is not None:
+            raise ConfigError(
+                f"init_weights() was called before Runner.train(), so {type(self).__name__} could not set up "
+                "|D|, weight decay and clipping. Leave that call to the Runner."
+            )
+        self._runner_checked = True
         if self.dataset_size is None:
             raise ConfigError(
                 f"{type(self).__name__} is training outside mmengine's Runner, so it cannot see the training "

@@ -7,6 +7,7 @@ from torch import Tensor
 from mmseg_vbll.errors import CheckpointError
 from mmseg_vbll.layers.posterior import FORMAT_VERSION
 
+_LAST_LAYER = ("decode_head.conv_seg.", "decode_head.posterior.")
 _TRAINING_ONLY = ("auxiliary_head.", ".loss_decode.", ".num_batches_tracked")
 
 
@@ -19,20 +20,34 @@ def check_format_version(loaded: Mapping[str, Tensor]) -> None:
             )
 
 
-def describe_misfit(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) -> str | None:
-    """Why a model with the `expected` state cannot predict from the `loaded` one, with the fix; or None."""
+def unfit_entries(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) -> list[str]:
+    """The entries that prediction needs and that are missing, extra or of another shape."""
     wrong = [name for name, value in expected.items() if name not in loaded or loaded[name].shape != value.shape]
     # A dense posterior has all the entries of a diagonal one, and more.
     wrong += [name for name in loaded if name not in expected and name.startswith(("backbone.", "decode_head."))]
-    wrong = [name for name in wrong if not any(part in name for part in _TRAINING_ONLY)]
-    if not wrong:
-        return None
-    if all(".posterior." in name for name in wrong) and not any(".posterior." in name for name in loaded):
-        return (
-            "The checkpoint is a plain model's: it has no posterior, so it has no uncertainty to give. "
+    return [name for name in wrong if not any(part in name for part in _TRAINING_ONLY)]
+
+
+def check_can_predict(unfit: list[str], checkpoint: str = "The checkpoint") -> None:
+    if not unfit:
+        return
+    if "decode_head.posterior.format_version" in unfit and all(".posterior." in name for name in unfit):
+        raise CheckpointError(
+            f"{checkpoint} is a plain model's: it has no posterior, so it has no uncertainty to give. "
             "Train one on it first, with load_from=<the checkpoint> and model.freeze_features=True."
         )
-    return (
-        f"The checkpoint does not fit the config: {len(wrong)} entries are missing, extra or of another shape, "
-        f"such as {wrong[0]}. Use the config that it was trained with."
+    raise CheckpointError(
+        f"{checkpoint} does not fit the config: {len(unfit)} entries are missing, extra or of another shape, "
+        f"such as {unfit[0]}. Use the config that it was trained with."
     )
+
+
+def check_can_freeze(unfit: list[str] | None) -> None:
+    """`unfit` is None if no checkpoint was loaded."""
+    untrained = [name for name in unfit or () if not name.startswith(_LAST_LAYER)]
+    if unfit is None or untrained:
+        cause = f"the checkpoint does not fit at {untrained[0]}" if untrained else "no checkpoint was loaded"
+        raise CheckpointError(
+            f"freeze_features=True would freeze untrained weights, since {cause}. "
+            "Set load_from to a checkpoint of the same backbone and decoder."
+        )

@@ -12,11 +12,16 @@ from mmseg.utils import add_prefix
 from torch import Tensor
 
 from mmseg_vbll.compat.runner import calling_runner
-from mmseg_vbll.errors import CheckpointError, ConfigError
+from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import AnalyticEstimator, LogitDistribution, MonteCarloEstimator, predict
 from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.models.bayesian_head import BayesianHead
-from mmseg_vbll.models.checkpoint_fit import check_format_version, describe_misfit
+from mmseg_vbll.models.checkpoint_fit import (
+    check_can_freeze,
+    check_can_predict,
+    check_format_version,
+    unfit_entries,
+)
 from mmseg_vbll.models.rows import Rows, average_windows
 from mmseg_vbll.models.samples import set_fields, to_fields
 
@@ -81,17 +86,20 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
             )
         self.estimator = _build_estimator(**(estimator or {}))
         self.freeze_features, self.head_warmup_iters = freeze_features, head_warmup_iters
-        self._misfit: str | None = None
+        # What the last checkpoint left unset and no training has touched since; None before either.
+        self._unfit: list[str] | None = None
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
         check_format_version(state_dict)
         # Training may start from a checkpoint that fits in part, so only prediction is refused.
         loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
-        self._misfit = describe_misfit(self.state_dict(), loaded)
+        self._unfit = unfit_entries(self.state_dict(), loaded)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
-        self._misfit = None
+        if self.freeze_features:
+            check_can_freeze(self._unfit)
+        self._unfit = []
         step = MessageHub.get_current_instance().get_info("iter", 0)
         if not self.freeze_features and step >= self.head_warmup_iters:
             return super().loss(inputs, data_samples)
@@ -108,8 +116,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         self, inputs: Tensor, data_samples: list[SegDataSample] | None = None, keep_logits: bool = True
     ) -> list[SegDataSample]:
         """Give each sample its labels and maps. Without `keep_logits`, no K×H×W array is made."""
-        if self._misfit is not None:
-            raise CheckpointError(self._misfit)
+        check_can_predict(self._unfit or [])
         samples = data_samples or [SegDataSample() for _ in inputs]
         images, template = self._moments(inputs)
         return [

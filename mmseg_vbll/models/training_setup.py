@@ -9,7 +9,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 from torch.utils.data import ConcatDataset
 
-from mmseg_vbll.compat.runner import has_checkpoint, resume_from_latest
+from mmseg_vbll.compat.runner import resume_from_latest
 from mmseg_vbll.errors import ConfigError
 
 _META_KEY = "vbll_dataset_sizes"
@@ -61,11 +61,6 @@ class TrainingSetup(Hook):
         checkpoint["meta"].setdefault(_META_KEY, {})[self._name] = self._head.dataset_size
 
     def before_train(self, runner: Runner) -> None:
-        model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-        if getattr(model, "freeze_features", False) and not has_checkpoint(runner):
-            raise ConfigError(
-                "freeze_features=True would freeze an untrained decoder. Set load_from to a trained checkpoint."
-            )
         if self._head.dataset_size is None:
             self._head.dataset_size = self._find_dataset_size(runner)
         runner.logger.info(f"{self._name}: the KL terms are divided by |D| = {self._head.dataset_size:,.0f}")

@@ -4,10 +4,12 @@ import shutil
 from html.parser import HTMLParser
 from urllib.parse import unquote
 
+import cv2
 import numpy as np
 import pytest
 import torch
 from helpers import save_image
+from mmengine import Config
 from mmseg.apis import inference_model, init_model
 from PIL import Image
 
@@ -82,6 +84,8 @@ def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
     save_image(noise_image(), images / "cut.jpg")
     (images / "cut.jpg").write_bytes((images / "cut.jpg").read_bytes()[:-500])
     save_image(noise_image()[..., 0].astype(np.uint16) * 16, images / "deep.png")
+    for suffix in ("png", "tif"):
+        cv2.imwrite(str(images / f"deep_colour.{suffix}"), noise_image().astype(np.uint16) * 16)
     save_image(noise_image(8, 8), images / "small.png")
     page = Image.fromarray(noise_image())
     page.save(images / "stack.tif", save_all=True, append_images=[page])
@@ -90,6 +94,8 @@ def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
     causes = {
         "cut.jpg": "truncated",
         "deep.png": "more than 8 bits",
+        "deep_colour.png": "more than 8 bits",
+        "deep_colour.tif": "more than 8 bits",
         "empty.png": "cannot be read",
         "small.png": "at 8×8 pixels",
         "stack.tif": "2 pages",
@@ -97,19 +103,28 @@ def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
     assert result.images == 1
     assert list(result.failed) == [str(images / name) for name in causes]
     assert all(cause in result.failed[str(images / name)] for name, cause in causes.items())
-    assert len(json.loads((tmp_path / "out/run.json").read_text())["failed"]) == 5
+    assert len(json.loads((tmp_path / "out/run.json").read_text())["failed"]) == 7
+
+
+def test_an_image_that_the_pipeline_shrinks_to_nothing_is_left_out(trained, images, tmp_path):
+    cfg = Config.fromfile(trained.config)
+    cfg.test_dataloader.dataset.pipeline.insert(1, dict(type="Resize", scale=(64, 48), keep_ratio=True))
+    cfg.dump(tmp_path / "resizing.py")
+    save_image(noise_image(1, 600), images / "0_line.png")
+    result = predict(tmp_path / "resizing.py", trained.checkpoint, images, tmp_path / "out")
+    assert (result.images, list(result.failed)) == (1, [str(images / "0_line.png")])
 
 
 def test_an_earlier_run_is_replaced_only_on_request_and_is_never_an_input(trained, images):
     out = images / "out"
     predict(trained.config, trained.checkpoint, images, out)
-    (out / "notes.txt").write_text("mine")
+    (out / "panels/notes.png").write_text("mine")
     (images / "a.png").rename(images / "b.png")
     with pytest.raises(DataError, match="--overwrite"):
         predict(trained.config, trained.checkpoint, images, out)
     assert predict(trained.config, trained.checkpoint, images, out, overwrite=True).images == 1
     assert [path.name for path in (out / "labels").iterdir()] == ["b.png"]
-    assert (out / "notes.txt").read_text() == "mine"
+    assert (out / "panels/notes.png").read_text() == "mine"
     with pytest.raises(DataError, match="where the outputs would go"):
         predict(trained.config, trained.checkpoint, out / "panels", out, overwrite=True)
 
@@ -146,7 +161,7 @@ def test_unusable_arguments_are_refused_before_anything_is_written(trained, trai
         (dict(checkpoint=tmp_path / "cut.pth"), CheckpointError, "cut.pth is damaged"),
         (dict(checkpoint=trained.config), CheckpointError, "is no checkpoint"),
         (dict(checkpoint=tmp_path / "bare.pth"), CheckpointError, "no class names"),
-        (dict(checkpoint=trained_stock.checkpoint), CheckpointError, "iter_4.pth: .* no posterior"),
+        (dict(checkpoint=trained_stock.checkpoint), CheckpointError, "iter_4.pth is .* no posterior"),
         (dict(inputs=tmp_path / "no"), DataError, "does not exist"),
         (dict(inputs=tmp_path / "nothing"), DataError, "no images"),
         (dict(device="abacus"), ConfigError, "--device cpu"),

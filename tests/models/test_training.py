@@ -114,9 +114,20 @@ def test_frozen_features_and_their_statistics_stay_as_loaded(train, trained_stoc
     assert after["decode_head.posterior.noise.mean"].abs().sum() > 0
 
 
-def test_freezing_needs_a_checkpoint(train):
-    with pytest.raises(ConfigError, match="Set load_from"):
+def test_freezing_needs_a_checkpoint_with_all_the_features(train, trained_stock, tmp_path):
+    with pytest.raises(CheckpointError, match="no checkpoint was loaded"):
         train("het-vbll-frozen", "1k", load_from=None)
+    backbone = {name: value for name, value in weights(trained_stock.checkpoint).items() if "backbone" in name}
+    torch.save(backbone, tmp_path / "backbone.pth")
+    with pytest.raises(CheckpointError, match=r"does not fit at decode_head\.convs"):
+        train("het-vbll-frozen", "1k", load_from=str(tmp_path / "backbone.pth"))
+
+
+def test_initialising_ahead_of_the_runner_is_refused(data_root, tmp_path):
+    runner = Runner.from_cfg(tiny_config(data_root, tmp_path, **{"model.decode_head.dataset_size": 10}))
+    runner.model.init_weights()
+    with pytest.raises(ConfigError, match="Leave that call to the Runner"):
+        runner.train()
 
 
 def test_fine_tuning_starts_after_the_warm_up_and_resumes_from_its_own_checkpoint(train, trained_stock, tmp_path):
