@@ -7,6 +7,8 @@ model = dict(
         type="HetVBLLSegformerHead",
         prior_scale=1.0,
         noise_prior_scale=0.01,
+        # With the default, so few images give a prior that holds back a network trained from scratch.
+        effective_pixels=10_000,
         loss_decode=dict(type="KnowlesMinkaBoundLoss"),
     ),
 )

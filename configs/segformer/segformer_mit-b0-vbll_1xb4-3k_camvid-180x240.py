@@ -7,6 +7,8 @@ model = dict(
         type="VBLLSegformerHead",
         prior_scale=1.0,
         wishart_scale=10.0,
+        # With the default, so few images give a prior that holds back a network trained from scratch.
+        effective_pixels=10_000,
         loss_decode=dict(type="JensenBoundLoss"),
     ),
 )

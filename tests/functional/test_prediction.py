@@ -27,9 +27,7 @@ ESTIMATORS = [None, MonteCarloEstimator(32, 8)]
     [(0.05, 0.001, 5), (0.5, 0.1, 19), (0.6, 0.001, 2), (1, 0.001, 2), (3, 5, 11), (3, 0.001, 3)],
 )
 def test_default_estimator_is_close_to_nested_monte_carlo(noise, std, q, classes):
-    # Wide logit noise takes many inner draws to average out.
-    reference = MonteCarloEstimator(512, 768) if std**2 / (1 + q) > 2 else MonteCarloEstimator(1024, 64)
-    variation, epistemic = errors(make_logits(noise, std, q, classes, 16), reference)
+    variation, epistemic = errors(make_logits(noise, std, q, classes, 16), outer_samples=768)
     assert variation <= 0.01
     assert epistemic <= 0.15
 

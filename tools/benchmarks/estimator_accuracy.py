@@ -53,8 +53,10 @@ def make_logits(noise: str, std: float, q: float, classes: int, pixels: int) -> 
     )
 
 
-def errors(logits: LogitDistribution, reference: MonteCarloEstimator) -> tuple[float, float]:
+def errors(logits: LogitDistribution, outer_samples: int) -> tuple[float, float]:
     """The mean total variation, and the relative L1 error of the epistemic entropy."""
+    # Wide logit noise takes many inner draws to average out.
+    reference = MonteCarloEstimator(outer_samples, 768 if logits.noise.mean().mean() > 2 else 96)
     ours, theirs = predict(logits), predict(logits, reference)
     variation = (ours.log_probs.exp() - theirs.log_probs.exp()).abs().sum(1).mean() / 2
     return float(variation), float((ours.epistemic - theirs.epistemic).abs().sum() / theirs.epistemic.sum())
@@ -64,9 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pixels", type=int, default=32, help="for each setting")
     parser.add_argument("--outer-samples", type=int, default=4096)
-    parser.add_argument("--inner-samples", type=int, default=256)
     options = parser.parse_args()
-    reference = MonteCarloEstimator(options.outer_samples, options.inner_samples)
 
     lines = ["| Noise | " + " | ".join(f"std {std:g}" for std in STDS) + " |", "|---" * (len(STDS) + 1) + "|"]
     for noise in tqdm(NOISES):
@@ -76,7 +76,9 @@ def main() -> None:
                 make_logits(noise, std, q, classes, options.pixels)
                 for q, classes in itertools.product(WEIGHT_VARIANCES, CLASSES)
             )
-            variation, epistemic = torch.tensor([errors(logits, reference) for logits in cases]).amax(0)
+            variation, epistemic = torch.tensor([errors(logits, options.outer_samples) for logits in cases]).amax(
+                0
+            )
             cells.append(f"{variation:.4f}, {epistemic:.1%}")
         lines.append(f"| {noise} | {' | '.join(cells)} |")
     print("Mean total variation, and relative L1 error of epistemic entropy: the worst over q and K.\n")
