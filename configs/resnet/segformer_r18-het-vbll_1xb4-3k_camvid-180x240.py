@@ -7,6 +7,7 @@ model = dict(
         type="HetVBLLSegformerHead",
         prior_scale=1.0,
         noise_prior_scale=0.01,
+        effective_pixels=10_000,
         loss_decode=dict(type="KnowlesMinkaBoundLoss"),
     ),
 )

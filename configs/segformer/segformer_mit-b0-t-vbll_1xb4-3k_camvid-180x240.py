@@ -7,7 +7,7 @@ model = dict(
         type="TVBLLSegformerHead",
         prior_scale=1.0,
         wishart_scale=10.0,
-        # With the default, so few images give a prior that holds back a network trained from scratch.
+        # With the default, so few images give a prior that holds back the rare classes.
         effective_pixels=10_000,
         loss_decode=dict(type="KnowlesMinkaBoundLoss"),
     ),
