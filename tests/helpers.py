@@ -55,6 +55,7 @@ def tiny_config(data_root, work_dir, variant="het-vbll", steps="3k", **options):
     )
     if variant:
         cfg.default_hooks.uncertainty.val_images = 0
+        del cfg.model.decode_head["effective_pixels"]
     cfg.merge_from_dict(options)
     return cfg
 

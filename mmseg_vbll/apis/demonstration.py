@@ -65,6 +65,8 @@ def _train(cfg: Config, checkpoint: Path) -> float:
     """Train, save the weights, and return the test mIoU."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work_dir:
         cfg.merge_from_dict({"work_dir": work_dir, "log_level": "ERROR", "default_hooks.checkpoint": None})
+        # mmengine reuses a visualiser by name, and a later run would write into this folder once it is gone.
+        cfg.visualizer.name = work_dir
         del cfg.default_hooks["uncertainty"], cfg.default_hooks["visualization"]
         runner = Runner.from_cfg(cfg)
         runner.register_hook(_ProgressHook())
