@@ -33,11 +33,13 @@ def data_root(tmp_path_factory):
     return root
 
 
-def _train(data_root, work_dir, variant):
-    cfg = tiny_config(data_root, work_dir, variant)
+def _train(data_root, work_dir, variant, **options):
+    cfg = tiny_config(data_root, work_dir, variant, **options)
     cfg.dump(work_dir / "config.py")
     Runner.from_cfg(cfg).train()
-    return SimpleNamespace(config=work_dir / "config.py", checkpoint=work_dir / "iter_4.pth")
+    return SimpleNamespace(
+        config=work_dir / "config.py", checkpoint=work_dir / f"iter_{cfg.train_cfg.max_iters}.pth"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +50,14 @@ def trained(data_root, tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained_stock(data_root, tmp_path_factory):
     return _train(data_root, tmp_path_factory.mktemp("stock"), None)
+
+
+@pytest.fixture(scope="session")
+def learned(data_root, tmp_path_factory):
+    """A stock model that has trained long enough to be mostly right."""
+    options = {
+        "train_cfg.max_iters": 50,
+        "optim_wrapper.optimizer.lr": 0.02,
+        "default_hooks.checkpoint.interval": 50,
+    }
+    return _train(data_root, tmp_path_factory.mktemp("learned"), None, **options)

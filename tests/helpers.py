@@ -24,6 +24,12 @@ NARROW = {
     "model.decode_head.in_channels": [8, 16, 40, 64],
     "model.decode_head.channels": 16,
 }
+_HEAD = dict(channels=8, num_classes=11, norm_cfg=dict(type="BN"))
+STOCK_HEADS = {
+    "FCNHead": dict(_HEAD, in_channels=64, in_index=3),
+    "UPerHead": dict(_HEAD, in_channels=[8, 16, 40, 64], in_index=[0, 1, 2, 3]),
+    "DepthwiseSeparableASPPHead": dict(_HEAD, in_channels=64, in_index=3, c1_in_channels=8, c1_channels=4),
+}
 
 
 def camvid_config(variant=None, steps="3k"):

@@ -11,7 +11,7 @@ default_hooks = dict(
 )
 val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")
-val_evaluator = dict(type="IoUMetric", iou_metrics=["mIoU"])
+val_evaluator = dict(type="UncertaintyMetric", iou_metrics=["mIoU"])
 test_evaluator = val_evaluator
 tta_model = dict(type="SegTTAModel")
 

@@ -11,3 +11,4 @@ model = dict(
     ),
     decode_head=dict(in_channels=[64, 128, 256, 512]),
 )
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys={"backbone": dict(lr_mult=0.1)}))

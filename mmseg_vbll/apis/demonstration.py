@@ -42,7 +42,7 @@ class _ProgressHook(Hook):
         self._bar.close()
 
 
-def _demo_config(data_root: Path, steps: int) -> Config:
+def demo_config(data_root: Path, steps: int) -> Config:
     cfg = Config.fromfile(packaged_config("demo/segformer_mit-b0-het-vbll_demo-96x160.py"))
     for loader in (cfg.train_dataloader, cfg.test_dataloader):
         loader.dataset.data_root = str(data_root.resolve())
@@ -51,7 +51,7 @@ def _demo_config(data_root: Path, steps: int) -> Config:
     return cfg
 
 
-def _write_scenes(root: Path, split: str, rng: np.random.Generator) -> dict[str, Scene]:
+def write_scenes(root: Path, split: str, rng: np.random.Generator) -> dict[str, Scene]:
     scenes = {f"scene_{index:03}": draw_scene(rng, with_animal=split == "test") for index in range(_SCENES[split])}
     for kind in ("images", "masks"):
         (root / kind / split).mkdir(parents=True, exist_ok=True)
@@ -98,12 +98,12 @@ def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
     out_dir.mkdir(parents=True, exist_ok=True)
     if any(out_dir.iterdir()) and not earlier_demo:
         raise DataError(f"{out_dir} holds other files, which the demo might replace. Choose a new folder.")
-    cfg = _demo_config(data_root, steps)
+    cfg = demo_config(data_root, steps)
     config.write_text(_HEADER + cfg.pretty_text, encoding="utf-8")
 
     rng = np.random.default_rng(0)
-    _write_scenes(data_root, "train", rng)
-    scenes = _write_scenes(data_root, "test", rng)
+    write_scenes(data_root, "train", rng)
+    scenes = write_scenes(data_root, "test", rng)
     miou = _train(cfg, checkpoint)
     predict(
         config,

@@ -2,6 +2,7 @@
 
 import pickle
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmengine import Config
@@ -30,7 +31,7 @@ def read_config(path: str | Path) -> Config:
         raise ConfigError(f"{path} is not a config that mmengine can read ({error}). Correct it.") from error
 
 
-def _read_checkpoint(path: str | Path) -> dict:
+def read_checkpoint(path: str | Path) -> dict:
     if not Path(path).is_file():
         raise CheckpointError(f"{path} is not a file. Give a checkpoint from the training's work folder.")
     try:
@@ -40,31 +41,54 @@ def _read_checkpoint(path: str | Path) -> dict:
             f"{path} is damaged, is no checkpoint, or holds more than weights and plain data. "
             "Give a whole checkpoint that mmengine saved."
         ) from error
-    if not isinstance(checkpoint, dict) or "dataset_meta" not in checkpoint.get("meta", {}):
-        raise CheckpointError(f"{path} has no class names in meta.dataset_meta. Give one that mmengine saved.")
-    return checkpoint
+    if not isinstance(checkpoint, dict):
+        raise CheckpointError(f"{path} holds no named weights. Give a checkpoint that mmengine saved.")
+    state = checkpoint.get("state_dict", checkpoint)
+    # Weights that were saved from inside a distributed wrapper have this prefix.
+    state = {str(name).removeprefix("module."): value for name, value in state.items() if torch.is_tensor(value)}
+    return dict(state_dict=state, meta=checkpoint.get("meta") or {})
 
 
-def _choose_device(device: str | None) -> torch.device:
+def choose_device(device: str | None) -> torch.device:
     try:
         return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:
         raise ConfigError(f"torch cannot use the device {device!r} here. Try --device cpu.") from error
 
 
+def remove_downloads(model: dict[str, Any]) -> None:
+    """Take pretrained weights out of a model's settings, since a checkpoint will replace them."""
+    model.pop("pretrained", None)
+    backbone = model.get("backbone", {})
+    if backbone.get("type") == "TIMMBackbone":
+        backbone.update(pretrained=False, checkpoint_path="")
+    elif isinstance(backbone.get("pretrained"), str):
+        backbone["pretrained"] = None
+    if isinstance(backbone.get("init_cfg"), dict) and backbone["init_cfg"].get("type") == "Pretrained":
+        backbone["init_cfg"] = None
+
+
+def build_model(cfg: Config) -> Any:
+    """The config's model, for one process and for a checkpoint to fill."""
+    remove_downloads(cfg.model)
+    init_default_scope(cfg.get("default_scope", "mmseg"))
+    return revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
+
+
 def load_model(config: str | Path, checkpoint: str | Path, device: str | None) -> UncertaintyEncoderDecoder:
     """As mmseg's `init_model`, but it refuses a checkpoint that does not fit, and downloads nothing."""
-    cfg, saved = read_config(config), _read_checkpoint(checkpoint)
+    cfg, saved = read_config(config), read_checkpoint(checkpoint)
     if "model" not in cfg:
         raise ConfigError(f"{config} has no `model`. Give the config that the model was trained with.")
-    if cfg.model.get("backbone", {}).get("type") == "TIMMBackbone":
-        cfg.model.backbone.update(pretrained=False, checkpoint_path="")
-    init_default_scope(cfg.get("default_scope", "mmseg"))
-    model = MODELS.build(cfg.model)
+    if "dataset_meta" not in saved["meta"]:
+        raise CheckpointError(
+            f"{checkpoint} has no class names in meta.dataset_meta. Give one that mmengine saved."
+        )
+    model = build_model(cfg)
     if not isinstance(model, UncertaintyEncoderDecoder):
         raise ConfigError(
             f"{config} builds {type(model).__name__}, which gives no uncertainty. "
-            "Use a config with model.type='UncertaintyEncoderDecoder' and a Bayesian head."
+            "Run `mmseg-vbll fit` on it, or use a config with model.type='UncertaintyEncoderDecoder'."
         )
     check_can_predict(unfit_entries(model.state_dict(), saved["state_dict"]), str(checkpoint))
     load_state_dict(model, saved["state_dict"])
@@ -74,4 +98,4 @@ def load_model(config: str | Path, checkpoint: str | Path, device: str | None) -
             f"{checkpoint} names {len(model.dataset_meta['classes'])} classes, but its head has "
             f"{model.num_classes}. Train with num_classes equal to the number of the dataset's classes."
         )
-    return revert_sync_batchnorm(model).to(_choose_device(device)).eval()
+    return model.to(choose_device(device))

@@ -1,22 +1,21 @@
 """Labels and uncertainty maps for unlabelled images."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
-from mmengine import Config
-from mmengine.dataset import Compose
-from mmseg.structures import SegDataSample
 from tqdm import tqdm
 
-from mmseg_vbll.apis.inputs import check_image, find_inputs
-from mmseg_vbll.apis.loading import load_model
-from mmseg_vbll.engine.output_folder import OUTPUT_FOLDERS, OutputFolder, epistemic_limit
+from mmseg_vbll.apis.inputs import find_inputs
+from mmseg_vbll.apis.predictor import Predictor
+from mmseg_vbll.engine.output_folder import OUTPUT_FOLDERS, ImageRecord, OutputFolder, epistemic_limit
 from mmseg_vbll.engine.output_names import output_names
-from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.errors import DataError
+
+# A larger image is written before the next is predicted, since holding the maps of both would double the memory.
+_OVERLAP_PIXELS = 2**23
 
 
 @dataclass(frozen=True)
@@ -29,31 +28,43 @@ class PredictResult:
     skipped: int
 
 
-def _image_pipeline(cfg: Config) -> Compose:
-    """The pipeline that `test` runs, less the masks."""
-    dataset = (cfg.get("test_dataloader") or {}).get("dataset", {})
-    steps = dataset.get("pipeline") or cfg.get("test_pipeline")
-    if not steps:
-        raise ConfigError(f"{cfg.filename} does not say how to load an image. Add a `test_pipeline`.")
-    return Compose([step for step in steps if "Annotation" not in str(step["type"])])
+def _predict_all(
+    predictor: Predictor, names: Mapping[Path, str], folder: OutputFolder
+) -> tuple[list[ImageRecord], dict[str, str]]:
+    """While the model works on one image, one thread reads the next and another writes the last."""
+    records: list[ImageRecord] = []
+    failed: dict[str, str] = {}
+    writing: list[tuple[Path, Future[ImageRecord]]] = []
 
+    def fail(path: Path, error: DataError) -> None:
+        failed[str(path)] = str(error)
+        tqdm.write(f"{path}: {error}", file=sys.stderr)
 
-def _predict_file(model: UncertaintyEncoderDecoder, pipeline: Compose, path: Path, probs: bool) -> SegDataSample:
-    check_image(path)
-    try:
-        packed = pipeline(dict(img_path=str(path)))
-    except AssertionError as error:  # mmcv's way to report a format that OpenCV lacks
-        raise DataError("The config's pipeline cannot load it. Save it as PNG or JPEG.") from error
-    except cv2.error as error:
-        raise DataError(f"OpenCV failed on it in the config's pipeline ({error.err}). Check its size.") from error
-    batch = model.data_preprocessor({key: [value] for key, value in packed.items()})
-    try:
-        return model.predict(**batch, keep_logits=probs)[0]
-    except RuntimeError as error:
-        height, width = batch["inputs"].shape[2:]
-        raise DataError(
-            f"The model failed on it at {width}×{height} pixels ({error}). Resize it in the test pipeline."
-        ) from error
+    def finish_writing() -> None:
+        if writing:
+            path, written = writing.pop()
+            try:
+                records.append(written.result())
+            except DataError as error:
+                fail(path, error)
+
+    paths = list(names)
+    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        reading = [reader.submit(predictor.read, paths[0])]
+        for index, path in enumerate(tqdm(paths, "Predicting", unit="image")):
+            reading += [reader.submit(predictor.read, following) for following in paths[index + 1 : index + 2]]
+            try:
+                sample = predictor.run(reading.pop(0).result(), folder.probs)
+            except DataError as error:
+                fail(path, error)
+                continue
+            finish_writing()
+            writing.append((path, writer.submit(folder.write, names[path], sample)))
+            if sample.pred_sem_seg.data.numel() > _OVERLAP_PIXELS:
+                finish_writing()
+            del sample
+        finish_writing()
+    return records, failed
 
 
 def predict(
@@ -62,7 +73,11 @@ def predict(
     inputs: Sequence[str | Path] | str | Path,
     out_dir: str | Path,
     *,
+    outputs: Collection[str] = tuple(OUTPUT_FOLDERS),
     probs: bool = False,
+    native_size: bool = False,
+    bfloat16: bool = False,
+    compiled: bool = False,
     device: str | None = None,
     overwrite: bool = False,
 ) -> PredictResult:
@@ -73,7 +88,11 @@ def predict(
         checkpoint: its weights.
         inputs: files, and folders to search at any depth.
         out_dir: where to write.
+        outputs: which of 'labels', 'maps' and 'panels' to write. The scores are always written.
         probs: also store the K×H×W probabilities.
+        native_size: skip the test pipeline's resizing, and slide windows over each image.
+        bfloat16: run the network in bfloat16.
+        compiled: use `torch.compile`.
         device: by default a GPU, if there is one.
         overwrite: replace an earlier run in `out_dir`.
     """
@@ -83,21 +102,17 @@ def predict(
     for image in found.images:
         if any(map(image.resolve().is_relative_to, written)):
             raise DataError(f"{image} lies where the outputs would go. Choose another output folder.")
-    model = load_model(config, checkpoint, device)
-    pipeline = _image_pipeline(model.cfg)
-    settings = dict(command="predict", config=str(config), checkpoint=str(checkpoint), probs=probs)
-    folder = OutputFolder(out_dir, model.dataset_meta, settings)
-    folder.start(overwrite)
+    options = dict(native_size=native_size, bfloat16=bfloat16, compiled=compiled)
+    predictor = Predictor(config, checkpoint, device=device, **options)
+    settings = dict(command="predict", config=str(config), checkpoint=str(checkpoint), **options)
+    folder = OutputFolder(out_dir, predictor.model.dataset_meta, settings, outputs, probs)
+    names = output_names(found.images, found.folders)
+    folder.start(names.values(), overwrite)
 
-    records, failed = [], {}
-    for path, name in tqdm(output_names(found.images, found.folders).items(), "Predicting", unit="image"):
-        try:
-            records.append(folder.write(name, _predict_file(model, pipeline, path, probs), probs))
-        except DataError as error:
-            failed[str(path)] = str(error)
-            tqdm.write(f"{path}: {error}", file=sys.stderr)
-    limit = epistemic_limit(records)
-    for record in tqdm(records, "Drawing", unit="panel"):
-        folder.write_panel(record, limit)
+    records, failed = _predict_all(predictor, names, folder)
+    if "panels" in folder.outputs:
+        limit = epistemic_limit(records)
+        for record in tqdm(records, "Drawing", unit="panel"):
+            folder.write_panel(record, limit)
     folder.finish(records, failed)
     return PredictResult(out_dir, len(records), failed, found.skipped)

@@ -25,6 +25,13 @@ def calling_runner() -> Runner | None:
     return None
 
 
+def give_parameters_own_groups(runner: Runner | None) -> None:
+    """Without a `paramwise_cfg`, mmengine makes one group, and no parameter can be spared its weight decay."""
+    settings = getattr(runner, "optim_wrapper", None)
+    if isinstance(settings, dict) and "optimizer" in settings and not settings.get("paramwise_cfg"):
+        settings["paramwise_cfg"] = dict(custom_keys={})
+
+
 def resume_from_latest(runner: Runner) -> None:
     """With `load_from` set, mmengine resumes from that file and ignores the run's own checkpoints."""
     if not runner._resume or runner._load_from is None:

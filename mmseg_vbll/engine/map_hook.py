@@ -64,14 +64,12 @@ class UncertaintyMapHook(Hook):
         self._dataset_length, self._seen = len(paths), 0
 
         root = Path(self.out_dir or Path(runner.log_dir) / "uncertainty") / subfolder
-        settings = dict(
-            command=mode, config=runner.cfg.filename, checkpoint=runner.cfg.get("load_from"), probs=self.probs
-        )
+        settings = dict(command=mode, config=runner.cfg.filename, checkpoint=runner.cfg.get("load_from"))
         if mode == "val":
             settings |= dict(checkpoint=None, step=runner.iter)
-        self._folder = OutputFolder(root, dataset.metainfo, settings)
+        self._folder = OutputFolder(root, dataset.metainfo, settings, probs=self.probs)
         if self._pending and is_main_process():
-            self._folder.start(overwrite=True)
+            self._folder.start(self._pending.values(), overwrite=True)
         barrier()
 
     def _after_iter(
@@ -90,7 +88,7 @@ class UncertaintyMapHook(Hook):
             self._seen += 1
             name = None if is_repeat else self._pending.pop(Path(sample.img_path), None)
             if name is not None:
-                self._records.append(self._folder.write(name, sample, self.probs))
+                self._records.append(self._folder.write(name, sample))
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         if mode == "train":

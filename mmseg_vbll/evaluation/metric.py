@@ -15,7 +15,7 @@ from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.evaluation.pixels import read_pixels
 from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.report import calibration_scores, map_scores
-from mmseg_vbll.evaluation.tally import Tally, add_to, tally_labelled, tally_unknowns
+from mmseg_vbll.evaluation.tally import Counter, Tally, merged
 
 
 @METRICS.register_module()
@@ -46,8 +46,8 @@ class UncertaintyMetric(IoUMetric):
         self._reset()
 
     def _reset(self) -> None:
-        self._total: Tally = {}
-        self._last: Tally = {}
+        self._counter = Counter()
+        self._last: Mapping[str, Any] | None = None
         self._seen = 0
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
@@ -58,24 +58,28 @@ class UncertaintyMetric(IoUMetric):
         if self.format_only:
             return
         for sample in data_samples:
-            # The last image stays apart until `evaluate` knows whether the sampler repeated it.
-            add_to(self._total, self._last)
-            self._last = self._tally(sample)
             self._seen += 1
+            if get_dist_info()[1] == 1:
+                self._add(sample)
+                continue
+            # The last image waits until `evaluate` knows whether the sampler repeated it.
+            if self._last is not None:
+                self._add(self._last)
+            self._last = sample
 
-    def _tally(self, sample: Mapping[str, Any]) -> Tally:
-        pixels = read_pixels(sample)
-        labels = sample["gt_sem_seg"]["data"][0].to(pixels.predicted)
+    def _add(self, sample: Mapping[str, Any]) -> None:
+        logits = sample["seg_logits"]["data"]
+        labels = sample["gt_sem_seg"]["data"][0].to(logits.device, torch.long)
         mask = sample.get("seg_map_path", "A mask")
-        if labels.shape != pixels.predicted.shape:
+        if labels.shape != logits.shape[1:]:
             raise DataError(
-                f"{mask} is {tuple(labels.shape)}, but its image is {tuple(pixels.predicted.shape)}. "
+                f"{mask} is {tuple(labels.shape)}, but its image is {tuple(logits.shape[1:])}. "
                 "Give them one size, and load the masks after any resizing in the test pipeline."
             )
         classes = len(self.dataset_meta["classes"])
-        if not self.anomaly_masks and classes != len(pixels.log_probs):
+        if not self.anomaly_masks and classes != max(len(logits), 2):
             raise ConfigError(
-                f"The dataset has {classes} classes and the model {len(pixels.log_probs)}. "
+                f"The dataset has {classes} classes and the model {max(len(logits), 2)}. "
                 "Set the dataset's metainfo to the model's classes."
             )
         unknown = torch.isin(labels, labels.new_tensor(self.unknown_ids))
@@ -87,16 +91,19 @@ class UncertaintyMetric(IoUMetric):
                 f"{mask} holds label {int(stray[0])}, but only {allowed} and ignore_index={self.ignore_index} "
                 "mean anything. Correct the mask or those settings."
             )
-        tally = {} if self.anomaly_masks or not known.any() else tally_labelled(pixels, labels, known)
-        return tally | (tally_unknowns(pixels, known, unknown) if self.unknown_ids else {})
+        for pixels in read_pixels(sample):
+            if not self.anomaly_masks and known[pixels.rows].any():
+                self._counter.add_labelled(pixels, labels[pixels.rows], known[pixels.rows])
+            if self.unknown_ids:
+                self._counter.add_unknowns(pixels, known[pixels.rows], unknown[pixels.rows])
 
     def evaluate(self, size: int) -> dict[str, float]:
         """Merge the processes' tallies. `size` is the length of the dataset."""
         rank, world_size = get_dist_info()
         # The sampler deals images to the ranks in turn, and evens them out with at most one repeat each.
-        if (self._seen - 1) * world_size + rank < size:
-            add_to(self._total, self._last)
-        tallies = gather_object(self._total)
+        if self._last is not None and (self._seen - 1) * world_size + rank < size:
+            self._add(self._last)
+        tallies = gather_object(self._counter.tally())
         self._reset()
         shared = [self.compute_metrics(tallies) if rank == 0 else {}]
         broadcast_object_list(shared)
@@ -105,9 +112,7 @@ class UncertaintyMetric(IoUMetric):
     def compute_metrics(self, results: list[Tally]) -> dict[str, float]:
         if self.format_only:
             return super().compute_metrics([])
-        tally: Tally = {}
-        for part in results:
-            add_to(tally, part)
+        tally = merged(results)
         if not tally:
             raise DataError(f"No mask has a pixel other than ignore_index={self.ignore_index}. Check the masks.")
 

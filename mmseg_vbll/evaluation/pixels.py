@@ -1,6 +1,6 @@
 """What the metric reads from a data sample."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,45 +8,63 @@ import torch
 from torch import Tensor
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.functional.numerics import entropy
 from mmseg_vbll.models.samples import MAP_FIELDS
+
+PATCH = 4
+# Logits in one band: near the cache on a CPU, and enough to keep a GPU busy.
+_BAND_LOGITS = {"cpu": 2**21, "other": 2**26}
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """`log_probs` is K×H×W and the rest H×W. Each of `maps` rises with uncertainty."""
+    """A band of an image's rows. `probs` is K×H×W and the rest H×W. Each of `maps` rises with uncertainty."""
 
+    rows: slice
     log_probs: Tensor
+    probs: Tensor
     predicted: Tensor
     confidence: Tensor
     maps: dict[str, Tensor]
 
 
-def read_pixels(sample: Mapping[str, Any]) -> Pixels:
-    """Read a Bayesian model's prediction, or a plain one's."""
-    logits, predicted = sample["seg_logits"]["data"].float(), sample["pred_sem_seg"]["data"].long()
-    if not logits.isfinite().all():
-        raise DataError(f"The logits of {sample.get('img_path')} are not finite. Check the log for a NaN loss.")
-    if len(logits) == 1:
-        # mmseg stores a one-channel head's output as a probability, and thresholds it for the labels.
-        logits = torch.cat([1 - logits, logits]).clamp(min=1e-12).log()
-        foreground, background = logits[1][predicted[0] == 1], logits[1][predicted[0] == 0]
-        consistent = not (len(foreground) and len(background)) or foreground.min() >= background.max()
-        extra = {}
-    else:
-        largest = logits.amax(0)
-        consistent = (logits.gather(0, predicted)[0] == largest).all()
-        extra = dict(max_logit=-largest)
-    if not consistent:
+def _check_agreement(agree: Tensor | bool) -> None:
+    if not agree:
         raise ConfigError(
             "seg_logits and pred_sem_seg disagree, as they do after SegTTAModel, which merges only the labels. "
             "Test without --tta, or score with IoUMetric."
         )
 
-    log_probs = logits.log_softmax(0)
-    confidence = log_probs.gather(0, predicted)[0].exp()
-    if MAP_FIELDS["total"] in sample:
-        maps = {name: sample[field]["data"][0] for name, field in MAP_FIELDS.items()}
-    else:
-        maps = dict(total=entropy(log_probs[None])[0], **extra)
-    return Pixels(log_probs, predicted[0], confidence, maps | dict(confidence=1 - confidence))
+
+def read_pixels(sample: Mapping[str, Any]) -> Iterator[Pixels]:
+    """Read a Bayesian model's prediction, or a plain one's, in bands that split no patch."""
+    logits, predicted = sample["seg_logits"]["data"], sample["pred_sem_seg"]["data"].long()
+    thresholded = len(logits) == 1
+    if thresholded:
+        # mmseg stores a one-channel head's output as a probability, and thresholds it for the labels.
+        foreground, background = logits[predicted == 1], logits[predicted == 0]
+        _check_agreement(not (len(foreground) and len(background) and foreground.min() < background.max()))
+        logits = torch.cat([1 - logits, logits]).float().clamp(min=1e-12).log()
+    given = {name: sample[field]["data"][0] for name, field in MAP_FIELDS.items() if field in sample}
+
+    budget = _BAND_LOGITS["cpu" if logits.is_cpu else "other"]
+    step = PATCH * max(1, budget // (PATCH * logits[:, 0].numel()))
+    for rows in (slice(start, start + step) for start in range(0, logits.shape[1], step)):
+        band, winner = logits[:, rows].float(), predicted[:, rows]
+        if not band.sum().isfinite():
+            raise DataError(
+                f"The logits of {sample.get('img_path')} are not finite. Check the log for a NaN loss."
+            )
+        maps = {name: values[rows] for name, values in given.items()}
+        largest = band.amax(0)
+        if not thresholded:
+            _check_agreement(torch.equal(band.gather(0, winner)[0], largest))
+        log_probs = band - largest
+        probs = log_probs.exp()
+        total = probs.sum(0)
+        log_probs -= total.log()
+        probs /= total
+        if "total" not in maps:
+            maps["total"] = -(probs * log_probs).sum(0)
+            maps |= {} if thresholded else dict(max_logit=-largest)
+        confidence = probs.gather(0, winner)[0]
+        yield Pixels(rows, log_probs, probs, winner[0], confidence, maps | dict(confidence=1 - confidence))

@@ -1,79 +1,95 @@
 """Sums over pixels, of a size that does not depend on how many there are. Tallies merge by addition."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d
+from torch.nn.functional import pad
 
-from mmseg_vbll.evaluation.histograms import BINS, bin_of, count
-from mmseg_vbll.evaluation.pixels import Pixels
+from mmseg_vbll.evaluation.histograms import BINS, bin_of
+from mmseg_vbll.evaluation.pixels import PATCH, Pixels
 
 CALIBRATION_BINS = 15
-_PATCH = 4
 
 #: Each array under the name of the map that it describes, or "" for none, and its own name.
 Tally = dict[tuple[str, str], np.ndarray]
 
 
-def add_to(total: Tally, part: Mapping[tuple[str, str], np.ndarray]) -> None:
-    for key, values in part.items():
-        if key in total:
-            total[key] += values
-        else:
-            total[key] = values.copy()
+def merged(tallies: Iterable[Tally]) -> Tally:
+    total: Tally = {}
+    for tally in tallies:
+        for key, values in tally.items():
+            total[key] = total.get(key, 0) + values
+    return total
 
 
-def _by_outcome(bins: Tensor, outcome: Tensor) -> np.ndarray:
-    """2×BINS: a histogram of the pixels whose outcome is false, and one of the others."""
-    return count(bins + BINS * outcome, 2 * BINS).reshape(2, BINS)
+def _patch_sums(values: Tensor) -> Tensor:
+    height, width = values.shape
+    if height % PATCH or width % PATCH:
+        values = pad(values, (0, -width % PATCH, 0, -height % PATCH))
+    return values.unflatten(0, (-1, PATCH)).sum(1).unflatten(1, (-1, PATCH)) @ values.new_ones(PATCH)
 
 
-def tally_unknowns(pixels: Pixels, known: Tensor, unknown: Tensor) -> Tally:
-    scored = known | unknown
-    return {
-        (name, "unknown"): _by_outcome(bin_of(values[scored]), unknown[scored])
-        for name, values in pixels.maps.items()
-    }
+class Counter:
+    """Builds a tally on the pixels' own device. Pixels that do not count get weight 0, which beats selecting."""
 
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, str], Tensor] = {}
 
-def tally_labelled(pixels: Pixels, labels: Tensor, labelled: Tensor) -> Tally:
-    """Everything that needs class labels. `labelled` says which of the H×W `labels` count."""
-    classes = len(pixels.log_probs)
-    log_likelihood = pixels.log_probs.gather(0, (labels * labelled)[None])[0][labelled]
-    brier = ((2 * pixels.log_probs).exp().sum(0)[labelled] - 2 * log_likelihood.exp() + 1).clamp(min=0)
-    predicted, confidence = pixels.predicted[labelled], pixels.confidence[labelled]
-    wrong = predicted != labels[labelled]
+    def tally(self) -> Tally:
+        return {key: values.cpu().numpy() for key, values in self._sums.items()}
 
-    confidence_bin = (confidence * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
-    cell, cells = predicted * CALIBRATION_BINS + confidence_bin, classes * CALIBRATION_BINS
-    calibration = np.stack([count(cell, cells, weights) for weights in (None, ~wrong, confidence)])
-    brier_bin = bin_of(brier)
-    tally: Tally = {
-        ("", "class areas"): count(labels[labelled], classes),
-        ("", "log likelihood"): np.array(float(log_likelihood.sum(dtype=torch.float64))),
-        ("", "calibration"): calibration.reshape(3, classes, CALIBRATION_BINS),
-        ("", "confidence"): count(bin_of(1 - confidence), BINS, confidence),
-        ("", "brier"): np.stack([count(brier_bin, BINS), count(brier_bin, BINS, brier)]),
-    }
-    for name, values in pixels.maps.items():
-        bins = bin_of(values[labelled])
-        tally[name, "wrong"] = _by_outcome(bins, wrong)
-        tally[name, "brier"] = count(bins, BINS, brier)
-    return tally | _tally_patches(pixels, labels, labelled)
+    def _array(self, key: tuple[str, str], like: Tensor, *shape: int) -> Tensor:
+        if key not in self._sums:
+            self._sums[key] = like.new_zeros(shape, dtype=torch.float64)
+        return self._sums[key]
 
+    def _sum(self, key: tuple[str, str], values: Tensor) -> None:
+        self._array(key, values).add_(values.sum(dtype=torch.float64))
 
-def _tally_patches(pixels: Pixels, labels: Tensor, labelled: Tensor) -> Tally:
-    def patch_sums(values: Tensor) -> Tensor:
-        return avg_pool2d((values * labelled).float()[None], _PATCH, ceil_mode=True, divisor_override=1)[0]
+    def _count(self, key: tuple[str, str], shape: tuple[int, ...], index: Tensor, weights: Tensor) -> None:
+        """Add the weights at flat indices."""
+        self._array(key, index, *shape).view(-1).index_add_(0, index.flatten(), weights.double().flatten())
 
-    areas = patch_sums(labelled)
-    used = areas > 0
-    inaccurate = (2 * patch_sums(pixels.predicted == labels) <= areas)[used]
-    tally: Tally = {}
-    for name, values in pixels.maps.items():
-        means = patch_sums(values)[used] / areas[used]
-        tally[name, "patches"] = _by_outcome(bin_of(means), inaccurate)
-        tally[name, "patch sum"] = np.array(float(means.sum(dtype=torch.float64)))
-    return tally
+    def add_unknowns(self, pixels: Pixels, known: Tensor, unknown: Tensor) -> None:
+        scored, row = (known | unknown).double(), BINS * unknown.int()
+        for name, values in pixels.maps.items():
+            self._count((name, "unknown"), (2, BINS), bin_of(values).add_(row), scored)
+
+    def add_labelled(self, pixels: Pixels, labels: Tensor, labelled: Tensor) -> None:
+        """Everything that needs class labels. `labelled` says which of the H×W `labels` count."""
+        classes, labels, weight = len(pixels.probs), labels * labelled, labelled.double()
+        log_likelihood = pixels.log_probs.gather(0, labels[None])[0]
+        brier = (pixels.probs.square().sum(0) - 2 * log_likelihood.exp() + 1).clamp(min=0)
+        right = (pixels.predicted == labels) & labelled
+        weighted_brier, weighted_confidence, row = (
+            weight * brier,
+            weight * pixels.confidence,
+            BINS * (~right).int(),
+        )
+
+        self._count(("", "class areas"), (classes,), labels, weight)
+        self._sum(("", "log likelihood"), log_likelihood * weight)
+        confidence_bin = (pixels.confidence * CALIBRATION_BINS).int().clamp(max=CALIBRATION_BINS - 1)
+        cell, shape = pixels.predicted.int() * CALIBRATION_BINS + confidence_bin, (3, classes, CALIBRATION_BINS)
+        for layer, weights in enumerate((weight, right, weighted_confidence)):
+            self._count(("", "calibration"), shape, cell + layer * classes * CALIBRATION_BINS, weights)
+        bins = bin_of(brier)
+        self._count(("", "brier"), (2, BINS), bins, weight)
+        self._count(("", "brier"), (2, BINS), bins + BINS, weighted_brier)
+        for name, values in pixels.maps.items():
+            bins = bin_of(values)
+            self._count((name, "brier"), (BINS,), bins, weighted_brier)
+            if name == "confidence":
+                self._count(("", "confidence"), (BINS,), bins, weighted_confidence)
+            self._count((name, "wrong"), (2, BINS), bins.add_(row), weight)
+        self._add_patches(pixels, right.float(), labelled.float())
+
+    def _add_patches(self, pixels: Pixels, right: Tensor, labelled: Tensor) -> None:
+        areas = _patch_sums(labelled)
+        used, row = areas > 0, BINS * (2 * _patch_sums(right) <= areas).int()
+        for name, values in pixels.maps.items():
+            means = _patch_sums(values * labelled) / areas.clamp(min=1)
+            self._count((name, "patches"), (2, BINS), bin_of(means).add_(row), used)
+            self._sum((name, "patch sum"), means)

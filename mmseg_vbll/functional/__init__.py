@@ -5,7 +5,7 @@ dimension 1.
 """
 
 from mmseg_vbll.functional.analytic import AnalyticEstimator
-from mmseg_vbll.functional.bounds import jensen_bound, knowles_minka_bound, semi_monte_carlo_bound
+from mmseg_vbll.functional.bounds import jensen_bound, knowles_minka_bound, marginal_bound, semi_monte_carlo_bound
 from mmseg_vbll.functional.divergences import gaussian_kl, inverse_gamma_kl, wishart_penalty
 from mmseg_vbll.functional.logits import LogitDistribution
 from mmseg_vbll.functional.monte_carlo import MonteCarloEstimator
@@ -24,6 +24,7 @@ __all__ = [
     "inverse_gamma_kl",
     "jensen_bound",
     "knowles_minka_bound",
+    "marginal_bound",
     "mix_predictions",
     "predict",
     "semi_monte_carlo_bound",

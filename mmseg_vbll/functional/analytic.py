@@ -1,5 +1,7 @@
 """The default estimator: a series where the variances are small, and quadrature on the other pixels."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -40,20 +42,32 @@ def _series(logits: LogitDistribution) -> tuple[Tensor, Tensor, Tensor]:
     return log_probs, epistemic, ~holds
 
 
+@functools.cache
+def _compiled_series() -> Callable[[LogitDistribution], tuple[Tensor, Tensor, Tensor]]:
+    return torch.compile(_series)
+
+
 @dataclass(frozen=True)
 class AnalyticEstimator:
-    """Deterministic and free of sampling. The choice of method is made for each pixel alone."""
+    """Deterministic and free of sampling. The choice of method is made for each pixel alone.
+
+    Attributes:
+        compiled: fuse the series with `torch.compile`.
+    """
+
+    compiled: bool = False
 
     def __call__(self, logits: LogitDistribution) -> tuple[Tensor, Tensor]:
-        """Log probabilities (1×K×P) and epistemic entropy (1×P) of a 1×K×P distribution."""
-        log_probs, epistemic, fails = _series(logits)
-        pixels = fails[0].nonzero()[:, 0]
+        """Log probabilities (N×K×P) and epistemic entropy (N×P) of an N×K×P distribution."""
+        log_probs, epistemic, fails = (_compiled_series() if self.compiled else _series)(logits)
+        pixels = fails.nonzero()
         if len(pixels) == 0:
             return log_probs, epistemic
         budget = _QUADRATURE_LOGITS["cpu" if log_probs.is_cpu else "other"]
         for chunk in pixels.split(max(1, budget // log_probs.shape[1])):
-            hard = logits.with_moments([moment[:, :, chunk] for moment in logits.moments()])
+            row, place = chunk.unbind(1)
+            hard = logits.with_moments([moment[row, :, place].T[None].contiguous() for moment in logits.moments()])
             probs = predictive_probabilities(hard)
-            log_probs[:, :, chunk] = probs.clamp(min=1e-36).log().log_softmax(1)
-            epistemic[:, chunk] = epistemic_entropy(hard, probs)
+            log_probs[row, :, place] = probs.clamp(min=1e-36).log().log_softmax(1)[0].T
+            epistemic[row, place] = epistemic_entropy(hard, probs)[0]
         return log_probs, epistemic

@@ -1,9 +1,10 @@
 """Lower bounds on E log p(y), one value for each row or pixel.
 
-All have the form μ_y − LSE(μ + offset) − penalty. The offset and the penalty do not involve the label, so
-they are computed where the moments are, and `resize` then brings them to the labels' resolution.
+The paper's have the form μ_y − LSE(μ + offset) − penalty. The offset and the penalty do not involve the
+label, so they are computed where the moments are, and `resize` then brings them to the labels' resolution.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -55,3 +56,22 @@ def knowles_minka_bound(
     gap = logits.noise.mean() / 4 - alpha + alpha.square() * logits.noise.mean_inverse()
     penalty = (gap * k).sum(1, keepdim=True) / 2
     return _shifted_log_softmax(logits.mean, alpha * k, labels, resize) - resize(penalty)[:, 0]
+
+
+def marginal_bound(
+    logits: LogitDistribution, labels: Tensor, samples: int = 16, resize: Resize = same_size
+) -> Tensor:
+    """E_θ log E_ε softmax(z)_y, from one draw of θ and `samples` draws of the logit noise ε.
+
+    With the noise inside the log, a wide Σ makes a wrong label cheap, so Σ sees the label. The log of a mean
+    of draws is low on average, which keeps this a bound for any number of them.
+    """
+    logits = logits.map(resize)
+    noise_variance = logits.noise.rsample(logits.mean.shape)
+    # The floors keep the square roots' gradients finite at 0.
+    weight_std = logits.variance_from_weights(noise_variance).clamp(min=1e-12).sqrt()
+    centre = logits.mean + weight_std * torch.randn_like(logits.mean)
+    noise = torch.randn(samples, *centre.shape, dtype=centre.dtype, device=centre.device)
+    drawn = torch.addcmul(centre, noise_variance.clamp(min=1e-12).sqrt(), noise).log_softmax(2)
+    own = drawn.gather(2, labels[:, None].expand(samples, -1, -1, *labels.shape[1:]))[:, :, 0]
+    return own.logsumexp(0) - math.log(samples)

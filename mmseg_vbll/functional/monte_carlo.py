@@ -55,12 +55,15 @@ class MonteCarloEstimator:
             raise ValueError(f"{self} needs at least 2 outer samples and 1 inner sample.")
 
     def __call__(self, logits: LogitDistribution) -> tuple[Tensor, Tensor]:
-        """Log probabilities (1×K×P) and epistemic entropy (1×P) of a 1×K×P distribution."""
-        step = max(1, _ELEMENTS // (_BLOCK * logits.mean.shape[1]))
+        """Log probabilities (N×K×P) and epistemic entropy (N×P) of an N×K×P distribution."""
+        count, classes, _ = logits.mean.shape
+        logits = logits.map(lambda moment: moment.transpose(0, 1).reshape(1, classes, -1))
+        step = max(1, _ELEMENTS // (_BLOCK * classes))
         pieces = zip(*(moment.split(step, dim=2) for moment in logits.moments()), strict=True)
         chunks = [logits.with_moments(piece) for piece in pieces]
         log_probs = torch.cat([self._predictive(chunk) for chunk in chunks], dim=2)
-        return log_probs, torch.cat([self._epistemic(chunk) for chunk in chunks], dim=1)
+        epistemic = torch.cat([self._epistemic(chunk) for chunk in chunks], dim=1)
+        return log_probs.view(classes, count, -1).transpose(0, 1), epistemic.view(count, -1)
 
     def _predictive(self, logits: LogitDistribution) -> Tensor:
         # Joint draws: reusing the nested ones would leave only `inner_samples` distinct noise values.

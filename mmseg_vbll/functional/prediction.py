@@ -11,7 +11,7 @@ from mmseg_vbll.functional.analytic import AnalyticEstimator
 from mmseg_vbll.functional.logits import LogitDistribution
 from mmseg_vbll.functional.numerics import entropy
 
-#: Takes 1×K×P logits, and returns log probabilities (1×K×P) and epistemic entropy (1×P).
+#: Takes N×K×P logits, and returns log probabilities (N×K×P) and epistemic entropy (N×P).
 Estimator = Callable[[LogitDistribution], tuple[Tensor, Tensor]]
 
 
@@ -40,17 +40,31 @@ def _split_entropy(log_probs: Tensor, epistemic: Tensor) -> Prediction:
     return Prediction(log_probs, total, total - epistemic, epistemic)
 
 
+def _with_winner(log_probs: Tensor, winner: Tensor) -> Tensor:
+    """Swap the largest probability with that of `winner`. The entropy stays as it is."""
+    largest, holder = log_probs.max(1, keepdim=True)
+    # Just below, so that a tie goes to `winner` too.
+    own = torch.minimum(log_probs.gather(1, winner), largest.nextafter(largest - 1))
+    return log_probs.scatter(1, holder, own).scatter(1, winner, largest)
+
+
 @torch.no_grad()
-def predict(logits: LogitDistribution, estimator: Estimator | None = None) -> Prediction:
+def predict(
+    logits: LogitDistribution, estimator: Estimator | None = None, keep_labels: bool = False
+) -> Prediction:
     """total = H[E_θ p_θ], aleatoric = E_θ H[p_θ] and epistemic = total − aleatoric.
 
-    θ is the weights and Σ, and p_θ is the softmax averaged over the logit noise.
+    θ is the weights and Σ, and p_θ is the softmax averaged over the logit noise. Unequal variances can
+    change which class wins a near tie. With `keep_labels`, the class with the largest mean always wins.
     """
     count, classes, *size = logits.mean.shape
     with torch.autocast(logits.mean.device.type, enabled=False):
-        flat = logits.map(lambda moment: moment.transpose(0, 1).reshape(1, classes, -1))
+        # Sums over the classes are quick only where the pixels come after them.
+        flat = logits.map(lambda moment: moment.flatten(2) if size else moment.T[None].contiguous())
         log_probs, epistemic = (estimator or AnalyticEstimator())(flat)
-        log_probs = log_probs.reshape(classes, count, *size).transpose(0, 1)
+        if keep_labels:
+            log_probs = _with_winner(log_probs, flat.mean.max(1, keepdim=True).indices)
+        log_probs = log_probs.reshape(count, classes, *size) if size else log_probs[0].T
         return _split_entropy(log_probs, epistemic.reshape(count, *size))
 
 

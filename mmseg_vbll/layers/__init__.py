@@ -1,6 +1,6 @@
 """The Bayesian last layers and their bounds, on torch alone."""
 
-from mmseg_vbll.layers.bounds import JensenBound, KnowlesMinkaBound, SemiMonteCarloBound
+from mmseg_vbll.layers.bounds import JensenBound, KnowlesMinkaBound, MarginalBound, SemiMonteCarloBound
 from mmseg_vbll.layers.classifier import VBLLClassifier
 
-__all__ = ["JensenBound", "KnowlesMinkaBound", "SemiMonteCarloBound", "VBLLClassifier"]
+__all__ = ["JensenBound", "KnowlesMinkaBound", "MarginalBound", "SemiMonteCarloBound", "VBLLClassifier"]

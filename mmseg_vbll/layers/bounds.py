@@ -4,8 +4,20 @@ import torch
 from torch import Tensor, nn
 
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.functional import LogitDistribution, jensen_bound, knowles_minka_bound, semi_monte_carlo_bound
+from mmseg_vbll.functional import (
+    LogitDistribution,
+    jensen_bound,
+    knowles_minka_bound,
+    marginal_bound,
+    semi_monte_carlo_bound,
+)
 from mmseg_vbll.functional.bounds import Resize, same_size
+
+
+def _checked_samples(samples: int) -> int:
+    if samples < 1:
+        raise ConfigError(f"samples={samples} draws nothing. Choose 1 or more.")
+    return samples
 
 
 class JensenBound(nn.Module):
@@ -20,9 +32,7 @@ class SemiMonteCarloBound(nn.Module):
 
     def __init__(self, samples: int = 1) -> None:
         super().__init__()
-        if samples < 1:
-            raise ConfigError(f"samples={samples} draws nothing. Choose 1 or more.")
-        self.samples = samples
+        self.samples = _checked_samples(samples)
 
     def forward(self, logits: LogitDistribution, labels: Tensor, resize: Resize = same_size) -> Tensor:
         return semi_monte_carlo_bound(logits, labels, self.samples, resize)
@@ -47,3 +57,14 @@ class KnowlesMinkaBound(nn.Module):
 
     def forward(self, logits: LogitDistribution, labels: Tensor, resize: Resize = same_size) -> Tensor:
         return knowles_minka_bound(logits, labels, self.alpha, resize)
+
+
+class MarginalBound(nn.Module):
+    """A bound for every variant that averages over `samples` draws of the logit noise inside the log."""
+
+    def __init__(self, samples: int = 16) -> None:
+        super().__init__()
+        self.samples = _checked_samples(samples)
+
+    def forward(self, logits: LogitDistribution, labels: Tensor, resize: Resize = same_size) -> Tensor:
+        return marginal_bound(logits, labels, self.samples, resize)

@@ -1,5 +1,7 @@
 """Everything that a Bayesian last layer adds to a plain linear one."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -22,6 +24,7 @@ _DEFAULT_PRIORS = {
     "t-vbll": dict(prior_scale=1.0, wishart_scale=10.0, dof=2.0),
     "het-vbll": dict(prior_scale=1.0, noise_prior_scale=0.01),
 }
+VARIANTS = tuple(_DEFAULT_PRIORS)
 PRIOR_NAMES = frozenset(name for priors in _DEFAULT_PRIORS.values() for name in priors)
 
 
@@ -46,16 +49,15 @@ class Posterior(nn.Module):
             return LogitDistribution(at_least_float32(mean), weight_variance, self.noise(features, squares))
 
     def kl_terms(
-        self, mean_layer: nn.Linear | nn.Conv2d, logits: LogitDistribution, mask: Tensor | None = None
+        self, mean_layer: Any, logits: LogitDistribution, mask: Tensor | None = None
     ) -> dict[str, Tensor]:
         """The regularisers of the weights and of the noise. Divide them by |D|.
 
         Args:
-            mean_layer: the plain layer.
+            mean_layer: the plain layer, or anything with its `weight` and `bias`.
             logits: this batch's, over which Het-VBLL averages E[1/Σ].
             mask: how much each row or pixel counts in that average, N or N×H×W.
         """
-        assert mean_layer.bias is not None
         with torch.autocast(logits.mean.device.type, enabled=False):
             mean = torch.cat([mean_layer.weight.flatten(1), mean_layer.bias[:, None]], dim=1)
             precision = _average(logits.noise.mean_inverse(), mask) if logits.noise.is_random else 1.0

@@ -1,17 +1,25 @@
 """Decode heads, losses, the segmentor and test-time augmentation, registered with mmseg."""
 
-from mmseg_vbll.models.losses import JensenBoundLoss, KnowlesMinkaBoundLoss, SemiMonteCarloBoundLoss
+from mmseg_vbll.models.losses import (
+    JensenBoundLoss,
+    KnowlesMinkaBoundLoss,
+    MarginalBoundLoss,
+    SemiMonteCarloBoundLoss,
+)
 from mmseg_vbll.models.segformer_heads import HetVBLLSegformerHead, TVBLLSegformerHead, VBLLSegformerHead
 from mmseg_vbll.models.segmentor import UncertaintyEncoderDecoder
 from mmseg_vbll.models.tta import UncertaintyTTAModel
+from mmseg_vbll.models.wrapper_head import VBLLWrapperHead
 
 __all__ = [
     "HetVBLLSegformerHead",
     "JensenBoundLoss",
     "KnowlesMinkaBoundLoss",
+    "MarginalBoundLoss",
     "SemiMonteCarloBoundLoss",
     "TVBLLSegformerHead",
     "UncertaintyEncoderDecoder",
     "UncertaintyTTAModel",
     "VBLLSegformerHead",
+    "VBLLWrapperHead",
 ]

@@ -3,20 +3,21 @@
 import functools
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import SegDataSample
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, interpolate
+from torch.nn.functional import adaptive_avg_pool2d, interpolate, linear
 
-from mmseg_vbll.compat.runner import calling_runner
+from mmseg_vbll.compat.runner import calling_runner, give_parameters_own_groups
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution
+from mmseg_vbll.layers.novelty import Novelty
 from mmseg_vbll.layers.posterior import PRIOR_NAMES, classification_posterior
-from mmseg_vbll.models.losses import BoundLoss
+from mmseg_vbll.models.losses import BoundLoss, default_loss
 from mmseg_vbll.models.training_setup import TrainingSetup
 
 
@@ -50,7 +51,7 @@ class BayesianHead(BaseDecodeHead):
             if value is not None and not value > 0:
                 raise ConfigError(f"{name}={value} counts no data. Choose a value above 0.")
         priors = {name: kwargs.pop(name) for name in PRIOR_NAMES & kwargs.keys()}
-        kwargs.setdefault("loss_decode", dict(type=self._default_loss))
+        kwargs.setdefault("loss_decode", dict(type=default_loss(self.variant)))
         with warnings.catch_warnings():
             # mmseg would recommend the setting that is refused above, and warn of a call of its own.
             warnings.filterwarnings("ignore", "For binary segmentation|``build_loss``")
@@ -58,14 +59,15 @@ class BayesianHead(BaseDecodeHead):
         self.posterior = classification_posterior(
             self.variant, self.channels, self.num_classes, covariance, rank, **priors
         )
+        widths = [self.in_channels] if isinstance(self.in_channels, int) else self.in_channels
+        self.novelty = Novelty([self.channels, *widths])
+        #: Gets each training batch's feature maps, and which of its pixels have labels.
+        self.observer: Callable[[Sequence[Tensor], Tensor], None] | None = None
         self.effective_pixels = effective_pixels
         self.dataset_size = dataset_size
         self._runner_checked = False
         self._check_losses()
-
-    @property
-    def _default_loss(self) -> str:
-        return "JensenBoundLoss" if self.variant == "vbll" else "KnowlesMinkaBoundLoss"
+        give_parameters_own_groups(calling_runner())
 
     @property
     def _losses(self) -> list[Any]:
@@ -77,7 +79,7 @@ class BayesianHead(BaseDecodeHead):
             raise ConfigError(
                 f"{type(self).__name__} needs exactly one bound that holds for {self.variant}, but its losses "
                 f"are {', '.join(type(loss).__name__ for loss in self._losses)}. "
-                f"Set loss_decode=dict(type='{self._default_loss}'), alone or in a list with stock losses."
+                f"Set loss_decode=dict(type='{default_loss(self.variant)}'), alone or in a list with stock losses."
             )
         bounds[0].check_classes(self.num_classes)
 
@@ -97,6 +99,39 @@ class BayesianHead(BaseDecodeHead):
     def features(self, inputs: Sequence[Tensor]) -> Tensor:
         """φ, the N×C×h×w input of the last layer."""
 
+    def feature_bands(self, inputs: Sequence[Tensor]) -> Iterator[Tensor]:
+        """φ for prediction, in bands of rows from the top. A head may compute them one at a time."""
+        yield self.features(inputs)
+
+    def levels(self, inputs: Sequence[Tensor] | Tensor) -> list[Tensor]:
+        """The backbone's maps that this head reads."""
+        chosen = inputs if isinstance(inputs, Tensor) else self._transform_inputs(inputs)
+        levels = [chosen] if isinstance(chosen, Tensor) else list(chosen)
+        widths = [level.shape[1] for level in levels]
+        if widths != self.novelty.widths[1:]:
+            raise ConfigError(
+                f"The decode head has in_channels={self.in_channels}, but in_index={self.in_index} gives it "
+                f"{widths} channels. Make them agree."
+            )
+        return levels
+
+    def fit_novelty(self, rows: Tensor, weights: Tensor) -> None:
+        """Learn from training pixels. A row holds φ, and then the features of each of `levels`."""
+        logits = linear(rows[:, : self.channels], self.conv_seg.weight.flatten(1), self.conv_seg.bias)
+        self.novelty.fit(rows, logits, weights)
+
+    def coarse_maps(self, inputs: Sequence[Tensor], novelty: bool) -> tuple[Tensor, LogitDistribution]:
+        """The moments and then any novelty, as N×C×h×w; and a distribution that can take such moments."""
+        bands = []
+        for features in self.feature_bands(inputs):
+            logits = self.distribution(features)
+            extra = [self.novelty.of_last_layer(features, logits.mean)] if novelty else []
+            bands.append(torch.cat([part.movedim(1, -1) for part in (*logits.moments(), *extra)], dim=3))
+        maps = torch.cat(bands, dim=1).movedim(-1, 1)
+        if novelty:
+            maps[:, -1:] += self.novelty.of_levels(self.levels(inputs), maps.shape[2:], self.align_corners)
+        return maps, logits
+
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         """The mean logits, as a stock head gives them."""
         return self.cls_seg(self.features(inputs))
@@ -106,10 +141,12 @@ class BayesianHead(BaseDecodeHead):
         return self.posterior(features, self.cls_seg(features))
 
     def loss(self, inputs: Sequence[Tensor], batch_data_samples: list[SegDataSample], train_cfg: Any) -> dict:
-        return self.loss_by_features(self.features(inputs), batch_data_samples)
+        return self.loss_by_features(self.features(inputs), batch_data_samples, inputs)
 
-    def loss_by_features(self, features: Tensor, samples: list[SegDataSample]) -> dict[str, Tensor]:
-        """The data term, any stock losses, each KL term, and the accuracy."""
+    def loss_by_features(
+        self, features: Tensor, samples: list[SegDataSample], inputs: Sequence[Tensor] = ()
+    ) -> dict[str, Tensor]:
+        """The data term, any stock losses, each KL term, and the accuracy. `inputs` are the backbone's maps."""
         if not self._runner_checked and calling_runner() is not None:
             raise ConfigError(
                 f"init_weights() was called before Runner.train(), so {type(self).__name__} could not set up "
@@ -124,6 +161,8 @@ class BayesianHead(BaseDecodeHead):
         logits = self.distribution(features)
         labels = self._stack_batch_gt(samples)[:, 0]
         labelled = labels != self.ignore_index
+        if self.observer is not None and len(inputs):
+            self.observer([features, *self.levels(inputs)], labelled)
         resize = functools.partial(
             interpolate, size=labels.shape[1:], mode="bilinear", align_corners=self.align_corners
         )

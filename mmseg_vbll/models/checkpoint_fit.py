@@ -7,7 +7,9 @@ from torch import Tensor
 from mmseg_vbll.errors import CheckpointError
 from mmseg_vbll.layers.posterior import FORMAT_VERSION
 
-_LAST_LAYER = ("decode_head.conv_seg.", "decode_head.posterior.")
+#: What a stock checkpoint lacks.
+BAYESIAN_ENTRIES = ("decode_head.posterior.", "decode_head.novelty.")
+_LAST_LAYER = ("decode_head.conv_seg.", *BAYESIAN_ENTRIES)
 _TRAINING_ONLY = ("auxiliary_head.", ".loss_decode.", ".num_batches_tracked")
 
 
@@ -31,10 +33,12 @@ def unfit_entries(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) 
 def check_can_predict(unfit: list[str], checkpoint: str = "The checkpoint") -> None:
     if not unfit:
         return
-    if "decode_head.posterior.format_version" in unfit and all(".posterior." in name for name in unfit):
+    if "decode_head.posterior.format_version" in unfit and all(
+        name.startswith(BAYESIAN_ENTRIES) for name in unfit
+    ):
         raise CheckpointError(
             f"{checkpoint} is a plain model's: it has no posterior, so it has no uncertainty to give. "
-            "Train one on it first, with load_from=<the checkpoint> and model.freeze_features=True."
+            "Give it one with `mmseg-vbll fit`, and use the config and checkpoint that this writes."
         )
     raise CheckpointError(
         f"{checkpoint} does not fit the config: {len(unfit)} entries are missing, extra or of another shape, "

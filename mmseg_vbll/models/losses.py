@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.functional.bounds import Resize, same_size
-from mmseg_vbll.layers import JensenBound, KnowlesMinkaBound, SemiMonteCarloBound
+from mmseg_vbll.layers import JensenBound, KnowlesMinkaBound, MarginalBound, SemiMonteCarloBound
+from mmseg_vbll.layers.posterior import VARIANTS
 
 
 class BoundLoss(nn.Module):
@@ -54,6 +55,10 @@ class BoundLoss(nn.Module):
                 f"class_weight has {len(self.class_weight)} values for {num_classes} classes. Give one for each."
             )
 
+    def _scored_pixels(self, logits: LogitDistribution, labels: Tensor) -> tuple:
+        """An index of the pixels that the mean is taken over."""
+        return (...,)
+
     def forward(
         self,
         logits: LogitDistribution | Tensor,
@@ -71,6 +76,10 @@ class BoundLoss(nn.Module):
             counts = counts * self.class_weight[labels]
 
         if isinstance(logits, LogitDistribution):
+            if reduction_override is None:
+                scored = self._scored_pixels(logits, labels)
+                labels, counts, whole = labels[scored], counts[scored], resize
+                resize = lambda values: whole(values)[scored]  # noqa: E731
             losses = -self.bound(logits, labels, resize)
         elif reduction_override == "none":
             # OHEMPixelSampler ranks pixels by calling the head's losses on the mean logits.
@@ -78,7 +87,7 @@ class BoundLoss(nn.Module):
         else:
             raise ConfigError(
                 f"{type(self).__name__} got plain logits, so its head is not Bayesian. "
-                "Use VBLLSegformerHead, TVBLLSegformerHead or HetVBLLSegformerHead."
+                "Use one such as HetVBLLSegformerHead or VBLLWrapperHead."
             )
         losses = self.loss_weight * losses * counts
         if reduction_override == "none":
@@ -122,3 +131,24 @@ class KnowlesMinkaBoundLoss(BoundLoss):
             raise ConfigError(
                 f"alpha has {len(self.bound.alpha)} values for {num_classes} classes. Give one, or one for each."
             )
+
+
+@MODELS.register_module()
+class MarginalBoundLoss(BoundLoss):
+    """The loss with which Σ learns where labels are noisy. It draws the logit noise `samples` times."""
+
+    variants = VARIANTS
+
+    def __init__(self, samples: int = 16, **kwargs: Any) -> None:
+        super().__init__(MarginalBound(samples), **kwargs)
+
+    def _scored_pixels(self, logits: LogitDistribution, labels: Tensor) -> tuple:
+        """A randomly shifted grid as fine as the feature map: draws for every label would take gigabytes."""
+        sizes = zip(labels.shape[1:], logits.mean.shape[2:], strict=True)
+        strides = [max(1, fine // coarse) for fine, coarse in sizes]
+        return (..., *(slice(int(torch.randint(stride, ())), None, stride) for stride in strides))
+
+
+def default_loss(variant: str) -> str:
+    """The paper's bound for that variant."""
+    return "JensenBoundLoss" if variant == "vbll" else "KnowlesMinkaBoundLoss"

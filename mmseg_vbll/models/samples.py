@@ -14,13 +14,14 @@ MAP_FIELDS = {
     "aleatoric": "aleatoric_entropy",
     "epistemic": "epistemic_entropy",
     "confidence": "confidence",
+    "novelty": "novelty",
 }
 
 
 def to_fields(prediction: Prediction) -> dict[str, Tensor]:
-    """One image's fields: `seg_logits` is K×H×W, and the others 1×H×W."""
-    maps = {field: getattr(prediction, name) for name, field in MAP_FIELDS.items()}
-    return dict(seg_logits=prediction.log_probs[0], pred_sem_seg=prediction.labels, **maps)
+    """The fields that a prediction gives, with its own shapes: all but novelty."""
+    maps = {field: getattr(prediction, name) for name, field in MAP_FIELDS.items() if name != "novelty"}
+    return dict(seg_logits=prediction.log_probs, pred_sem_seg=prediction.labels, **maps)
 
 
 def set_fields(sample: SegDataSample, fields: Mapping[str, Tensor]) -> SegDataSample:

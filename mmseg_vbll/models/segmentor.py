@@ -1,6 +1,7 @@
 """The segmentor that turns a Bayesian head's logit distribution into labels and entropy maps."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,29 +23,20 @@ from mmseg_vbll.models.checkpoint_fit import (
     check_format_version,
     unfit_entries,
 )
-from mmseg_vbll.models.rows import Rows, average_windows
+from mmseg_vbll.models.fast_mit import is_stock_mit, mit_features
 from mmseg_vbll.models.samples import set_fields, to_fields
+from mmseg_vbll.models.windows import WindowGrid
 
 #: The version of the settings that configs give this package's components.
 CONFIG_VERSION = 1
 
 _ESTIMATORS = {estimator.__name__: estimator for estimator in (AnalyticEstimator, MonteCarloEstimator)}
-# Logits in one band: near the cache on a CPU, and enough to keep a GPU busy.
-_BAND_LOGITS = {"cpu": 2**18, "other": 2**24}
 
 
 def _build_estimator(type: str = "AnalyticEstimator", **settings: Any) -> Estimator:
     if type not in _ESTIMATORS:
         raise ConfigError(f"estimator type {type!r} is unknown. Choose {' or '.join(_ESTIMATORS)}.")
     return _ESTIMATORS[type](**settings)
-
-
-def _window_starts(length: int, crop: int, stride: int) -> list[int]:
-    """mmseg's grid: every `stride` pixels, and a last window flush with the edge."""
-    if stride > crop and length > crop:
-        raise ConfigError(f"test_cfg.stride {stride} skips pixels between windows of {crop}. Make it no larger.")
-    last = max(length - crop, 0)
-    return [*range(0, last, stride), last]
 
 
 @MODELS.register_module()
@@ -55,6 +47,9 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         estimator: `dict(type='AnalyticEstimator')`, the default, or `dict(type='MonteCarloEstimator', …)`.
         freeze_features: train the last layer alone. BatchNorm statistics stay as they are, too.
         head_warmup_iters: do so for this many first steps, and then train everything.
+        keep_labels: predict the class with the largest mean logit, as a plain model does.
+        bfloat16: run the network in bfloat16 when predicting. Variances and maps stay float32.
+        compiled: predict through `torch.compile`.
         config_version: the version of this package's settings that the config was written for.
         **kwargs: EncoderDecoder's arguments.
     """
@@ -64,6 +59,9 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         estimator: Mapping[str, Any] | None = None,
         freeze_features: bool = False,
         head_warmup_iters: int = 0,
+        keep_labels: bool = False,
+        bfloat16: bool = False,
+        compiled: bool = False,
         config_version: int = 1,
         **kwargs: Any,
     ) -> None:
@@ -76,7 +74,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         if not isinstance(self.decode_head, BayesianHead):
             raise ConfigError(
                 f"UncertaintyEncoderDecoder needs a Bayesian decode head, not {type(self.decode_head).__name__}. "
-                "Use VBLLSegformerHead, TVBLLSegformerHead or HetVBLLSegformerHead."
+                "Use one such as HetVBLLSegformerHead or VBLLWrapperHead."
             )
         runner = calling_runner()
         if runner is not None and runner.cfg.get("model", {}).get("type") == "SegTTAModel":
@@ -85,6 +83,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
                 "Set tta_model=dict(type='UncertaintyTTAModel')."
             )
         self.estimator = _build_estimator(**(estimator or {}))
+        self.keep_labels, self.bfloat16, self.compiled = keep_labels, bfloat16, compiled
         self.freeze_features, self.head_warmup_iters = freeze_features, head_warmup_iters
         # What the last checkpoint left unset and no training has touched since; None before either.
         self._unfit: list[str] | None = None
@@ -95,6 +94,10 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
         self._unfit = unfit_entries(self.state_dict(), loaded)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extract_feat(self, inputs: Tensor) -> list[Tensor]:
+        levels = mit_features(self.backbone, inputs) if is_stock_mit(self.backbone) else self.backbone(inputs)
+        return self.neck(levels) if self.with_neck else levels
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
         if self.freeze_features:
@@ -107,63 +110,49 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         was_training = self.training
         self.eval()
         with torch.no_grad():
-            features = self.decode_head.features(self.extract_feat(inputs))
+            levels = self.extract_feat(inputs)
+            features = self.decode_head.features(levels)
         self.train(was_training)
-        return add_prefix(self.decode_head.loss_by_features(features, data_samples), "decode")
+        return add_prefix(self.decode_head.loss_by_features(features, data_samples, levels), "decode")
 
     @torch.no_grad()
     def predict(
         self, inputs: Tensor, data_samples: list[SegDataSample] | None = None, keep_logits: bool = True
     ) -> list[SegDataSample]:
-        """Give each sample its labels and maps. Without `keep_logits`, no K×H×W array is made."""
+        """Add labels and maps to each sample. Without `keep_logits`, nothing is K×H×W and labels are int16."""
         check_can_predict(self._unfit or [])
         samples = data_samples or [SegDataSample() for _ in inputs]
-        images, template = self._moments(inputs)
         return [
-            set_fields(sample, self._fields(self._undo_pipeline(moments, sample), template, keep_logits))
-            for moments, sample in zip(images, samples, strict=True)
+            set_fields(sample, self._fields(image[None], sample, keep_logits))
+            for image, sample in zip(inputs, samples, strict=True)
         ]
 
-    def _moments(self, inputs: Tensor) -> tuple[list[Rows], LogitDistribution]:
-        """Each image's moments, stacked along the channels; and a distribution that can unstack them."""
-        height, width = inputs.shape[2:]
-        settings = self.test_cfg or {}
-        mode = settings.get("mode", "whole")
-        if mode not in ("whole", "slide"):
-            raise ConfigError(f"test_cfg.mode={mode!r} is unknown. Choose 'whole' or 'slide'.")
-        crop, stride = (settings["crop_size"], settings["stride"]) if mode == "slide" else [(height, width)] * 2
+    def _fields(self, image: Tensor, sample: SegDataSample, keep_logits: bool) -> dict[str, Tensor]:
+        novelty = bool(self.decode_head.novelty.fitted)
+        templates: list[LogitDistribution] = []
+        extract, estimator = self.extract_feat, self.estimator
+        if self.compiled:
+            extract = torch.compile(extract)
+            estimator = AnalyticEstimator(compiled=True) if isinstance(estimator, AnalyticEstimator) else estimator
 
-        windows: list[list[tuple[int, int, Rows]]] = [[] for _ in inputs]
-        for top in _window_starts(height, crop[0], stride[0]):
-            for left in _window_starts(width, crop[1], stride[1]):
-                view = inputs[:, :, top : top + crop[0], left : left + crop[1]]
-                logits = self.decode_head.distribution(self.decode_head.features(self.extract_feat(view)))
-                stacked = torch.cat(logits.moments(), dim=1).contiguous()
-                for image_windows, moments in zip(windows, stacked.split(1), strict=True):
-                    rows = Rows.of(moments).resized(view.shape[2], view.shape[3], self.align_corners)
-                    image_windows.append((top, left, rows))
-        return [average_windows(image_windows, height, width) for image_windows in windows], logits
+        def coarse_maps(views: Tensor) -> Tensor:
+            with torch.autocast(views.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+                maps, logits = self.decode_head.coarse_maps(extract(views), novelty)
+            templates[:] = [logits.map(lambda moment: moment.new_empty(0, self.num_classes))]
+            return maps
 
-    def _undo_pipeline(self, moments: Rows, sample: SegDataSample) -> Rows:
-        """Remove the padding, the flip and the resizing, as mmseg does for plain logits."""
-        meta = sample.metainfo
-        moments = moments.cropped(*meta.get("img_padding_size", meta.get("padding_size", (0, 0, 0, 0))))
-        if meta.get("flip"):
-            moments = moments.flipped(meta["flip_direction"])
-        height, width = meta.get("ori_shape", (moments.height, moments.width))[:2]
-        return moments.resized(height, width, self.align_corners)
-
-    def _fields(self, moments: Rows, template: LogitDistribution, keep_logits: bool) -> dict[str, Tensor]:
-        budget = _BAND_LOGITS["cpu" if template.mean.is_cpu else "other"]
-        step = max(1, budget // (self.num_classes * moments.width))
+        grid = WindowGrid(image, sample, self.test_cfg)
         fields: dict[str, Tensor] = {}
-        for start in range(0, moments.height, step):
-            band = moments.read(start, min(start + step, moments.height))
-            logits = template.with_moments(band.split(self.num_classes, dim=1))
-            for name, values in to_fields(predict(logits, self.estimator)).items():
-                if name == "seg_logits" and not keep_logits:
-                    continue
-                if start == 0:
-                    fields[name] = values.new_empty(len(values), moments.height, moments.width)
-                fields[name][:, start : start + step] = values
+        for rows, band in grid.bands(coarse_maps, self.num_classes, self.align_corners):
+            moments = band[:, : band.shape[1] - novelty].split(self.num_classes, dim=1)
+            found = to_fields(predict(templates[0].with_moments(moments), estimator, self.keep_labels))
+            found |= dict(novelty=band[:, -1]) if novelty else {}
+            if not keep_logits:
+                del found["seg_logits"]
+                found["pred_sem_seg"] = found["pred_sem_seg"].short()
+            for name, values in found.items():
+                planes = values.transpose(0, 1) if values.ndim == 3 else values[None]
+                if name not in fields:
+                    fields[name] = planes.new_empty(len(planes), grid.rows.original, grid.columns.original)
+                fields[name][:, rows] = planes
         return fields

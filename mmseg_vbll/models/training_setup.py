@@ -11,6 +11,7 @@ from torch.utils.data import ConcatDataset
 
 from mmseg_vbll.compat.runner import resume_from_latest
 from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.models.novelty_update import NoveltyUpdate
 
 _META_KEY = "vbll_dataset_sizes"
 _MAX_GRAD_NORM = 1.0
@@ -53,6 +54,7 @@ class TrainingSetup(Hook):
             if module is head:
                 resume_from_latest(runner)
                 runner.register_hook(cls(head, name))
+                runner.register_hook(NoveltyUpdate(head))
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._saved_size = checkpoint.get("meta", {}).get(_META_KEY, {}).get(self._name)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from mmengine.model import BaseTTAModel
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
@@ -15,7 +16,7 @@ from mmseg_vbll.models.segmentor import UncertaintyEncoderDecoder
 
 @MODELS.register_module()
 class UncertaintyTTAModel(BaseTTAModel):
-    """Averages the views' probabilities and aleatoric entropies. Their disagreement counts as epistemic."""
+    """Averages the views' probabilities, aleatoric entropies and novelty. Disagreement counts as epistemic."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -26,7 +27,12 @@ class UncertaintyTTAModel(BaseTTAModel):
             )
 
     def merge_preds(self, data_samples_list: Sequence[Sequence[SegDataSample]]) -> list[SegDataSample]:
-        return [
-            set_fields(views[0], to_fields(mix_predictions(map(read_prediction, views))))
-            for views in data_samples_list
-        ]
+        return [_merged(views) for views in data_samples_list]
+
+
+def _merged(views: Sequence[SegDataSample]) -> SegDataSample:
+    fields = to_fields(mix_predictions(map(read_prediction, views)))
+    fields["seg_logits"] = fields["seg_logits"][0]
+    if "novelty" in views[0]:
+        fields["novelty"] = torch.stack([view.novelty.data for view in views]).mean(0)
+    return set_fields(views[0], fields)

@@ -1,14 +1,14 @@
 """One image, its prediction and its entropy maps side by side."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import Normalize, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+
+from mmseg_vbll.visualization.scales import map_scales
 
 # Inches. A tile is 360 pixels on its longer side.
 _DPI, _TILE, _LEAST_TILE, _GAP, _TITLE, _FOOT = 150, 2.4, 1.7, 0.14, 0.3, 0.75
@@ -21,6 +21,12 @@ def _shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
         return values
     height, width = (max(1, round(side * scale)) for side in values.shape[:2])
     return cv2.resize(values, (width, height), interpolation=interpolation)
+
+
+def tiles_of(image: np.ndarray, labels: np.ndarray, maps: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The `image`, `labels` and maps at the size that a panel shows them."""
+    tiles = {name: _shrink(values, cv2.INTER_AREA) for name, values in dict(maps, image=image).items()}
+    return tiles | dict(labels=_shrink(labels.astype(np.uint16, copy=False), cv2.INTER_NEAREST))
 
 
 def _legend_entries(labels: np.ndarray, classes: Sequence[str], colours: np.ndarray) -> list[Patch]:
@@ -48,7 +54,7 @@ def draw_panel(
     Args:
         image: H×W×3 RGB.
         labels: H×W class indices.
-        maps: `total`, `aleatoric` and `epistemic`, each H×W in nats.
+        maps: `total`, `aleatoric` and `epistemic`, each H×W in nats, and `novelty` if the model has it.
         classes: the class names.
         palette: an RGB colour for each class.
         epistemic_limit: the top of the epistemic scale. On the others' scale, up to log K, that map is black.
@@ -56,7 +62,10 @@ def draw_panel(
     colours = np.asarray(palette, dtype=np.uint8)
     aspect = labels.shape[0] / labels.shape[1]
     tile_width, tile_height = max(_TILE / max(aspect, 1), _LEAST_TILE), _TILE * min(aspect, 1)
-    width, height = 5 * tile_width + 6 * _GAP, tile_height + _TITLE + _FOOT
+    scales = map_scales(len(classes), epistemic_limit)
+    shown = [name for name in scales if name in maps]
+    columns = 2 + len(shown)
+    width, height = columns * (tile_width + _GAP) + _GAP, tile_height + _TITLE + _FOOT
     figure = Figure(figsize=(width, height), dpi=_DPI)
     canvas = FigureCanvasAgg(figure)
 
@@ -64,8 +73,8 @@ def draw_panel(
         left = _GAP + column * (tile_width + _GAP) + inset
         return left / width, bottom / height, (tile_width - 2 * inset) / width, tall / height
 
-    tiles = [figure.add_axes(box(column, _FOOT, tile_height)) for column in range(5)]
-    titles = ("Image", "Prediction", "Total entropy", "Aleatoric entropy", "Epistemic entropy")
+    tiles = [figure.add_axes(box(column, _FOOT, tile_height)) for column in range(columns)]
+    titles = ("Image", "Prediction", *(scales[name].title for name in shown))
     for tile, title in zip(tiles, titles, strict=True):
         tile.set_axis_off()
         tile.set_title(title, fontsize=10, pad=4)
@@ -83,25 +92,8 @@ def draw_panel(
         columnspacing=1,
     )
 
-    most = math.log(len(classes))
-    scales = dict(
-        total=Normalize(0, most), aleatoric=Normalize(0, most), epistemic=PowerNorm(0.5, 0, epistemic_limit)
-    )
-    for column, (name, scale) in enumerate(scales.items(), start=2):
-        own_scale = name == "epistemic"
-        drawn = tiles[column].imshow(
-            _shrink(maps[name], cv2.INTER_AREA), norm=scale, cmap="viridis" if own_scale else "magma"
-        )
-        bar = figure.colorbar(
-            drawn,
-            cax=figure.add_axes(box(column, _FOOT - 0.2, 0.1, inset=0.1)),
-            orientation="horizontal",
-            extend="max" if own_scale else "neither",
-        )
-        if own_scale:
-            ticks = [epistemic_limit * share for share in (0, 0.1, 0.4, 1)]
-            bar.set_ticks(ticks, labels=[f"{tick:.2g}" for tick in ticks])
-        bar.set_label("nats (square-root scale)" if own_scale else "nats", fontsize=8, labelpad=2)
-        bar.ax.tick_params(labelsize=8)
+    for column, name in enumerate(shown, start=2):
+        bar = figure.add_axes(box(column, _FOOT - 0.2, 0.1, inset=0.1))
+        scales[name].draw(_shrink(maps[name], cv2.INTER_AREA), tiles[column], bar)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()

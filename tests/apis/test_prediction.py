@@ -47,7 +47,7 @@ def test_the_files_hold_what_inference_model_gives(trained, images, tmp_path):
     sample = inference_model(model, str(images / "a.png"))
 
     maps, labels = np.load(out / "maps/a.npz"), Image.open(out / "labels/a.png")
-    assert set(maps) == {"total", "aleatoric", "epistemic", "confidence", "probs"}
+    assert set(maps) == {"total", "aleatoric", "epistemic", "confidence", "novelty", "probs"}
     np.testing.assert_array_equal(maps["epistemic"], sample.epistemic_entropy.data[0])
     np.testing.assert_array_equal(labels, sample.pred_sem_seg.data[0])
     np.testing.assert_array_equal(labels, maps["probs"].argmax(0))
@@ -144,7 +144,7 @@ def test_a_failed_write_leaves_no_broken_file(trained, images, tmp_path, monkeyp
     monkeypatch.setattr(np, "savez", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         predict(trained.config, trained.checkpoint, images, tmp_path / "out")
-    assert not list((tmp_path / "out/maps").iterdir())
+    assert not list(tmp_path.glob("out/*/*"))
     assert json.loads((tmp_path / "out/run.json").read_text())["complete"] is False
 
 

@@ -63,7 +63,6 @@ def test_two_processes_train_and_test_as_one_does(trained_stock, data_root, tmp_
         return [
             "--cfg-options",
             f"default_hooks.uncertainty.out_dir={tmp_path / name}",
-            "test_evaluator.type=UncertaintyMetric",
         ]
 
     log = run(REPO / "tools/dist_test.sh", config, checkpoint, 2, *flags("two"), env=dict(PORT=free_port()))

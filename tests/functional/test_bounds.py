@@ -10,6 +10,7 @@ from mmseg_vbll.functional import (
     PointNoise,
     jensen_bound,
     knowles_minka_bound,
+    marginal_bound,
     semi_monte_carlo_bound,
 )
 
@@ -108,3 +109,27 @@ def test_a_bound_refuses_a_noise_model_that_it_does_not_hold_for():
         jensen_bound(random_case("het")[0], labels)
     with pytest.raises(ValueError, match="Use the Jensen"):
         knowles_minka_bound(random_case("point")[0], labels, torch.tensor(0.1))
+
+
+@pytest.mark.parametrize("kind", ["point", "t", "het"])
+def test_the_marginal_bound_has_the_noise_inside_the_log_and_the_weights_outside(kind):
+    logits, variances = random_case(kind, scale=2.0)
+    labels, variance = torch.randint(CLASSES, (ROWS,)), variances()[:3000]
+    noise = variance - logits.weight_variance if kind == "point" else variance / (1 + logits.weight_variance)
+    centres = logits.mean + (variance - noise).sqrt() * torch.randn_like(variance)
+    draws = torch.distributions.Normal(centres, noise.sqrt()).sample((100,))
+    likelihoods = draws.softmax(3)[:, :, torch.arange(ROWS), labels]
+    ours = marginal_bound(logits.map(lambda moment: moment.repeat(3000, 1)), labels.repeat(3000), 100)
+    torch.testing.assert_close(ours.view(3000, ROWS).mean(0), likelihoods.mean(0).log().mean(0), atol=0.15, rtol=0)
+    assert ours.mean() > likelihoods.log().mean() + 0.1
+
+
+def test_only_the_marginal_bound_widens_the_noise_for_a_wrong_label():
+    def pull(bound, label):
+        log_noise = torch.zeros(4000, 2, requires_grad=True)
+        mean = torch.tensor([3.0, 0.0]).expand(4000, 2)
+        logits = LogitDistribution(mean, 0 * mean, LogNormalNoise(log_noise, 0 * mean))
+        return torch.autograd.grad(bound(logits, torch.full((4000,), label)).mean(), log_noise)[0].sum()
+
+    assert pull(marginal_bound, 1) > 0 > pull(marginal_bound, 0)
+    assert pull(BOUNDS["km"], 1) == pytest.approx(pull(BOUNDS["km"], 0))

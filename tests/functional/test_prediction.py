@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from estimator_accuracy import NOISES, errors, make_logits
 from scipy import stats
 from scipy.special import entr, expit
 from tensor_sizes import largest_tensor
 
+from estimator_accuracy import NOISES, errors, make_logits
 from mmseg_vbll.functional import (
     InverseGammaNoise,
     LogitDistribution,
@@ -131,3 +131,12 @@ def test_mixing_averages_the_aleatoric_part_and_books_disagreement_as_epistemic(
     torch.testing.assert_close(mixed.aleatoric, (first.aleatoric + second.aleatoric) / 2)
     assert (mixed.epistemic > (first.epistemic + second.epistemic) / 2).all()
     torch.testing.assert_close(mix_predictions([first, first]).epistemic, first.epistemic)
+
+
+def test_keeping_labels_changes_the_winner_and_no_entropy():
+    mean = 0.3 * torch.randn(500, 4)
+    logits = LogitDistribution(mean, torch.rand(500, 4), PointNoise(torch.tensor([[0.1, 0.1, 1.0, 4.0]])))
+    free, kept = predict(logits), predict(logits, keep_labels=True)
+    assert (free.labels != mean.argmax(1)).sum() > 50
+    assert torch.equal(kept.labels, mean.argmax(1))
+    torch.testing.assert_close((kept.total, kept.confidence), (free.total, free.confidence))

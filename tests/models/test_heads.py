@@ -40,6 +40,7 @@ def test_the_mean_loads_into_a_stock_model_and_gives_its_logits(variant, setting
         ("t-vbll", dict(type="SemiMonteCarloBoundLoss")),
         ("het-vbll", dict(KM, learn_alpha=False)),
         ("het-vbll", dict(type="SemiMonteCarloBoundLoss", samples=2)),
+        ("het-vbll", dict(type="MarginalBoundLoss", samples=2)),
     ],
 )
 @pytest.mark.parametrize("covariance", ["diagonal", "lowrank", "dense"])

@@ -8,7 +8,7 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.functional import MonteCarloEstimator, predict
-from mmseg_vbll.models import UncertaintyTTAModel, segmentor
+from mmseg_vbll.models import UncertaintyTTAModel, windows
 
 WHOLE, SLIDE = ConfigDict(mode="whole"), ConfigDict(mode="slide", crop_size=(40, 48), stride=(24, 30))
 METAS = {
@@ -22,7 +22,7 @@ METAS = {
 
 @pytest.fixture(autouse=True)
 def _many_bands(monkeypatch):
-    monkeypatch.setitem(segmentor._BAND_LOGITS, "cpu", 11 * 90 * 13)
+    monkeypatch.setitem(windows._BAND_LOGITS, "cpu", 11 * 90 * 13)
 
 
 def samples(count=1, **meta):

@@ -54,6 +54,11 @@ def test_the_model_learns(train):
         **{"train_cfg.max_iters": 60, "optim_wrapper.optimizer.lr": 0.02, "default_hooks.checkpoint": None}
     )
     assert runner.test()["mIoU"] > 50
+    model = runner.model.eval()
+    seen = torch.cat([sample.novelty.data for sample in model.val_step(next(iter(runner.train_dataloader)))])
+    assert abs(seen.mean()) < 0.4 and 0.6 < seen.std() < 1.4
+    stripes = (4 * (torch.arange(64.0) % 2) - 2).expand(1, 3, 48, 64)
+    assert model.predict(stripes.to(seen))[0].novelty.data.mean() > 1.5
 
 
 @pytest.mark.parametrize(
@@ -98,10 +103,12 @@ def test_the_posterior_gets_no_weight_decay_and_gradients_are_clipped(train):
     assert float(10 * moments.norm()) == pytest.approx(1, rel=1e-3)
 
 
-def test_one_decayed_group_is_refused_with_a_fix_that_works(train):
-    with pytest.raises(ConfigError, match=r"paramwise_cfg=dict\(custom_keys=\{\}\)"):
-        train(**{"optim_wrapper.paramwise_cfg": None})
-    assert train(**{"optim_wrapper.paramwise_cfg": dict(_delete_=True, custom_keys={})}).iter == 4
+def test_a_config_with_one_decayed_group_spares_the_posterior(train):
+    runner = train(**{"optim_wrapper.paramwise_cfg": None})
+    decay = {p: group["weight_decay"] for group in runner.optim_wrapper.param_groups for p in group["params"]}
+    head = runner.model.decode_head
+    assert {decay[parameter] for parameter in head.posterior_parameters()} == {0}
+    assert decay[head.fusion_conv.conv.weight] == 0.01
 
 
 def test_frozen_features_and_their_statistics_stay_as_loaded(train, trained_stock):

@@ -1,0 +1,77 @@
+"""A config's training or validation images with their masks, as the model sees images when it is tested."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mmengine import Config
+from mmseg.registry import DATASETS
+
+from mmseg_vbll.errors import ConfigError, DataError
+
+# More add little to a sample of pixels, and the time grows with them.
+_MOST_IMAGES = 8192
+
+
+def plain_datasets(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The settings of the datasets inside wrappers that repeat, join or mix them."""
+    inner = [dataset["dataset"]] if "dataset" in dataset else dataset.get("datasets")
+    return [part for child in inner for part in plain_datasets(child)] if inner else [copy.deepcopy(dict(dataset))]
+
+
+def is_mask_step(step: Mapping[str, Any]) -> bool:
+    return "Annotation" in str(step["type"])
+
+
+def testing_steps(cfg: Config) -> list[dict[str, Any]]:
+    """The pipeline that `test` runs."""
+    for split in ("test", "val"):
+        dataset = (cfg.get(f"{split}_dataloader") or {}).get("dataset")
+        if dataset and (steps := plain_datasets(dataset)[0].get("pipeline")):
+            return list(steps)
+    if not cfg.get("test_pipeline"):
+        raise ConfigError(f"{cfg.filename} does not say how to load an image. Add a `test_pipeline`.")
+    return list(cfg.test_pipeline)
+
+
+def _with_masks(steps: Sequence[dict[str, Any]], own_steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Masks are loaded as the split itself loads them, and last, so that they keep the image's own size."""
+    loader = next(filter(is_mask_step, [*own_steps, *steps]), dict(type="LoadAnnotations"))
+    *others, pack = (step for step in steps if not is_mask_step(step))
+    return [*others, loader, pack]
+
+
+class LabelledImages:
+    """Up to 8,192 images of a split, evenly spaced. `total` is how many the split has."""
+
+    def __init__(self, cfg: Config, split: str) -> None:
+        datasets = []
+        for settings in plain_datasets(cfg[f"{split}_dataloader"]["dataset"]):
+            settings["pipeline"] = _with_masks(testing_steps(cfg), settings.get("pipeline", ()))
+            advice = f"Put the data there, or correct {split}_dataloader.dataset in {cfg.filename}."
+            try:
+                datasets.append(DATASETS.build(settings))
+            except FileNotFoundError as error:
+                raise DataError(f"{error.filename} does not exist. {advice}") from error
+            except ValueError as error:  # mmengine's way to report an empty folder
+                raise DataError(f"The {split} images cannot be listed ({error}). {advice}") from error
+        self.metainfo = datasets[0].metainfo
+        everything = [(dataset, index) for dataset in datasets for index in range(len(dataset))]
+        self.total = len(everything)
+        count = min(self.total, _MOST_IMAGES)
+        self._chosen = [everything[index * self.total // count] for index in range(count)]
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for dataset, index in self._chosen:
+            try:
+                yield dataset[index]
+            except (OSError, AssertionError, AttributeError, KeyError) as error:
+                files = dataset.get_data_info(index)
+                mask = files.get("seg_map_path", "which the config does not name")
+                raise DataError(
+                    f"{files['img_path']} or its mask, {mask}, cannot be loaded ({error}). "
+                    "Replace or remove the pair."
+                ) from error

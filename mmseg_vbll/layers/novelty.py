@@ -1,0 +1,116 @@
+"""How unlike the training data a pixel's features are.
+
+φᵀSφ cannot say so: ReLU features shrink on unseen things, and it falls with them. Their direction does tell.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from mmseg_vbll.functional.numerics import at_least_float32
+
+# Directions with a variance of their own. The others share one, which makes the distance cheap.
+_DIRECTIONS = 64
+# Added to every variance, as a share of their mean, so that a dead channel cannot dominate.
+_RIDGE = 0.02
+# Beside 1 for the last layer's features, and 1 for all backbone levels together.
+_LOGIT_WEIGHT = 0.5
+_TINY = 1e-6
+
+
+def _mean_and_std(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    mean = weights @ values
+    return mean, (weights @ (values - mean).square()).sqrt().clamp(min=_TINY)
+
+
+class _Distance(nn.Module):
+    """The log of the squared Mahalanobis distance of unit-length features, under probabilistic PCA."""
+
+    centre: Tensor
+    directions: Tensor
+    precisions: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        rank = min(_DIRECTIONS, width - 1)
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("directions", torch.zeros(width, rank))
+        self.register_buffer("precisions", torch.ones(rank + 1))
+
+    def fit(self, rows: Tensor, weights: Tensor) -> None:
+        unit = rows / rows.norm(dim=1, keepdim=True).clamp(min=_TINY)
+        self.centre.copy_(weights @ unit)
+        spread = (unit - self.centre) * weights[:, None].sqrt()
+        variances, directions = torch.linalg.eigh((spread.T @ spread).double())
+        variances = variances + _RIDGE * variances.mean() + _TINY**2
+        others = len(variances) - self.directions.shape[1]
+        self.directions.copy_(directions[:, others:])
+        self.precisions.copy_(1 / torch.cat([variances[:others].mean()[None], variances[others:]]))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """One value for each of …×C rows. Only their projections are scaled, which spares two passes."""
+        rows = at_least_float32(rows)
+        length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        scale = 1 / length.clamp(min=_TINY)
+        squares = torch.addcmul(-self.centre @ self.directions, rows @ self.directions, scale).square()
+        whole = (
+            (length * scale).square()[..., 0]
+            - 2 * (rows @ self.centre) * scale[..., 0]
+            + self.centre.square().sum()
+        )
+        rest = (whole - squares.sum(-1)).clamp(min=0)
+        return (squares @ self.precisions[1:] + rest * self.precisions[0]).clamp(min=_TINY).log()
+
+
+class Novelty(nn.Module):
+    """A weighted sum of distances and of the negated largest logit, in standard deviations of the training pixels.
+
+    Args:
+        widths: the channels of the last layer's features, and then of each backbone level.
+    """
+
+    fitted: Tensor
+    weights: Tensor
+    offset: Tensor
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.widths = list(widths)
+        self.distances = nn.ModuleList(map(_Distance, widths))
+        self.register_buffer("fitted", torch.tensor(False))
+        self.register_buffer("weights", torch.zeros(len(widths) + 1))
+        self.register_buffer("offset", torch.zeros(()))
+
+    @torch.no_grad()
+    def fit(self, rows: Tensor, logits: Tensor, weights: Tensor) -> None:
+        """Learn from P training pixels: all their features side by side, their logits and their weights."""
+        weights = weights / weights.sum()
+        parts = []
+        for distance, part in zip(self.distances, rows.split(self.widths, dim=1), strict=True):
+            assert isinstance(distance, _Distance)
+            distance.fit(part, weights)
+            parts.append(distance(part))
+        scores, levels = torch.stack([*parts, -logits.amax(1)], dim=1), len(self.widths) - 1
+        shares = scores.new_tensor([1, *[1 / max(levels, 1)] * levels, _LOGIT_WEIGHT])
+        shares /= _mean_and_std(scores, weights)[1]
+        mean, std = _mean_and_std(scores @ shares, weights)
+        self.weights.copy_(shares / std)
+        self.offset.copy_(-mean / std)
+        self.fitted.fill_(True)
+
+    def of_last_layer(self, features: Tensor, logits: Tensor) -> Tensor:
+        """The N×1×h×w part that the last layer's N×C×h×w features and its logits give."""
+        with torch.autocast(features.device.type, enabled=False):
+            distance = self.distances[0](features.movedim(1, -1))
+            return (self.weights[0] * distance - self.weights[-1] * logits.amax(1) + self.offset)[:, None]
+
+    def of_levels(self, levels: Sequence[Tensor], size: Sequence[int], align_corners: bool) -> Tensor:
+        """The rest, at that size."""
+        total = self.offset.new_zeros(())
+        with torch.autocast(total.device.type, enabled=False):
+            for level, distance, weight in zip(levels, self.distances[1:], self.weights[1:-1], strict=True):
+                part = weight * distance(level.movedim(1, -1))[:, None]
+                total = total + interpolate(part, tuple(size), mode="bilinear", align_corners=align_corners)
+        return total

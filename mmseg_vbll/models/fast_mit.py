@@ -1,0 +1,65 @@
+"""MixVisionTransformer's forward pass, faster, on the stock module's own parameters.
+
+Attention is fused, and never forms its weights. Tokens stay N×H×W×C, which is a convolution's channels-last
+layout too, so nothing is transposed on the way.
+"""
+
+from typing import Any
+
+from mmseg.models.backbones.mit import MixVisionTransformer, TransformerEncoderLayer
+from torch import Tensor, nn
+from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+
+def is_stock_mit(backbone: Any) -> bool:
+    """A subclass or an edited block may compute something else."""
+    return type(backbone) is MixVisionTransformer and all(
+        type(block) is TransformerEncoderLayer and isinstance(block.norm1, nn.LayerNorm)
+        for _, blocks, _ in backbone.layers
+        for block in blocks
+    )
+
+
+def _convolve(conv: nn.Module, tokens: Tensor) -> Tensor:
+    return conv(tokens.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def _attend(layer: Any, tokens: Tensor) -> Tensor:
+    attention, width = layer.attn, tokens.shape[3]
+    context = layer.norm(_convolve(layer.sr, tokens)) if layer.sr_ratio > 1 else tokens
+    weight, bias = attention.in_proj_weight, attention.in_proj_bias
+    query = linear(tokens, weight[:width], None if bias is None else bias[:width])
+    key, value = linear(context, weight[width:], None if bias is None else bias[width:]).chunk(2, dim=3)
+    query, key, value = (
+        part.flatten(1, 2).unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in (query, key, value)
+    )
+    mixed = scaled_dot_product_attention(query, key, value, dropout_p=attention.dropout * layer.training)
+    return layer.dropout_layer(layer.proj_drop(attention.out_proj(mixed.transpose(1, 2).reshape(tokens.shape))))
+
+
+def _feed_forward(layer: Any, tokens: Tensor) -> Tensor:
+    widen, spatial, activate, drop, narrow, _ = layer.layers
+    hidden = drop(activate(_convolve(spatial, _convolve(widen, tokens))))
+    return layer.dropout_layer(drop(_convolve(narrow, hidden)))
+
+
+def _block(block: Any, tokens: Tensor) -> Tensor:
+    tokens = tokens + _attend(block.attn, block.norm1(tokens))
+    return tokens + _feed_forward(block.ffn, block.norm2(tokens))
+
+
+def mit_features(backbone: MixVisionTransformer, images: Tensor) -> list[Tensor]:
+    """What `backbone(images)` returns."""
+    tokens, levels = images.permute(0, 2, 3, 1).contiguous(), []
+    for index, (embed, blocks, norm) in enumerate(backbone.layers):
+        tokens = embed.norm(_convolve(embed.projection, tokens))
+        for block in blocks:
+            saves_memory = block.with_cp and tokens.requires_grad
+            tokens = (
+                checkpoint(_block, block, tokens, use_reentrant=False) if saves_memory else _block(block, tokens)
+            )
+        tokens = norm(tokens)
+        if index in backbone.out_indices:
+            levels.append(tokens.permute(0, 3, 1, 2))
+    return levels

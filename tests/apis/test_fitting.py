@@ -1,0 +1,171 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import STOCK_HEADS, blocky_pair, save_image, tiny_config
+from mmengine import Config
+from mmengine.runner import Runner
+from mmseg.apis import inference_model, init_model
+from PIL import Image
+
+from mmseg_vbll.apis import fit, fitting, predict
+from mmseg_vbll.apis.loading import build_model, remove_downloads
+from mmseg_vbll.cli import main
+from mmseg_vbll.engine import last_layer_fit
+from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
+
+NO_VAL = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
+TIMM = dict(_delete_=True, type="TIMMBackbone", model_name="resnet10t", pretrained=True, out_indices=(1, 2, 3, 4))
+
+
+@pytest.fixture(autouse=True)
+def _short_fits(monkeypatch):
+    monkeypatch.setattr(last_layer_fit, "_STEPS", 10)
+    monkeypatch.setattr(last_layer_fit, "_BATCH", 512)
+
+
+@pytest.fixture
+def stock(data_root, tmp_path):
+    """Makes a stock config, and a checkpoint of random weights whose labels vary."""
+
+    def make(**options):
+        cfg = tiny_config(data_root, tmp_path, None, **options)
+        cfg.dump(tmp_path / "stock.py")
+        model = build_model(cfg).train()
+        model.decode_head.conv_seg.weight.data.normal_(0, 1)
+        for module in model.modules():
+            module.momentum = 1.0
+        model(torch.randn(2, 3, 48, 64))
+        meta = dict(dataset_meta=dict(classes=["a"], palette=[[0, 0, 0]]))
+        torch.save(dict(state_dict=model.state_dict(), meta=meta), tmp_path / "stock.pth")
+        return tmp_path / "stock.py", tmp_path / "stock.pth"
+
+    return make
+
+
+def infer(config, checkpoint, image):
+    cfg = Config.fromfile(config)
+    remove_downloads(cfg.model)
+    return inference_model(init_model(cfg, str(checkpoint), device="cpu"), str(image))
+
+
+@pytest.mark.parametrize("name", ["SegformerHead", *STOCK_HEADS, "timm"])
+def test_any_head_keeps_its_labels_and_gains_maps(name, stock, data_root, tmp_path):
+    options = {"model.auxiliary_head": dict(STOCK_HEADS["FCNHead"], type="FCNHead"), **NO_VAL}
+    if name == "timm":
+        options = {"model.backbone": TIMM, "model.decode_head.in_channels": [64, 128, 256, 512], **NO_VAL}
+    elif name in STOCK_HEADS:
+        options["model.decode_head"] = dict(STOCK_HEADS[name], type=name, _delete_=True)
+    files = stock(**options)
+    result = fit(*files, tmp_path / "out", keep_labels=True)
+    before, after = (
+        infer(*pair, data_root / "test/0.png") for pair in (files, (result.config, result.checkpoint))
+    )
+    assert len(before.pred_sem_seg.data.unique()) > 1
+    assert torch.equal(before.pred_sem_seg.data, after.pred_sem_seg.data)
+    assert after.epistemic_entropy.data.min() > 0 and after.novelty.data.std() > 0
+    assert (result.split, result.effective_pixels) == ("train", 1000)
+
+
+def test_a_one_channel_head_keeps_its_threshold(stock, tmp_path):
+    rng = np.random.default_rng(0)
+    for split in ("train", "test"):
+        for kind, values in zip(("", "annot"), blocky_pair(rng, range(2)), strict=True):
+            save_image(values, tmp_path / f"two/{split}{kind}/0.png")
+    dataset = dict(data_root=str(tmp_path / "two"), metainfo=dict(classes=["sky", "building"]))
+    head = dict(num_classes=2, out_channels=1, threshold=0.4)
+    files = stock(**{"model.decode_head": head, "train_dataloader.dataset": dataset}, **NO_VAL)
+    saved = torch.load(files[1])
+    logits = infer(*files, tmp_path / "two/test/0.png").seg_logits.data.logit()
+    saved["state_dict"]["decode_head.conv_seg.bias"] -= logits.median()
+    torch.save(saved, files[1])
+    result = fit(*files, tmp_path / "out", keep_labels=True)
+    before, after = (
+        infer(*pair, tmp_path / "two/test/0.png") for pair in (files, (result.config, result.checkpoint))
+    )
+    assert 0.52 < before.pred_sem_seg.data.mean() < 0.99
+    assert torch.equal(before.pred_sem_seg.data.long(), after.pred_sem_seg.data)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_fit_calibrates_and_its_printed_scores_are_those_of_a_real_test(learned, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(last_layer_fit, "_STEPS", 60)
+    saved = torch.load(learned.checkpoint)
+    for name in ("weight", "bias"):
+        saved["state_dict"][f"decode_head.conv_seg.{name}"] *= 4
+    torch.save(saved["state_dict"], tmp_path / "overconfident.pth")
+    result = fit(learned.config, tmp_path / "overconfident.pth", tmp_path / "out", device=device)
+    assert result.after.nll < 0.8 * result.before.nll and result.after.ece < result.before.ece
+    assert result.after.miou > result.before.miou - 0.3
+
+    cfg = Config.fromfile(result.config)
+    cfg.merge_from_dict({"work_dir": str(tmp_path), "visualizer.name": str(tmp_path)})
+    cfg.default_hooks.uncertainty.val_images = 0
+    metrics = Runner.from_cfg(cfg).val()
+    assert metrics["mIoU"] == pytest.approx(result.after.miou, abs=1)
+    assert (metrics["NLL"], metrics["ECE"]) == pytest.approx((result.after.nll, result.after.ece), abs=0.02)
+
+    # Stripes are in no training image.
+    image = np.array(Image.open(cfg.test_dataloader.dataset.data_root + "/test/0.png"))
+    image[:, 32:] = 255 * (np.arange(32) % 2)[:, None]
+    save_image(image, tmp_path / "striped.png")
+    predict(result.config, result.checkpoint, tmp_path / "striped.png", tmp_path / "maps", outputs=["maps"])
+    novelty = np.load(tmp_path / "maps/maps/striped.npz")["novelty"]
+    assert novelty[:, 40:].mean() > novelty[:, :24].mean() + 1
+
+
+@pytest.mark.parametrize("flags", [["--variant", "vbll"], ["--variant", "t-vbll"], ["--marginal"]])
+def test_the_command_reports_and_warns(flags, stock, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fitting, "_TRAIN_VALUES", 16 * 600)
+    ruined = flags == ["--marginal"]
+    if ruined:
+        monkeypatch.setattr(
+            "mmseg_vbll.engine.size_search.fit_last_layer", lambda head, *_: head.conv_seg.weight.data.mul_(9)
+        )
+    assert main(["fit", *map(str, stock(**NO_VAL)), "--out", str(tmp_path / "out"), *flags]) == 0
+    printed = capsys.readouterr()
+    before, after = (float(value) for value in printed.out.split("NLL")[1].split()[:2])
+    assert math.isfinite(after) and (after > before) == ruined
+    assert any("NLL" in line for line in printed.err.splitlines() if "got worse" in line) == ruined
+    assert ("MarginalBoundLoss" in (tmp_path / "out/config.py").read_text()) == ruined
+
+
+def test_nothing_is_replaced_unasked_or_by_a_failed_write(stock, tmp_path, monkeypatch):
+    files, out = stock(**NO_VAL), tmp_path / "out"
+    out.mkdir()
+    (out / "config.py").write_text("mine")
+    with pytest.raises(DataError, match="is not from"):
+        fit(*files, out, overwrite=True)
+    (out / "config.py").unlink()
+    fit(*files, out)
+    with pytest.raises(DataError, match="--overwrite"):
+        fit(*files, out)
+    first = {path: path.read_bytes() for path in out.iterdir()}
+
+    def fill_the_disk(saved, file):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        fit(*files, out, variant="vbll", overwrite=True)
+    assert {path: path.read_bytes() for path in out.iterdir()} == first
+
+
+def test_what_cannot_be_fitted_is_refused(trained, trained_stock, data_root, tmp_path):
+    with pytest.raises(ConfigError, match="Bayesian already"):
+        fit(trained.config, trained.checkpoint, tmp_path)
+    with pytest.raises(CheckpointError, match="Bayesian already"):
+        fit(trained_stock.config, trained.checkpoint, tmp_path)
+    for options, error, message in [
+        ({"model.type": "CascadeEncoderDecoder"}, ConfigError, "model.type='EncoderDecoder'"),
+        ({"model.decode_head.channels": 8}, CheckpointError, "does not fit the config"),
+        ({"train_dataloader": None}, ConfigError, "no train_dataloader"),
+        ({"val_dataloader.dataset.data_root": "absent"}, DataError, "absent.* does not exist"),
+        ({"train_dataloader.dataset.metainfo": dict(classes=["sky"])}, ConfigError, "1 classes and its model 11"),
+        ({"train_dataloader.dataset.data_prefix.seg_map_path": "valannot"}, DataError, r"3\.png or its mask"),
+    ]:
+        tiny_config(data_root, tmp_path, None, **options).dump(tmp_path / "changed.py")
+        with pytest.raises(error, match=message):
+            fit(tmp_path / "changed.py", trained_stock.checkpoint, tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))

@@ -1,0 +1,47 @@
+"""Time and memory of Het-VBLL SegFormer-B0 beside its peers, on the same weights and threads."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from speed.inference import inference_rows, many_classes_rows, option_rows
+from speed.subjects import Subjects
+from speed.training import loss_rows, step_rows
+from speed.whole_runs import large_image_rows, many_images_rows
+
+_PARTS = dict(
+    inference=inference_rows,
+    options=option_rows,
+    classes=many_classes_rows,
+    step=step_rows,
+    loss=loss_rows,
+    large=large_image_rows,
+    many=many_images_rows,
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--checkpoint", type=Path, help="of a trained Het-VBLL SegFormer-B0 (default: random weights)"
+    )
+    parser.add_argument("--images", type=Path, help="a folder of images (default: generated scenes)")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=5, help="timed turns of each (default: %(default)s)")
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=list(_PARTS))
+    options = parser.parse_args()
+    subjects = Subjects(options.checkpoint, options.images, options.device)
+
+    on_cpu = options.device == "cpu"
+    hardware = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name(options.device)
+    print(f"torch {torch.__version__}, {hardware}\n")
+    print("| Work | Ours | Peer | Its figure | Ratio |\n|---|---:|---|---:|---:|")
+    for part in options.only:
+        for work, ours, peer, theirs, unit in _PARTS[part](subjects, options.rounds):
+            compared = " | " if theirs is None else f"{theirs:.3g} {unit} | {ours / theirs:.3g}"
+            print(f"| {work} | {ours:.3g} {unit} | {peer} | {compared} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

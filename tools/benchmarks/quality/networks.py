@@ -1,0 +1,96 @@
+"""The networks that the benchmark compares. Each is made once, and found again on later runs."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config
+from mmengine.dataset import Compose
+from mmengine.runner import Runner
+
+from mmseg_vbll import apis
+from mmseg_vbll.apis.loading import build_model, packaged_config, read_checkpoint
+from mmseg_vbll.datasets import CamVidDataset
+from mmseg_vbll.engine.labelled_images import is_mask_step, testing_steps
+from mmseg_vbll.engine.whole_files import create_whole
+
+CLASSES = CamVidDataset.METAINFO["classes"]
+#: The middle of each 3×3 block. Neighbours add little, and the marginal bound's wide Σ is slow to predict with.
+THIN = (slice(1, None, 3),) * 2
+
+
+@dataclass(frozen=True)
+class Network:
+    config: Path
+    checkpoint: Path
+
+    def load(self) -> Any:
+        model = build_model(Config.fromfile(self.config))
+        model.load_state_dict(read_checkpoint(self.checkpoint)["state_dict"])
+        return model
+
+    def fitted(self, name: str = "het-vbll", **options: Any) -> "Network":
+        folder = self.config.parent / name
+        if not (folder / "model.pth").exists():
+            apis.fit(self.config, self.checkpoint, folder, **options)
+        return Network(folder / "config.py", folder / "model.pth")
+
+
+def base_config(steps: int, head: str = "") -> Config:
+    cfg = Config.fromfile(packaged_config(f"resnet/segformer_r18{head}_1xb4-3k_camvid-180x240.py"))
+    cfg.train_cfg.max_iters = cfg.param_scheduler[-1].end = steps
+    cfg.param_scheduler[0].end = cfg.param_scheduler[-1].begin = max(1, steps // 20)
+    return cfg
+
+
+def camvid_config(data: Path, left_out: Sequence[str], steps: int, head: str = "") -> Config:
+    """The pixels of the classes that are left out have no label in any split."""
+    cfg = base_config(steps, head)
+    kept = [name for name in CLASSES if name not in left_out]
+    cfg.model.decode_head.num_classes = len(kept)
+    for split in ("train", "val", "test"):
+        cfg[f"{split}_dataloader"].dataset.update(data_root=str(data.resolve()), metainfo=dict(classes=kept))
+    return cfg
+
+
+def train(cfg: Config, folder: Path, seed: int = 0) -> Network:
+    network = Network(folder / "stock.py", folder / f"iter_{cfg.train_cfg.max_iters}.pth")
+    if not network.checkpoint.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        cfg.randomness.seed = seed
+        cfg.dump(network.config)
+        # With no file name, since the Runner would write its own copy over the one above.
+        cfg = Config(Config.fromfile(network.config).to_dict())
+        cfg.update(work_dir=str(folder), resume=True, val_cfg=None, val_dataloader=None, val_evaluator=None)
+        cfg.visualizer.name = str(folder)
+        Runner.from_cfg(cfg).train()
+    return network
+
+
+def load_image(model: Any, cfg: Config, path: Path) -> dict[str, Any]:
+    """One image, as the arguments of the model's `predict`."""
+    packed = Compose([step for step in testing_steps(cfg) if not is_mask_step(step)])(dict(img_path=str(path)))
+    return model.data_preprocessor({key: [value] for key, value in packed.items()})
+
+
+def thinned(batch: dict[str, Any]) -> dict[str, Any]:
+    """Have the prediction made at the pixels `THIN` alone. Its values there are those of the whole one."""
+    sample = batch["data_samples"][0]
+    sample.set_metainfo(dict(ori_shape=tuple(side // 3 for side in sample.ori_shape)))
+    return batch
+
+
+def camvid_files(data: Path, split: str) -> list[tuple[Path, Path]]:
+    """Each frame, and its mask."""
+    frames = sorted(path for path in (data / split).iterdir() if path.suffix in (".jpg", ".png"))
+    return [(frame, data / f"{split}annot" / f"{frame.stem}.png") for frame in frames]
+
+
+def cached(path: Path, compute: Callable[[], Any]) -> Any:
+    if not path.exists():
+        text = json.dumps(compute())
+        with create_whole(path) as file:
+            file.write(text.encode())
+    return json.loads(path.read_text())

@@ -1,0 +1,101 @@
+"""One 1024×2048 frame, from the preprocessed image to its labels and maps."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from mmseg_vbll.evaluation import UncertaintyMetric
+from mmseg_vbll.models.windows import WindowGrid
+from speed.measuring import Row, gibibytes, in_new_process, in_turns
+from speed.subjects import Subjects
+
+_SIZE = (1024, 2048)
+
+
+def _batch(subjects: Subjects, model: Any) -> dict[str, Any]:
+    return model.data_preprocessor(subjects.batch(1, *_SIZE, model.num_classes))
+
+
+@torch.no_grad()
+def _predict(model: Any, batch: dict[str, Any], **options: Any) -> Any:
+    # Stock mmseg writes into the samples' metainfo.
+    return model.predict(batch["inputs"], [copy.copy(batch["data_samples"][0])], **options)[0]
+
+
+@torch.no_grad()
+def _labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
+    """Our path with the mean alone: the same backbone, decoder and bands."""
+    head, grid = model.decode_head, WindowGrid(batch["inputs"], batch["data_samples"][0], model.test_cfg)
+
+    def logits(views: torch.Tensor) -> torch.Tensor:
+        return torch.cat([head.cls_seg(band) for band in head.feature_bands(model.extract_feat(views))], dim=2)
+
+    return torch.cat(
+        [band.max(1).indices for _, band in grid.bands(logits, model.num_classes, model.align_corners)]
+    )
+
+
+def inference_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    ours, stock = subjects.model(19), subjects.model(19, bayesian=False)
+    batch = _batch(subjects, ours)
+    metric, scored = UncertaintyMetric(), [_predict(ours, batch).to_dict()]
+    metric.dataset_meta = dict(classes=list(map(str, range(19))))
+    times = in_turns(
+        dict(
+            ours=lambda: _predict(ours, batch, keep_logits=False),
+            stock=lambda: _predict(stock, batch),
+            labels=lambda: _labels_only(ours, batch),
+            test=lambda: _predict(ours, batch),
+            metric=lambda: metric.process({}, scored),
+        ),
+        rounds,
+    )
+    agreeing = (_labels_only(ours, batch) == _predict(stock, batch).pred_sem_seg.data[0]).float().mean()
+    if agreeing < 0.99:
+        raise RuntimeError(
+            f"Only {agreeing:.1%} of our labels are the stock model's, so the times compare nothing."
+        )
+    yield "Labels and all maps", times["ours"], "stock mmseg, labels only", times["stock"], "s"
+    yield "The same", times["ours"], "our path, labels only", times["labels"], "s"
+    yield (
+        "With the probabilities too, as in `test`",
+        times["test"],
+        "stock mmseg, labels only",
+        times["stock"],
+        "s",
+    )
+    yield "`UncertaintyMetric`", times["metric"], "that forward pass", times["test"], "s"
+
+
+def option_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    models = {"": subjects.model(19)} | {
+        name: subjects.model(19, **{name: True}) for name in ("bfloat16", "compiled")
+    }
+    batch = _batch(subjects, models[""])
+    works = {name: functools.partial(_predict, model, batch, keep_logits=False) for name, model in models.items()}
+    times, usual = in_turns(works, rounds), works[""]()
+    for name in ("bfloat16", "compiled"):
+        sample = works[name]()
+        labels = (sample.pred_sem_seg.data != usual.pred_sem_seg.data).float().mean()
+        entropy = (sample.total_entropy.data - usual.total_entropy.data).abs().mean()
+        change = f"changes {labels:.3%} of labels, and total entropy by {entropy:.1e} on average"
+        yield f"`{name}`: {change}", times[name], "the default", times[""], "s"
+
+
+def _peak(subjects: Subjects, classes: int, bayesian: bool) -> float:
+    model = subjects.model(classes, bayesian)
+    _predict(model, _batch(subjects, model), **(dict(keep_logits=False) if bayesian else {}))
+    return gibibytes(subjects.device != "cpu")
+
+
+def many_classes_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    ours, stock = subjects.model(150), subjects.model(150, bayesian=False)
+    batch = _batch(subjects, ours)
+    works = dict(ours=lambda: _predict(ours, batch, keep_logits=False), stock=lambda: _predict(stock, batch))
+    times = in_turns(works, min(rounds, 2))
+    yield "150 classes", times["ours"], "stock mmseg, labels only", times["stock"], "s"
+    ours_peak, stock_peak = (in_new_process(_peak, subjects, 150, bayesian) for bayesian in (True, False))
+    yield "Its peak memory", ours_peak, "stock mmseg, labels only", stock_peak, "GiB"

@@ -1,0 +1,80 @@
+"""A training step, and the last layer's loss alone."""
+
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+import vbll
+from mmengine.optim import OptimWrapper
+
+from mmseg_vbll.layers import KnowlesMinkaBound, VBLLClassifier
+from speed.measuring import Row, gibibytes, in_new_process, in_turns
+from speed.subjects import Subjects
+
+
+def _step(subjects: Subjects, bayesian: bool, count: int, side: int) -> Callable[[], object]:
+    model, batch = subjects.model(19, bayesian).train(), subjects.batch(count, side, side, 19)
+    model.data_preprocessor.size = (side, side)
+    clipping = dict(max_norm=1.0) if bayesian else None
+    wrapper = OptimWrapper(torch.optim.AdamW(model.parameters(), 6e-5), clip_grad=clipping)
+    return lambda: model.train_step(copy.deepcopy(batch), wrapper)
+
+
+def _step_peak(subjects: Subjects, bayesian: bool, count: int, side: int) -> float:
+    step = _step(subjects, bayesian, count, side)
+    step(), step()
+    return gibibytes(subjects.device != "cpu")
+
+
+def step_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    for count, side in ((2, 512), (1, 1024)):
+        times = in_turns({str(kind): _step(subjects, kind, count, side) for kind in (True, False)}, rounds)
+        peer = "stock step with cross-entropy"
+        yield f"Training step, {count}×{side}×{side}", times["True"], peer, times["False"], "s"
+        ours, stock = (in_new_process(_step_peak, subjects, kind, count, side) for kind in (True, False))
+        yield "Its peak memory", ours, peer, stock, "GiB"
+
+
+def _features(device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    features = torch.rand(1, 128, 128, 256, device=device).movedim(-1, 1).requires_grad_()
+    return features, torch.randint(19, (1, 128, 128), device=device)
+
+
+def _loss(device: str, covariance: str) -> Callable[[], None]:
+    layer, bound = VBLLClassifier(256, 19, covariance=covariance).to(device), KnowlesMinkaBound().to(device)
+    features, labels = _features(device)
+
+    def work() -> None:
+        logits = layer(features)
+        torch.autograd.grad(
+            sum(layer.kl_terms(logits).values()) / 3e6 - bound(logits, labels).mean(),
+            [features, *layer.parameters()],
+        )
+
+    return work
+
+
+def _dense_extra(device: str) -> float:
+    work = _loss(device, "dense")
+    before = gibibytes(device != "cpu")
+    work()
+    return gibibytes(device != "cpu") - before
+
+
+def loss_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    device = subjects.device
+    peer = vbll.HetClassification(256, 19, 1 / 3e6, parameterization="diagonal").to(device)
+    features, labels = _features(device)
+
+    def theirs() -> None:
+        peer(features.movedim(1, -1).flatten(0, 2)).train_loss_fn(labels.flatten()).backward()
+
+    times = in_turns(dict(ours=_loss(device, "diagonal"), theirs=theirs), min(rounds, 3))
+    yield (
+        "Het-VBLL's loss and its gradient, 128×128×256 features",
+        times["ours"],
+        "`vbll`, diagonal",
+        times["theirs"],
+        "s",
+    )
+    yield "The memory that it adds with a dense covariance", in_new_process(_dense_extra, device), "", None, "GiB"
