@@ -28,7 +28,9 @@ class PixelSample:
         return len(self.labels)
 
     def __getitem__(self, index: Tensor | slice) -> "PixelSample":
-        return PixelSample(self.features[index], self.labels[index], self.weights[index])
+        # Several times faster than indexing, on a CPU.
+        features = self.features[index] if isinstance(index, slice) else self.features.index_select(0, index)
+        return PixelSample(features, self.labels[index], self.weights[index])
 
 
 def _checked_labels(sample: SegDataSample, classes: int, ignore_index: int) -> Tensor:

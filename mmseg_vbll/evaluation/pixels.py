@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.functional.numerics import quick_exp
 from mmseg_vbll.models.samples import MAP_FIELDS
 
 PATCH = 4
@@ -59,7 +60,7 @@ def read_pixels(sample: Mapping[str, Any]) -> Iterator[Pixels]:
         if not thresholded:
             _check_agreement(torch.equal(band.gather(0, winner)[0], largest))
         log_probs = band - largest
-        probs = log_probs.exp()
+        probs = quick_exp(log_probs)
         total = probs.sum(0)
         log_probs -= total.log()
         probs /= total

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmseg_vbll.functional.information import epistemic_entropy
 from mmseg_vbll.functional.logits import LogitDistribution
+from mmseg_vbll.functional.numerics import quick_exp
 from mmseg_vbll.functional.predictive import predictive_probabilities
 
 # The series holds up to this logit variance, and up to this Var Σ / E[Σ]².
@@ -18,33 +20,55 @@ _SERIES_SPREAD = 0.15
 _QUADRATURE_LOGITS = {"cpu": 2**13, "other": 2**19}
 
 
-def _series(logits: LogitDistribution) -> tuple[Tensor, Tensor, Tensor]:
-    """Log probabilities and epistemic entropy to first order in the variances, and where they fail."""
+class _Series(NamedTuple):
+    """The results to first order in the variances, and the terms that say whether they hold."""
+
+    log_probs: Tensor
+    epistemic: Tensor
+    contested: Tensor
+    variance: Tensor
+    from_weights: Tensor
+    spread: Tensor
+
+
+def _series(logits: LogitDistribution) -> _Series:
+    # This runs on every logit of an image, so it works in place and spares every pass that it can.
     noise_mean, spread = logits.noise.mean(), logits.noise.relative_variance()
-    variance = logits.variance(noise_mean)
-    push = variance * (0.5 - logits.mean.softmax(1))
-    log_probs = (logits.mean + push).log_softmax(1)
-    probs = log_probs.exp()
-    # p(1 − p). For the top class, 1 − p is the others' sum, which outlasts p's rounding to 1.
-    top = probs > 0.6
-    contested = probs * torch.where(top, probs.masked_fill(top, 0).sum(1, keepdim=True), 1 - probs)
-
     from_weights = logits.variance_from_weights(noise_mean)
-    reducible = from_weights + push.square() * spread
-    softening = 1 + 4 * variance * contested
-    epistemic = (contested * reducible / softening).sum(1) / 2
+    variance = from_weights + noise_mean
+    push = logits.mean.softmax(1).sub_(0.5).mul_(variance)
+    log_probs = (logits.mean - push).log_softmax(1)
+    probs = quick_exp(log_probs)
+    # p(1 − p). For a class above 0.6, 1 − p is the others' sum, which outlasts p's rounding to 1.
+    top = (probs + 0.4).floor_()
+    others = torch.addcmul(probs, probs, top, value=-1).sum(1, keepdim=True)
+    contested = (1 - probs).lerp_(others, top).mul_(probs)
 
-    # Classes count by how contested they are: a wide logit that is far behind does no harm.
-    strain = torch.maximum((variance / _SERIES_VARIANCE).square(), (spread / _SERIES_SPREAD).square())
-    # The term for the spread of Σ is off by about v of itself. That matters where it outweighs the weights'.
-    strain = torch.maximum(strain, 2 * variance**3 * spread / from_weights.clamp(min=1e-30))
-    holds = (contested * strain).sum(1) < contested.sum(1)
-    return log_probs, epistemic, ~holds
+    reducible = torch.addcmul(from_weights, push.square_(), spread)
+    softening = (variance * contested).add_(0.25)
+    epistemic = reducible.mul_(contested).div_(softening).sum(1) / 8
+    return _Series(log_probs, epistemic, contested, variance, from_weights, spread)
 
 
 @functools.cache
-def _compiled_series() -> Callable[[LogitDistribution], tuple[Tensor, Tensor, Tensor]]:
+def _compiled_series() -> Callable[[LogitDistribution], _Series]:
     return torch.compile(_series)
+
+
+def _strain(variance: Tensor, from_weights: Tensor, spread: Tensor) -> Tensor:
+    """Above 1 where the series fails for a logit."""
+    strain = torch.maximum(variance / _SERIES_VARIANCE, spread / _SERIES_SPREAD).square_()
+    # The term for the spread of Σ is off by about v of itself. That matters where it outweighs the weights'.
+    return torch.maximum(strain, (variance**3).mul_(2 * spread).div_(from_weights.clamp(min=1e-30)))
+
+
+def _failures(series: _Series) -> Tensor:
+    """The indices of the pixels where the series fails."""
+    if _strain(series.variance.amax(), series.from_weights.amin(), series.spread.amax()) < 1:
+        return series.epistemic.new_empty(0, 2, dtype=torch.long)
+    # Classes count by how contested they are: a wide logit that is far behind does no harm.
+    excess = _strain(series.variance, series.from_weights, series.spread).sub_(1).mul_(series.contested).sum(1)
+    return (~(excess < 0)).nonzero()
 
 
 @dataclass(frozen=True)
@@ -57,10 +81,11 @@ class AnalyticEstimator:
 
     compiled: bool = False
 
+    @torch.no_grad()
     def __call__(self, logits: LogitDistribution) -> tuple[Tensor, Tensor]:
         """Log probabilities (N×K×P) and epistemic entropy (N×P) of an N×K×P distribution."""
-        log_probs, epistemic, fails = (_compiled_series() if self.compiled else _series)(logits)
-        pixels = fails.nonzero()
+        series = (_compiled_series() if self.compiled else _series)(logits)
+        log_probs, epistemic, pixels = series.log_probs, series.epistemic, _failures(series)
         if len(pixels) == 0:
             return log_probs, epistemic
         budget = _QUADRATURE_LOGITS["cpu" if log_probs.is_cpu else "other"]

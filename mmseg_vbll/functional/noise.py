@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mmseg_vbll.functional.numerics import bounded_exp, gamma_quantile
+from mmseg_vbll.functional.numerics import bounded_exp, gamma_quantile, quick_exp
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,13 @@ class LogNormalNoise:
     pixel_fields: ClassVar[tuple[str, ...]] = ("log_mean", "log_variance")
 
     def mean(self) -> Tensor:
-        return bounded_exp(self.log_variance / 2 + self.log_mean)
+        return bounded_exp(self.log_mean.add(self.log_variance, alpha=0.5))
 
     def mean_inverse(self) -> Tensor:
         return bounded_exp(self.log_variance / 2 - self.log_mean)
 
     def relative_variance(self) -> Tensor:
-        return self.log_variance.clamp(max=20).expm1()
+        return quick_exp(self.log_variance.clamp(max=20)) - 1
 
     def quantile(self, score: Tensor) -> Tensor:
         """Σ at probability Φ(score)."""

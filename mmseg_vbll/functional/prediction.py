@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmseg_vbll.functional.analytic import AnalyticEstimator
 from mmseg_vbll.functional.logits import LogitDistribution
-from mmseg_vbll.functional.numerics import entropy
+from mmseg_vbll.functional.numerics import entropy, winner
 
 #: Takes N×K×P logits, and returns log probabilities (N×K×P) and epistemic entropy (N×P).
 Estimator = Callable[[LogitDistribution], tuple[Tensor, Tensor]]
@@ -26,7 +26,7 @@ class Prediction:
 
     @property
     def labels(self) -> Tensor:
-        return self.log_probs.max(1).indices
+        return winner(self.log_probs)
 
     @property
     def confidence(self) -> Tensor:
@@ -40,12 +40,12 @@ def _split_entropy(log_probs: Tensor, epistemic: Tensor) -> Prediction:
     return Prediction(log_probs, total, total - epistemic, epistemic)
 
 
-def _with_winner(log_probs: Tensor, winner: Tensor) -> Tensor:
-    """Swap the largest probability with that of `winner`. The entropy stays as it is."""
-    largest, holder = log_probs.max(1, keepdim=True)
-    # Just below, so that a tie goes to `winner` too.
-    own = torch.minimum(log_probs.gather(1, winner), largest.nextafter(largest - 1))
-    return log_probs.scatter(1, holder, own).scatter(1, winner, largest)
+def _with_winner(log_probs: Tensor, chosen: Tensor) -> Tensor:
+    """Swap the largest probability with that of `chosen`. The entropy stays as it is."""
+    largest, holder = log_probs.amax(1, keepdim=True), winner(log_probs)[:, None]
+    # Just below, so that a tie goes to `chosen` too.
+    own = torch.minimum(log_probs.gather(1, chosen), largest.nextafter(largest - 1))
+    return log_probs.scatter(1, holder, own).scatter(1, chosen, largest)
 
 
 @torch.no_grad()
@@ -63,7 +63,7 @@ def predict(
         flat = logits.map(lambda moment: moment.flatten(2) if size else moment.T[None].contiguous())
         log_probs, epistemic = (estimator or AnalyticEstimator())(flat)
         if keep_labels:
-            log_probs = _with_winner(log_probs, flat.mean.max(1, keepdim=True).indices)
+            log_probs = _with_winner(log_probs, winner(flat.mean)[:, None])
         log_probs = log_probs.reshape(count, classes, *size) if size else log_probs[0].T
         return _split_entropy(log_probs, epistemic.reshape(count, *size))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, pad
 
 from mmseg_vbll.functional.logits import LogitDistribution
-from mmseg_vbll.functional.numerics import normal_quadrature
+from mmseg_vbll.functional.numerics import normal_quadrature, one_minus_exp, quick_exp
 
 _THRESHOLDS = 12
 _NOISE_NODES = 5
@@ -45,7 +45,7 @@ def _hazard(margin: Tensor, variance: Tensor) -> Tensor:
     table = _log_hazard_table().to(margin)
     inside = grid_sample(table, where.reshape(1, 1, -1, 2), padding_mode="border", align_corners=True)
     # Left of the table, log Λ falls one for one with the margin.
-    return (inside.view_as(beyond_low) + beyond_low.clamp(max=0) * std).exp()
+    return quick_exp(torch.addcmul(inside.view_as(beyond_low), beyond_low.clamp(max=0), std))
 
 
 def predictive_probabilities(logits: LogitDistribution) -> Tensor:
@@ -60,7 +60,7 @@ def predictive_probabilities(logits: LogitDistribution) -> Tensor:
     # Closer together at the low end, where the distribution of a maximum is steep.
     steps = torch.linspace(0, 1, _THRESHOLDS).to(mean).view(-1, 1, 1, 1) ** 1.3
     margin = mean - torch.lerp(low, high, steps)
-    above = (weight * -torch.expm1(-_hazard(margin[:, None], variance))).sum(1)
+    above = (weight * one_minus_exp(_hazard(margin[:, None], variance))).sum(1)
     hazard = -torch.log1p(-above.clamp(max=1 - 1e-7))
 
     # The last interval runs to infinity, and the first takes in what lies below the grid.

@@ -5,7 +5,7 @@ from torch.distributions import InverseGamma, LogNormal
 
 from mmseg_vbll.functional import InverseGammaNoise, LogNormalNoise
 from mmseg_vbll.functional.information import SmoothedSigmoid
-from mmseg_vbll.functional.numerics import bounded_exp, gamma_quantile
+from mmseg_vbll.functional.numerics import bounded_exp, gamma_quantile, one_minus_exp, quick_exp, winner
 
 
 def test_bounded_exp_is_exp_in_range_and_keeps_a_gradient_beyond():
@@ -42,3 +42,11 @@ def test_smoothed_sigmoid_matches_integration(variance):
     margin, score = torch.linspace(-20, 20, 161), torch.linspace(-8, 8, 2001)
     expected = torch.sigmoid(margin[:, None] + variance**0.5 * score) @ (-(score**2) / 2).softmax(0)
     assert (SmoothedSigmoid(torch.tensor(variance))(margin)[0] - expected).abs().max() < 0.002
+
+
+def test_the_quick_forms_agree_with_torch():
+    x = 10 ** torch.linspace(-30, 3, 5000)
+    torch.testing.assert_close(one_minus_exp(x), -torch.expm1(-x), atol=0, rtol=2e-4)
+    torch.testing.assert_close(quick_exp(-x[x < 80]), torch.exp(-x[x < 80]), atol=0, rtol=1e-5)
+    for values in (torch.randn(9, 300, 7), torch.randint(3, (50, 5)).float(), 1 + 2e-7 * torch.randn(4, 19, 3, 5)):
+        assert torch.equal(winner(values), values.argmax(1))
