@@ -26,7 +26,7 @@ NARROW = {
 }
 _HEAD = dict(channels=8, num_classes=11, norm_cfg=dict(type="BN"))
 STOCK_HEADS = {
-    "FCNHead": dict(_HEAD, in_channels=64, in_index=3),
+    "FCNHead": dict(_HEAD, in_channels=8, in_index=0),
     "UPerHead": dict(_HEAD, in_channels=[8, 16, 40, 64], in_index=[0, 1, 2, 3]),
     "DepthwiseSeparableASPPHead": dict(_HEAD, in_channels=64, in_index=3, c1_in_channels=8, c1_channels=4),
 }

@@ -13,6 +13,7 @@ from mmseg.registry import MODELS
 from torch import Tensor
 
 from mmseg_vbll.apis.loading import remove_downloads
+from mmseg_vbll.engine.labelled_images import metrics_of
 from mmseg_vbll.engine.last_layer_fit import NOISE_VARIANCE
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.losses import default_loss
@@ -67,10 +68,12 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     imports = [imports] if isinstance(imports, str) else imports
     cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}
     cfg.tta_model = dict(type="UncertaintyTTAModel")
-    cfg.default_hooks = {**(cfg.get("default_hooks") or {}), "uncertainty": dict(type="UncertaintyMapHook")}
-    for name in ("val_evaluator", "test_evaluator"):
-        if isinstance(cfg.get(name), dict) and cfg[name].get("type") == "IoUMetric":
-            cfg[name].type = "UncertaintyMetric"
+    # The maps of a whole test set could fill a disk unasked.
+    hook = dict(type="UncertaintyMapHook", test_images=8)
+    cfg.default_hooks = {**(cfg.get("default_hooks") or {}), "uncertainty": hook}
+    for metric in (*metrics_of(cfg, "val"), *metrics_of(cfg, "test")):
+        if metric.get("type") in ("IoUMetric", "mmseg.IoUMetric"):
+            metric["type"] = "UncertaintyMetric"
     # These would send a later run into the stock model's folder, and resume its training.
     cfg.pop("work_dir", None)
     cfg.resume = False
@@ -81,12 +84,17 @@ def _has_one_logit(head: Mapping[str, Any]) -> bool:
     return 1 in (head.get("out_channels"), head.get("num_classes"))
 
 
+def threshold_logit(head: Mapping[str, Any]) -> float:
+    """The logit above which a one-channel head predicts foreground; 0 for other heads."""
+    threshold = (head.get("threshold") or _STOCK_THRESHOLD) if _has_one_logit(head) else 0.5
+    return math.log(threshold / (1 - threshold))
+
+
 def with_logit_for_each_class(state: Mapping[str, Tensor], head: Mapping[str, Any]) -> dict[str, Tensor]:
     """Split a one-channel head's logit in two, which are equal where its probability meets its threshold."""
     state = dict(state)
     weight, bias = "decode_head.conv_seg.weight", "decode_head.conv_seg.bias"
     if _has_one_logit(head) and weight in state and bias in state:
-        threshold = head.get("threshold") or _STOCK_THRESHOLD
-        state[bias] = state[bias] - math.log(threshold / (1 - threshold))
+        state[bias] = state[bias] - threshold_logit(head)
         state |= {name: torch.cat([-state[name], state[name]]) / 2 for name in (weight, bias)}
     return state

@@ -1,5 +1,6 @@
 """Give a trained stock model a Bayesian last layer, without training its features again."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from mmengine import Config
 from tqdm import tqdm
 
-from mmseg_vbll.apis.bayesian_config import bayesian_config, with_logit_for_each_class
+from mmseg_vbll.apis.bayesian_config import bayesian_config, threshold_logit, with_logit_for_each_class
 from mmseg_vbll.apis.loading import build_model, choose_device, read_checkpoint, read_config
 from mmseg_vbll.engine.labelled_images import LabelledImages
 from mmseg_vbll.engine.pixel_sample import sample_pixels
@@ -51,7 +52,7 @@ def _check_outputs(config: Path, checkpoint: Path, overwrite: bool) -> None:
     taken = [path for path in (config, checkpoint) if path.exists()]
     if taken and not (config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode())):
         raise DataError(f"{taken[0]} exists and is not from `mmseg-vbll fit`. Choose another folder.")
-    if checkpoint.exists() and not overwrite:
+    if taken and not overwrite:
         raise DataError(f"{config.parent} holds an earlier fit. Choose another folder, or add --overwrite.")
 
 
@@ -80,12 +81,15 @@ def _class_names(images: LabelledImages, classes: int, source: str) -> dict[str,
 
 def _save(cfg: Config, saved: dict[str, Any], config: Path, checkpoint: Path) -> None:
     cfg.load_from = str(checkpoint.resolve())
+    # mmengine writes float("inf") as a bare name.
+    source = cfg.pretty_text
+    prelude = 'inf = float("inf")\n' if re.search(r"[=\s-]inf\b", source) else ""
     # The checkpoint takes its name last: a failed write then leaves an earlier fit as it was.
     with create_whole(checkpoint) as weights:
         torch.save(saved, weights)
         weights.flush()
         with create_whole(config) as text:
-            text.write((_HEADER + cfg.pretty_text).encode())
+            text.write((_HEADER + prelude + source).encode())
 
 
 def fit(
@@ -129,14 +133,14 @@ def fit(
     val_images = LabelledImages(cfg, "val") if cfg.get("val_dataloader") else None
     meta = dict(dataset_meta=_class_names(train_images, head.num_classes, str(config)))
     Path(out_dir).mkdir(parents=True, exist_ok=True)
-    with tqdm(train_images, "Reading train", unit="image") as images:
-        train, novelty = sample_pixels(model, images, _TRAIN_VALUES // head.channels, NOVELTY_PIXELS)
     val = None
     if val_images is not None:
         with tqdm(val_images, "Reading val", unit="image") as images:
             val, _ = sample_pixels(model, images, _VAL_VALUES // head.channels)
+    with tqdm(train_images, "Reading train", unit="image") as images:
+        train, novelty = sample_pixels(model, images, _TRAIN_VALUES // head.channels, NOVELTY_PIXELS)
 
-    choice = fit_at_best_size(model, train, val, train_images.total)
+    choice = fit_at_best_size(model, train, val, train_images.total, threshold_logit(stock.model.decode_head))
     head.fit_novelty(novelty.features, novelty.weights)
     cfg.model.decode_head.effective_pixels = choice.effective_pixels
     _save(cfg, dict(meta=meta, state_dict=model.cpu().state_dict()), *outputs)

@@ -60,7 +60,7 @@ def remove_downloads(model: dict[str, Any]) -> None:
     """Take pretrained weights out of a model's settings, since a checkpoint will replace them."""
     model.pop("pretrained", None)
     backbone = model.get("backbone", {})
-    if backbone.get("type") == "TIMMBackbone":
+    if str(backbone.get("type")).endswith("TIMMBackbone"):
         backbone.update(pretrained=False, checkpoint_path="")
     elif isinstance(backbone.get("pretrained"), str):
         backbone["pretrained"] = None
@@ -71,7 +71,7 @@ def remove_downloads(model: dict[str, Any]) -> None:
 def build_model(cfg: Config) -> Any:
     """The config's model, for one process and for a checkpoint to fill."""
     remove_downloads(cfg.model)
-    init_default_scope(cfg.get("default_scope", "mmseg"))
+    init_default_scope(cfg.get("default_scope") or "mmseg")
     return revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
 
 

@@ -23,9 +23,9 @@ def is_mask_step(step: Mapping[str, Any]) -> bool:
     return "Annotation" in str(step["type"])
 
 
-def testing_steps(cfg: Config) -> list[dict[str, Any]]:
-    """The pipeline that `test` runs."""
-    for split in ("test", "val"):
+def testing_steps(cfg: Config, splits: Sequence[str] = ("test", "val")) -> list[dict[str, Any]]:
+    """The pipeline of the first of `splits` that the config has."""
+    for split in splits:
         dataset = (cfg.get(f"{split}_dataloader") or {}).get("dataset")
         if dataset and (steps := plain_datasets(dataset)[0].get("pipeline")):
             return list(steps)
@@ -35,10 +35,17 @@ def testing_steps(cfg: Config) -> list[dict[str, Any]]:
 
 
 def _with_masks(steps: Sequence[dict[str, Any]], own_steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Masks are loaded as the split itself loads them, and last, so that they keep the image's own size."""
+    """Masks are loaded as the split itself loads them, and ahead of any test step that relabels them."""
     loader = next(filter(is_mask_step, [*own_steps, *steps]), dict(type="LoadAnnotations"))
-    *others, pack = (step for step in steps if not is_mask_step(step))
-    return [*others, loader, pack]
+    place = next((index for index, step in enumerate(steps) if is_mask_step(step)), None)
+    return [*steps[:-1], loader, steps[-1]] if place is None else [*steps[:place], loader, *steps[place + 1 :]]
+
+
+def metrics_of(cfg: Config, split: str) -> list[dict[str, Any]]:
+    """The settings of each metric of that split's evaluator, to read or to change."""
+    evaluator = cfg.get(f"{split}_evaluator") or []
+    metrics = evaluator.get("metrics", evaluator) if isinstance(evaluator, dict) else evaluator
+    return [metrics] if isinstance(metrics, dict) else list(metrics)
 
 
 class LabelledImages:
@@ -46,8 +53,13 @@ class LabelledImages:
 
     def __init__(self, cfg: Config, split: str) -> None:
         datasets = []
+        self._unknown_ids = [label for metric in metrics_of(cfg, "val") for label in metric.get("unknown_ids", ())]
+        self._ignore_index = cfg.model.decode_head.get("ignore_index", 255)
+        steps = testing_steps(cfg)
+        if not any(map(is_mask_step, steps)):
+            steps = testing_steps(cfg, ("val", "test"))
         for settings in plain_datasets(cfg[f"{split}_dataloader"]["dataset"]):
-            settings["pipeline"] = _with_masks(testing_steps(cfg), settings.get("pipeline", ()))
+            settings["pipeline"] = _with_masks(steps, settings.get("pipeline", ()))
             advice = f"Put the data there, or correct {split}_dataloader.dataset in {cfg.filename}."
             try:
                 datasets.append(DATASETS.build(settings))
@@ -67,11 +79,15 @@ class LabelledImages:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for dataset, index in self._chosen:
             try:
-                yield dataset[index]
+                packed = dataset[index]
+                mask = packed["data_samples"].gt_sem_seg.data
             except (OSError, AssertionError, AttributeError, KeyError) as error:
                 files = dataset.get_data_info(index)
-                mask = files.get("seg_map_path", "which the config does not name")
+                name = files.get("seg_map_path", "which the config does not name")
                 raise DataError(
-                    f"{files['img_path']} or its mask, {mask}, cannot be loaded ({error}). "
+                    f"{files['img_path']} or its mask, {name}, cannot be loaded ({error}). "
                     "Replace or remove the pair."
                 ) from error
+            for label in self._unknown_ids:
+                mask[mask == label] = self._ignore_index
+            yield packed

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cv2
 import mmcv
 import numpy as np
 from mmseg.structures import SegDataSample
@@ -55,6 +56,14 @@ def _read_run(folder: Path) -> dict[str, Any]:
 
 def is_output_folder(folder: Path) -> bool:
     return bool(_read_run(folder))
+
+
+def _picture(path: str) -> np.ndarray | None:
+    """None for what only the config's own loader can read, such as an array or a file in an object store."""
+    try:
+        return mmcv.imread(path, channel_order="rgb")
+    except (OSError, cv2.error):
+        return None
 
 
 def _as_text(cell: str) -> str:
@@ -142,7 +151,7 @@ class OutputFolder:
         if "labels" in self.outputs:
             self._write_labels(name, labels)
         if "panels" in self.outputs:
-            tiles: dict[str, Any] = tiles_of(mmcv.imread(sample.img_path, channel_order="rgb"), labels, maps)
+            tiles: dict[str, Any] = tiles_of(_picture(sample.img_path), labels, maps)
             with create_whole(self._tiles_path(name)) as file:
                 np.savez(file, **tiles)
         return ImageRecord(name, str(sample.img_path), scores, float(np.quantile(maps["epistemic"], 0.999)))

@@ -38,7 +38,8 @@ def _checked_labels(sample: SegDataSample, classes: int, ignore_index: int) -> T
     mask = sample.get("seg_map_path", "A mask")
     if labels.shape != sample.ori_shape[:2]:
         raise DataError(
-            f"{mask} is {tuple(labels.shape)}, but its image is {tuple(sample.ori_shape)}. Give them one size."
+            f"{mask} is {tuple(labels.shape)}, but its image is {tuple(sample.ori_shape)}. "
+            "Give them one size, and load the masks after any resizing in the test pipeline."
         )
     stray = labels[(labels != ignore_index) & ((labels < 0) | (labels >= classes))]
     if len(stray):

@@ -31,11 +31,11 @@ class Scores:
     ece: float
 
 
-def score(log_probs: Tensor, sample: PixelSample) -> Scores:
-    """Of P×K log probabilities."""
+def score(log_probs: Tensor, sample: PixelSample, predicted: Tensor | None = None) -> Scores:
+    """Of P×K log probabilities. The most probable class is the one predicted, unless `predicted` says."""
     classes, weights = log_probs.shape[1], sample.weights.double() / sample.weights.sum()
-    largest, predicted = log_probs.max(1)
-    right, confidence = predicted == sample.labels, largest.exp()
+    predicted = log_probs.max(1).indices if predicted is None else predicted
+    right, confidence = predicted == sample.labels, log_probs.gather(1, predicted[:, None])[:, 0].exp()
     both = torch.bincount(predicted, weights * right, classes)
     either = torch.bincount(predicted, weights, classes) + torch.bincount(sample.labels, weights, classes) - both
     bins = (confidence * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
@@ -58,7 +58,12 @@ class Choice:
 
 class _Search:
     def __init__(
-        self, model: UncertaintyEncoderDecoder, train: PixelSample, judge: PixelSample, images: int
+        self,
+        model: UncertaintyEncoderDecoder,
+        train: PixelSample,
+        judge: PixelSample,
+        images: int,
+        threshold: float,
     ) -> None:
         self._model, self._train, self._judge, self._images = model, train, judge, images
         self._start = copy.deepcopy(self._layer().state_dict())
@@ -66,7 +71,10 @@ class _Search:
         self.progress = tqdm(desc="Fitting", unit=" layers")
         with torch.no_grad():
             plain = model.decode_head.conv_seg
-            self.before = score((judge.features @ plain.weight.flatten(1).T + plain.bias).log_softmax(1), judge)
+            logits = judge.features @ plain.weight.flatten(1).T + plain.bias
+            predicted = logits.max(1).indices
+            logits[:, -1] += threshold
+            self.before = score(logits.log_softmax(1), judge, predicted)
 
     def _layer(self) -> torch.nn.Module:
         return torch.nn.ModuleList([self._model.decode_head.conv_seg, self._model.decode_head.posterior])
@@ -113,13 +121,14 @@ class _Search:
 
 
 def fit_at_best_size(
-    model: UncertaintyEncoderDecoder, train: PixelSample, val: PixelSample | None, images: int
+    model: UncertaintyEncoderDecoder, train: PixelSample, val: PixelSample | None, images: int, threshold: float
 ) -> Choice:
     """Leave the chosen last layer in the model. `images` is the length of the training set.
 
+    `threshold` was taken off a one-channel head's logit, and is put back to score that head's probabilities.
     Where a free mean would lower mIoU, as it may after training with class weights, only its scale is fitted.
     """
-    search = _Search(model, train, val or train, images)
+    search = _Search(model, train, val or train, images, threshold)
     with search.progress:
         for scale_only in (True,) if model.keep_labels else (False, True):
             rung = search.best_rung(scale_only) if val else _DEFAULT

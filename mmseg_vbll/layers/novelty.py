@@ -7,16 +7,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import avg_pool2d, interpolate
 
-from mmseg_vbll.functional.numerics import at_least_float32
+from mmseg_vbll.functional.numerics import at_least_float32, entropy
 
 # Directions with a variance of their own. The others share one, which makes the distance cheap.
 _DIRECTIONS = 64
 # Added to every variance, as a share of their mean, so that a dead channel cannot dominate.
 _RIDGE = 0.02
-# Beside 1 for the last layer's features, and 1 for all backbone levels together.
-_LOGIT_WEIGHT = 0.5
 _TINY = 1e-6
 
 
@@ -65,7 +63,10 @@ class _Distance(nn.Module):
 
 
 class Novelty(nn.Module):
-    """A weighted sum of distances and of the negated largest logit, in standard deviations of the training pixels.
+    """A sum of distances and of the mean's entropy, in standard deviations of the training pixels.
+
+    The last layer's distance, the backbone's and the entropy count alike. Alone, the distances mostly say how
+    textured a pixel's class is, and the entropy outlines every boundary.
 
     Args:
         widths: the channels of the last layer's features, and then of each backbone level.
@@ -92,8 +93,8 @@ class Novelty(nn.Module):
             assert isinstance(distance, _Distance)
             distance.fit(part, weights)
             parts.append(distance(part))
-        scores, levels = torch.stack([*parts, -logits.amax(1)], dim=1), len(self.widths) - 1
-        shares = scores.new_tensor([1, *[1 / max(levels, 1)] * levels, _LOGIT_WEIGHT])
+        scores, levels = torch.stack([*parts, entropy(logits.log_softmax(1))], dim=1), len(self.widths) - 1
+        shares = scores.new_tensor([1, *[1 / max(levels, 1)] * levels, 1])
         shares /= _mean_and_std(scores, weights)[1]
         mean, std = _mean_and_std(scores @ shares, weights)
         self.weights.copy_(shares / std)
@@ -104,13 +105,15 @@ class Novelty(nn.Module):
         """The N×1×h×w part that the last layer's N×C×h×w features and its logits give."""
         with torch.autocast(features.device.type, enabled=False):
             distance = self.distances[0](features.movedim(1, -1))
-            return (self.weights[0] * distance - self.weights[-1] * logits.amax(1) + self.offset)[:, None]
+            doubt = entropy(logits.contiguous().log_softmax(1))
+            return (self.weights[0] * distance + self.weights[-1] * doubt + self.offset)[:, None]
 
-    def of_levels(self, levels: Sequence[Tensor], size: Sequence[int], align_corners: bool) -> Tensor:
-        """The rest, at that size."""
-        total = self.offset.new_zeros(())
+    def forward(self, of_last_layer: Tensor, levels: Sequence[Tensor], align_corners: bool) -> Tensor:
+        """The whole map, from that part and the backbone's maps."""
+        total, size = of_last_layer, of_last_layer.shape[2:]
         with torch.autocast(total.device.type, enabled=False):
             for level, distance, weight in zip(levels, self.distances[1:], self.weights[1:-1], strict=True):
                 part = weight * distance(level.movedim(1, -1))[:, None]
                 total = total + interpolate(part, tuple(size), mode="bilinear", align_corners=align_corners)
-        return total
+            # Thin lines of doubt along boundaries fade, and objects stay.
+            return avg_pool2d(total, 3, stride=1, padding=1, count_include_pad=False)

@@ -107,6 +107,8 @@ class BayesianHead(BaseDecodeHead):
         """The backbone's maps that this head reads."""
         chosen = inputs if isinstance(inputs, Tensor) else self._transform_inputs(inputs)
         levels = [chosen] if isinstance(chosen, Tensor) else list(chosen)
+        # A vision transformer may give each map with its class token.
+        levels = [level if isinstance(level, Tensor) else level[0] for level in levels]
         widths = [level.shape[1] for level in levels]
         if widths != self.novelty.widths[1:]:
             raise ConfigError(
@@ -129,7 +131,7 @@ class BayesianHead(BaseDecodeHead):
             bands.append(torch.cat([part.movedim(1, -1) for part in (*logits.moments(), *extra)], dim=3))
         maps = torch.cat(bands, dim=1).movedim(-1, 1)
         if novelty:
-            maps[:, -1:] += self.novelty.of_levels(self.levels(inputs), maps.shape[2:], self.align_corners)
+            maps[:, -1:] = self.novelty(maps[:, -1:], self.levels(inputs), self.align_corners)
         return maps, logits
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from mmengine.dist import broadcast
-from mmengine.hooks import Hook
+from mmengine.dist import broadcast, is_main_process
+from mmengine.hooks import EMAHook, Hook
 from mmengine.runner import Runner
 from torch import Tensor
 from torch.nn.functional import grid_sample
@@ -27,8 +27,8 @@ class NoveltyUpdate(Hook):
     A round is a twentieth of the schedule, and at most 200 steps. The last one ends with the last step.
     """
 
-    def __init__(self, head: Any) -> None:
-        self._head = head
+    def __init__(self, head: Any, name: str) -> None:
+        self._head, self._name = head, name
         self._rows: list[Tensor] = []
         self._labelled: list[Tensor] = []
 
@@ -56,7 +56,12 @@ class NoveltyUpdate(Hook):
         # Mixed precision lets a step overflow now and then.
         rows = rows[(torch.cat(self._labelled) > 0) & rows.isfinite().all(1)]
         self._rows, self._labelled = [], []
-        if len(rows) > 1:
+        if len(rows) > 1 and is_main_process():
             self._head.fit_novelty(rows, rows.new_ones(len(rows)))
         for buffer in self._head.novelty.buffers():
             broadcast(buffer)
+        # EMAHook's copy is the one that is tested and saved, and it may already have had its last update.
+        for hook in runner.hooks:
+            if isinstance(hook, EMAHook):
+                averaged = hook.ema_model.module.get_submodule(self._name)
+                averaged.novelty.load_state_dict(self._head.novelty.state_dict())

@@ -54,7 +54,7 @@ class TrainingSetup(Hook):
             if module is head:
                 resume_from_latest(runner)
                 runner.register_hook(cls(head, name))
-                runner.register_hook(NoveltyUpdate(head))
+                runner.register_hook(NoveltyUpdate(head, name))
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._saved_size = checkpoint.get("meta", {}).get(_META_KEY, {}).get(self._name)

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from mmseg.models.decode_heads.cascade_decode_head import BaseCascadeDecodeHead
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
+from mmseg.models.decode_heads.knet_head import IterativeDecodeHead
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from torch import Tensor, nn
@@ -43,7 +44,7 @@ class VBLLWrapperHead(BayesianHead):
         stock = MODELS.get(head_type) if isinstance(head_type, str) else None
         if not isinstance(stock, type) or issubclass(stock, BayesianHead):
             raise ConfigError(f"head_type={head_type!r} is no stock decode head. Give a name such as 'FCNHead'.")
-        if not issubclass(stock, BaseDecodeHead) or issubclass(stock, BaseCascadeDecodeHead):
+        if not issubclass(stock, BaseDecodeHead) or issubclass(stock, BaseCascadeDecodeHead | IterativeDecodeHead):
             raise ConfigError(f"{head_type} does not turn the backbone's features into logits alone. {_ADVICE}")
         return super().__new__(_mixed_class(cast(Any, cls), cast(Any, stock)))
 
@@ -57,6 +58,11 @@ class VBLLWrapperHead(BayesianHead):
             or layer.bias is None
         ):
             raise ConfigError(f"{head_type} has no 1×1 conv_seg on its {self.channels} channels. {_ADVICE}")
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        # pickle cannot find the mixed class by its name.
+        wrapper: Any = type(self).__bases__[0]
+        return wrapper.__new__, (wrapper, self.head_type), self.__getstate__()
 
     def features(self, inputs: Sequence[Tensor]) -> Tensor:
         """Run the stock head, and take what it gave its last layer. Every call is checked."""

@@ -23,8 +23,11 @@ def _shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
     return cv2.resize(values, (width, height), interpolation=interpolation)
 
 
-def tiles_of(image: np.ndarray, labels: np.ndarray, maps: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The `image`, `labels` and maps at the size that a panel shows them."""
+def tiles_of(
+    image: np.ndarray | None, labels: np.ndarray, maps: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The `image`, `labels` and maps at the size that a panel shows them. No image is a grey tile."""
+    image = np.full((*labels.shape, 3), 200, np.uint8) if image is None else image
     tiles = {name: _shrink(values, cv2.INTER_AREA) for name, values in dict(maps, image=image).items()}
     return tiles | dict(labels=_shrink(labels.astype(np.uint16, copy=False), cv2.INTER_NEAREST))
 

@@ -7,7 +7,9 @@ from helpers import STOCK_HEADS, blocky_pair, save_image, tiny_config
 from mmengine import Config
 from mmengine.runner import Runner
 from mmseg.apis import inference_model, init_model
+from mmseg.registry import TRANSFORMS
 from PIL import Image
+from torch.nn.functional import binary_cross_entropy
 
 from mmseg_vbll.apis import fit, fitting, predict
 from mmseg_vbll.apis.loading import build_model, remove_downloads
@@ -86,6 +88,28 @@ def test_a_one_channel_head_keeps_its_threshold(stock, tmp_path):
     )
     assert 0.52 < before.pred_sem_seg.data.mean() < 0.99
     assert torch.equal(before.pred_sem_seg.data.long(), after.pred_sem_seg.data)
+    probs = infer(*files, tmp_path / "two/train/0.png").seg_logits.data[0]
+    labels = torch.tensor(np.array(Image.open(tmp_path / "two/trainannot/0.png"))).float()
+    assert result.before.nll == pytest.approx(float(binary_cross_entropy(probs, labels)), rel=0.01)
+
+
+def test_a_configs_own_steps_and_settings_carry_over(stock, data_root, tmp_path):
+    @TRANSFORMS.register_module(force=True)
+    class Relabel:
+        def __call__(self, results):
+            results["gt_seg_map"][results["gt_seg_map"] == 3] = 77
+            return results
+
+    steps = [dict(type=name) for name in ("LoadImageFromFile", "LoadAnnotations", "Relabel", "PackSegInputs")]
+    options = {"test_dataloader.dataset.pipeline": steps, "default_scope": None, **NO_VAL}
+    files = stock(**options)
+    with pytest.raises(DataError, match="holds label 77"):
+        fit(*files, tmp_path / "out")
+    with files[0].open("a") as config:
+        config.write("val_evaluator = dict(type='UncertaintyMetric', unknown_ids=[77])\n")
+        config.write("test_evaluator = [dict(type='mmseg.IoUMetric')]\nlimit = float('inf')\n")
+    cfg = Config.fromfile(fit(*files, tmp_path / "out").config)
+    assert (cfg.test_evaluator[0].type, cfg.limit) == ("UncertaintyMetric", math.inf)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

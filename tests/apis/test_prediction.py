@@ -57,6 +57,33 @@ def test_the_files_hold_what_inference_model_gives(trained, images, tmp_path):
     assert (run["format_version"], run["complete"], run["images"], run["failed"]) == (1, True, 1, [])
 
 
+@pytest.mark.parametrize("outputs", [[], ["labels"], ["panels"]])
+def test_only_the_chosen_outputs_are_written_and_linked(outputs, trained, images, tmp_path):
+    out = tmp_path / "out"
+    predict(trained.config, trained.checkpoint, images, out, outputs=outputs)
+    assert [path.relative_to(out).as_posix() for path in out.glob("*/*")] == [f"{kind}/a.png" for kind in outputs]
+    assert all((out / link).is_file() for link in Page(out / "index.html").links)
+    assert "mean_novelty" in (out / "scores.csv").read_text(encoding="utf-8-sig")
+
+
+def test_native_size_skips_the_resizing_and_slides(trained, images, tmp_path):
+    save_image(noise_image(70, 100), images / "a.png")
+    cfg = Config.fromfile(trained.config)
+    cfg.model.test_cfg = dict(mode="slide", crop_size=(48, 64), stride=(36, 48))
+    cfg.dump(tmp_path / "sliding.py")
+    cfg.model.test_cfg = dict(mode="whole")
+    cfg.test_dataloader.dataset.pipeline.insert(1, dict(type="Resize", scale=(64, 48)))
+    cfg.dump(tmp_path / "resizing.py")
+
+    def total(name, **options):
+        predict(tmp_path / name, trained.checkpoint, images, tmp_path, outputs=["maps"], overwrite=True, **options)
+        return np.load(tmp_path / "maps/a.npz")["total"]
+
+    expected = total("sliding.py")
+    assert np.array_equal(total("resizing.py", native_size=True), expected)
+    assert not np.array_equal(total("resizing.py"), expected)
+
+
 def test_folders_are_mirrored_and_names_stay_text(trained, images, tmp_path):
     odd = "=1+1 <b> é #2"
     save_image(noise_image(33, 47), images / "a.JPG")
@@ -164,6 +191,8 @@ def test_unusable_arguments_are_refused_before_anything_is_written(trained, trai
         (dict(checkpoint=trained_stock.checkpoint), CheckpointError, "iter_4.pth is .* no posterior"),
         (dict(inputs=tmp_path / "no"), DataError, "does not exist"),
         (dict(inputs=tmp_path / "nothing"), DataError, "no images"),
+        (dict(outputs=["pictures"]), ConfigError, "'pictures' is not an output"),
+        (dict(outputs=["labels"], probs=True), ConfigError, "Write the maps too"),
         (dict(device="abacus"), ConfigError, "--device cpu"),
     ]:
         with pytest.raises(error, match=message):

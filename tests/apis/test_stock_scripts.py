@@ -8,6 +8,7 @@ from pathlib import Path
 import mmseg
 import numpy as np
 import pytest
+import torch
 from helpers import NARROW, REPO, run, tiny_config
 
 from mmseg_vbll import apis
@@ -48,22 +49,30 @@ def test_the_untouched_stock_scripts_run_the_manuals_config(data_root, tmp_path)
     assert len(list(tmp_path.glob("stock/*.png"))) == len(list(tmp_path.glob("*/uncertainty/test/maps/*"))) == 3
 
 
-def test_two_processes_train_and_test_as_one_does(trained_stock, data_root, tmp_path, capsys):
+def test_two_processes_warm_up_the_head(trained_stock, data_root, tmp_path):
     options = {
         "load_from": str(trained_stock.checkpoint),
         "model.head_warmup_iters": 2,
         "find_unused_parameters": True,
     }
+    tiny_config(data_root, tmp_path, **options).dump(tmp_path / "config.py")
+    run(REPO / "tools/dist_train.sh", tmp_path / "config.py", 2, env=dict(PORT=free_port()))
+    before, after = (
+        torch.load(path)["state_dict"] for path in (trained_stock.checkpoint, tmp_path / "iter_4.pth")
+    )
+    name = "backbone.layers.0.0.projection.weight"
+    assert 0 < (after[name] - before[name]).abs().max() < 0.01
+
+
+def test_two_processes_train_and_test_as_one_does(data_root, tmp_path, capsys):
+    """Both splits have an odd length. An unused parameter would stop the second step."""
     config, checkpoint = tmp_path / "config.py", tmp_path / "iter_4.pth"
-    tiny_config(data_root, tmp_path, **options).dump(config)
+    tiny_config(data_root, tmp_path, **{"train_dataloader.dataset.indices": 5}).dump(config)
     log = run(REPO / "tools/dist_train.sh", config, 2, env=dict(PORT=free_port()))
-    assert "GPU number: 2" in log and "|D| = 6,000" in log
+    assert "GPU number: 2" in log and "|D| = 5,000" in log
 
     def flags(name):
-        return [
-            "--cfg-options",
-            f"default_hooks.uncertainty.out_dir={tmp_path / name}",
-        ]
+        return ["--cfg-options", f"default_hooks.uncertainty.out_dir={tmp_path / name}"]
 
     log = run(REPO / "tools/dist_test.sh", config, checkpoint, 2, *flags("two"), env=dict(PORT=free_port()))
     apis.test([str(config), str(checkpoint), *flags("one")])

@@ -30,11 +30,9 @@ def test_training_pixels_set_the_scale_and_faint_strange_features_exceed_it():
     weights = torch.rand(2000)
 
     def score(values):
-        features, level = (part.T[None, :, None] for part in values.split([20, 10], dim=1))
-        logits = layer(values[:, :20]).detach().T[None, :, None]
-        return (
-            novelty.of_last_layer(features, logits) + novelty.of_levels([level], (1, len(values)), False)
-        ).flatten()
+        features, level = (part[:, :, None, None] for part in values.split([20, 10], dim=1))
+        logits = layer(values[:, :20]).detach()[:, :, None, None]
+        return novelty(novelty.of_last_layer(features, logits), [level], False).flatten()
 
     novelty.fit(rows, layer(rows[:, :20]), weights)
     assert np.average(score(rows), weights=weights) == pytest.approx(0, abs=1e-3)

@@ -99,6 +99,7 @@ def test_the_reference_estimator_can_be_chosen():
 
 def test_tta_mixes_flipped_and_scaled_views():
     model, image = tiny_model("vbll"), 255 * torch.rand(3, 64, 90)
+    model.decode_head.fit_novelty(torch.rand(500, sum(model.decode_head.novelty.widths)), torch.ones(500))
     views = [
         (image, {}),
         (image.flip(2), dict(flip=True, flip_direction="horizontal")),
@@ -113,8 +114,9 @@ def test_tta_mixes_flipped_and_scaled_views():
     assert_consistent(merged)
     probs = torch.stack([view.seg_logits.data.softmax(0) for view in singles]).mean(0)
     torch.testing.assert_close(merged.seg_logits.data.softmax(0), probs)
-    aleatoric = torch.stack([view.aleatoric_entropy.data for view in singles]).mean(0)
-    torch.testing.assert_close(merged.aleatoric_entropy.data, aleatoric)
+    for name in ("aleatoric_entropy", "novelty"):
+        mean = torch.stack([view.get(name).data for view in singles]).mean(0)
+        torch.testing.assert_close(merged.get(name).data, mean)
 
 
 @pytest.mark.parametrize(

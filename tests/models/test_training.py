@@ -50,9 +50,8 @@ def test_train_resume_test_and_export(variant, train, data_root, tmp_path):
 
 
 def test_the_model_learns(train):
-    runner = train(
-        **{"train_cfg.max_iters": 60, "optim_wrapper.optimizer.lr": 0.02, "default_hooks.checkpoint": None}
-    )
+    options = {"train_cfg.max_iters": 60, "optim_wrapper.optimizer.lr": 0.02, "default_hooks.checkpoint": None}
+    runner = train(**options, param_scheduler=[dict(type="PolyLR", by_epoch=False)])
     assert runner.test()["mIoU"] > 50
     model = runner.model.eval()
     seen = torch.cat([sample.novelty.data for sample in model.val_step(next(iter(runner.train_dataloader)))])
@@ -109,6 +108,13 @@ def test_a_config_with_one_decayed_group_spares_the_posterior(train):
     head = runner.model.decode_head
     assert {decay[parameter] for parameter in head.posterior_parameters()} == {0}
     assert decay[head.fusion_conv.conv.weight] == 0.01
+
+
+def test_averaged_weights_are_saved_with_the_last_novelty(train, tmp_path):
+    runner = train(custom_hooks=[dict(type="EMAHook", update_buffers=True)])
+    saved = weights(tmp_path / "iter_4.pth")
+    for name, values in runner.model.decode_head.novelty.state_dict().items():
+        assert torch.equal(saved[f"decode_head.novelty.{name}"], values.cpu())
 
 
 def test_frozen_features_and_their_statistics_stay_as_loaded(train, trained_stock):

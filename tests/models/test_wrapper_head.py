@@ -1,4 +1,4 @@
-import copy
+import pickle
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ def test_a_wrapped_head_trains_in_full_and_its_mean_loads_into_the_stock_head(na
     auxiliary = dict(STOCK_HEADS["FCNHead"], type="FCNHead")
     options = {"model.decode_head": head, "model.auxiliary_head": auxiliary, "default_hooks.checkpoint": None}
     runner = Runner.from_cfg(tiny_config(data_root, tmp_path, **options))
-    ours = copy.deepcopy(runner.train().decode_head).cpu().eval()
+    ours = pickle.loads(pickle.dumps(runner.train().decode_head)).cpu().eval()
     assert len(runner.optim_wrapper.optimizer.state) == len(list(runner.model.parameters()))
     assert runner.message_hub.get_scalar("val/novelty.error_AUROC").current() > 0
 
@@ -32,6 +32,7 @@ def test_a_wrapped_head_trains_in_full_and_its_mean_loads_into_the_stock_head(na
     ("head", "message"),
     [
         (dict(head_type="Nothing"), "no stock decode head"),
+        (dict(head_type="IterativeDecodeHead"), "does not turn the backbone's features"),
         (dict(head_type="OCRHead", ocr_channels=4), "does not turn the backbone's features"),
         (
             dict(head_type="SegmenterMaskTransformerHead", num_layers=1, num_heads=1, embed_dims=8),
