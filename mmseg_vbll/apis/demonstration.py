@@ -24,11 +24,11 @@ _HEADER = "# Written by `mmseg-vbll demo`.\n"
 
 @dataclass(frozen=True)
 class DemoResult:
-    """`entropies[region][map]` is a map's mean over that region of the test scenes, in nats."""
+    """`means[region][map]` is a map's mean over that region of the test scenes."""
 
     out_dir: Path
     miou: float
-    entropies: dict[str, dict[str, float]]
+    means: dict[str, dict[str, float]]
 
 
 class _ProgressHook(Hook):
@@ -76,11 +76,11 @@ def _train(cfg: Config, checkpoint: Path) -> float:
         return float(runner.test()["mIoU"])
 
 
-def _region_entropies(scenes: dict[str, Scene], maps_dir: Path) -> dict[str, dict[str, float]]:
+def _region_means(scenes: dict[str, Scene], maps_dir: Path) -> dict[str, dict[str, float]]:
     ambiguous = np.stack([scene.ambiguous for scene in scenes.values()])
     unseen = np.stack([scene.unseen for scene in scenes.values()])
     maps = [dict(np.load(maps_dir / f"{name}.npz")) for name in scenes]
-    stacked = {key: np.stack([image_maps[key] for image_maps in maps]) for key in ("aleatoric", "epistemic")}
+    stacked = {key: np.stack([image_maps[key] for image_maps in maps]) for key in maps[0]}
     regions = dict(ambiguous=ambiguous, unseen=unseen, ordinary=~ambiguous & ~unseen)
     return {
         region: {key: float(values[mask].mean()) for key, values in stacked.items()}
@@ -112,4 +112,4 @@ def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
         out_dir,
         overwrite=True,
     )
-    return DemoResult(out_dir, miou, _region_entropies(scenes, out_dir / "maps"))
+    return DemoResult(out_dir, miou, _region_means(scenes, out_dir / "maps"))

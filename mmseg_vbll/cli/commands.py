@@ -23,9 +23,10 @@ _REGIONS = dict(
 def _demo(options: argparse.Namespace) -> int:
     result = apis.demo(options.out, steps=options.steps)
     print(f"\nmIoU on generated test scenes: {result.miou:.1f}\n")
-    print(f"{'Mean entropy in nats':<32}{'aleatoric':>10}{'epistemic':>11}")
-    for region, values in result.entropies.items():
-        print(f"{_REGIONS[region]:<32}{values['aleatoric']:>10.3f}{values['epistemic']:>11.5f}")
+    print(f"{'Mean of each map':<32}{'aleatoric':>10}{'epistemic':>11}{'novelty':>9}")
+    for region, values in result.means.items():
+        means = f"{values['aleatoric']:>10.3f}{values['epistemic']:>11.5f}{values['novelty']:>9.1f}"
+        print(f"{_REGIONS[region]:<32}{means}")
     print(f"\nOpen {result.out_dir / 'index.html'}")
     return 0
 

@@ -94,16 +94,16 @@ def _undo(axis: Axis, coarse: int, align_corners: bool) -> sparse.csr_array:
 
 
 def resampled_bands(
-    strip: Callable[[int], list[Tensor]], rows: Axis, columns: Axis, align_corners: bool, band_rows: int
+    strip: Callable[[int], Tensor], rows: Axis, columns: Axis, align_corners: bool, band_rows: int
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each band's place among the image's rows, and its values as rows×C×columns.
 
-    `strip(top)` computes the windows that start at that row, from the left, each as columns×rows×C. A strip is
+    `strip(top)` computes the windows that start at that row, side by side, as columns×rows×C. A strip is
     dropped once the bands have passed it, so memory does not grow with the image's height.
     """
     strips = {0: strip(0)}
-    coarse_width, coarse_height, channels = strips[0][0].shape
-    across = Sums(_undo(columns, coarse_width, align_corners), strips[0][0])
+    coarse_width, coarse_height, channels = strips[0].shape
+    across = Sums(_undo(columns, coarse_width // len(columns.starts), align_corners), strips[0])
     down = _undo(rows, coarse_height, align_corners)
     block_rows = band_rows * max(1, _BLOCK_ROWS // band_rows)
     for first in range(0, rows.original, block_rows):
@@ -115,8 +115,11 @@ def resampled_bands(
         for owner in np.unique(owners).tolist():
             if owner not in strips:
                 strips[owner] = strip(rows.starts[owner])
-            own = lines[owners == owner].tolist()
-            pieces.append(torch.cat([window[:, own] for window in strips[owner]]))
+            # Counted from the end, which stays in place when the top is cut off.
+            own = lines[owners == owner] - coarse_height
+            pieces.append(strips[owner][:, own.tolist()])
+            if not rows.flipped and -3 * own[0] < strips[owner].shape[1]:
+                strips[owner] = strips[owner][:, own[0] :].clone()
         wide = across(torch.cat(pieces, dim=1).flatten(1))
         table, sums = wide.T.contiguous().view(len(used), -1), Sums(block[:, used], wide)
         for start in range(0, block.shape[0], band_rows):

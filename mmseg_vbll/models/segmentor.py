@@ -147,6 +147,8 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
             moments = band[:, : band.shape[1] - novelty].split(self.num_classes, dim=1)
             found = to_fields(predict(templates[0].with_moments(moments), estimator, self.keep_labels))
             found |= dict(novelty=band[:, -1]) if novelty else {}
+            # Taken at the end, when the windows' memory is free.
+            del found["aleatoric_entropy"]
             if not keep_logits:
                 del found["seg_logits"]
                 found["pred_sem_seg"] = found["pred_sem_seg"].short()
@@ -155,4 +157,4 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
                 if name not in fields:
                     fields[name] = planes.new_empty(len(planes), grid.rows.original, grid.columns.original)
                 fields[name][:, rows] = planes
-        return fields
+        return fields | dict(aleatoric_entropy=fields["total_entropy"] - fields["epistemic_entropy"])

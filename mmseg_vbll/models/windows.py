@@ -64,10 +64,15 @@ class WindowGrid:
         device = "cpu" if self._image.is_cpu else "other"
         batch = max(1, _BATCH_PIXELS[device] // (self.rows.extent * self.columns.extent))
 
-        def strip(top: int) -> list[Tensor]:
-            views = [self.window(top, left) for left in self.columns.starts]
-            batches = (torch.cat(views[first : first + batch]) for first in range(0, len(views), batch))
-            return [maps.permute(2, 1, 0) for views in batches for maps in network(views)]
+        def strip(top: int) -> Tensor:
+            # One large block goes back to the system when it is freed. A tensor for each window would not.
+            views, whole = [self.window(top, left) for left in self.columns.starts], None
+            for first in range(0, len(views), batch):
+                maps = network(torch.cat(views[first : first + batch])).permute(0, 3, 2, 1)
+                whole = maps.new_empty(len(views), *maps.shape[1:]) if whole is None else whole
+                whole[first : first + batch] = maps
+            assert whole is not None
+            return whole.flatten(0, 1)
 
         band_rows = max(1, _BAND_LOGITS[device] // (classes * self.columns.original))
         return resampled_bands(strip, self.rows, self.columns, align_corners, band_rows)

@@ -29,7 +29,9 @@ def free_port():
 def test_the_untouched_stock_scripts_run_the_manuals_config(data_root, tmp_path):
     """The config has an `mmseg::` base. Only its data and its size are changed here."""
     manual = (REPO / "docs/configuration.md").read_text(encoding="utf-8")
-    (snippet,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.S) if "mmseg::" in block)
+    (snippet,) = (
+        block for block in re.findall(r"```python\n(.*?)```", manual, re.S) if "mmseg::segformer" in block
+    )
     small = tiny_config(data_root, tmp_path)
     for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
         snippet += f"{name} = {dict(small[name].to_dict(), _delete_=True)!r}\n"

@@ -1,6 +1,7 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 from mmseg_vbll.cli import main
@@ -11,14 +12,15 @@ def test_a_short_demo_learns_and_leaves_a_model_that_the_other_commands_take(tmp
     assert main(["demo", "--steps", "80"]) == 0
     printed = capsys.readouterr().out
     miou = float(re.search(r"mIoU.*: ([\d.]+)", printed)[1])
-    gravel, _, ordinary = (float(value) for value in re.findall(r" ([\d.]+) +[\d.]+$", printed, re.M))
-    assert miou > 60 and gravel > 1.5 * ordinary
+    gravel, animal, ordinary = np.array(re.findall(r" ([\d.]+) +[\d.]+ +(-?[\d.]+)$", printed, re.M), float)
+    assert miou > 60 and gravel[0] > 1.5 * ordinary[0] and animal[1] > ordinary[1] + 1
     assert (tmp_path / printed.split("Open ")[1].strip()).is_file()
     assert len(list(tmp_path.glob("demo/panels/*.png"))) == 12
 
-    assert main(["test", "demo/config.py", "demo/model.pth"]) == 0
+    few = ["--cfg-options", "default_hooks.uncertainty.test_images=2"]
+    assert main(["test", "demo/config.py", "demo/model.pth", *few]) == 0
     assert float(re.search(r"mIoU: ([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(miou, abs=0.06)
-    assert len(list(tmp_path.glob("work_dirs/config/*/uncertainty/test/maps/*"))) == 12
+    assert len(list(tmp_path.glob("work_dirs/config/*/uncertainty/test/maps/*"))) == 2
 
 
 def test_exit_status_tells_all_done_from_some_and_none(trained, data_root, tmp_path, capsys):

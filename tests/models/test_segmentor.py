@@ -8,7 +8,7 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.functional import MonteCarloEstimator, predict
-from mmseg_vbll.models import UncertaintyTTAModel, windows
+from mmseg_vbll.models import UncertaintyTTAModel, resampling, windows
 
 WHOLE, SLIDE = ConfigDict(mode="whole"), ConfigDict(mode="slide", crop_size=(40, 48), stride=(24, 30))
 METAS = {
@@ -22,7 +22,8 @@ METAS = {
 
 @pytest.fixture(autouse=True)
 def _many_bands(monkeypatch):
-    monkeypatch.setitem(windows._BAND_LOGITS, "cpu", 11 * 90 * 13)
+    monkeypatch.setitem(windows._BAND_LOGITS, "cpu", 11 * 90 * 3)
+    monkeypatch.setattr(resampling, "_BLOCK_ROWS", 7)
 
 
 def samples(count=1, **meta):
