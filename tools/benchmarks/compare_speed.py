@@ -28,7 +28,7 @@ def main() -> None:
     )
     parser.add_argument("--images", type=Path, help="a folder of images (default: generated scenes)")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=5, help="timed turns of each (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=3, help="timed turns of each (default: %(default)s)")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=list(_PARTS))
     options = parser.parse_args()
     subjects = Subjects(options.checkpoint, options.images, options.device)

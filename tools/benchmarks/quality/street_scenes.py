@@ -38,6 +38,7 @@ _ROWS = {
     "t-VBLL": ("t-vbll", ["total"], ["epistemic"]),
     "Het-VBLL": ("het-vbll", ["total"], ["epistemic"]),
     "Het-VBLL, marginal bound": ("marginal", ["total"], ["epistemic"]),
+    "Het-VBLL's total entropy": ("het-vbll", [], ["total"]),
     "Het-VBLL's `novelty`": ("het-vbll", ["novelty"], ["novelty"]),
 }
 
@@ -138,7 +139,7 @@ class StreetScenes:
 
             own = for_errors == ["total"]
             row = [f"{best('mIoU'):.2f}", f"{best('NLL'):.4f}", f"{best('ECE'):.4f}"] if own else [""] * 3
-            row += [f"{best('error_AUROC', for_errors):.4f}"]
+            row += [f"{best('error_AUROC', for_errors):.4f}" if for_errors else ""]
             row += [f"{best(score, for_unseen):.3f}" for score in ("unknown_AUROC", "unknown_AP")]
             table.append([title, *row, f"{costs[name]:.0f}"])
         return table

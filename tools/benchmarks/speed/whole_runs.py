@@ -57,8 +57,6 @@ def many_images_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
         for count in (100, 1000):
             for index in range(count):
                 shutil.copy(folder / "one.jpg", folder / f"many/{index}.jpg")
-            # Panels take minutes and no GPU.
-            peaks.append(
-                in_new_process(_ours, subjects.device, folder, folder / "many", subjects.device == "cpu")[1]
-            )
-    yield "Peak memory of `predict` on 1,000 images", peaks[1], "100 images", peaks[0], "GiB"
+            # Panels would take many minutes.
+            peaks.append(in_new_process(_ours, subjects.device, folder, folder / "many", False)[1])
+    yield "Peak memory of `predict` on 1,000 images, without panels", peaks[1], "100 images", peaks[0], "GiB"
