@@ -45,7 +45,7 @@ def _fit(options: argparse.Namespace) -> int:
     how = "chosen on val" if result.split == "val" else "the default, since the config has no validation images"
     print(f"\nEffective pixels an image: {result.effective_pixels:,} ({how})")
     if result.scale_only and not options.keep_labels:
-        print("Only the scale of the stock last layer was fitted, since fitting all of it lowered mIoU.")
+        print("The stock last layer was only rescaled, since fitting all of it did no better.")
     print(f"\n{f'On a sample of {result.split} pixels':<28}{'before':>9}{'after':>9}")
     worse = []
     for name, digits, better in (("mIoU", 2, max), ("NLL", 4, min), ("ECE", 4, min)):

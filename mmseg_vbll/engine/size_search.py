@@ -99,18 +99,22 @@ class _Search:
     def keeps_miou(self, rung: int, scale_only: bool) -> bool:
         return self.scores(rung, scale_only).miou >= self.before.miou - _MIOU_TOLERANCE
 
-    def best_rung(self, scale_only: bool) -> int:
-        """Walk to the lowest NLL, and from there towards the stronger prior while nothing is lost."""
+    def nll(self, rung: int, scale_only: bool) -> float:
+        return self.scores(rung, scale_only).nll if 0 <= rung < len(_LADDER) else float("inf")
 
-        def nll(rung: int) -> float:
-            return self.scores(rung, scale_only).nll if 0 <= rung < len(_LADDER) else float("inf")
-
+    def lowest_rung(self, scale_only: bool) -> int:
+        """Walk to the lowest NLL."""
         rung = _DEFAULT
         for step in (1, -1):
-            while nll(rung + step) < 0.999 * nll(rung):
+            while self.nll(rung + step, scale_only) < 0.999 * self.nll(rung, scale_only):
                 rung += step
-        limit = max(nll(rung), min((1 + _NLL_TOLERANCE) * nll(rung), self.before.nll))
-        while nll(rung - 1) <= limit and self.keeps_miou(rung - 1, scale_only):
+        return rung
+
+    def stronger_rung(self, rung: int, scale_only: bool) -> int:
+        """Walk from there towards the stronger prior while nothing is lost."""
+        lowest = self.nll(rung, scale_only)
+        limit = max(lowest, min((1 + _NLL_TOLERANCE) * lowest, self.before.nll))
+        while self.nll(rung - 1, scale_only) <= limit and self.keeps_miou(rung - 1, scale_only):
             rung -= 1
         return rung
 
@@ -126,12 +130,16 @@ def fit_at_best_size(
     """Leave the chosen last layer in the model. `images` is the length of the training set.
 
     `threshold` was taken off a one-channel head's logit, and is put back to score that head's probabilities.
-    Where a free mean would lower mIoU, as it may after training with class weights, only its scale is fitted.
+    A free mean must keep mIoU, which it may not after training with class weights, and must beat the plain
+    layer rescaled. One that only ties on validation images tends to lose on others.
     """
     search = _Search(model, train, val or train, images, threshold)
     with search.progress:
-        for scale_only in (True,) if model.keep_labels else (False, True):
-            rung = search.best_rung(scale_only) if val else _DEFAULT
-            if search.keeps_miou(rung, scale_only):
-                break
-        return search.take(rung, scale_only)
+        if val is None:
+            return search.take(_DEFAULT, model.keep_labels or not search.keeps_miou(_DEFAULT, False))
+        rung, scale_only = search.lowest_rung(True), True
+        if not model.keep_labels:
+            free = search.lowest_rung(False)
+            if search.keeps_miou(free, False) and search.nll(free, False) < search.nll(rung, True):
+                rung, scale_only = free, False
+        return search.take(search.stronger_rung(rung, scale_only), scale_only)

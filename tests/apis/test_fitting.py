@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -137,6 +138,24 @@ def test_fit_calibrates_and_its_printed_scores_are_those_of_a_real_test(learned,
     predict(result.config, result.checkpoint, tmp_path / "striped.png", tmp_path / "maps", outputs=["maps"])
     novelty = np.load(tmp_path / "maps/maps/striped.npz")["novelty"]
     assert novelty[:, 40:].mean() > novelty[:, :24].mean() + 1
+
+
+@pytest.mark.parametrize("scale_only", [True, False])
+def test_the_mean_is_free_only_where_that_beats_rescaling(scale_only, learned, tmp_path, monkeypatch):
+    saved = torch.load(learned.checkpoint)
+    if scale_only:
+        # The free mean learns from scrambled labels.
+        def fit_layer(head, sample, size, only_scale):
+            sample = sample if only_scale else replace(sample, labels=sample.labels.flip(0))
+            last_layer_fit.fit_last_layer(head, sample, size, only_scale)
+
+        monkeypatch.setattr("mmseg_vbll.engine.size_search.fit_last_layer", fit_layer)
+    else:
+        saved["state_dict"]["decode_head.conv_seg.bias"][0] += 4
+    torch.save(saved["state_dict"], tmp_path / "stock.pth")
+    result = fit(learned.config, tmp_path / "stock.pth", tmp_path / "out")
+    assert result.scale_only == scale_only
+    assert (result.after.miou > result.before.miou + 1) != scale_only
 
 
 @pytest.mark.parametrize("flags", [["--variant", "vbll"], ["--variant", "t-vbll"], ["--marginal"]])
