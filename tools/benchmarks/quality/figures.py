@@ -71,6 +71,7 @@ def draw_comparison(stock: Network, image: Path, path: Path) -> None:
     ):
         tile.set_title(title, fontsize=10)
     for tile in above[3:]:
+        tile.set_box_aspect(picture.shape[0] / picture.shape[1])
         tile.text(0.5, 0.5, "not available", ha="center", color="0.5", transform=tile.transAxes)
     for bar in bars[:2]:
         bar.set_axis_off()
