@@ -15,6 +15,21 @@ def test_links_and_named_files_exist(page):
     assert [path for path in links + files if not path.exists()] == []
 
 
+def test_links_to_sections_find_their_heading():
+    links = [
+        (page.parent / name if name else page, anchor)
+        for page in PAGES
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text(encoding="utf-8"))
+    ]
+
+    def anchors(page):
+        headings = re.findall(r"^#+ (.+)", page.read_text(encoding="utf-8"), re.M)
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    assert links
+    assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
+
+
 def test_the_layers_example_runs():
     page = (REPO / "docs/python.md").read_text(encoding="utf-8")
     (example,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "VBLLClassifier" in block)
