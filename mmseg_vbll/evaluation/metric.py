@@ -29,6 +29,9 @@ class UncertaintyMetric(IoUMetric):
         **kwargs: IoUMetric's arguments.
     """
 
+    # None, as in IoUMetric, gives the same names with a warning.
+    default_prefix = ""
+
     def __init__(
         self,
         unknown_ids: Sequence[int] = (),
