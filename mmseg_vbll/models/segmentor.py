@@ -49,7 +49,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         head_warmup_iters: do so for this many first steps, and then train everything.
         keep_labels: predict the class with the largest mean logit, as a plain model does.
         bfloat16: run the network in bfloat16 when predicting. Variances and maps stay float32.
-        compiled: predict through `torch.compile`.
+        compiled: predict through `torch.compile`: the estimator, and on a GPU the backbone too.
         config_version: the version of this package's settings that the config was written for.
         **kwargs: EncoderDecoder's arguments.
     """
@@ -132,7 +132,8 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         templates: list[LogitDistribution] = []
         extract, estimator = self.extract_feat, self.estimator
         if self.compiled:
-            extract = torch.compile(extract)
+            # On a CPU, the compiled network is slower than the plain one.
+            extract = extract if image.is_cpu else torch.compile(extract)
             estimator = AnalyticEstimator(compiled=True) if isinstance(estimator, AnalyticEstimator) else estimator
 
         def coarse_maps(views: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The fast backbone, decoder and windows against stock mmseg."""
 
+import shutil
 from contextlib import nullcontext
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from helpers import MAPS, VARIANTS, labelled_samples, perturb, tiny_model
 from mmengine import ConfigDict
 from mmseg.models.backbones import MixVisionTransformer
+from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmseg_vbll.models import segformer_heads, windows
@@ -85,6 +87,18 @@ def test_bfloat16_changes_the_maps_a_little(device):
     model.bfloat16 = True
     rounded = model.predict(image)[0].total_entropy.data
     assert rounded.dtype == torch.float32 and 0 < (rounded - exact).abs().mean() < 0.03
+
+
+@pytest.mark.skipif(shutil.which("g++") is None, reason="torch.compile needs a C++ compiler")
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiling_keeps_the_maps(device):
+    model, image = tiny_model("het-vbll").to(device), torch.randn(1, 3, 40, 48, device=device)
+    plain, graphs = model.predict(image)[0], counters["stats"]["unique_graphs"]
+    model.compiled = True
+    compiled = model.predict(image)[0]
+    assert counters["stats"]["unique_graphs"] > graphs
+    for name in MAPS:
+        torch.testing.assert_close(compiled.get(name).data, plain.get(name).data, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("device", DEVICES)
