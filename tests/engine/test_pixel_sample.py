@@ -59,4 +59,4 @@ def test_the_search_takes_the_strongest_prior_that_loses_nothing(nlls, before, e
     search = object.__new__(size_search._Search)
     search.before = size_search.Scores(50, before, 0)
     search.scores = lambda rung, _: size_search.Scores(50, nlls[size_search._LADDER[rung]], 0)
-    assert size_search._LADDER[search.best_rung(False)] == expected
+    assert size_search._LADDER[search.stronger_rung(search.lowest_rung(False), False)] == expected

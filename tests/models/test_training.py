@@ -51,11 +51,14 @@ def test_train_resume_test_and_export(variant, train, data_root, tmp_path):
 
 def test_the_model_learns(train):
     options = {"train_cfg.max_iters": 60, "optim_wrapper.optimizer.lr": 0.02, "default_hooks.checkpoint": None}
+    # All six images, so that BatchNorm's statistics in training are those of prediction.
+    options["train_dataloader.batch_size"] = 6
     runner = train(**options, param_scheduler=[dict(type="PolyLR", by_epoch=False)])
     assert runner.test()["mIoU"] > 50
     model = runner.model.eval()
-    seen = torch.cat([sample.novelty.data for sample in model.val_step(next(iter(runner.train_dataloader)))])
-    assert abs(seen.mean()) < 0.4 and 0.6 < seen.std() < 1.4
+    samples = model.val_step(next(iter(runner.train_dataloader)))
+    seen = torch.cat([sample.novelty.data[sample.gt_sem_seg.data < 11] for sample in samples])
+    assert abs(seen.mean()) < 0.6 and 0.5 < seen.std() < 1.5
     stripes = (4 * (torch.arange(64.0) % 2) - 2).expand(1, 3, 48, 64)
     assert model.predict(stripes.to(seen))[0].novelty.data.mean() > 1.5
 

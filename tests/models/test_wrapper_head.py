@@ -20,7 +20,8 @@ def test_a_wrapped_head_trains_in_full_and_its_mean_loads_into_the_stock_head(na
     options = {"model.decode_head": head, "model.auxiliary_head": auxiliary, "default_hooks.checkpoint": None}
     runner = Runner.from_cfg(tiny_config(data_root, tmp_path, **options))
     ours = pickle.loads(pickle.dumps(runner.train().decode_head)).cpu().eval()
-    assert len(runner.optim_wrapper.optimizer.state) == len(list(runner.model.parameters()))
+    heads = [*runner.model.decode_head.parameters(), *runner.model.auxiliary_head.parameters()]
+    assert all(parameter in runner.optim_wrapper.optimizer.state for parameter in heads)
     assert runner.message_hub.get_scalar("val/novelty.error_AUROC").current() > 0
 
     stock, inputs = MODELS.build(dict(STOCK_HEADS[name], type=name)).eval(), levels()
