@@ -1,5 +1,4 @@
-import mmseg_vbll  # noqa: F401, I001 (mmseg cannot be imported before it)
-
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,11 +8,19 @@ from helpers import SPLITS, blocky_pair, save_image, tiny_config
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 
+import mmseg_vbll  # noqa: F401 (mmseg cannot be imported before it)
+
 
 @pytest.fixture(autouse=True)
 def _seed_and_scope():
     torch.manual_seed(0)
     init_default_scope("mmseg")
+
+
+def pytest_configure():
+    # The tests' networks are too small to gain from threads, and two workers share the cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

@@ -58,7 +58,7 @@ def test_the_model_learns(train):
     model = runner.model.eval()
     samples = model.val_step(next(iter(runner.train_dataloader)))
     seen = torch.cat([sample.novelty.data[sample.gt_sem_seg.data < 11] for sample in samples])
-    assert abs(seen.mean()) < 0.6 and 0.5 < seen.std() < 1.5
+    assert abs(seen.mean()) < 0.4 and 0.6 < seen.std() < 1.4
     stripes = (4 * (torch.arange(64.0) % 2) - 2).expand(1, 3, 48, 64)
     assert model.predict(stripes.to(seen))[0].novelty.data.mean() > 1.5
 
