@@ -51,6 +51,7 @@ def test_the_untouched_stock_scripts_run_the_manuals_config(data_root, tmp_path)
     assert len(list(tmp_path.glob("stock/*.png"))) == len(list(tmp_path.glob("*/uncertainty/test/maps/*"))) == 3
 
 
+@pytest.mark.slow
 def test_two_processes_warm_up_the_head(trained_stock, data_root, tmp_path):
     options = {
         "load_from": str(trained_stock.checkpoint),
@@ -66,6 +67,7 @@ def test_two_processes_warm_up_the_head(trained_stock, data_root, tmp_path):
     assert 0 < (after[name] - before[name]).abs().max() < 0.01
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_test_as_one_does(data_root, tmp_path, capsys):
     """Both splits have an odd length. An unused parameter would stop the second step."""
     config, checkpoint = tmp_path / "config.py", tmp_path / "iter_4.pth"

@@ -7,6 +7,7 @@ import pytest
 from mmseg_vbll.cli import main
 
 
+@pytest.mark.slow
 def test_a_short_demo_learns_and_leaves_a_model_that_the_other_commands_take(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "--steps", "80"]) == 0
