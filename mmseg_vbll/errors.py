@@ -15,3 +15,7 @@ class CheckpointError(VBLLError, ValueError):
 
 class DataError(VBLLError, ValueError):
     """An input file or an output folder cannot be used."""
+
+
+class TrainingError(VBLLError, RuntimeError):
+    """Training cannot go on. The checkpoints that it has saved are whole."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.registry import MODEL_WRAPPERS
-from mmengine.runner import Runner, find_latest_checkpoint
+from mmengine.runner import Runner
 
 
 def calling_runner() -> Runner | None:
@@ -30,19 +30,6 @@ def give_parameters_own_groups(runner: Runner | None) -> None:
     settings = getattr(runner, "optim_wrapper", None)
     if isinstance(settings, dict) and "optimizer" in settings and not settings.get("paramwise_cfg"):
         settings["paramwise_cfg"] = dict(custom_keys={})
-
-
-def resume_from_latest(runner: Runner) -> None:
-    """With `load_from` set, mmengine resumes from that file and ignores the run's own checkpoints."""
-    if not runner._resume or runner._load_from is None:
-        return
-    latest = find_latest_checkpoint(runner.work_dir)
-    if latest is not None:
-        runner.logger.info(f"Resuming from the run's latest checkpoint, {latest}, and not from load_from.")
-        runner._load_from = latest
-    else:
-        runner.logger.warning(f"{runner.work_dir} has nothing to resume. Starting at step 0 from load_from.")
-        runner._resume = False
 
 
 @MODEL_WRAPPERS.register_module()

@@ -1,6 +1,8 @@
-"""Datasets registered with mmseg."""
+"""Datasets registered with mmseg, and the readers and checks behind them."""
 
 from mmseg_vbll.datasets.camvid import CamVidDataset
 from mmseg_vbll.datasets.cityscapes import CityscapesLabelIdsDataset
+from mmseg_vbll.datasets.folder import FolderSegDataset
+from mmseg_vbll.datasets.transforms import LoadScaledImage
 
-__all__ = ["CamVidDataset", "CityscapesLabelIdsDataset"]
+__all__ = ["CamVidDataset", "CityscapesLabelIdsDataset", "FolderSegDataset", "LoadScaledImage"]

@@ -1,11 +1,11 @@
 """CamVid in the 11-class split of the SegNet tutorial."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from mmseg.registry import DATASETS
 
-from mmseg_vbll.datasets.raw_ids import RawIdDataset
+from mmseg_vbll.datasets.folder import FolderSegDataset
 
 _COLOURS = {
     "sky": [128, 128, 128],
@@ -23,17 +23,10 @@ _COLOURS = {
 
 
 @DATASETS.register_module()
-class CamVidDataset(RawIdDataset):
+class CamVidDataset(FolderSegDataset):
     """Frames may be PNG or JPEG. Masks hold 0 to 10, and 11 for void."""
 
     METAINFO: ClassVar[dict[str, Any]] = dict(classes=tuple(_COLOURS), palette=list(_COLOURS.values()))
-    CLASS_IDS = tuple(range(11))
-    VOID_IDS = (11,)
 
-    def __init__(self, img_suffix: str | None = None, **kwargs: Any) -> None:
-        super().__init__(img_suffix=img_suffix, **kwargs)
-
-    def load_data_list(self) -> list[dict[str, Any]]:
-        if self.img_suffix is None:
-            self.img_suffix: str = ".jpg" if any(Path(self.data_prefix["img_path"]).glob("*.jpg")) else ".png"
-        return super().load_data_list()
+    def __init__(self, void_values: Sequence[int] = (11,), **kwargs: Any) -> None:
+        super().__init__(void_values=void_values, **kwargs)

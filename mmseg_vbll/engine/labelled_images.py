@@ -7,6 +7,7 @@ from typing import Any
 from mmengine import Config
 from mmseg.registry import DATASETS
 
+from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.errors import ConfigError, DataError
 
 # More add little to a sample of pixels, and the time grows with them.
@@ -39,13 +40,6 @@ def _with_masks(steps: Sequence[dict[str, Any]], own_steps: Sequence[dict[str, A
     loader = next(filter(is_mask_step, [*own_steps, *steps]), dict(type="LoadAnnotations"))
     place = next((index for index, step in enumerate(steps) if is_mask_step(step)), None)
     return [*steps[:-1], loader, steps[-1]] if place is None else [*steps[:place], loader, *steps[place + 1 :]]
-
-
-def metrics_of(cfg: Config, split: str) -> list[dict[str, Any]]:
-    """The settings of each metric of that split's evaluator, to read or to change."""
-    evaluator = cfg.get(f"{split}_evaluator") or []
-    metrics = evaluator.get("metrics", evaluator) if isinstance(evaluator, dict) else evaluator
-    return [metrics] if isinstance(metrics, dict) else list(metrics)
 
 
 class LabelledImages:

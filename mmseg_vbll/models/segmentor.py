@@ -12,6 +12,7 @@ from mmseg.structures import SegDataSample
 from mmseg.utils import add_prefix
 from torch import Tensor
 
+from mmseg_vbll.compat.downloads import explaining_downloads
 from mmseg_vbll.compat.runner import calling_runner
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import AnalyticEstimator, LogitDistribution, MonteCarloEstimator, predict
@@ -70,12 +71,16 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
                 f"The config has config_version={config_version}, and this mmseg-vbll reads up to "
                 f"{CONFIG_VERSION}. Upgrade mmseg-vbll."
             )
-        super().__init__(**kwargs)
+        with explaining_downloads(kwargs.get("backbone", {})):
+            super().__init__(**kwargs)
+        self._backbone_settings = kwargs["backbone"]
         if not isinstance(self.decode_head, BayesianHead):
             raise ConfigError(
                 f"UncertaintyEncoderDecoder needs a Bayesian decode head, not {type(self.decode_head).__name__}. "
                 "Use one such as HetVBLLSegformerHead or VBLLWrapperHead."
             )
+        # Padding that the head does not ignore would be a label beyond its classes, or a wrong one.
+        self.data_preprocessor.seg_pad_val = self.decode_head.ignore_index
         runner = calling_runner()
         if runner is not None and runner.cfg.get("model", {}).get("type") == "SegTTAModel":
             raise ConfigError(
@@ -88,6 +93,10 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         # What the last checkpoint left unset and no training has touched since; None before either.
         self._unfit: list[str] | None = None
 
+    def init_weights(self) -> None:
+        with explaining_downloads(self._backbone_settings):
+            super().init_weights()
+
     def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
         check_format_version(state_dict)
         # Training may start from a checkpoint that fits in part, so only prediction is refused.
@@ -97,6 +106,9 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
 
     def extract_feat(self, inputs: Tensor) -> list[Tensor]:
         levels = mit_features(self.backbone, inputs) if is_stock_mit(self.backbone) else self.backbone(inputs)
+        # timm's Swin family puts the channels last, and mmseg's wrapper leaves them there.
+        if getattr(getattr(self.backbone, "timm_model", None), "output_fmt", None) == "NHWC":
+            levels = [level.permute(0, 3, 1, 2) for level in levels]
         return self.neck(levels) if self.with_neck else levels
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 from torch.utils.data import ConcatDataset
 
-from mmseg_vbll.compat.runner import resume_from_latest
+from mmseg_vbll.compat.safe_training import guard_training
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.novelty_update import NoveltyUpdate
 
@@ -52,7 +52,7 @@ class TrainingSetup(Hook):
         for name, module in model.named_modules():
             # A hook may build other models, such as a teacher, while the Runner is on the stack.
             if module is head:
-                resume_from_latest(runner)
+                guard_training(runner)
                 runner.register_hook(cls(head, name))
                 runner.register_hook(NoveltyUpdate(head, name))
 

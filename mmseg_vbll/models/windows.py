@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from mmseg.structures import SegDataSample
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.resampling import Axis, resampled_bands
 
+#: Smaller inputs are padded to this many pixels a side. MiT fails under 29.
+LEAST_SIDE = 32
 # Logits in one band: near the cache on a CPU, and enough to keep a GPU busy.
 _BAND_LOGITS = {"cpu": 2**18, "other": 2**24}
 # Pixels in one batch of windows. A CPU is no faster for more than one.
@@ -33,9 +36,17 @@ class WindowGrid:
         if mode not in ("whole", "slide"):
             raise ConfigError(f"test_cfg.mode={mode!r} is unknown. Choose 'whole' or 'slide'.")
         size = image.shape[2:]
-        crop, stride = (settings["crop_size"], settings["stride"]) if mode == "slide" else (size, size)
         left, right, top, bottom = sample.get("img_padding_size", sample.get("padding_size", (0, 0, 0, 0)))
         original = sample.get("ori_shape", (size[0] - top - bottom, size[1] - left - right))
+        if min(size) < LEAST_SIDE:
+            lacking = [max(LEAST_SIDE - side, 0) for side in size]
+            image, bottom, right = (
+                pad(image, (0, lacking[1], 0, lacking[0])),
+                bottom + lacking[0],
+                right + lacking[1],
+            )
+            size = image.shape[2:]
+        crop, stride = (settings["crop_size"], settings["stride"]) if mode == "slide" else (size, size)
         flip = sample.get("flip") and sample.flip_direction
         self.rows, self.columns = (
             Axis(

@@ -100,7 +100,7 @@ def test_missing_data_is_named(tmp_path):
     with pytest.raises(DataError, match=r"val does not exist.*data_root"):
         camvid(tmp_path)
     (tmp_path / "val").mkdir()
-    with pytest.raises(DataError, match=r"holds no \*.png"):
+    with pytest.raises(DataError, match="holds no images"):
         camvid(tmp_path)
 
 

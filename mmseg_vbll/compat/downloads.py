@@ -1,0 +1,35 @@
+"""A failed download of pretrained weights ends in a network library's traceback."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from mmseg_vbll.errors import CheckpointError, VBLLError
+
+_NETWORK_MODULES = ("huggingface_hub", "httpx", "requests", "urllib", "http", "socket", "ssl")
+
+
+def _is_from_network(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, VBLLError):
+        return False
+    own = isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(_NETWORK_MODULES)
+    return own or _is_from_network(error.__cause__)
+
+
+@contextmanager
+def explaining_downloads(backbone: Mapping[str, Any]) -> Iterator[None]:
+    """Takes the backbone's settings."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_from_network(error):
+            raise
+        if "model_name" in backbone:
+            source, setting = f"timm's {backbone['model_name']}", "pretrained_cfg_overlay.file"
+        else:
+            source, setting = (backbone.get("init_cfg") or {}).get("checkpoint", "its URL"), "init_cfg.checkpoint"
+        raise CheckpointError(
+            f"The backbone's weights could not be downloaded from {source} ({error}). Fetch the file elsewhere, and "
+            f"give it to `init` with --weights FILE, or to `train` with --cfg-options model.backbone.{setting}=FILE. "
+            "Or choose another --backbone in `init`; `none` needs no download."
+        ) from error

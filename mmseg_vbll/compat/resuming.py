@@ -1,0 +1,73 @@
+"""mmengine trusts `last_checkpoint`, prefers `load_from` to it, and then loads every past batch again."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mmengine.dataset import InfiniteSampler
+from mmengine.hooks import CheckpointHook, Hook
+from mmengine.runner import IterBasedTrainLoop, Runner
+
+
+def _latest_checkpoint(runner: Runner) -> str | None:
+    """A kill can leave `last_checkpoint` empty, and moving the work folder leaves it pointing elsewhere."""
+    folder = Path(runner.work_dir)
+    pointer = folder / "last_checkpoint"
+    named = pointer.read_text().strip() if pointer.is_file() else ""
+    if "://" in named or Path(named).is_file():
+        return named
+    found = {}
+    for hook in runner.hooks:
+        if isinstance(hook, CheckpointHook):
+            pattern = r"(\d+)".join(map(re.escape, re.split(r"\{.*?\}", hook.filename_tmpl)))
+            own = folder if hook.out_dir in (None, runner.work_dir) else Path(hook.out_dir, folder.name)
+            found |= {int(step[1]): path for path in own.glob("*") if (step := re.fullmatch(pattern, path.name))}
+    return str(found[max(found)]) if found else None
+
+
+def resume_from_latest(runner: Runner) -> None:
+    if not runner._resume or runner._has_loaded:
+        return
+    latest = _latest_checkpoint(runner)
+    if latest is not None:
+        runner.logger.info(f"Resuming from the run's latest checkpoint, {latest}.")
+        runner._load_from = latest
+    else:
+        runner.logger.warning(f"{runner.work_dir} has nothing to resume. Starting at step 0.")
+        runner._resume = False
+
+
+class QuickResume(Hook):
+    """Moves the sampler to the resumed step without loading anything."""
+
+    priority = "LOWEST"
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        loop, step = runner.train_loop, runner.iter
+        if not isinstance(loop, IterBasedTrainLoop) or step == 0:
+            return
+        loader, epoch = loop.dataloader, 0
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        if isinstance(sampler, InfiniteSampler):
+            used = step * getattr(loader.batch_sampler, "batch_size", 1)
+            sampler.indices = itertools.islice(sampler._indices_of_rank(), used, None)
+        elif hasattr(sampler, "set_epoch"):
+            epoch = step // len(loader)
+            sampler.set_epoch(epoch)
+
+        def batches(kind: Any = type(loop.dataloader_iterator)) -> Iterator[Any]:
+            loop._iter = step
+            fresh = loop.dataloader_iterator = kind(loader)
+            fresh._epoch = epoch
+            yield next(fresh)
+
+        # The loop replays as many batches as it counts steps, so it counts none until it asks for a batch.
+        loop._iter, loop.dataloader_iterator = 0, batches()
+        self._finished_at = step if step >= loop.max_iters else None
+        loop.stop_training |= self._finished_at is not None
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        if getattr(self, "_finished_at", None):
+            runner.train_loop._iter = self._finished_at

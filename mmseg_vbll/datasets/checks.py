@@ -1,0 +1,156 @@
+"""Everything that is wrong with a split's files, at once."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from mmseg_vbll.datasets.images import ValueRange
+from mmseg_vbll.datasets.listing import Pairing
+from mmseg_vbll.datasets.masks import MaskContent, MaskEncoding, Value
+from mmseg_vbll.datasets.survey import Finding, Survey
+from mmseg_vbll.errors import DataError
+
+_SHOWN_FILES = 10
+
+
+@dataclass(frozen=True)
+class Split:
+    """The files of 'train', 'val' or 'test', and how they are read. `encoding` is None if no masks are."""
+
+    name: str
+    pairing: Pairing
+    classes: list[str]
+    encoding: MaskEncoding | None
+    orientation: str | None = None
+    value_range: ValueRange = None
+
+    @property
+    def survey(self) -> Survey:
+        return Survey(self.encoding is not None, self.orientation, self.value_range)
+
+
+@dataclass
+class SplitReport:
+    """A problem stops a run, and a warning does not.
+
+    Attributes:
+        name: the split's.
+        images: how many it has.
+        skipped: how many other files lie in its folders.
+        pixels: each class's share of the masks, as a count, by its name.
+        occurrences: in how many masks each class occurs.
+        void_pixels: the pixels with no class.
+    """
+
+    name: str
+    images: int
+    skipped: int
+    pixels: dict[str, int]
+    occurrences: dict[str, int]
+    void_pixels: int = 0
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def some_of(things: Iterable[object]) -> str:
+    names = list(map(str, things))
+    more = f" and {len(names) - _SHOWN_FILES} more" if len(names) > _SHOWN_FILES else ""
+    return ", ".join(names[:_SHOWN_FILES]) + more
+
+
+def refuse(problems: Sequence[str]) -> None:
+    if problems:
+        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+        raise DataError(f"The data has {count}:" + "".join(f"\n- {problem}" for problem in problems))
+
+
+def palette_clash(masks: Iterable[MaskContent]) -> tuple[MaskContent, MaskContent] | None:
+    """Two masks that give one colour different indices, as a PNG optimiser leaves them."""
+    first_seen: dict[Value, tuple[Value, MaskContent]] = {}
+    shown: dict[Value, set[Value]] = {}
+    clash = None
+    for mask in masks:
+        for index, colour in (mask.colours or {}).items():
+            shown.setdefault(index, set()).add(colour)
+            earlier_index, earlier = first_seen.setdefault(colour, (index, mask))
+            if earlier_index != index and earlier is not mask:
+                clash = clash or (earlier, mask)
+    # One palette for all files may well show two classes in one colour.
+    return clash if any(len(colours) > 1 for colours in shown.values()) else None
+
+
+def _count_labels(split: Split, masks: Sequence[MaskContent], report: SplitReport) -> None:
+    assert split.encoding is not None
+    blank = []
+    for mask in masks:
+        try:
+            labels = split.encoding.labels_of(mask)
+        except DataError as error:
+            report.problems.append(str(error))
+            continue
+        counts: Counter[int] = Counter()
+        for label, count in zip(labels, mask.counts.values(), strict=True):
+            counts[label] += count
+        known = [label for label in counts if label < len(split.classes) and label != split.encoding.ignore_index]
+        for label in known:
+            report.pixels[split.classes[label]] += counts[label]
+            report.occurrences[split.classes[label]] += 1
+        report.void_pixels += counts.total() - sum(counts[label] for label in known)
+        blank += [] if known else [mask.path]
+    if blank:
+        report.warnings.append(f"These masks have no labelled pixel, and add nothing: {some_of(blank)}.")
+    if not split.encoding.by_colour and (clash := palette_clash(masks)):
+        report.problems.append(
+            f"{clash[0].path} and {clash[1].path} give one colour different palette indices. "
+            "Read them by colour: list each class's in FolderSegDataset's `mask_values`."
+        )
+
+
+def _judge_classes(split: Split, report: SplitReport) -> None:
+    absent = [name for name, count in report.pixels.items() if not count]
+    never = (
+        f"{some_of(map(repr, absent))} never {'occurs' if len(absent) == 1 else 'occur'} in the {split.name} masks"
+    )
+    # With masks of 0 and 255, the foreground is ignored and every score is perfect.
+    suspect = split.name == "train" or (len(split.classes) == 2 and report.void_pixels > 0)
+    if len(split.classes) - len(absent) < 2 and suspect and not report.problems:
+        report.problems.append(
+            f"{never}, which leaves nothing to tell apart. If the masks hold 0 and 255, 255 is read as void: "
+            "use FolderSegDataset with mask_values=[0, 255], as `mmseg-vbll init` does."
+        )
+    elif absent and split.name == "train" and not report.problems:
+        report.warnings.append(f"{never}, and will not be learned.")
+
+
+def judge(split: Split, findings: Sequence[Finding]) -> SplitReport:
+    zeros = dict.fromkeys(split.classes, 0)
+    report = SplitReport(split.name, len(findings), split.pairing.skipped, zeros, dict(zeros))
+    report.problems += [problem for finding in findings for problem in finding.problems]
+    if split.encoding is None:
+        return report
+    masks = [finding.mask for finding in findings if finding.mask is not None]
+    _count_labels(split, masks, report)
+    _judge_classes(split, report)
+
+    rotated = [finding.pair.image for finding in findings if finding.rotated and finding.mask is not None]
+    if rotated:
+        report.warnings.append(
+            f"These photos have an EXIF rotation: {some_of(rotated)}. Their masks are taken to lie "
+            + (
+                "as the pixels are stored"
+                if split.orientation == "stored"
+                else "upright, as a viewer shows the photo"
+            )
+            + ". FolderSegDataset's `mask_orientation` says which: 'upright' or 'stored'."
+        )
+    if shared := [path for path, count in Counter(mask.path for mask in masks).items() if count > 1]:
+        report.warnings.append(f"These masks each serve several images of one stem: {some_of(shared)}.")
+    if split.pairing.spare_masks:
+        report.warnings.append(
+            f"These masks have no image, and are not used: {some_of(split.pairing.spare_masks)}."
+        )
+    return report
+
+
+def check_split(split: Split) -> SplitReport:
+    return judge(split, split.survey.of_all(split.pairing.pairs, f"Checking {split.name}"))

@@ -1,0 +1,140 @@
+"""A folder of images and a folder of masks."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmengine.dataset import Compose
+from mmseg.datasets import BaseSegDataset
+from mmseg.registry import DATASETS
+
+from mmseg_vbll.compat.runner import calling_runner
+from mmseg_vbll.datasets.checks import Split
+from mmseg_vbll.datasets.listing import Pair, pair_files, without_extension
+from mmseg_vbll.datasets.masks import ORIENTATIONS, MaskEncoding
+from mmseg_vbll.datasets.run_check import DataCheck
+from mmseg_vbll.datasets.transforms import LoadMask, image_loader, with_our_loaders
+from mmseg_vbll.errors import ConfigError, DataError
+
+
+def lot_of(name: str, seed: int) -> float:
+    """A number from 0 to 1 that depends on the name alone, so that new files move no old one between splits."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest()[:6], "big") / 2**48
+
+
+@DATASETS.register_module()
+class FolderSegDataset(BaseSegDataset):
+    """Pairs files by name, whatever their extensions, and checks them all before a run.
+
+    Args:
+        mask_values: each class's number or RGB colour in the masks. By default its index.
+        void_values: the numbers or colours that mean "no label". By default `ignore_index`.
+        unknown_values: numbers that stay as they are, for UncertaintyMetric's `unknown_ids`.
+        mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
+        holdout: `dict(part='train' or 'val', share=…, seed=…)`, to split one folder in two.
+        check: whether a Runner reads every file before it starts.
+        img_suffix: what images have at the end of their names and masks do not. An extension is ignored.
+        seg_map_suffix: the same for masks.
+        **kwargs: BaseSegDataset's arguments.
+    """
+
+    def __init__(
+        self,
+        mask_values: Sequence[Any] | None = None,
+        void_values: Sequence[Any] | None = None,
+        unknown_values: Sequence[int] = (),
+        mask_orientation: str | None = None,
+        holdout: Mapping[str, Any] | None = None,
+        check: bool = True,
+        img_suffix: str = "",
+        seg_map_suffix: str = "",
+        pipeline: Sequence[Any] = (),
+        lazy_init: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if mask_orientation not in (None, *ORIENTATIONS):
+            raise ConfigError(f"mask_orientation={mask_orientation!r} is unknown. Choose 'upright' or 'stored'.")
+        if holdout and not (holdout.get("part") in ("train", "val") and 0 < holdout.get("share", 0) < 1):
+            raise ConfigError(f"holdout={holdout} splits nothing. Give part='train' or 'val', and 0 < share < 1.")
+        if not (kwargs.get("metainfo") or {}).get("classes", self.METAINFO.get("classes")):
+            raise ConfigError("FolderSegDataset has no class names. Set metainfo=dict(classes=[…]).")
+        super().__init__(img_suffix=img_suffix, seg_map_suffix=seg_map_suffix, lazy_init=True, **kwargs)
+        self.holdout = holdout
+        self.load_mask = LoadMask(self._encoding(mask_values, void_values, unknown_values), mask_orientation)
+        self.pipeline = Compose(with_our_loaders(pipeline, self.load_mask))
+        self.needs_masks = any(map(_loads_mask, pipeline))
+        if not lazy_init:
+            self.full_init()
+        runner = calling_runner()
+        if check and runner is not None:
+            DataCheck.attach(runner, self)
+
+    def _encoding(self, values: Any, void: Any, unknown: Sequence[int]) -> MaskEncoding:
+        classes, first = len(self.METAINFO.get("classes") or self.metainfo["classes"]), int(self.reduce_zero_label)
+        values = range(first, first + classes) if values is None else values
+        if len(values) != classes:
+            raise ConfigError(f"mask_values has {len(values)} values for {classes} classes. Give one for each.")
+        if min([self.ignore_index, *unknown]) < len(self.metainfo["classes"]):
+            raise ConfigError(
+                "ignore_index and unknown_values must lie above the class indices. To ignore a small value in "
+                "the masks, list it in void_values, and list the classes' own in mask_values."
+            )
+        if void is None:
+            void = [value for value in (*[0] * first, self.ignore_index) if value not in values]
+        encoding = MaskEncoding.of(values, void, unknown, self.ignore_index)
+        # mmseg fills `label_map` when `metainfo` keeps only some of METAINFO's classes.
+        kept = {old: self.ignore_index if new == 255 else new for old, new in (self.label_map or {}).items()}
+        labels = {value: kept.get(label, label) for value, label in encoding.labels.items()}
+        return dataclasses.replace(encoding, labels=labels)
+
+    def _chosen(self, pairs: list[Pair]) -> list[Pair]:
+        if self.ann_file and not Path(self.ann_file).is_dir():
+            lines = Path(self.ann_file).read_text(encoding="utf-8-sig").splitlines()
+            names = {without_extension(line.strip().replace("\\", "/")) for line in lines} - {""}
+            if absent := sorted(names - {pair.name for pair in pairs}):
+                raise DataError(
+                    f"{self.ann_file} lists images that do not exist: {', '.join(absent)}. Correct it."
+                )
+            pairs = [pair for pair in pairs if pair.name in names]
+        if self.holdout:
+            share, seed, held = self.holdout["share"], self.holdout.get("seed", 0), self.holdout["part"] == "val"
+            pairs = [pair for pair in pairs if (lot_of(pair.name, seed) < share) == held]
+        return pairs
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        images = Path(self.data_prefix["img_path"])
+        masks = Path(self.data_prefix.get("seg_map_path") or os.devnull)
+        self._pairing = pair_files(images, masks, self.img_suffix, self.seg_map_suffix)
+        pairs = self._chosen(self._pairing.pairs)
+        if not pairs:
+            state = "holds no images of this split" if images.is_dir() else "does not exist"
+            raise DataError(f"{images} {state}. Put the data there, or set the dataset's `data_root`.")
+        shared = dict(label_map=None, reduce_zero_label=self.reduce_zero_label, seg_fields=[])
+        return [
+            dict(shared, img_path=str(pair.image))
+            | (dict(seg_map_path=str(pair.masks[0])) if len(pair.masks) == 1 else {})
+            for pair in pairs
+        ]
+
+    def as_split(self, name: str) -> Split:
+        """What a check needs to know of it."""
+        used = {self.get_data_info(index)["img_path"] for index in range(len(self))}
+        pairs = [pair for pair in self._pairing.pairs if str(pair.image) in used]
+        loader = image_loader(self.pipeline.transforms)
+        return Split(
+            name,
+            dataclasses.replace(self._pairing, pairs=pairs),
+            list(self.metainfo["classes"]),
+            self.load_mask.encoding if self.needs_masks else None,
+            self.load_mask.orientation,
+            loader.value_range if loader else None,
+        )
+
+
+def _loads_mask(step: Any) -> bool:
+    if isinstance(step, Mapping):
+        return "Annotation" in str(step["type"]) or _loads_mask(step.get("transforms", ()))
+    return isinstance(step, list | tuple) and any(map(_loads_mask, step))
