@@ -29,7 +29,7 @@ def explaining_downloads(backbone: Mapping[str, Any]) -> Iterator[None]:
         else:
             source, setting = (backbone.get("init_cfg") or {}).get("checkpoint", "its URL"), "init_cfg.checkpoint"
         raise CheckpointError(
-            f"The backbone's weights could not be downloaded from {source} ({error}). Fetch the file elsewhere, and "
-            f"give it to `init` with --weights FILE, or to `train` with --cfg-options model.backbone.{setting}=FILE. "
-            "Or choose another --backbone in `init`; `none` needs no download."
+            f"The backbone's weights could not be downloaded from {source} ({error}). Fetch the file elsewhere, "
+            "and give it to `init` with --weights FILE, or to `train` with "
+            f"--cfg-options model.backbone.{setting}=FILE. Or choose another --backbone; `none` needs no download."
         ) from error

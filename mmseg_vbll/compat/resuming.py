@@ -43,6 +43,7 @@ class QuickResume(Hook):
     """Moves the sampler to the resumed step without loading anything."""
 
     priority = "LOWEST"
+    _finished_at: int | None = None
 
     def before_train_epoch(self, runner: Runner) -> None:
         loop, step = runner.train_loop, runner.iter
@@ -57,7 +58,9 @@ class QuickResume(Hook):
             epoch = step // len(loader)
             sampler.set_epoch(epoch)
 
-        def batches(kind: Any = type(loop.dataloader_iterator)) -> Iterator[Any]:
+        kind = type(loop.dataloader_iterator)
+
+        def batches() -> Iterator[Any]:
             loop._iter = step
             fresh = loop.dataloader_iterator = kind(loader)
             fresh._epoch = epoch
@@ -69,5 +72,5 @@ class QuickResume(Hook):
         loop.stop_training |= self._finished_at is not None
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if getattr(self, "_finished_at", None):
+        if self._finished_at:
             runner.train_loop._iter = self._finished_at

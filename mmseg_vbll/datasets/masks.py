@@ -15,6 +15,10 @@ Value = int | tuple[int, ...]
 
 ORIENTATIONS = ("upright", "stored")
 _SHOWN_VALUES = 4
+_SAY_WHICH_WAY = (
+    "The photo has an EXIF rotation. Say whether masks lie 'upright' or as 'stored', with the dataset's "
+    "`mask_orientation` or init's --mask-orientation."
+)
 
 
 def as_value(given: Any) -> Value:
@@ -34,6 +38,7 @@ class MaskContent:
 
     path: Path
     size: tuple[int, ...]
+    channels: int
     counts: dict[Value, int]
     colours: dict[Value, Value] | None
 
@@ -76,14 +81,17 @@ def read_mask(path: str | Path, image_orientation: int = 1) -> Mask:
         values = [as_value((code >> 32, code >> 16 & 0xFFFF, code & 0xFFFF)) for code in values]
     colours = None if file.palette is None else {value: as_value(file.palette[value]) for value in values}
     codes = upright(codes, image_orientation if file.orientation == 1 else 1)
-    content = MaskContent(Path(path), codes.shape, dict(zip(values, counts.tolist(), strict=True)), colours)
+    channels = (3 if file.values.ndim == 3 else 1) + (file.alpha is not None)
+    content = MaskContent(
+        Path(path), codes.shape, channels, dict(zip(values, counts.tolist(), strict=True)), colours
+    )
     return Mask(content, codes, present)
 
 
 def check_same_size(mask: MaskContent, image: object, size: Sequence[int], rotated: bool) -> None:
     if mask.size != tuple(size):
         turned = rotated and mask.size == tuple(size)[::-1]
-        fix = "Its photo has an EXIF rotation: change `mask_orientation`." if turned else "Give them one size."
+        fix = _SAY_WHICH_WAY if turned else "Give them one size."
         raise DataError(f"{mask.path} is {mask.size[1]}×{mask.size[0]}, but {image} is {size[1]}×{size[0]}. {fix}")
 
 

@@ -1,0 +1,1 @@
+"""What `init` decides: the layout, the classes, the backbone and the schedule."""

@@ -1,0 +1,63 @@
+"""`mmseg-vbll init`."""
+
+import argparse
+import shlex
+from typing import Any
+
+from mmseg_vbll import apis
+from mmseg_vbll.cli.options import add_value_range
+from mmseg_vbll.cli.reports import print_reports
+from mmseg_vbll.datasets.masks import ORIENTATIONS
+from mmseg_vbll.layers.posterior import VARIANTS
+
+
+def _run(options: argparse.Namespace) -> int:
+    result = apis.init(**{name: value for name, value in vars(options).items() if name != "run"})
+    for subject, sentence in result.decisions.items():
+        print(f"{subject:<10}{sentence}")
+    print()
+    print_reports(result.splits)
+    config, checkpoint = (shlex.quote(str(path)) for path in (result.config, result.checkpoint))
+    print(f"\nWrote {config}. Next:\n  mmseg-vbll train {config}")
+    print(f"  mmseg-vbll predict {config} {checkpoint} IMAGES --out review")
+    return 0
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("init", help="write a config for a folder of images and masks")
+    parser.add_argument("data", metavar="DATA", help="the folder, which is never changed")
+    parser.add_argument("--out", required=True, metavar="CONFIG", help="the .py file to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace CONFIG")
+
+    data = parser.add_argument_group("the data, where it is not plain from the files")
+    data.add_argument(
+        "--classes",
+        nargs="+",
+        metavar="NAME",
+        help="the names in the order of their values, or each as NAME=VALUE or NAME=R,G,B; or a file with one on "
+        "each line; or their number",
+    )
+    data.add_argument("--void", nargs="+", metavar="VALUE", help="mask values that mean no label, or `none`")
+    data.add_argument("--images", metavar="FOLDER", help="the images' folder, inside DATA or each split")
+    data.add_argument("--masks", metavar="FOLDER", help="the masks' folder")
+    data.add_argument("--mask-suffix", metavar="END", help="what masks have at the end of their names")
+    data.add_argument("--mask-orientation", choices=ORIENTATIONS, help="how masks of EXIF-rotated photos lie")
+    add_value_range(data)
+    data.add_argument("--val-share", type=float, default=0.2, help="to hold out (default: %(default)s)")
+    data.add_argument("--seed", type=int, default=0, help="of the split and the training (default: %(default)s)")
+
+    model = parser.add_argument_group("the model and its training")
+    model.add_argument("--head", choices=VARIANTS, default="het-vbll", help="(default: %(default)s)")
+    model.add_argument(
+        "--backbone",
+        default="mit-b0",
+        metavar="NAME",
+        help="mit-b0 to mit-b5, a timm model such as resnet18, a folder from `convert`, or `none` for MiT-B0 "
+        "with random weights (default: %(default)s)",
+    )
+    model.add_argument("--weights", metavar="FILE", help="the backbone's weights, in place of a download")
+    model.add_argument("--scale", type=float, default=1.0, help="resize images by this (default: %(default)s)")
+    model.add_argument("--crop", type=int, metavar="PIXELS", help="the side of the training crops")
+    model.add_argument("--steps", type=int, help="training steps")
+    model.add_argument("--hardware", choices=("cpu", "gpu"), help="what will train it (default: this machine)")
+    parser.set_defaults(run=_run)
