@@ -3,6 +3,7 @@
 from mmseg_vbll.apis.checking import CheckResult, check
 from mmseg_vbll.apis.demonstration import DemoResult, demo
 from mmseg_vbll.apis.fitting import FitResult, fit
+from mmseg_vbll.apis.inferencer import Inferencer
 from mmseg_vbll.apis.initialisation import InitResult, init
 from mmseg_vbll.apis.prediction import PredictResult, predict
 from mmseg_vbll.apis.stock_scripts import test, train
@@ -11,6 +12,7 @@ __all__ = [
     "CheckResult",
     "DemoResult",
     "FitResult",
+    "Inferencer",
     "InitResult",
     "PredictResult",
     "check",

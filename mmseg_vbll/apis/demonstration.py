@@ -16,6 +16,7 @@ from tqdm import tqdm
 from mmseg_vbll.apis.loading import packaged_config
 from mmseg_vbll.apis.prediction import predict
 from mmseg_vbll.apis.scenes import PALETTE, Scene, draw_scene
+from mmseg_vbll.engine.whole_files import create_whole, write_text
 from mmseg_vbll.errors import ConfigError, DataError
 
 _SCENES = dict(train=200, test=12)
@@ -72,7 +73,8 @@ def _train(cfg: Config, checkpoint: Path) -> float:
         runner.register_hook(_ProgressHook())
         model = runner.train()
         meta = dict(dataset_meta=runner.train_dataloader.dataset.metainfo)
-        torch.save(dict(meta=meta, state_dict=model.state_dict()), checkpoint)
+        with create_whole(checkpoint) as file:
+            torch.save(dict(meta=meta, state_dict=model.state_dict()), file)
         return float(runner.test()["mIoU"])
 
 
@@ -99,7 +101,7 @@ def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
     if any(out_dir.iterdir()) and not earlier_demo:
         raise DataError(f"{out_dir} holds other files, which the demo might replace. Choose a new folder.")
     cfg = demo_config(data_root, steps)
-    config.write_text(_HEADER + cfg.pretty_text, encoding="utf-8")
+    write_text(config, _HEADER + cfg.pretty_text)
 
     rng = np.random.default_rng(0)
     write_scenes(data_root, "train", rng)

@@ -19,7 +19,7 @@ from mmseg_vbll.datasets.folder import lot_of
 from mmseg_vbll.datasets.images import check_value_range
 from mmseg_vbll.datasets.masks import ORIENTATIONS, MaskEncoding
 from mmseg_vbll.datasets.survey import Finding, Survey
-from mmseg_vbll.engine.whole_files import create_whole
+from mmseg_vbll.engine.whole_files import write_text
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.layers.posterior import VARIANTS
 from mmseg_vbll.models.windows import LEAST_SIDE
@@ -186,7 +186,6 @@ def init(
         if split in findings
     ]
     refuse([problem for report in reports for problem in report.problems])
-    with create_whole(out) as file:
-        file.write(config_source(plan.template_values()).encode())
+    write_text(out, config_source(plan.template_values()))
     checkpoint = Path("work_dirs", out.stem, f"iter_{plan.schedule.steps}.pth")
     return InitResult(out, checkpoint, plan.sentences(), reports)

@@ -1,16 +1,13 @@
-"""Find the images that a user points at, and refuse those that the pipeline would misread."""
+"""Find the images that a user points at."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from PIL import Image, ImageMode
-
-from mmseg_vbll.engine.output_folder import OUTPUT_FOLDERS, is_output_folder
+from mmseg_vbll.datasets.listing import SUFFIXES, list_images
+from mmseg_vbll.engine.run_files import FOLDERS, read_run
 from mmseg_vbll.errors import DataError
-
-_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
 @dataclass
@@ -22,16 +19,23 @@ class Inputs:
     skipped: int = 0
 
 
-def find_inputs(paths: Sequence[str | Path]) -> Inputs:
-    """The given files, and the images at any depth in the given folders. Earlier runs' outputs are left out."""
+def find_inputs(paths: Sequence[str | Path], masks: Path | None = None) -> Inputs:
+    """The given files, and the images at any depth in the given folders, but for `masks` and earlier outputs."""
+
+    def left_out(folder: Path) -> Collection[str]:
+        is_above_masks = masks is not None and masks.resolve().parent == folder.resolve()
+        return [
+            *(FOLDERS if read_run(folder) else ()),
+            *([masks.resolve().name] if masks and is_above_masks else ()),
+        ]
+
     inputs = Inputs()
     found = []
     for path in map(Path, paths):
         if path.is_dir():
             inputs.folders.append(path)
-            files = _list_files(path)
-            images = [file for file in files if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")]
-            inputs.skipped += len(files) - len(images)
+            images, others = list_images(path, left_out)
+            inputs.skipped += others
             found += images
         elif path.exists():
             found.append(path)
@@ -39,37 +43,5 @@ def find_inputs(paths: Sequence[str | Path]) -> Inputs:
             raise DataError(f"{path} does not exist. Give image files, or folders that hold them.")
     inputs.images = list({os.path.abspath(image): image for image in found}.values())
     if not inputs.images:
-        raise DataError(f"There are no images in {', '.join(map(str, paths))}. Looked for {' '.join(_SUFFIXES)}.")
+        raise DataError(f"There are no images in {', '.join(map(str, paths))}. Looked for {' '.join(SUFFIXES)}.")
     return inputs
-
-
-def _list_files(root: Path) -> list[Path]:
-    files: list[Path] = []
-    visited = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        # A link may lead back to a folder above it.
-        if os.path.realpath(folder) in visited:
-            subfolders.clear()
-            continue
-        visited.add(os.path.realpath(folder))
-        ours = OUTPUT_FOLDERS if is_output_folder(Path(folder)) else ()
-        subfolders[:] = sorted(name for name in subfolders if name not in ours and not name.startswith("."))
-        files += [Path(folder, name) for name in sorted(names)]
-    return files
-
-
-def check_image(path: Path) -> None:
-    """OpenCV fills in a truncated JPEG, darkens 12-bit data and drops a TIFF's later pages, all silently."""
-    try:
-        with Image.open(path) as image:
-            pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
-            eight_bits = ImageMode.getmode(image.mode).typestr in ("|u1", "|b1")
-            # Pillow calls 16-bit colour "RGB". Only the way that it would decode the file tells.
-            eight_bits &= not any(";16" in str(tile[3]) for tile in image.tile if image.format != "BMP")
-            image.load()
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise DataError(f"It cannot be read as an image ({error}). Replace it or remove it.") from error
-    if pages > 1:
-        raise DataError(f"It has {pages} pages. Save each page as a file of its own.")
-    if not eight_bits:
-        raise DataError("It has more than 8 bits a value. Convert it to 8 bits as the training images were.")

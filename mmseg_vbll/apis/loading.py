@@ -9,6 +9,7 @@ from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 from mmengine.runner.checkpoint import load_state_dict
+from mmseg.models import EncoderDecoder
 from mmseg.registry import MODELS
 
 from mmseg_vbll.errors import CheckpointError, ConfigError
@@ -75,7 +76,7 @@ def build_model(cfg: Config) -> Any:
     return revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
 
 
-def load_model(config: str | Path, checkpoint: str | Path, device: str | None) -> UncertaintyEncoderDecoder:
+def load_model(config: str | Path, checkpoint: str | Path, device: str | None, plain_too: bool = False) -> Any:
     """As mmseg's `init_model`, but it refuses a checkpoint that does not fit, and downloads nothing."""
     cfg, saved = read_config(config), read_checkpoint(checkpoint)
     if "model" not in cfg:
@@ -85,7 +86,7 @@ def load_model(config: str | Path, checkpoint: str | Path, device: str | None) -
             f"{checkpoint} has no class names in meta.dataset_meta. Give one that mmengine saved."
         )
     model = build_model(cfg)
-    if not isinstance(model, UncertaintyEncoderDecoder):
+    if not isinstance(model, EncoderDecoder if plain_too else UncertaintyEncoderDecoder):
         raise ConfigError(
             f"{config} builds {type(model).__name__}, which gives no uncertainty. "
             "Run `mmseg-vbll fit` on it, or use a config with model.type='UncertaintyEncoderDecoder'."
@@ -93,7 +94,7 @@ def load_model(config: str | Path, checkpoint: str | Path, device: str | None) -
     check_can_predict(unfit_entries(model.state_dict(), saved["state_dict"]), str(checkpoint))
     load_state_dict(model, saved["state_dict"])
     model.cfg, model.dataset_meta = cfg, saved["meta"]["dataset_meta"]
-    if len(model.dataset_meta["classes"]) != model.num_classes:
+    if len(model.dataset_meta["classes"]) != max(model.num_classes, 2):
         raise CheckpointError(
             f"{checkpoint} names {len(model.dataset_meta['classes'])} classes, but its head has "
             f"{model.num_classes}. Train with num_classes equal to the number of the dataset's classes."

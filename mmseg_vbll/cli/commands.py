@@ -37,6 +37,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return status
     except (VBLLError, OSError) as error:
         print(f"mmseg-vbll: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print(
+            "mmseg-vbll: interrupted. `predict` goes on when it is run again, and `train` with --resume.",
+            file=sys.stderr,
+        )
+        return 130
     except Exception:
         # Python's own status would be 1, which here promises that the other inputs are done.
         traceback.print_exc()

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from mmseg_vbll import apis
-from mmseg_vbll.cli.options import add_device
+from mmseg_vbll.cli.options import add_device, add_value_range
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -14,14 +14,21 @@ def _run(options: argparse.Namespace) -> int:
         options.inputs,
         options.out,
         outputs=[name for name in options.write.split(",") if name],
+        labels=options.labels,
         probs=options.probs,
+        value_range=options.value_range,
         native_size=options.native_size,
         bfloat16=options.bfloat16,
         compiled=options.compile,
         device=options.device,
         overwrite=options.overwrite,
     )
-    print(f"Images done: {result.images}. Failed: {len(result.failed)}. Other files skipped: {result.skipped}.")
+    earlier = f" ({result.reused} of them before)" if result.reused else ""
+    print(
+        f"Images done: {result.images}{earlier}. Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
+    )
+    if result.metrics:
+        print(" ".join(f"{name} {result.metrics[name]:.4g}." for name in ("mIoU", "NLL", "ECE")))
     if not result.images:
         return 2
     print(f"Open {result.out_dir / 'index.html'}")
@@ -29,16 +36,20 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("predict", help="write labels, maps and panels for unlabelled images")
+    parser = commands.add_parser("predict", help="write labels, maps and a review page for any images")
     parser.add_argument("config", metavar="CONFIG")
     parser.add_argument("checkpoint", metavar="CHECKPOINT")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="image files, or folders to search")
     parser.add_argument("--out", required=True, metavar="DIR", help="where to write")
-    parser.add_argument("--write", default="labels,maps,panels", metavar="LIST", help="(default: %(default)s)")
+    parser.add_argument("--labels", metavar="DIR", help="masks, to find errors and probable label mistakes")
+    parser.add_argument(
+        "--write", default="labels,maps,panels,review", metavar="LIST", help="(default: %(default)s)"
+    )
     parser.add_argument("--native-size", action="store_true", help="slide windows over images, unresized")
     parser.add_argument("--bfloat16", action="store_true", help="faster on recent hardware, and less exact")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, which needs a compiler")
     parser.add_argument("--probs", action="store_true", help="also store each class's probability")
+    add_value_range(parser)
     add_device(parser)
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier run in DIR")
+    parser.add_argument("--overwrite", action="store_true", help="start again, in place of an earlier run in DIR")
     parser.set_defaults(run=_run)

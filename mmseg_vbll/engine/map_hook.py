@@ -10,7 +10,9 @@ from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 from mmseg.structures import SegDataSample
 
-from mmseg_vbll.engine.output_folder import ImageRecord, OutputFolder, epistemic_limit
+from mmseg_vbll.datasets.transforms import image_loader
+from mmseg_vbll.engine.image_result import ImageRecord
+from mmseg_vbll.engine.output_folder import OutputFolder, limits_of
 from mmseg_vbll.engine.output_names import output_names
 from mmseg_vbll.errors import ConfigError
 
@@ -21,9 +23,16 @@ def _spread(count: int, limit: int | None) -> list[int]:
     return [index * count // chosen for index in range(chosen)]
 
 
+def _range_of(dataset: Any) -> Sequence[float] | None:
+    while not hasattr(dataset, "pipeline") and (hasattr(dataset, "dataset") or hasattr(dataset, "datasets")):
+        dataset = dataset.dataset if hasattr(dataset, "dataset") else dataset.datasets[0]
+    loader = image_loader(getattr(getattr(dataset, "pipeline", None), "transforms", ()))
+    return loader and loader.value_range
+
+
 @HOOKS.register_module()
 class UncertaintyMapHook(Hook):
-    """Writes labels, maps and panels to `<out_dir>/test`, and to `<out_dir>/val/iter_<step>` in training.
+    """Writes the output layout to `<out_dir>/test`, and to `<out_dir>/val/iter_<step>` in training.
 
     Args:
         out_dir: by default `uncertainty` in the run's log folder.
@@ -67,9 +76,11 @@ class UncertaintyMapHook(Hook):
         settings = dict(command=mode, config=runner.cfg.filename, checkpoint=runner.cfg.get("load_from"))
         if mode == "val":
             settings |= dict(checkpoint=None, step=runner.iter)
-        self._folder = OutputFolder(root, dataset.metainfo, settings, probs=self.probs)
+        self._folder = OutputFolder(
+            root, dataset.metainfo, settings, probs=self.probs, value_range=_range_of(dataset)
+        )
         if self._pending and is_main_process():
-            self._folder.start(self._pending.values(), overwrite=True)
+            self._folder.files.claim({name: str(path) for path, name in self._pending.items()}, overwrite=True)
         barrier()
 
     def _after_iter(
@@ -96,15 +107,15 @@ class UncertaintyMapHook(Hook):
         everyone = [record for records in all_gather_object(self._records) for record in records]
         if not everyone:
             return
-        limit = epistemic_limit(everyone)
+        limits = limits_of(everyone)
         shown = _spread(len(self._records), self._backend_images)
         for index, record in enumerate(self._records):
-            panel = self._folder.write_panel(record, limit)
+            panel = self._folder.write_panel(record.name, limits)
             if index in shown:
                 # The local backend uses the name as a file name.
                 tag = f"{mode}_uncertainty_{record.name.replace('/', '_')}"
                 runner.visualizer.add_image(tag, panel, step=runner.iter if mode == "val" else 0)
         barrier()
         if is_main_process():
-            self._folder.finish(everyone, failed={})
+            self._folder.finish(everyone, {}, limits)
             runner.logger.info(f"Uncertainty maps of {len(everyone)} images: {self._folder.root / 'index.html'}")

@@ -1,85 +1,46 @@
 """The folder that `predict`, the demo and UncertaintyMapHook all write."""
 
-import csv
-import io
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import cv2
-import mmcv
 import numpy as np
+from matplotlib.figure import Figure
 from mmseg.structures import SegDataSample
 from PIL import Image
 
-from mmseg_vbll.engine.whole_files import create_whole
+from mmseg_vbll.datasets.images import ValueRange, read_image
+from mmseg_vbll.engine.image_result import ImageRecord, ImageResult
+from mmseg_vbll.engine.run_files import OUTPUTS, TILES, RunFiles
+from mmseg_vbll.engine.score_table import columns_of, ranked_rows, score_table
+from mmseg_vbll.engine.whole_files import create_whole, write_text
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.models.samples import MAP_FIELDS
-from mmseg_vbll.version import __version__
+from mmseg_vbll.evaluation.image_scores import MEANINGS
+from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.visualization import draw_panel
 from mmseg_vbll.visualization.page import render_page
 from mmseg_vbll.visualization.panel import tiles_of
-
-FORMAT = "mmseg-vbll-outputs"
-FORMAT_VERSION = 1
-
-OUTPUT_FOLDERS = {"labels": ".png", "panels": ".png", "maps": ".npz"}
-_FILES = ("scores.csv", "index.html", "run.json")
+from mmseg_vbll.visualization.review_files import fitted_picture, planes_script, thumbnail
 
 
-@dataclass(frozen=True)
-class ImageRecord:
-    """What a run remembers of an image once its maps are on disk."""
-
-    name: str
-    source: str
-    scores: dict[str, float]
-    epistemic_peak: float
-
-
-def epistemic_limit(records: Sequence[ImageRecord]) -> float:
-    """The top of a run's epistemic scale. Nine images in ten fit under it, so one outlier cannot dim all."""
-    limit = np.quantile([record.epistemic_peak for record in records] or [0.0], 0.9)
-    return max(float(f"{limit:.2g}"), 1e-9)
-
-
-def _read_run(folder: Path) -> dict[str, Any]:
-    """The folder's run.json, or nothing if it has none of ours."""
-    try:
-        run = json.loads((folder / "run.json").read_bytes())
-        return run if run["format"] == FORMAT else {}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
-
-
-def is_output_folder(folder: Path) -> bool:
-    return bool(_read_run(folder))
-
-
-def _picture(path: str) -> np.ndarray | None:
-    """None for what only the config's own loader can read, such as an array or a file in an object store."""
-    try:
-        return mmcv.imread(path, channel_order="rgb")
-    except (OSError, cv2.error):
-        return None
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =cmd|… as a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def limits_of(records: Sequence[ImageRecord]) -> dict[str, float]:
+    """The tops of a run's colour scales. Nine images in ten fit under each, so one outlier cannot dim all."""
+    peaks = {name: [record.peaks[name] for record in records] for name in (records[0].peaks if records else ())}
+    return {name: max(float(f"{np.quantile(values, 0.9):.2g}"), 1e-9) for name, values in peaks.items()}
 
 
 class OutputFolder:
-    """Call `start`, `write` for each image, `write_panel` for each once all are known, and `finish`.
+    """Call `files.claim`, `write` for each image, `write_panel` for each once all are known, and `finish`.
 
     Args:
         root: the folder.
-        dataset_meta: the `classes` and their `palette`.
+        dataset_meta: the `classes` and their `palette`; empty for depth.
         settings: what to record in run.json.
-        outputs: which of `OUTPUT_FOLDERS` to write.
+        outputs: which of `OUTPUTS` to write.
         probs: whether the maps include the K×H×W probabilities.
+        value_range: for showing images of more than 8 bits.
+        fingerprint: the same only for runs that may continue each other.
     """
 
     def __init__(
@@ -87,74 +48,66 @@ class OutputFolder:
         root: Path,
         dataset_meta: Mapping[str, Any],
         settings: Mapping[str, Any],
-        outputs: Collection[str] = tuple(OUTPUT_FOLDERS),
+        outputs: Collection[str] = tuple(OUTPUTS),
         probs: bool = False,
+        value_range: ValueRange = None,
+        fingerprint: str | None = None,
     ) -> None:
         for name in outputs:
-            if name not in OUTPUT_FOLDERS:
-                raise ConfigError(f"{name!r} is not an output. Choose from {', '.join(OUTPUT_FOLDERS)}.")
+            if name not in OUTPUTS:
+                raise ConfigError(f"{name!r} is not an output. Choose from {', '.join(OUTPUTS)}.")
         if probs and "maps" not in outputs:
             raise ConfigError("The probabilities are stored with the maps. Write the maps too, or leave them out.")
-        self.root, self.probs = root, probs
-        self.outputs = [name for name in OUTPUT_FOLDERS if name in outputs]
-        self._classes = [str(name) for name in dataset_meta["classes"]]
-        self._palette = [[int(value) for value in colour] for colour in dataset_meta["palette"]]
-        self._settings = dict(settings, outputs=self.outputs, probs=probs)
-        self._names: list[str] = []
+        self.root, self.probs, self._value_range = root, probs, value_range
+        self._classes = [str(name) for name in dataset_meta.get("classes") or ()]
+        self._palette = [[int(value) for value in colour] for colour in dataset_meta.get("palette") or ()]
+        self.outputs = [name for name in OUTPUTS if name in outputs and (self._classes or name != "labels")]
+        settings = dict(settings, outputs=self.outputs, probs=probs)
+        about = dict(fingerprint=fingerprint, settings=settings, classes=self._classes, palette=self._palette)
+        self.files = RunFiles(root, about)
 
-    def _path(self, kind: str, name: str) -> Path:
-        return self.root / kind / f"{name}{OUTPUT_FOLDERS[kind]}"
+    def done(self, name: str, stamp: list[int]) -> ImageRecord | None:
+        """The image's record, if its inputs are unchanged and its outputs all there."""
+        record = self.files.read_record(name)
+        paths = [self.files.path(kind, name, suffix) for kind in self.outputs for suffix in OUTPUTS[kind]]
+        waiting = [self.files.path("panels", name)] * self.awaits_panel(name)
+        whole = all(path.exists() or path in waiting for path in paths)
+        return record if whole and record is not None and record.stamp == stamp else None
 
-    def _tiles_path(self, name: str) -> Path:
-        """What an image's panel will show waits here until the run's colour scale is known."""
-        return self.root / "panels" / f"{name}.tiles"
+    def awaits_panel(self, name: str) -> bool:
+        return self.files.path("panels", name, TILES).exists()
 
-    def start(self, names: Iterable[str], overwrite: bool) -> None:
-        """Claim the folder. Only an earlier run's files are ever removed, and only with `overwrite`."""
-        taken = [name for name in (*OUTPUT_FOLDERS, *_FILES) if (self.root / name).exists()]
-        earlier = _read_run(self.root)
-        if taken and not earlier:
-            raise DataError(f"{self.root / taken[0]} exists and is not from mmseg-vbll. Choose another folder.")
-        if taken and not overwrite:
-            raise DataError(f"{self.root} holds an earlier run. Choose another folder, or add --overwrite.")
-        if earlier:
-            self._write_text("run.json", json.dumps(earlier | dict(complete=False)))
-        for name in earlier.get("names", ()):
-            # An edited run.json must not reach outside the folder.
-            if not Path(name).is_absolute() and ".." not in Path(name).parts:
-                for path in (self._tiles_path(name), *(self._path(kind, name) for kind in OUTPUT_FOLDERS)):
-                    path.unlink(missing_ok=True)
-        for name in ("scores.csv", "index.html"):
-            (self.root / name).unlink(missing_ok=True)
-        self._names = list(names)
-        self._write_run(complete=False)
+    def _picture(self, path: str) -> np.ndarray | None:
+        """None for what only the config's own loader can read, such as an array or a file in an object store."""
+        try:
+            return read_image(path, self._value_range)
+        except DataError:
+            return None
 
-    def write(self, name: str, sample: SegDataSample) -> ImageRecord:
-        """Write one image's labels and maps."""
-        if MAP_FIELDS["epistemic"] not in sample:
-            raise ConfigError("The model gives no entropy maps. Set model.type='UncertaintyEncoderDecoder'.")
-        present = {key: sample.get(field) for key, field in MAP_FIELDS.items() if field in sample}
-        maps = {key: field.data[0].float().cpu().numpy() for key, field in present.items()}
-        scores = {key: float(values.mean()) for key, values in maps.items()}
-        if not np.isfinite(list(scores.values())).all():
-            raise DataError(
-                f"The maps of {sample.img_path} are not finite. Check the training log for a NaN loss."
-            )
-        labels = sample.pred_sem_seg.data[0].cpu().numpy()
-
+    def write(
+        self, name: str, sample: SegDataSample, stamp: Sequence[int] = (), tally: Tally | None = None
+    ) -> ImageRecord:
+        """Write one image's files. With its `gt_sem_seg`, the errors are scored and drawn."""
+        result, path = ImageResult(sample, len(self._classes), self.probs), self.files.path
         if "maps" in self.outputs:
-            probs: dict[str, Any] = (
-                dict(probs=sample.seg_logits.data.float().softmax(0).cpu().numpy()) if self.probs else {}
-            )
-            with create_whole(self._path("maps", name)) as file:
-                np.savez(file, **maps, **probs)
+            stored: dict[str, Any] = {key: values for key, values in result.arrays.items() if key != "labels"}
+            with create_whole(path("maps", name)) as file:
+                np.savez(file, **stored)
         if "labels" in self.outputs:
-            self._write_labels(name, labels)
+            self._write_labels(name, result.arrays["labels"])
+        if {"panels", "review"} & {*self.outputs}:
+            picture = fitted_picture(self._picture(sample.img_path), result.planes)
         if "panels" in self.outputs:
-            tiles: dict[str, Any] = tiles_of(_picture(sample.img_path), labels, maps)
-            with create_whole(self._tiles_path(name)) as file:
+            tiles: dict[str, Any] = tiles_of(picture, result.planes)
+            with create_whole(path("panels", name, TILES)) as file:
                 np.savez(file, **tiles)
-        return ImageRecord(name, str(sample.img_path), scores, float(np.quantile(maps["epistemic"], 0.999)))
+        if "review" in self.outputs:
+            write_text(path("review", name, ".js"), planes_script(picture, result.planes))
+            with create_whole(path("review", name, ".jpg")) as file:
+                file.write(thumbnail(picture, result.planes, self._palette))
+        record = result.record(name, str(sample.img_path), list(stamp))
+        self.files.write_record(record, tally or {})
+        return record
 
     def _write_labels(self, name: str, labels: np.ndarray) -> None:
         if len(self._classes) <= 256:
@@ -162,50 +115,45 @@ class OutputFolder:
             picture.putpalette([value for colour in self._palette for value in colour])
         else:
             picture = Image.fromarray(labels.astype(np.uint16))
-        with create_whole(self._path("labels", name)) as file:
+        with create_whole(self.files.path("labels", name)) as file:
             # Pillow would pack a short palette into 1 to 4 bits a pixel, which some readers rescale.
             picture.save(file, "PNG", bits=8)
 
-    def write_panel(self, record: ImageRecord, limit: float) -> np.ndarray:
-        """Draw an image's panel, with `limit` at the top of the epistemic scale."""
-        with np.load(self._tiles_path(record.name)) as tiles:
-            panel = draw_panel(tiles["image"], tiles["labels"], tiles, self._classes, self._palette, limit)
-        with create_whole(self._path("panels", record.name)) as file:
+    def write_panel(self, name: str, limits: Mapping[str, float]) -> np.ndarray:
+        with np.load(self.files.path("panels", name, TILES)) as tiles:
+            panel = draw_panel(tiles["image"], tiles, self._classes, self._palette, limits)
+        with create_whole(self.files.path("panels", name)) as file:
             Image.fromarray(panel).save(file, "PNG")
-        self._tiles_path(record.name).unlink()
+        self.files.path("panels", name, TILES).unlink()
         return panel
 
-    def finish(self, records: Sequence[ImageRecord], failed: Mapping[str, str]) -> None:
-        """Write the table and the page, least certain image first, and mark the run complete."""
-        records = sorted(records, key=lambda record: (-record.scores["total"], record.name))
-        table = io.StringIO()
-        writer = csv.writer(table)
-        writer.writerow(["name", "source", *(f"mean_{key}" for key in (records[0].scores if records else ()))])
-        for record in records:
-            scores = (f"{value:.6g}" for value in record.scores.values())
-            writer.writerow([_as_text(record.name), _as_text(record.source), *scores])
-        # Without the byte order mark, Excel misreads accents.
-        self._write_text("scores.csv", "\ufeff" + table.getvalue())
-        cards = ((record.name, record.scores) for record in records)
-        self._write_text("index.html", render_page(cards, failed, self.outputs))
-        self._write_run(
-            complete=True,
-            images=len(records),
-            epistemic_limit=epistemic_limit(records),
-            failed=[dict(source=source, cause=cause) for source, cause in failed.items()],
-        )
+    def write_metrics(self, metrics: Mapping[str, Any], plots: Mapping[str, Figure]) -> None:
+        write_text(self.root / "metrics.json", json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+        for name, figure in plots.items():
+            with create_whole(self.root / "plots" / f"{name}.png") as file:
+                figure.savefig(file, format="png", dpi=150)
 
-    def _write_run(self, **results: Any) -> None:
-        run = dict(
-            format=FORMAT,
-            format_version=FORMAT_VERSION,
-            package_version=__version__,
-            settings=self._settings,
-            classes=self._classes,
-            palette=self._palette,
+    def finish(
+        self,
+        records: Sequence[ImageRecord],
+        failed: Mapping[str, str],
+        limits: Mapping[str, float],
+        metrics: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write the table and the page, and mark the run complete."""
+        rows = ranked_rows(records)
+        write_text(self.root / "scores.csv", score_table(rows, self._classes))
+        columns = columns_of(rows)
+        page = dict(
+            images=[
+                (record.name, record.size, [*map(scores.get, columns)], record.classes) for record, scores in rows
+            ],
+            columns=columns,
+            meanings=MEANINGS,
+            outputs=self.outputs,
+            failed=list(failed.values()),
+            metrics=metrics,
         )
-        self._write_text("run.json", json.dumps(run | results | dict(names=self._names), indent=2) + "\n")
-
-    def _write_text(self, name: str, text: str) -> None:
-        with create_whole(self.root / name) as file:
-            file.write(text.encode(errors="backslashreplace"))
+        write_text(self.root / "index.html", render_page(page, self._classes, self._palette, limits))
+        failures = [dict(source=source, cause=cause) for source, cause in failed.items()]
+        self.files.save(complete=True, images=len(records), failed=failures, limits=limits)

@@ -37,7 +37,11 @@ def _risk_coverage(tally: Tally) -> Figure:
     return figure
 
 
+def plots_of(tally: Tally) -> dict[str, Figure]:
+    return dict(reliability=_reliability(tally), risk_coverage=_risk_coverage(tally))
+
+
 def save_plots(tally: Tally, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    _reliability(tally).savefig(folder / "reliability.png", dpi=150)
-    _risk_coverage(tally).savefig(folder / "risk_coverage.png", dpi=150)
+    for name, figure in plots_of(tally).items():
+        figure.savefig(folder / f"{name}.png", dpi=150)

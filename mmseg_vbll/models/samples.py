@@ -16,6 +16,7 @@ MAP_FIELDS = {
     "confidence": "confidence",
     "novelty": "novelty",
 }
+DEPTH_FIELDS = {"depth": "pred_depth_map", "aleatoric_std": "aleatoric_std", "epistemic_std": "epistemic_std"}
 
 
 def to_fields(prediction: Prediction) -> dict[str, Tensor]:

@@ -1,49 +1,34 @@
-"""`index.html`: a card for each image, as a static page."""
+"""`index.html`: one static file, joined from the parts in `review/`, with the run's table inside."""
 
-from collections.abc import Collection, Iterable, Mapping
-from html import escape
-from urllib.parse import quote
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Uncertainty maps</title>
-<style>
-  body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #f3f4f6; max-width: 1500px;
-         margin: 0 auto; padding: 0 1em 2em; }
-  article { background: #fff; border: 1px solid #ddd; border-radius: 6px; margin-top: 1em; padding: .6em 1em; }
-  h2 { font-size: 1em; margin: 0; overflow-wrap: anywhere; }
-  article p { color: #555; margin: 0; }
-  img { width: 100%; }
-</style>
-<h1>Uncertainty maps</h1>
-<p>The least certain image comes first. Aleatoric entropy is doubt that more training data would not remove;
-epistemic entropy is doubt that it would. Novelty is how unlike the training pixels a pixel is, in their standard
-deviations. Scores are means over the image, with entropies in nats, and are also in <a href="scores.csv">
-scores.csv</a>.</p>
-"""
+from matplotlib import colormaps
 
+from mmseg_vbll.visualization.review_files import ERROR_COLOUR
+from mmseg_vbll.visualization.scales import map_scales
 
-def _card(name: str, scores: Mapping[str, float], outputs: Collection[str]) -> str:
-    link = quote(name, errors="surrogateescape")
-    figures = " · ".join(f"{score} {value:.3g}" for score, value in scores.items())
-    for kind, suffix in (("labels", "png"), ("maps", "npz")):
-        figures += f' · <a href="{kind}/{link}.{suffix}">{kind}</a>' if kind in outputs else ""
-    picture = f'<img loading="lazy" src="panels/{link}.png" alt="Panel of {escape(name)}">'
-    panel = f'<a href="panels/{link}.png">{picture}</a>'
-    return f"""<article>
-<h2>{escape(name)}</h2>
-<p>{figures}</p>
-{panel if "panels" in outputs else ""}
-</article>
-"""
+_PARTS = Path(__file__).with_name("review")
+_SCRIPTS = ("common.js", "summary.js", "planes.js", "stage.js", "viewer.js", "gallery.js")
 
 
 def render_page(
-    images: Iterable[tuple[str, Mapping[str, float]]], failed: Mapping[str, str], outputs: Collection[str]
+    run: Mapping[str, Any], classes: Sequence[str], palette: Sequence[Sequence[int]], limits: Mapping[str, float]
 ) -> str:
-    """The page for each image's name and scores, in order, and for each failed input and its cause."""
-    failures = "".join(f"<li>{escape(path)}: {escape(cause)}</li>\n" for path, cause in failed.items())
-    notice = f"<article><h2>Not predicted</h2>\n<ul>\n{failures}</ul></article>\n" if failed else ""
-    return _HEAD + notice + "".join(_card(name, scores, outputs) for name, scores in images) + "</html>\n"
+    """The page's scripts put all of `run` into the document as text, and never as markup."""
+    scales = {
+        name: vars(scale) | dict(colours=colormaps[scale.colours](range(256), bytes=True)[:, :3].tolist())
+        for name, scale in map_scales(len(classes), limits).items()
+    }
+    # Shorter numbers halve the file.
+    content = json.loads(json.dumps(run), parse_float=lambda text: float(f"{float(text):.5g}"))
+    content |= dict(classes=classes, palette=palette, scales=scales, errorColour=ERROR_COLOUR)
+    text = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    page, style, *scripts = (
+        (_PARTS / name).read_text(encoding="utf-8") for name in ("index.html", "style.css", *_SCRIPTS)
+    )
+    return page.replace("/* style */", style).replace(
+        "/* scripts */", "\n".join([f"const run = {text};", *scripts])
+    )

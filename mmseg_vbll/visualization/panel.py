@@ -8,6 +8,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from mmseg_vbll.visualization.review_files import with_errors
 from mmseg_vbll.visualization.scales import map_scales
 
 # Inches. A tile is 360 pixels on its longer side.
@@ -23,13 +24,14 @@ def _shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
     return cv2.resize(values, (width, height), interpolation=interpolation)
 
 
-def tiles_of(
-    image: np.ndarray | None, labels: np.ndarray, maps: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """The `image`, `labels` and maps at the size that a panel shows them. No image is a grey tile."""
-    image = np.full((*labels.shape, 3), 200, np.uint8) if image is None else image
-    tiles = {name: _shrink(values, cv2.INTER_AREA) for name, values in dict(maps, image=image).items()}
-    return tiles | dict(labels=_shrink(labels.astype(np.uint16, copy=False), cv2.INTER_NEAREST))
+def tiles_of(image: np.ndarray, planes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The `image`, and the labels and maps, at the size that a panel shows them."""
+    return dict(image=_shrink(image, cv2.INTER_AREA)) | {
+        name: _shrink(values, cv2.INTER_AREA)
+        if values.dtype.kind == "f"
+        else _shrink(values.astype(np.uint16), cv2.INTER_NEAREST)
+        for name, values in planes.items()
+    }
 
 
 def _legend_entries(labels: np.ndarray, classes: Sequence[str], colours: np.ndarray) -> list[Patch]:
@@ -46,28 +48,31 @@ def _legend_entries(labels: np.ndarray, classes: Sequence[str], colours: np.ndar
 
 def draw_panel(
     image: np.ndarray,
-    labels: np.ndarray,
     maps: Mapping[str, np.ndarray],
     classes: Sequence[str],
     palette: Sequence[Sequence[int]],
-    epistemic_limit: float,
+    limits: Mapping[str, float],
 ) -> np.ndarray:
     """The panel as an RGB array.
 
     Args:
         image: H×W×3 RGB.
-        labels: H×W class indices.
-        maps: `total`, `aleatoric` and `epistemic`, each H×W in nats, and `novelty` if the model has it.
+        maps: H×W `labels` and maps, under the names that they are stored with. With `truth`, where void is the
+            number of classes, the errors are drawn too.
         classes: the class names.
         palette: an RGB colour for each class.
-        epistemic_limit: the top of the epistemic scale. On the others' scale, up to log K, that map is black.
+        limits: the tops of the `epistemic` and depth scales. On a scale up to log K, the epistemic map is black.
     """
     colours = np.asarray(palette, dtype=np.uint8)
-    aspect = labels.shape[0] / labels.shape[1]
+    aspect = image.shape[0] / image.shape[1]
     tile_width, tile_height = max(_TILE / max(aspect, 1), _LEAST_TILE), _TILE * min(aspect, 1)
-    scales = map_scales(len(classes), epistemic_limit)
-    shown = [name for name in scales if name in maps]
-    columns = 2 + len(shown)
+    scales, pictures = map_scales(len(classes), limits), dict(Image=image)
+    shown = [name for name in scales if name in maps and name not in ("confidence", "suspect")]
+    if "labels" in maps:
+        pictures["Prediction"] = colours[maps["labels"]]
+    if "truth" in maps:
+        pictures["Errors"] = with_errors(image, maps["labels"], maps["truth"], len(classes))
+    columns = len(pictures) + len(shown)
     width, height = columns * (tile_width + _GAP) + _GAP, tile_height + _TITLE + _FOOT
     figure = Figure(figsize=(width, height), dpi=_DPI)
     canvas = FigureCanvasAgg(figure)
@@ -77,25 +82,28 @@ def draw_panel(
         return left / width, bottom / height, (tile_width - 2 * inset) / width, tall / height
 
     tiles = [figure.add_axes(box(column, _FOOT, tile_height)) for column in range(columns)]
-    titles = ("Image", "Prediction", *(scales[name].title for name in shown))
+    titles = (*pictures, *(scales[name].title for name in shown))
     for tile, title in zip(tiles, titles, strict=True):
         tile.set_axis_off()
         tile.set_title(title, fontsize=10, pad=4)
-    tiles[0].imshow(_shrink(image, cv2.INTER_AREA))
-    tiles[1].imshow(_shrink(colours[labels], cv2.INTER_NEAREST), interpolation="nearest")
-    entries = _legend_entries(labels, classes, colours)
-    figure.legend(
-        handles=entries,
-        loc="upper center",
-        bbox_to_anchor=((tile_width + 1.5 * _GAP) / width, _FOOT / height),
-        ncols=min(4 if len(entries) <= 12 else 5, len(entries)),
-        fontsize=8 if len(entries) <= 12 else 7,
-        frameon=False,
-        handlelength=1,
-        columnspacing=1,
-    )
+    for tile, (title, picture) in zip(tiles, pictures.items(), strict=False):
+        smooth = title == "Image"
+        shrunk = _shrink(picture, cv2.INTER_AREA if smooth else cv2.INTER_NEAREST)
+        tile.imshow(shrunk, interpolation=None if smooth else "nearest")
+    if "labels" in maps:
+        entries = _legend_entries(maps["labels"], classes, colours)
+        figure.legend(
+            handles=entries,
+            loc="upper center",
+            bbox_to_anchor=((tile_width + 1.5 * _GAP) / width, _FOOT / height),
+            ncols=min(4 if len(entries) <= 12 else 5, len(entries)),
+            fontsize=8 if len(entries) <= 12 else 7,
+            frameon=False,
+            handlelength=1,
+            columnspacing=1,
+        )
 
-    for column, name in enumerate(shown, start=2):
+    for column, name in enumerate(shown, start=len(pictures)):
         bar = figure.add_axes(box(column, _FOOT - 0.2, 0.1, inset=0.1))
         scales[name].draw(_shrink(maps[name], cv2.INTER_AREA), tiles[column], bar)
     canvas.draw()

@@ -1,6 +1,7 @@
 """The colours in which each map is drawn."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,11 +34,19 @@ class Scale:
         bar.tick_params(labelsize=8)
 
 
-def map_scales(classes: int, epistemic_limit: float) -> dict[str, Scale]:
-    """By the maps' names, in the order in which they are shown."""
+def map_scales(classes: int, limits: Mapping[str, float]) -> dict[str, Scale]:
+    """By the maps' names, in the order in which they are shown. `limits` has the tops that vary with the run."""
+    most, spread = math.log(max(classes, 2)), "the depth's unit"
     return dict(
-        total=Scale("Total entropy", "nats", "magma", math.log(classes)),
-        aleatoric=Scale("Aleatoric entropy", "nats", "magma", math.log(classes)),
-        epistemic=Scale("Epistemic entropy", "nats (square-root scale)", "viridis", epistemic_limit, True, "max"),
+        total=Scale("Total entropy", "nats", "magma", most),
+        aleatoric=Scale("Aleatoric entropy", "nats", "magma", most),
+        epistemic=Scale(
+            "Epistemic entropy", "nats (square-root scale)", "viridis", limits.get("epistemic", 1), True, "max"
+        ),
+        confidence=Scale("Confidence", "probability of the predicted class", "magma_r", 1),
         novelty=Scale("Novelty", "standard deviations of training pixels", "cividis", 4, extend="both"),
+        suspect=Scale("Suspect labels", "log odds against the mask", "inferno", 10, extend="max"),
+        depth=Scale("Depth", spread, "turbo", limits.get("depth", 1), extend="max"),
+        aleatoric_std=Scale("Aleatoric std", spread, "magma", limits.get("aleatoric_std", 1), extend="max"),
+        epistemic_std=Scale("Epistemic std", spread, "viridis", limits.get("epistemic_std", 1), extend="max"),
     )

@@ -1,0 +1,118 @@
+"""Which files in an output folder are a run's own, and which of its images are done."""
+
+import dataclasses
+import json
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmseg_vbll.engine.image_result import ImageRecord
+from mmseg_vbll.engine.whole_files import create_whole, write_text
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.evaluation.tally import Tally
+from mmseg_vbll.version import __version__
+
+FORMAT = "mmseg-vbll-outputs"
+FORMAT_VERSION = 1
+
+#: The outputs that a user chooses from, with the suffixes of each image's files.
+OUTPUTS = dict(labels=(".png",), maps=(".npz",), panels=(".png",), review=(".js", ".jpg"))
+#: What an image's panel will show waits under this suffix until the run's colour scales are known.
+TILES = ".tiles"
+_IMAGE_FILES = OUTPUTS | dict(panels=(".png", TILES), records=(".npz",))
+_SUMMARIES = ("scores.csv", "index.html", "metrics.json", "plots/reliability.png", "plots/risk_coverage.png")
+FOLDERS = (*_IMAGE_FILES, "plots")
+_ADVICE = "Choose another folder, or add --overwrite."
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """The folder's run.json, or nothing if it has none of ours."""
+    try:
+        run = json.loads((folder / "run.json").read_bytes())
+        return run if run["format"] == FORMAT else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+class RunFiles:
+    """`about` goes into run.json. Runs with the same `fingerprint` in it give the same results."""
+
+    def __init__(self, root: Path, about: Mapping[str, Any]) -> None:
+        self.root = root
+        self.run = dict(format=FORMAT, format_version=FORMAT_VERSION, package_version=__version__, **about)
+
+    def path(self, kind: str, name: str, suffix: str | None = None) -> Path:
+        return self.root / kind / f"{name}{suffix or _IMAGE_FILES[kind][0]}"
+
+    def _paths(self, name: str) -> Iterator[Path]:
+        """The record comes first, so that an image never counts as done once its files begin to go."""
+        for kind, suffixes in reversed(_IMAGE_FILES.items()):
+            yield from (self.path(kind, name, suffix) for suffix in suffixes)
+
+    def remove(self, name: str) -> None:
+        # An edited run.json must not reach outside the folder.
+        if not Path(name).is_absolute() and ".." not in Path(name).parts:
+            for path in self._paths(name):
+                path.unlink(missing_ok=True)
+
+    def _check_can_continue(self, earlier: Mapping[str, Any], sources: Mapping[str, str]) -> None:
+        if earlier.get("fingerprint") is None or earlier["fingerprint"] != self.run.get("fingerprint"):
+            raise DataError(f"{self.root} holds an earlier run, of another model or other settings. {_ADVICE}")
+        for name, source in earlier["sources"].items():
+            if sources.get(name) != source and self.path("records", name).exists():
+                raise DataError(f"{self.root} holds an earlier run of other inputs, such as {source}. {_ADVICE}")
+        for path in (path for name in sources.keys() - earlier["sources"].keys() for path in self._paths(name)):
+            if path.exists():
+                raise DataError(f"{path} exists and is not from the earlier run. {_ADVICE}")
+
+    def claim(self, sources: Mapping[str, str], overwrite: bool) -> None:
+        """Go on with the same run, or with `overwrite` remove an earlier one. `sources` has each name's file."""
+        taken = [name for name in (*FOLDERS, *_SUMMARIES, "run.json") if (self.root / name).exists()]
+        earlier = read_run(self.root)
+        if taken and not earlier:
+            raise DataError(f"{self.root / taken[0]} exists and is not from mmseg-vbll. Choose another folder.")
+        if earlier.get("format_version", 0) > FORMAT_VERSION:
+            raise DataError(f"{self.root} holds a run of a newer mmseg-vbll. Upgrade, or choose another folder.")
+        if earlier and not overwrite:
+            self._check_can_continue(earlier, sources)
+            self.run |= {key: earlier[key] for key in ("limits",) if key in earlier}
+        elif earlier:
+            write_text(self.root / "run.json", json.dumps(earlier | dict(complete=False, fingerprint=None)))
+        for name in earlier.get("sources", ()):
+            if overwrite or name not in sources:
+                self.remove(name)
+        self.save(complete=False, sources=dict(sources))
+        for name in _SUMMARIES:
+            (self.root / name).unlink(missing_ok=True)
+
+    def save(self, **entries: Any) -> None:
+        self.run |= entries
+        write_text(self.root / "run.json", json.dumps(self.run, indent=2) + "\n")
+
+    def write_record(self, record: ImageRecord, tally: Tally) -> None:
+        """This marks the image as done. A tally is nearly all zeros, which are left out."""
+        arrays: dict[str, Any] = dict(record=json.dumps(dataclasses.asdict(record)))
+        for (owner, kind), values in tally.items():
+            used = np.flatnonzero(values != 0).astype(np.int32)
+            parts = dict(shape=np.array(values.shape, int), places=used, values=values.ravel()[used])
+            arrays |= {f"{owner}:{kind}:{part}": array for part, array in parts.items()}
+        with create_whole(self.path("records", record.name)) as file:
+            np.savez(file, **arrays)
+
+    def read_record(self, name: str) -> ImageRecord | None:
+        try:
+            with np.load(self.path("records", name)) as arrays:
+                return ImageRecord(**json.loads(arrays["record"].item()))
+        except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            return None
+
+    def add_tally(self, name: str, total: Tally) -> None:
+        with np.load(self.path("records", name)) as arrays:
+            for prefix in (key.removesuffix(":shape") for key in arrays if key.endswith(":shape")):
+                owner, kind = prefix.split(":")
+                if (owner, kind) not in total:
+                    total[owner, kind] = np.zeros(arrays[f"{prefix}:shape"])
+                total[owner, kind].reshape(-1)[arrays[f"{prefix}:places"]] += arrays[f"{prefix}:values"]

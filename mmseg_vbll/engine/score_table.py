@@ -1,0 +1,45 @@
+"""`scores.csv`."""
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from mmseg_vbll.engine.image_result import ImageRecord
+from mmseg_vbll.evaluation.image_scores import rankings
+
+
+def ranked_rows(records: Sequence[ImageRecord]) -> list[tuple[ImageRecord, dict[str, Any]]]:
+    """Each record with its ranks and scores, the first to review first."""
+    records = sorted(records, key=lambda record: record.name)
+    places = rankings([record.scores for record in records])
+    rows = [
+        (record, {name: ranks[index] for name, ranks in places.items()} | record.scores)
+        for index, record in enumerate(records)
+    ]
+    return sorted(rows, key=lambda row: row[1]["review_rank"])
+
+
+def columns_of(rows: Sequence[tuple[ImageRecord, dict[str, Any]]]) -> list[str]:
+    """An image whose mask is all void lacks some."""
+    return list(max((scores for _, scores in rows), key=len, default={}))
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a name such as =cmd|… as a formula, and read 007 or 1-2 as a number or a date."""
+    risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("'", "\t", "\r"))
+    numeric = any(map(str.isdigit, cell)) and not cell.strip("0123456789.,:/-+eE% ")
+    return f"'{cell}" if risky or numeric else cell
+
+
+def score_table(rows: Sequence[tuple[ImageRecord, dict[str, Any]]], classes: Sequence[str]) -> str:
+    table, columns = io.StringIO(), columns_of(rows)
+    writer = csv.writer(table)
+    writer.writerow(["name", "source", *columns, *(f"share_{name}" for name in classes)])
+    for record, scores in rows:
+        shares = {index: share for index, share, _ in record.classes}
+        numbers = [*map(scores.get, columns), *(shares.get(index, 0) for index in range(len(classes)))]
+        cells = (f"{number:.6g}" if isinstance(number, float) else number for number in numbers)
+        writer.writerow([_as_text(record.name), _as_text(record.source), *cells])
+    # Without the byte order mark, Excel misreads accents.
+    return "\ufeff" + table.getvalue()

@@ -1,0 +1,36 @@
+// The inputs that failed, and the metrics.
+
+function showFailures() {
+  const box = byId("failed");
+  box.hidden = false;
+  box.querySelector("summary").textContent = `Not predicted: ${run.failed.length}`;
+  box.querySelector("ul").append(...run.failed.map((cause) => element("li", {}, cause)));
+}
+
+function showMetrics() {
+  const overall = [], classes = [], maps = new Map();
+  for (const [key, value] of Object.entries(run.metrics)) {
+    const dot = key.indexOf("."), owner = key.slice(0, dot), name = key.slice(dot + 1);
+    if (dot < 0) overall.push([spoken(key), figure(value)]);
+    else if (owner === "IoU") classes.push([name, figure(value)]);
+    else maps.set(owner, { ...maps.get(owner), [name]: figure(value) });
+  }
+  const table = (head, rows) => element("table", {}, tableRow(head, "th"), ...rows.map((row) => tableRow(row)));
+  const box = byId("metrics");
+  box.hidden = false;
+  const headline = ["mIoU", "NLL", "ECE"].map((name) => `${name} ${figure(run.metrics[name])}`);
+  box.querySelector("summary").textContent = `Metrics and plots: ${headline.join(" · ")}`;
+  box.querySelector("div").append(
+    table(["Metric", ""], overall),
+    table(["Class", "IoU"], classes),
+    table(
+      ["Map", ...Object.keys(maps.get("total")).map(spoken)],
+      [...maps].map(([name, scores]) => [spoken(name), ...Object.values(scores)]),
+    ),
+    element("img", { src: "plots/reliability.png", alt: "Reliability diagram" }),
+    element("img", { src: "plots/risk_coverage.png", alt: "Risk–coverage curves" }),
+  );
+}
+
+if (run.failed.length) showFailures();
+if (run.metrics) showMetrics();

@@ -1,0 +1,89 @@
+"""What the review page loads for each image."""
+
+import base64
+import io
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+
+import cv2
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image
+
+_THUMBNAIL = 200, 150
+ERROR_COLOUR = 255, 40, 60
+
+
+def _size(planes: Mapping[str, np.ndarray]) -> tuple[int, int]:
+    height, width = next(iter(planes.values())).shape
+    return width, height
+
+
+def fitted_picture(picture: np.ndarray | None, planes: Mapping[str, np.ndarray]) -> np.ndarray:
+    """At the planes' size. No picture is a grey one."""
+    picture = np.full((1, 1, 3), 200, np.uint8) if picture is None else picture
+    return cv2.resize(picture, _size(planes), interpolation=cv2.INTER_AREA)
+
+
+def _jpeg(picture: np.ndarray, quality: int) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "JPEG", quality=quality, subsampling=0)
+    return file.getvalue()
+
+
+def _packed(name: str, values: np.ndarray) -> dict:
+    """A value is first + (last − first)·(code/255)^power. The square spends the codes near certainty."""
+    if values.dtype.kind != "f":
+        codes, about = values.astype("<u2"), {}
+    else:
+        first, last = float(values.min()), float(values.max())
+        first, last = (last, first) if name == "confidence" else (first, last)
+        power = 1 if name in ("novelty", "depth") else 2
+        shares = ((values - first) / (last - first or 1)).clip(0, 1)
+        codes = np.rint(255 * (shares if power == 1 else np.sqrt(shares))).astype(np.uint8)
+        # Differences from the row above compress to about half.
+        codes, about = np.diff(codes, axis=0, prepend=np.uint8(0)), dict(first=first, last=last, power=power)
+    return about | dict(codes=base64.b64encode(zlib.compress(codes.tobytes(), 1)).decode())
+
+
+def planes_script(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> str:
+    """A script, since a page on file:// may neither fetch a file nor read an image's pixels."""
+    width, height = _size(planes)
+    content = dict(
+        width=width,
+        height=height,
+        picture=base64.b64encode(_jpeg(picture, 90)).decode(),
+        planes={name: _packed(name, values) for name, values in planes.items()},
+    )
+    return f"document.currentScript.content = {json.dumps(content)};\n"
+
+
+def with_errors(picture: np.ndarray, labels: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+    """The picture in grey, and its wrong pixels in red. `truth` marks void with `classes`."""
+    grey = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)[..., None]
+    return np.where(((labels != truth) & (truth < classes))[..., None], np.array(ERROR_COLOUR, np.uint8), grey)
+
+
+def thumbnail(picture: np.ndarray, planes: Mapping[str, np.ndarray], palette: Sequence[Sequence[int]]) -> bytes:
+    """A JPEG of the image, its prediction, and its errors or else its doubt."""
+    width, height = _size(planes)
+    scale = min(_THUMBNAIL[0] / width, _THUMBNAIL[1] / height)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+
+    def shrunk(values: np.ndarray) -> np.ndarray:
+        return cv2.resize(values, size, interpolation=cv2.INTER_AREA)
+
+    def heat(values: np.ndarray, colours: str) -> np.ndarray:
+        return colormaps[colours](shrunk(values), bytes=True)[..., :3]
+
+    if "depth" in planes:
+        depth, doubt = planes["depth"], np.hypot(planes["aleatoric_std"], planes["epistemic_std"])
+        others = [heat(depth / depth.max(), "turbo"), heat(doubt / doubt.max(), "magma")]
+    else:
+        others = [shrunk(np.array(palette, np.uint8)[planes["labels"]])]
+        if "truth" in planes:
+            others.append(shrunk(with_errors(picture, planes["labels"], planes["truth"], len(palette))))
+        else:
+            others.append(heat((1 - planes["confidence"]) / min(1 - 1 / len(palette), 0.7), "magma"))
+    return _jpeg(np.hstack([shrunk(picture), *others]), 80)
