@@ -11,6 +11,12 @@ from mmseg_vbll.functional.logits import LogitDistribution
 from mmseg_vbll.functional.monte_carlo import MonteCarloEstimator
 from mmseg_vbll.functional.noise import InverseGammaNoise, LogNormalNoise, PointNoise
 from mmseg_vbll.functional.prediction import Prediction, mix_predictions, predict
+from mmseg_vbll.functional.regression import (
+    RegressionPrediction,
+    expected_log_likelihood,
+    fit_std_scale,
+    predict_regression,
+)
 
 __all__ = [
     "AnalyticEstimator",
@@ -20,6 +26,9 @@ __all__ = [
     "MonteCarloEstimator",
     "PointNoise",
     "Prediction",
+    "RegressionPrediction",
+    "expected_log_likelihood",
+    "fit_std_scale",
     "gaussian_kl",
     "inverse_gamma_kl",
     "jensen_bound",
@@ -27,6 +36,7 @@ __all__ = [
     "marginal_bound",
     "mix_predictions",
     "predict",
+    "predict_regression",
     "semi_monte_carlo_bound",
     "wishart_penalty",
 ]

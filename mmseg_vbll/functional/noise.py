@@ -1,7 +1,7 @@
 """What the posterior believes about Σ, the variance of the noise on each logit.
 
 Every tensor here broadcasts against N×K rows or N×K×H×W maps. The three classes share one interface: E[Σ],
-E[1/Σ], Var Σ / E[Σ]², quantiles and draws. Where Σ is random it also scales the weights' covariance.
+E[1/Σ], E[log Σ], Var Σ / E[Σ]², quantiles and draws. Where Σ is random it also scales the weights' covariance.
 """
 
 from dataclasses import dataclass
@@ -28,6 +28,9 @@ class PointNoise:
     def mean_inverse(self) -> Tensor:
         return 1 / self.variance
 
+    def mean_log(self) -> Tensor:
+        return self.variance.log()
+
     def relative_variance(self) -> Tensor:
         return torch.zeros_like(self.variance)
 
@@ -53,6 +56,9 @@ class InverseGammaNoise:
 
     def mean_inverse(self) -> Tensor:
         return self.shape / self.scale
+
+    def mean_log(self) -> Tensor:
+        return self.scale.log() - self.shape.digamma()
 
     def relative_variance(self) -> Tensor:
         """1/(ν − 2). It is infinite for ν ≤ 2, where this returns a million."""
@@ -82,6 +88,9 @@ class LogNormalNoise:
 
     def mean_inverse(self) -> Tensor:
         return bounded_exp(self.log_variance / 2 - self.log_mean)
+
+    def mean_log(self) -> Tensor:
+        return self.log_mean
 
     def relative_variance(self) -> Tensor:
         return quick_exp(self.log_variance.clamp(max=20)) - 1

@@ -1,6 +1,13 @@
 """The Bayesian last layers and their bounds, on torch alone."""
 
 from mmseg_vbll.layers.bounds import JensenBound, KnowlesMinkaBound, MarginalBound, SemiMonteCarloBound
-from mmseg_vbll.layers.classifier import VBLLClassifier
+from mmseg_vbll.layers.last_layers import VBLLClassifier, VBLLRegressor
 
-__all__ = ["JensenBound", "KnowlesMinkaBound", "MarginalBound", "SemiMonteCarloBound", "VBLLClassifier"]
+__all__ = [
+    "JensenBound",
+    "KnowlesMinkaBound",
+    "MarginalBound",
+    "SemiMonteCarloBound",
+    "VBLLClassifier",
+    "VBLLRegressor",
+]

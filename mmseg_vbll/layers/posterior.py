@@ -1,5 +1,6 @@
 """Everything that a Bayesian last layer adds to a plain linear one."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ _DEFAULT_PRIORS = {
     "vbll": dict(prior_scale=1.0, wishart_scale=10.0, dof=1.0),
     "t-vbll": dict(prior_scale=1.0, wishart_scale=10.0, dof=2.0),
     "het-vbll": dict(prior_scale=1.0, noise_prior_scale=0.01),
+}
+# For standardised targets.
+_REGRESSION_PRIORS = {
+    "vbll": dict(prior_scale=1.0, wishart_scale=0.01, dof=1.0),
+    "t-vbll": dict(prior_scale=100.0, wishart_scale=100.0, dof=2.0),
+    "het-vbll": dict(prior_scale=100.0, noise_prior_scale=1.0),
 }
 VARIANTS = tuple(_DEFAULT_PRIORS)
 PRIOR_NAMES = frozenset(name for priors in _DEFAULT_PRIORS.values() for name in priors)
@@ -61,7 +68,31 @@ class Posterior(nn.Module):
         with torch.autocast(logits.mean.device.type, enabled=False):
             mean = torch.cat([mean_layer.weight.flatten(1), mean_layer.bias[:, None]], dim=1)
             precision = _average(logits.noise.mean_inverse(), mask) if logits.noise.is_random else 1.0
-            return dict(weights=self.weights.kl(mean, precision), noise=self.noise.kl())
+            return dict(weights=self._weights_kl(mean, precision), noise=self.noise.kl())
+
+    def _weights_kl(self, mean: Tensor, precision: Any) -> Tensor:
+        return self.weights.kl(mean, precision)
+
+
+class FaithfulPosterior(Posterior):
+    """The same values, with the gradients of appendix D.2.
+
+    The variances see detached features, and the mean's gradient is divided by E[1/Σ], which makes it a Newton
+    step. So the mean and the features train as ridge regression would, and a wide Σ cannot excuse a bad fit.
+    """
+
+    def forward(self, features: Tensor, mean: Tensor) -> LogitDistribution:
+        outputs = super().forward(features.detach(), mean)
+        return replace(outputs, mean=_divide_gradient(outputs.mean, outputs.noise.mean_inverse()))
+
+    def _weights_kl(self, mean: Tensor, precision: Any) -> Tensor:
+        # Left as it is, the prior would pull 100 times too hard against the data at Σ = 0.01.
+        return super()._weights_kl(_divide_gradient(mean, precision[:, None]), precision)
+
+
+def _divide_gradient(values: Tensor, divisor: Tensor) -> Tensor:
+    # The floor keeps 0/0 out of the values where E[1/Σ] underflows.
+    return values.detach() + (values - values.detach()) / divisor.detach().clamp(min=1e-12)
 
 
 def _average(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -74,10 +105,12 @@ def _average(values: Tensor, mask: Tensor | None) -> Tensor:
     return (values * mask).sum(others) / mask.sum()
 
 
-def _checked_priors(variant: str, priors: dict[str, float]) -> dict[str, float]:
-    if variant not in _DEFAULT_PRIORS:
-        raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(_DEFAULT_PRIORS)}.")
-    defaults = _DEFAULT_PRIORS[variant]
+def _checked_priors(
+    variant: str, priors: dict[str, float], table: dict[str, dict[str, float]]
+) -> dict[str, float]:
+    if variant not in table:
+        raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(table)}.")
+    defaults = table[variant]
     for name, value in priors.items():
         if name not in defaults:
             raise ConfigError(f"{variant} has no `{name}`. Remove it; its priors are {', '.join(defaults)}.")
@@ -96,7 +129,7 @@ def classification_posterior(
     **priors: float,
 ) -> Posterior:
     """Build one of the paper's three classifiers. The priors mean what they do in the `vbll` package."""
-    priors = _checked_priors(variant, priors)
+    priors = _checked_priors(variant, priors, _DEFAULT_PRIORS)
 
     def weights(scale: float) -> GaussianWeights:
         return GaussianWeights(in_features, num_classes, scale / in_features, covariance, rank)
@@ -109,3 +142,32 @@ def classification_posterior(
         inverse_gamma = InverseGammaNoiseModel(num_classes, shape, scale)
         return Posterior(weights(2 * priors["prior_scale"] * (shape - 1) / scale), inverse_gamma)
     return Posterior(weights(priors["prior_scale"]), LogNormalNoiseModel(weights(priors["noise_prior_scale"])))
+
+
+def regression_posterior(
+    variant: str,
+    in_features: int,
+    out_features: int,
+    covariance: str = "diagonal",
+    rank: int = 4,
+    faithful: bool = False,
+    **priors: float,
+) -> Posterior:
+    """Build one of the paper's three regressors. The priors mean what they do in the `vbll` package."""
+    priors = _checked_priors(variant, priors, _REGRESSION_PRIORS)
+    if faithful and variant != "het-vbll":
+        raise ConfigError(
+            f"faithful=True is for noise that depends on the input, which {variant} lacks. Remove it."
+        )
+
+    def weights(scale: float) -> GaussianWeights:
+        return GaussianWeights(in_features, out_features, scale / in_features, covariance, rank)
+
+    if variant == "vbll":
+        point = PointNoiseModel(out_features, priors["dof"], priors["wishart_scale"])
+        return Posterior(weights(priors["prior_scale"]), point)
+    if variant == "t-vbll":
+        inverse_gamma = InverseGammaNoiseModel(out_features, priors["dof"], 1 / priors["wishart_scale"])
+        return Posterior(weights(2 * priors["prior_scale"]), inverse_gamma)
+    kind = FaithfulPosterior if faithful else Posterior
+    return kind(weights(priors["prior_scale"]), LogNormalNoiseModel(weights(priors["noise_prior_scale"])))
