@@ -53,5 +53,8 @@ def test_every_config_builds_a_model_that_predicts(path):
     model = revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
     with torch.no_grad():
         (sample,) = model.predict(torch.randn(1, 3, 40, 48))
+    if path.parent.name == "depth":
+        assert sample.pred_depth_map.data.shape == sample.epistemic_std.data.shape == (1, 40, 48)
+        return
     assert sample.seg_logits.data.shape == (cfg.model.decode_head.num_classes, 40, 48)
     assert ("epistemic_entropy" in sample) == ("vbll" in path.stem)

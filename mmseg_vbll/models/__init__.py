@@ -1,5 +1,7 @@
 """Decode heads, losses, the segmentor and test-time augmentation, registered with mmseg."""
 
+from mmseg_vbll.models.depth_estimator import UncertaintyDepthEstimator
+from mmseg_vbll.models.depth_head import VBLLDepthHead
 from mmseg_vbll.models.losses import (
     JensenBoundLoss,
     KnowlesMinkaBoundLoss,
@@ -18,8 +20,10 @@ __all__ = [
     "MarginalBoundLoss",
     "SemiMonteCarloBoundLoss",
     "TVBLLSegformerHead",
+    "UncertaintyDepthEstimator",
     "UncertaintyEncoderDecoder",
     "UncertaintyTTAModel",
+    "VBLLDepthHead",
     "VBLLSegformerHead",
     "VBLLWrapperHead",
 ]

@@ -1,61 +1,42 @@
-"""What every Bayesian decode head shares: the last layer and its objective."""
+"""What every Bayesian segmentation head shares: the last layer and its objective."""
 
 import functools
-import warnings
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import SegDataSample
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, interpolate, linear
 
-from mmseg_vbll.compat.runner import calling_runner, give_parameters_own_groups
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.layers.novelty import Novelty
 from mmseg_vbll.layers.posterior import PRIOR_NAMES, classification_posterior
 from mmseg_vbll.models.losses import BoundLoss, default_loss
-from mmseg_vbll.models.training_setup import TrainingSetup
+from mmseg_vbll.models.posterior_head import PosteriorHead
 
 
-class BayesianHead(BaseDecodeHead):
-    """A decode head whose `conv_seg` is the mean of a posterior.
+class BayesianHead(PosteriorHead):
+    """A decode head with a posterior over its logits.
 
     Args:
         covariance: 'diagonal', 'lowrank' or 'dense'.
         rank: the rank of 'lowrank'.
-        effective_pixels: how many independent pixels a training image is worth.
-        dataset_size: |D|. By default it is `effective_pixels` times the length of the training set.
-        **kwargs: the variant's priors, and the stock head's arguments.
+        **kwargs: the variant's priors, and the arguments of PosteriorHead.
     """
 
     variant: str
 
-    def __init__(
-        self,
-        covariance: str = "diagonal",
-        rank: int = 4,
-        effective_pixels: float = 1000,
-        dataset_size: float | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, covariance: str = "diagonal", rank: int = 4, **kwargs: Any) -> None:
         if 1 in (kwargs.get("out_channels"), kwargs.get("num_classes")):
             raise ConfigError(
                 f"{type(self).__name__} needs a logit for each class, background included. "
                 "For a binary task set num_classes=2 and out_channels=2."
             )
-        for name, value in (("effective_pixels", effective_pixels), ("dataset_size", dataset_size)):
-            if value is not None and not value > 0:
-                raise ConfigError(f"{name}={value} counts no data. Choose a value above 0.")
         priors = {name: kwargs.pop(name) for name in PRIOR_NAMES & kwargs.keys()}
         kwargs.setdefault("loss_decode", dict(type=default_loss(self.variant)))
-        with warnings.catch_warnings():
-            # mmseg would recommend the setting that is refused above, and warn of a call of its own.
-            warnings.filterwarnings("ignore", "For binary segmentation|``build_loss``")
-            super().__init__(**kwargs)
+        super().__init__(**kwargs)
         self.posterior = classification_posterior(
             self.variant, self.channels, self.num_classes, covariance, rank, **priors
         )
@@ -63,11 +44,7 @@ class BayesianHead(BaseDecodeHead):
         self.novelty = Novelty([self.channels, *widths])
         #: Gets each training batch's feature maps, and which of its pixels have labels.
         self.observer: Callable[[Sequence[Tensor], Tensor], None] | None = None
-        self.effective_pixels = effective_pixels
-        self.dataset_size = dataset_size
-        self._runner_checked = False
         self._check_losses()
-        give_parameters_own_groups(calling_runner())
 
     @property
     def _losses(self) -> list[Any]:
@@ -82,22 +59,6 @@ class BayesianHead(BaseDecodeHead):
                 f"Set loss_decode=dict(type='{default_loss(self.variant)}'), alone or in a list with stock losses."
             )
         bounds[0].check_classes(self.num_classes)
-
-    def init_weights(self) -> None:
-        super().init_weights()
-        # The Runner calls this once it has a dataset and an optimiser, and before it loads a checkpoint.
-        runner = calling_runner()
-        if runner is not None:
-            TrainingSetup.attach(runner, self)
-            self._runner_checked = True
-
-    def posterior_parameters(self) -> list[nn.Parameter]:
-        """The variational parameters, which their priors regularise in place of weight decay."""
-        return [*self.conv_seg.parameters(), *self.posterior.parameters(), *self.loss_decode.parameters()]
-
-    @abstractmethod
-    def features(self, inputs: Sequence[Tensor]) -> Tensor:
-        """φ, the N×C×h×w input of the last layer."""
 
     def feature_bands(self, inputs: Sequence[Tensor]) -> Iterator[Tensor]:
         """φ for prediction, in bands of rows from the top. A head may compute them one at a time."""
@@ -138,10 +99,6 @@ class BayesianHead(BaseDecodeHead):
         """The mean logits, as a stock head gives them."""
         return self.cls_seg(self.features(inputs))
 
-    def distribution(self, features: Tensor) -> LogitDistribution:
-        """Dropout acts on the mean alone, so that the variances are learned on the features they will see."""
-        return self.posterior(features, self.cls_seg(features))
-
     def loss(self, inputs: Sequence[Tensor], batch_data_samples: list[SegDataSample], train_cfg: Any) -> dict:
         return self.loss_by_features(self.features(inputs), batch_data_samples, inputs)
 
@@ -149,17 +106,7 @@ class BayesianHead(BaseDecodeHead):
         self, features: Tensor, samples: list[SegDataSample], inputs: Sequence[Tensor] = ()
     ) -> dict[str, Tensor]:
         """The data term, any stock losses, each KL term, and the accuracy. `inputs` are the backbone's maps."""
-        if not self._runner_checked and calling_runner() is not None:
-            raise ConfigError(
-                f"init_weights() was called before Runner.train(), so {type(self).__name__} could not set up "
-                "|D|, weight decay and clipping. Leave that call to the Runner."
-            )
-        self._runner_checked = True
-        if self.dataset_size is None:
-            raise ConfigError(
-                f"{type(self).__name__} is training outside mmengine's Runner, so it cannot see the training "
-                "set. Set dataset_size to the number of images times effective_pixels."
-            )
+        dataset_size = self._checked_dataset_size()
         logits = self.distribution(features)
         labels = self._stack_batch_gt(samples)[:, 0]
         labelled = labels != self.ignore_index
@@ -178,7 +125,7 @@ class BayesianHead(BaseDecodeHead):
                     value = loss(logits, labels, weight, self.ignore_index, resize=resize)
                 mask = adaptive_avg_pool2d(labelled.float(), (features.shape[2], features.shape[3]))
                 for name, kl in self.posterior.kl_terms(self.conv_seg, logits, mask).items():
-                    terms[f"loss_kl_{name}"] = loss.loss_weight / self.dataset_size * kl
+                    terms[f"loss_kl_{name}"] = loss.loss_weight / dataset_size * kl
             else:
                 value = loss(full_mean(), labels, weight=weight, ignore_index=self.ignore_index)
             terms[loss.loss_name] = terms.get(loss.loss_name, 0) + value

@@ -1,0 +1,117 @@
+"""The depth estimator that turns a Bayesian head's distribution into depth and two standard deviations."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from mmseg.models.segmentors import DepthEstimator
+from mmseg.registry import MODELS
+from mmseg.structures import SegDataSample
+from torch import Tensor
+
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.functional import LogitDistribution, predict_regression
+from mmseg_vbll.functional.numerics import bounded_exp
+from mmseg_vbll.models.checkpoint_fit import check_can_predict, check_format_version, unfit_entries
+from mmseg_vbll.models.depth_head import VBLLDepthHead
+from mmseg_vbll.models.fast_mit import is_stock_mit, mit_features
+from mmseg_vbll.models.samples import set_fields
+from mmseg_vbll.models.segmentor import CONFIG_VERSION
+from mmseg_vbll.models.windows import WindowGrid
+
+_FIELDS = ("pred_depth_map", "aleatoric_std", "epistemic_std")
+
+
+@MODELS.register_module()
+class UncertaintyDepthEstimator(DepthEstimator):
+    """DepthEstimator for VBLLDepthHead.
+
+    Args:
+        std_scale: a factor on both standard deviations, fitted on held-out images.
+        bfloat16: run the backbone and the decoder in bfloat16 when predicting. The last layer stays float32.
+        compiled: on a GPU, predict with the backbone under `torch.compile`.
+        config_version: the version of this package's settings that the config was written for.
+        **kwargs: DepthEstimator's arguments.
+    """
+
+    def __init__(
+        self,
+        std_scale: float = 1.0,
+        bfloat16: bool = False,
+        compiled: bool = False,
+        config_version: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        if config_version > CONFIG_VERSION:
+            raise ConfigError(
+                f"The config has config_version={config_version}, and this mmseg-vbll reads up to "
+                f"{CONFIG_VERSION}. Upgrade mmseg-vbll."
+            )
+        if not std_scale > 0:
+            raise ConfigError(f"std_scale={std_scale} cannot scale a standard deviation. Choose a value above 0.")
+        super().__init__(**kwargs)
+        head = self.decode_head
+        if not isinstance(head, VBLLDepthHead):
+            raise ConfigError(f"UncertaintyDepthEstimator needs VBLLDepthHead, not {type(head).__name__}. Use it.")
+        padding = getattr(self.data_preprocessor, "seg_pad_val", 0)
+        if head.min_depth < padding < head.max_depth:
+            raise ConfigError(
+                f"data_preprocessor pads depth maps with {padding}, which the head would learn as a depth. "
+                "Set seg_pad_val=0."
+            )
+        self.std_scale, self.bfloat16, self.compiled = std_scale, bfloat16, compiled
+        # What the last checkpoint left unset and no training has touched since.
+        self._unfit: list[str] = []
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
+        check_format_version(state_dict)
+        loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
+        self._unfit = unfit_entries(self.state_dict(), loaded)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extract_feat(self, inputs: Tensor, batch_img_metas: list[dict] | None = None) -> list[Tensor]:
+        if not is_stock_mit(self.backbone):
+            return super().extract_feat(inputs, batch_img_metas)
+        levels = mit_features(self.backbone, inputs)
+        return self.neck(levels) if self.with_neck else levels
+
+    def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
+        self._unfit = []
+        return super().loss(inputs, data_samples)
+
+    @torch.no_grad()
+    def predict(
+        self, inputs: Tensor, data_samples: list[SegDataSample] | None = None, keep_logits: bool = True
+    ) -> list[SegDataSample]:
+        """Add the three maps to each sample. `keep_logits` is the segmentor's argument, and changes nothing."""
+        check_can_predict(self._unfit)
+        samples = data_samples or [SegDataSample() for _ in inputs]
+        return [
+            set_fields(sample, self._fields(image[None], sample))
+            for image, sample in zip(inputs, samples, strict=True)
+        ]
+
+    def _fields(self, image: Tensor, sample: SegDataSample) -> dict[str, Tensor]:
+        templates: list[LogitDistribution] = []
+        # On a CPU, the compiled network is slower than the plain one.
+        extract = torch.compile(self.extract_feat) if self.compiled and not image.is_cpu else self.extract_feat
+
+        def coarse_moments(views: Tensor) -> Tensor:
+            with torch.autocast(views.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+                features = self.decode_head.features(extract(views, [sample.metainfo] * len(views)))
+            outputs = self.decode_head.distribution(features)
+            templates[:] = [outputs.map(lambda moment: moment.new_empty(0, 1))]
+            return torch.cat(outputs.moments(), dim=1)
+
+        grid = WindowGrid(image, sample, self.test_cfg)
+        size = (1, grid.rows.original, grid.columns.original)
+        fields = {name: image.new_empty(size, dtype=torch.float32) for name in _FIELDS}
+        for rows, band in grid.bands(coarse_moments, 1, self.align_corners):
+            log_depth = predict_regression(templates[0].with_moments(band.split(1, dim=1)), self.std_scale)
+            # The median, and its spread to first order. Under t-VBLL, depth itself has no mean or variance.
+            depth = bounded_exp(log_depth.mean)
+            maps = depth, depth * log_depth.aleatoric_variance.sqrt(), depth * log_depth.epistemic_variance.sqrt()
+            for name, values in zip(_FIELDS, maps, strict=True):
+                fields[name][0, rows] = values[:, 0]
+        return fields
