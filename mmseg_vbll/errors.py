@@ -19,3 +19,7 @@ class DataError(VBLLError, ValueError):
 
 class TrainingError(VBLLError, RuntimeError):
     """Training cannot go on. The checkpoints that it has saved are whole."""
+
+
+class InstallError(VBLLError, ImportError):
+    """A package is missing, or clashes with another."""

@@ -1,6 +1,7 @@
 """Whole jobs. Each command of `mmseg-vbll` is a call of one of these."""
 
 from mmseg_vbll.apis.checking import CheckResult, check
+from mmseg_vbll.apis.conversion import ConvertResult, convert
 from mmseg_vbll.apis.demonstration import DemoResult, demo
 from mmseg_vbll.apis.fitting import FitResult, fit
 from mmseg_vbll.apis.initialisation import InitResult, init
@@ -9,11 +10,13 @@ from mmseg_vbll.apis.stock_scripts import test, train
 
 __all__ = [
     "CheckResult",
+    "ConvertResult",
     "DemoResult",
     "FitResult",
     "InitResult",
     "PredictResult",
     "check",
+    "convert",
     "demo",
     "fit",
     "init",

@@ -17,6 +17,7 @@ from mmseg_vbll.engine.labelled_images import metrics_of
 from mmseg_vbll.engine.last_layer_fit import NOISE_VARIANCE
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.losses import default_loss
+from mmseg_vbll.models.segformer_heads import LinearSegformerHead
 from mmseg_vbll.models.segmentor import CONFIG_VERSION
 
 _SEGFORMER_HEADS = {
@@ -51,6 +52,8 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     head = cfg.model.decode_head
     if MODELS.get(head.type) is SegformerHead:
         head.type = _SEGFORMER_HEADS[variant]
+    elif MODELS.get(head.type) is LinearSegformerHead:
+        head.update(type=_SEGFORMER_HEADS[variant], linear_projections=True)
     else:
         head.update(type="VBLLWrapperHead", head_type=head.type, variant=variant)
     head.loss_decode = dict(type="MarginalBoundLoss" if marginal else default_loss(variant))

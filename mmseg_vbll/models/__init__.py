@@ -6,7 +6,12 @@ from mmseg_vbll.models.losses import (
     MarginalBoundLoss,
     SemiMonteCarloBoundLoss,
 )
-from mmseg_vbll.models.segformer_heads import HetVBLLSegformerHead, TVBLLSegformerHead, VBLLSegformerHead
+from mmseg_vbll.models.segformer_heads import (
+    HetVBLLSegformerHead,
+    LinearSegformerHead,
+    TVBLLSegformerHead,
+    VBLLSegformerHead,
+)
 from mmseg_vbll.models.segmentor import UncertaintyEncoderDecoder
 from mmseg_vbll.models.tta import UncertaintyTTAModel
 from mmseg_vbll.models.wrapper_head import VBLLWrapperHead
@@ -15,6 +20,7 @@ __all__ = [
     "HetVBLLSegformerHead",
     "JensenBoundLoss",
     "KnowlesMinkaBoundLoss",
+    "LinearSegformerHead",
     "MarginalBoundLoss",
     "SemiMonteCarloBoundLoss",
     "TVBLLSegformerHead",

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from mmcv.cnn import ConvModule
 from mmseg.models.decode_heads import SegformerHead
 from mmseg.models.utils import resize
 from mmseg.registry import MODELS
@@ -26,7 +27,7 @@ _BAND_FEATURES = 2**20
 def _can_fold(module: Any) -> bool:
     norm = module.norm
     fixed = norm is None or (isinstance(norm, _BatchNorm) and not norm.training and norm.track_running_stats)
-    return fixed and type(module.activate if module.with_activation else None) is nn.ReLU
+    return fixed and (not module.with_activation or type(module.activate) is nn.ReLU)
 
 
 def _folded(module: Any) -> tuple[Tensor, Tensor]:
@@ -50,7 +51,27 @@ def _upsampling(sizes: tuple[tuple[int, int], ...], align_corners: bool) -> Sums
     return Sums(sparse.hstack(parts, format="csr"), torch.empty(0, dtype=torch.float32))
 
 
+def _linear_projections(head: SegformerHead) -> nn.ModuleList:
+    return nn.ModuleList(ConvModule(width, head.channels, 1, act_cfg=None) for width in head.in_channels)
+
+
+@MODELS.register_module()
+class LinearSegformerHead(SegformerHead):
+    """The plain decoder as `transformers` has it: no norm or activation follows a level's projection."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.convs = _linear_projections(self)
+
+
 class _BayesianSegformerHead(BayesianHead, SegformerHead):
+    """With `linear_projections`, the decoder is LinearSegformerHead's."""
+
+    def __init__(self, linear_projections: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if linear_projections:
+            self.convs = _linear_projections(self)
+
     def features(self, inputs: Sequence[Tensor]) -> Tensor:
         levels = self._transform_inputs(inputs)
         fusion = self.fusion_conv
@@ -70,17 +91,19 @@ class _BayesianSegformerHead(BayesianHead, SegformerHead):
         levels = [level.movedim(1, -1) for level in self._transform_inputs(inputs)]
         modules = [*self.convs, self.fusion_conv]
         usual = self.interpolate_mode == "bilinear" and len(levels) > 1 and all(map(_can_fold, modules))
-        if not (
-            usual and levels[0].is_cpu and len(levels[0]) == 1 and self.conv_seg.weight.dtype == torch.float32
-        ):
+        # An exported graph serves every size, and the sparse matrix below serves one.
+        alone_on_cpu = not torch.compiler.is_compiling() and levels[0].is_cpu and len(levels[0]) == 1
+        if not (usual and alone_on_cpu and self.conv_seg.weight.dtype == torch.float32):
             yield from super().feature_bands(inputs)
             return
         *projections, (fusion, bias) = map(_folded, modules)
         slices = fusion.split(self.channels, dim=1)
 
         def share(index: int, pixels: Tensor) -> Tensor:
-            hidden = linear(pixels.flatten(0, 2), *projections[index]).relu_()
-            return linear(hidden, slices[index], None if index else bias)
+            rows, (weight, shift) = pixels.flatten(0, 2), projections[index]
+            if self.convs[index].with_activation:
+                return linear(linear(rows, weight, shift).relu_(), slices[index], None if index else bias)
+            return linear(rows, slices[index] @ weight, linear(shift, slices[index], None if index else bias))
 
         coarse = torch.cat([share(index, level) for index, level in enumerate(levels) if index]).float()
         upsampled = _upsampling(tuple(level.shape[1:3] for level in levels), self.align_corners)
