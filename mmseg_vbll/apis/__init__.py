@@ -3,6 +3,7 @@
 from mmseg_vbll.apis.checking import CheckResult, check
 from mmseg_vbll.apis.conversion import ConvertResult, convert
 from mmseg_vbll.apis.demonstration import DemoResult, demo
+from mmseg_vbll.apis.exporting import ExportResult, export
 from mmseg_vbll.apis.fitting import FitResult, fit
 from mmseg_vbll.apis.initialisation import InitResult, init
 from mmseg_vbll.apis.prediction import PredictResult, predict
@@ -12,12 +13,14 @@ __all__ = [
     "CheckResult",
     "ConvertResult",
     "DemoResult",
+    "ExportResult",
     "FitResult",
     "InitResult",
     "PredictResult",
     "check",
     "convert",
     "demo",
+    "export",
     "fit",
     "init",
     "predict",

@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Sequence
 
 from mmseg_vbll import apis
-from mmseg_vbll.cli import check, convert, demo, fit, init, predict
+from mmseg_vbll.cli import check, convert, demo, export, fit, init, predict
 from mmseg_vbll.errors import VBLLError
 from mmseg_vbll.version import __version__
 
-_COMMANDS = (demo, init, check, fit, predict, convert)
+_COMMANDS = (demo, init, check, fit, predict, export, convert)
 _STOCK_SCRIPTS = dict(train=apis.train, test=apis.test)
 
 

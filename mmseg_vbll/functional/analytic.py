@@ -62,13 +62,39 @@ def _strain(variance: Tensor, from_weights: Tensor, spread: Tensor) -> Tensor:
     return torch.maximum(strain, (variance**3).mul_(2 * spread).div_(from_weights.clamp(min=1e-30)))
 
 
+def _fails(series: _Series) -> Tensor:
+    """Whether the series fails, for each pixel."""
+    # Classes count by how contested they are: a wide logit that is far behind does no harm.
+    excess = _strain(series.variance, series.from_weights, series.spread).sub_(1).mul_(series.contested).sum(1)
+    return ~(excess < 0)
+
+
 def _failures(series: _Series) -> Tensor:
     """The indices of the pixels where the series fails."""
     if _strain(series.variance.amax(), series.from_weights.amin(), series.spread.amax()) < 1:
         return series.epistemic.new_empty(0, 2, dtype=torch.long)
-    # Classes count by how contested they are: a wide logit that is far behind does no harm.
-    excess = _strain(series.variance, series.from_weights, series.spread).sub_(1).mul_(series.contested).sum(1)
-    return (~(excess < 0)).nonzero()
+    return _fails(series).nonzero()
+
+
+def _quadrature(logits: LogitDistribution) -> tuple[Tensor, Tensor]:
+    probs = predictive_probabilities(logits)
+    return probs.clamp(min=1e-36).log().log_softmax(1), epistemic_entropy(logits, probs)
+
+
+def estimate_without_branches(logits: LogitDistribution) -> tuple[Tensor, Tensor]:
+    """What AnalyticEstimator gives for 1×K×P logits, in steps that do not depend on them, as a graph needs."""
+    series = _series(logits)
+    fails = _fails(series)[0]
+    # Two pixels always go along, since a graph's operators may refuse empty tensors and broadcast single ones.
+    failures = fails.nonzero()[:, 0]
+    places = torch.cat([failures.new_zeros(2), failures])
+    hard = _quadrature(logits.map(lambda moment: moment.gather(2, places.expand(*moment.shape[:2], -1))))
+
+    def merged(usual: Tensor, own: Tensor) -> Tensor:
+        index = places.expand_as(own)
+        return usual.scatter(-1, index, torch.where(fails[places], own, usual.gather(-1, index)))
+
+    return merged(series.log_probs, hard[0]), merged(series.epistemic, hard[1])
 
 
 @dataclass(frozen=True)
@@ -92,7 +118,6 @@ class AnalyticEstimator:
         for chunk in pixels.split(max(1, budget // log_probs.shape[1])):
             row, place = chunk.unbind(1)
             hard = logits.with_moments([moment[row, :, place].T[None].contiguous() for moment in logits.moments()])
-            probs = predictive_probabilities(hard)
-            log_probs[row, :, place] = probs.clamp(min=1e-36).log().log_softmax(1)[0].T
-            epistemic[row, place] = epistemic_entropy(hard, probs)[0]
+            own_log_probs, own_epistemic = _quadrature(hard)
+            log_probs[row, :, place], epistemic[row, place] = own_log_probs[0].T, own_epistemic[0]
         return log_probs, epistemic

@@ -1,0 +1,73 @@
+"""Compare a graph in onnxruntime with the model's own prediction. Importing this needs the `onnx` extra."""
+
+import onnxruntime
+import torch
+from mmseg.structures import SegDataSample
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models.samples import MAP_FIELDS
+
+# Batch, height and width. None is that of the tracing.
+_SIZES = ((1, 128, 320), (2, 192, 160))
+# A backbone such as UNet refuses these in torch too.
+_ODD_SIZES = ((1, 131, 97), (3, 19, 45))
+# Of each map's largest value.
+_TOLERANCE = 1e-3
+# Rounding can move a pixel across a tie of two classes, or from the series to the quadrature.
+_STRAY_SHARE = 1e-3
+
+
+def _images(count: int, height: int, width: int) -> Tensor:
+    """Patches of colour with some grain, as N×H×W×3 bytes."""
+    generator = torch.Generator().manual_seed(0)
+    patches = interpolate(torch.rand(count, 3, 6, 7, generator=generator), (height, width))
+    grain = torch.rand(count, 3, height, width, generator=generator)
+    return (215 * patches + 40 * grain).byte().permute(0, 2, 3, 1).contiguous()
+
+
+def _predict(model: UncertaintyEncoderDecoder, images: Tensor) -> dict[str, Tensor]:
+    bgr = list(images.permute(0, 3, 1, 2).flip(1))
+    batch = model.data_preprocessor(dict(inputs=bgr, data_samples=[SegDataSample() for _ in bgr]))
+    samples = model.predict(**batch, keep_logits=False)
+    fields = dict(labels="pred_sem_seg") | MAP_FIELDS
+    return {
+        name: torch.cat([sample.get(field).data for sample in samples])
+        for name, field in fields.items()
+        if field in samples[0]
+    }
+
+
+def _difference(name: str, found: Tensor, expected: Tensor) -> float:
+    """The largest, in the map's own unit. Labels have none."""
+    size = f"{expected.shape[2]}×{expected.shape[1]}"
+    if found.shape != expected.shape or not found.isfinite().all():
+        raise ValueError(f"at {size} pixels its `{name}` has another shape, or is not finite")
+    gaps = (found - expected).abs()
+    allowed = 0 if name == "labels" else _TOLERANCE * expected.abs().max() + 1e-6
+    strays = int((~(gaps <= allowed)).sum())
+    if strays > _STRAY_SHARE * gaps.numel():
+        raise ValueError(f"at {size} pixels its `{name}` differs from torch's on {strays:,} of them")
+    return 0.0 if name == "labels" else float(gaps.max())
+
+
+def check_graph(graph: bytes, model: UncertaintyEncoderDecoder) -> tuple[list[tuple[int, int]], float]:
+    """The heights and widths that were compared, and the largest difference in any map."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    sizes, differences = [], []
+    for size in (*_SIZES, *_ODD_SIZES):
+        images = _images(*size)
+        try:
+            expected = _predict(model, images)
+        except (AssertionError, RuntimeError):
+            if size in _ODD_SIZES:
+                continue
+            raise
+        found = session.run(list(expected), dict(image=images.numpy()))
+        for (name, values), own in zip(expected.items(), found, strict=True):
+            differences.append(_difference(name, torch.from_numpy(own), values))
+        sizes.append(size[1:])
+    return sizes, max(differences)

@@ -1,0 +1,30 @@
+"""`mmseg-vbll export`."""
+
+import argparse
+import sys
+from typing import Any
+
+from mmseg_vbll import apis
+
+
+def _run(options: argparse.Namespace) -> int:
+    print("Tracing the model and checking the graph, which can take minutes.", file=sys.stderr)
+    result = apis.export(options.config, options.checkpoint, options.out, overwrite=options.overwrite)
+    sizes = ", ".join(f"{width}×{height}" for height, width in result.sizes)
+    print(f"Wrote {result.path}: from `image`, N×H×W×3 RGB bytes, to {', '.join(result.outputs)}.")
+    print(f"At {sizes} pixels, onnxruntime's maps differ from torch's by at most {result.difference:.0e}.")
+    if result.left_out:
+        print("The graph takes each image whole, at the size given. It leaves out these steps of `predict`:")
+    for step in result.left_out:
+        settings = ", ".join(f"{name}={value!r}" for name, value in step.items() if name != "type")
+        print(f"  {step['type']}({settings})")
+    return 0
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("export", help="write one ONNX graph, from an RGB image to labels and maps")
+    parser.add_argument("config", metavar="CONFIG")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT")
+    parser.add_argument("--out", required=True, metavar="FILE.onnx", help="where to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file")
+    parser.set_defaults(run=_run)
