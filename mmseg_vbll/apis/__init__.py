@@ -1,7 +1,9 @@
 """Whole jobs. Each command of `mmseg-vbll` is a call of one of these."""
 
 from mmseg_vbll.apis.checking import CheckResult, check
+from mmseg_vbll.apis.conversion import ConvertResult, convert
 from mmseg_vbll.apis.demonstration import DemoResult, demo
+from mmseg_vbll.apis.exporting import ExportResult, export
 from mmseg_vbll.apis.fitting import FitResult, fit
 from mmseg_vbll.apis.inferencer import Inferencer
 from mmseg_vbll.apis.initialisation import InitResult, init
@@ -10,13 +12,17 @@ from mmseg_vbll.apis.stock_scripts import test, train
 
 __all__ = [
     "CheckResult",
+    "ConvertResult",
     "DemoResult",
+    "ExportResult",
     "FitResult",
     "Inferencer",
     "InitResult",
     "PredictResult",
     "check",
+    "convert",
     "demo",
+    "export",
     "fit",
     "init",
     "predict",
