@@ -1,5 +1,6 @@
 """Small models and generated data that the tests share."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from mmseg.structures import SegDataSample
 from PIL import Image
 
 REPO = Path(__file__).parents[1]
+SHARED = REPO.parent / "shared/data"
 VARIANTS = ("vbll", "t-vbll", "het-vbll")
 MAPS = ("total_entropy", "aleatoric_entropy", "epistemic_entropy", "confidence")
 SPLITS = dict(train=6, val=3, test=3)
@@ -105,6 +107,12 @@ def blocky_pair(rng, ids, size=(48, 64)):
 def save_image(values, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(values).save(path)
+
+
+def table_of(folder):
+    """The rows of an output folder's scores.csv, by name."""
+    with (folder / "scores.csv").open(encoding="utf-8-sig", newline="") as table:
+        return {row["name"]: row for row in csv.DictReader(table)}
 
 
 def run(*command, **options):

@@ -9,11 +9,11 @@ from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 from mmengine.runner.checkpoint import load_state_dict
-from mmseg.models import EncoderDecoder
+from mmseg.models.segmentors import DepthEstimator, EncoderDecoder
 from mmseg.registry import MODELS
 
 from mmseg_vbll.errors import CheckpointError, ConfigError
-from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.models.checkpoint_fit import check_can_predict, unfit_entries
 
 
@@ -76,25 +76,35 @@ def build_model(cfg: Config) -> Any:
     return revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
 
 
-def load_model(config: str | Path, checkpoint: str | Path, device: str | None, plain_too: bool = False) -> Any:
-    """As mmseg's `init_model`, but it refuses a checkpoint that does not fit, and downloads nothing."""
+def _is_plain(model: Any) -> bool:
+    return isinstance(model, EncoderDecoder) and not isinstance(model, DepthEstimator)
+
+
+def load_model(config: str | Path, checkpoint: str | Path, device: str | None, any_kind: bool = False) -> Any:
+    """As mmseg's `init_model`, but it refuses a checkpoint that does not fit, and downloads nothing.
+
+    With `any_kind`, the model may also be a plain segmentor, or our depth estimator.
+    """
     cfg, saved = read_config(config), read_checkpoint(checkpoint)
     if "model" not in cfg:
         raise ConfigError(f"{config} has no `model`. Give the config that the model was trained with.")
-    if "dataset_meta" not in saved["meta"]:
-        raise CheckpointError(
-            f"{checkpoint} has no class names in meta.dataset_meta. Give one that mmengine saved."
-        )
     model = build_model(cfg)
-    if not isinstance(model, EncoderDecoder if plain_too else UncertaintyEncoderDecoder):
+    is_depth = isinstance(model, UncertaintyDepthEstimator)
+    if not (isinstance(model, UncertaintyEncoderDecoder) or (any_kind and (is_depth or _is_plain(model)))):
         raise ConfigError(
             f"{config} builds {type(model).__name__}, which gives no uncertainty. "
             "Run `mmseg-vbll fit` on it, or use a config with model.type='UncertaintyEncoderDecoder'."
         )
+    # NYU's classes are kinds of room, which a depth model does not predict.
+    meta = {} if is_depth else saved["meta"].get("dataset_meta")
+    if meta is None or not (is_depth or meta.get("classes")):
+        raise CheckpointError(
+            f"{checkpoint} has no class names in meta.dataset_meta. Give one that mmengine saved."
+        )
     check_can_predict(unfit_entries(model.state_dict(), saved["state_dict"]), str(checkpoint))
     load_state_dict(model, saved["state_dict"])
-    model.cfg, model.dataset_meta = cfg, saved["meta"]["dataset_meta"]
-    if len(model.dataset_meta["classes"]) != max(model.num_classes, 2):
+    model.cfg, model.dataset_meta = cfg, meta
+    if not is_depth and len(model.dataset_meta["classes"]) != max(model.num_classes, 2):
         raise CheckpointError(
             f"{checkpoint} names {len(model.dataset_meta['classes'])} classes, but its head has "
             f"{model.num_classes}. Train with num_classes equal to the number of the dataset's classes."

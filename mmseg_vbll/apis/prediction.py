@@ -175,7 +175,7 @@ def predict(
         )
     given = None if masks is None else GivenLabels(masks, predictor.model.cfg, meta["classes"])
 
-    settings = dict(
+    settings: dict[str, Any] = dict(
         command="predict", config=str(config), checkpoint=str(checkpoint), labels=labels and str(labels)
     )
     settings |= options | dict(value_range=predictor.value_range)

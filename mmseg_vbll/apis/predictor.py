@@ -21,7 +21,7 @@ from mmseg_vbll.datasets.transforms import as_loaded, image_loader, with_our_loa
 from mmseg_vbll.engine.labelled_images import is_mask_step, testing_steps
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.evaluation.pixels import read_pixels
-from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.models.samples import set_fields
 from mmseg_vbll.models.windows import LEAST_SIDE
 
@@ -50,8 +50,8 @@ class Predictor:
         device: str | None = None,
     ) -> None:
         check_value_range(value_range)
-        self.model = model = load_model(config, checkpoint, device, plain_too=True)
-        self.is_plain = not isinstance(model, UncertaintyEncoderDecoder)
+        self.model = model = load_model(config, checkpoint, device, any_kind=True)
+        self.is_plain = not isinstance(model, UncertaintyEncoderDecoder | UncertaintyDepthEstimator)
         if not self.is_plain:
             model.bfloat16, model.compiled = model.bfloat16 or bfloat16, model.compiled or compiled
         elif bfloat16 or compiled:
@@ -129,7 +129,7 @@ class Predictor:
                 ) from error
             height, width = batch["inputs"].shape[2:]
             raise DataError(
-                f"{source} fails in the model at {width}×{height} pixels ({error}). Resize it in the test pipeline."
+                f"{source} fails in the model at {width}×{height} pixels ({error}). Resize it first."
             ) from error
         if mask is not None:
             sample.gt_sem_seg = PixelData(data=mask)

@@ -24,9 +24,8 @@ def _run(options: argparse.Namespace) -> int:
         overwrite=options.overwrite,
     )
     earlier = f" ({result.reused} of them before)" if result.reused else ""
-    print(
-        f"Images done: {result.images}{earlier}. Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
-    )
+    others = f"Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
+    print(f"Images done: {result.images}{earlier}. {others}")
     if result.metrics:
         print(" ".join(f"{name} {result.metrics[name]:.4g}." for name in ("mIoU", "NLL", "ECE")))
     if not result.images:

@@ -18,7 +18,7 @@ def _latest_checkpoint(runner: Runner) -> str | None:
     named = pointer.read_text().strip() if pointer.is_file() else ""
     if "://" in named or Path(named).is_file():
         return named
-    found = {}
+    found: dict[int, Path] = {}
     for hook in runner.hooks:
         if isinstance(hook, CheckpointHook):
             pattern = r"(\d+)".join(map(re.escape, re.split(r"\{.*?\}", hook.filename_tmpl)))

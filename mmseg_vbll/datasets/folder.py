@@ -112,7 +112,7 @@ class FolderSegDataset(BaseSegDataset):
         if not pairs:
             state = "holds no images of this split" if images.is_dir() else "does not exist"
             raise DataError(f"{images} {state}. Put the data there, or set the dataset's `data_root`.")
-        shared = dict(label_map=None, reduce_zero_label=self.reduce_zero_label, seg_fields=[])
+        shared: dict[str, Any] = dict(label_map=None, reduce_zero_label=self.reduce_zero_label, seg_fields=[])
         return [
             dict(shared, img_path=str(pair.image))
             | (dict(seg_map_path=str(pair.masks[0])) if len(pair.masks) == 1 else {})

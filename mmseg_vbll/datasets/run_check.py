@@ -77,7 +77,8 @@ class DataCheck(Hook):
     def before_run(self, runner: Runner) -> None:
         record = Path(runner.work_dir) / _PASSED
         passed = record.read_text().split() if record.is_file() else []
-        problems, fresh = [], []
+        problems: list[str] = []
+        fresh = []
         for split in self._splits(runner):
             if split.name == "train":
                 guard_training(runner)

@@ -15,6 +15,7 @@ from mmseg_vbll.engine.image_result import ImageRecord
 from mmseg_vbll.engine.output_folder import OutputFolder, limits_of
 from mmseg_vbll.engine.output_names import output_names
 from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.models import UncertaintyDepthEstimator
 
 
 def _spread(count: int, limit: int | None) -> list[int]:
@@ -76,9 +77,9 @@ class UncertaintyMapHook(Hook):
         settings = dict(command=mode, config=runner.cfg.filename, checkpoint=runner.cfg.get("load_from"))
         if mode == "val":
             settings |= dict(checkpoint=None, step=runner.iter)
-        self._folder = OutputFolder(
-            root, dataset.metainfo, settings, probs=self.probs, value_range=_range_of(dataset)
-        )
+        is_depth = any(isinstance(module, UncertaintyDepthEstimator) for module in runner.model.modules())
+        meta = {} if is_depth else dataset.metainfo
+        self._folder = OutputFolder(root, meta, settings, probs=self.probs, value_range=_range_of(dataset))
         if self._pending and is_main_process():
             self._folder.files.claim({name: str(path) for path, name in self._pending.items()}, overwrite=True)
         barrier()

@@ -22,7 +22,7 @@ def ranked_rows(records: Sequence[ImageRecord]) -> list[tuple[ImageRecord, dict[
 
 def columns_of(rows: Sequence[tuple[ImageRecord, dict[str, Any]]]) -> list[str]:
     """An image whose mask is all void lacks some."""
-    return list(max((scores for _, scores in rows), key=len, default={}))
+    return max((list(scores) for _, scores in rows), key=len, default=[])
 
 
 def _as_text(cell: str) -> str:

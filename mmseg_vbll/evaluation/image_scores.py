@@ -1,6 +1,7 @@
 """One number for each image, to rank them by. Each rises with the need to look, except `mean_confidence`."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
@@ -46,7 +47,7 @@ def largest_region(evidence: np.ndarray) -> float:
 
 def region_scores(planes: Mapping[str, np.ndarray]) -> dict[str, float]:
     """The scores that look at where the values lie. `planes` has the maps, and any `labels` and `suspect`."""
-    scores = {}
+    scores: dict[str, Any] = {}
     if "suspect" in planes:
         scores["label_mistake"] = largest_region(planes["suspect"])
     if "confidence" in planes:

@@ -1,10 +1,7 @@
 import csv
 import json
 import shutil
-from html.parser import HTMLParser
-from urllib.parse import unquote
 
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -12,6 +9,7 @@ from helpers import save_image
 from mmengine import Config
 from mmseg.apis import inference_model, init_model
 from PIL import Image
+from scipy.stats import entropy
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
@@ -25,19 +23,6 @@ def noise_image(height=40, width=56):
 def images(tmp_path):
     save_image(noise_image(), tmp_path / "in/a.png")
     return tmp_path / "in"
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.links, self.text = [], ""
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attrs):
-        self.links += [unquote(value) for name, value in attrs if name in ("href", "src")]
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_the_files_hold_what_inference_model_gives(trained, images, tmp_path):
@@ -58,11 +43,11 @@ def test_the_files_hold_what_inference_model_gives(trained, images, tmp_path):
 
 
 @pytest.mark.parametrize("outputs", [[], ["labels"], ["panels"]])
-def test_only_the_chosen_outputs_are_written_and_linked(outputs, trained, images, tmp_path):
+def test_only_the_chosen_outputs_are_written(outputs, trained, images, tmp_path):
     out = tmp_path / "out"
     predict(trained.config, trained.checkpoint, images, out, outputs=outputs)
-    assert [path.relative_to(out).as_posix() for path in out.glob("*/*")] == [f"{kind}/a.png" for kind in outputs]
-    assert all((out / link).is_file() for link in Page(out / "index.html").links)
+    written = {path.relative_to(out).as_posix() for path in out.glob("*/*")}
+    assert written == {"records/a.npz", *(f"{kind}/a.png" for kind in outputs)}
     assert "mean_novelty" in (out / "scores.csv").read_text(encoding="utf-8-sig")
 
 
@@ -99,11 +84,9 @@ def test_folders_are_mirrored_and_names_stay_text(trained, images, tmp_path):
     assert "probs" not in np.load(out / "maps/deep/a.npz")
     rows = list(csv.DictReader((out / "scores.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert {row["name"] for row in rows} == {"a.JPG", "a.png", "deep/a", f"'{odd}"}
-    totals = [float(row["mean_total"]) for row in rows]
-    assert totals == sorted(totals, reverse=True)
-    page = Page(out / "index.html")
-    assert odd in page.text
-    assert len(page.links) == 17 and all((out / link).is_file() for link in page.links)
+    assert [row["review_rank"] for row in rows] == ["1", "2", "3", "4"]
+    doubts = [float(row["expected_error"]) for row in rows]
+    assert doubts == sorted(doubts, reverse=True)
 
 
 def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
@@ -111,26 +94,48 @@ def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
     save_image(noise_image(), images / "cut.jpg")
     (images / "cut.jpg").write_bytes((images / "cut.jpg").read_bytes()[:-500])
     save_image(noise_image()[..., 0].astype(np.uint16) * 16, images / "deep.png")
-    for suffix in ("png", "tif"):
-        cv2.imwrite(str(images / f"deep_colour.{suffix}"), noise_image().astype(np.uint16) * 16)
-    save_image(noise_image(8, 8), images / "small.png")
     page = Image.fromarray(noise_image())
     page.save(images / "stack.tif", save_all=True, append_images=[page])
 
     result = predict(trained.config, trained.checkpoint, images, tmp_path / "out")
     causes = {
         "cut.jpg": "truncated",
-        "deep.png": "more than 8 bits",
-        "deep_colour.png": "more than 8 bits",
-        "deep_colour.tif": "more than 8 bits",
+        "deep.png": "--value-range",
         "empty.png": "cannot be read",
-        "small.png": "at 8×8 pixels",
         "stack.tif": "2 pages",
     }
     assert result.images == 1
     assert list(result.failed) == [str(images / name) for name in causes]
     assert all(cause in result.failed[str(images / name)] for name, cause in causes.items())
-    assert len(json.loads((tmp_path / "out/run.json").read_text())["failed"]) == 7
+    assert len(json.loads((tmp_path / "out/run.json").read_text())["failed"]) == 4
+
+
+@pytest.mark.parametrize("model", ["trained", "trained_stock"])
+def test_tiny_images_are_padded_and_cropped_again(model, request, tmp_path):
+    model, sizes = request.getfixturevalue(model), [(1, 1), (8, 50), (28, 3)]
+    for size in sizes:
+        save_image(noise_image(*size), tmp_path / f"in/{size}.png")
+    predict(model.config, model.checkpoint, tmp_path / "in", tmp_path / "out", outputs=["maps", "review"])
+    assert [np.load(tmp_path / f"out/maps/{size}.npz")["total"].shape for size in sizes] == sizes
+
+
+def test_deep_and_rotated_images_give_the_maps_of_their_plain_forms(trained, images, tmp_path):
+    save_image(noise_image()[..., 0], images / "grey.png")
+    save_image(noise_image()[..., 0].astype(np.uint16) * 16, images / "deep.png")
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(np.rot90(noise_image())).save(images / "turned.png", exif=exif)
+    predict(trained.config, trained.checkpoint, images, tmp_path / "out", outputs=["maps"], value_range=(0, 4080))
+    total = {path.stem: np.load(path)["total"] for path in tmp_path.glob("out/maps/*")}
+    assert np.array_equal(total["deep"], total["grey"]) and np.array_equal(total["turned"], total["a"])
+
+
+def test_a_plain_model_gives_its_softmax_and_points_to_fit(trained_stock, images, tmp_path, capsys):
+    predict(trained_stock.config, trained_stock.checkpoint, images, tmp_path / "out", probs=True)
+    maps = np.load(tmp_path / "out/maps/a.npz")
+    assert set(maps) == {"total", "confidence", "probs"} and "mmseg-vbll fit" in capsys.readouterr().err
+    np.testing.assert_allclose(maps["total"], entropy(maps["probs"]), atol=1e-5)
+    np.testing.assert_allclose(maps["confidence"], maps["probs"].max(0), atol=1e-6)
 
 
 def test_an_image_that_the_pipeline_shrinks_to_nothing_is_left_out(trained, images, tmp_path):
@@ -183,7 +188,9 @@ def test_unusable_arguments_are_refused_before_anything_is_written(trained, trai
     for change, error, message in [
         (dict(config=tmp_path / "no.py"), ConfigError, "no.py is not a file"),
         (dict(config=trained.checkpoint), ConfigError, "is not a config"),
-        (dict(config=trained_stock.config), ConfigError, "gives no uncertainty"),
+        (dict(config=trained_stock.config), CheckpointError, "does not fit the config"),
+        (dict(value_range=(5, 5)), ConfigError, "is no range"),
+        (dict(labels=tmp_path / "no"), DataError, "no is not a folder"),
         (dict(checkpoint=tmp_path / "no.pth"), CheckpointError, "no.pth is not a file"),
         (dict(checkpoint=tmp_path / "cut.pth"), CheckpointError, "cut.pth is damaged"),
         (dict(checkpoint=trained.config), CheckpointError, "is no checkpoint"),

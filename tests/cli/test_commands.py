@@ -33,7 +33,7 @@ def test_exit_status_tells_all_done_from_some_and_none(trained, data_root, tmp_p
     bad.touch()
     assert [status(good), status(good, bad), status(bad), status(tmp_path / "absent")] == [0, 1, 2, 2]
     errors = capsys.readouterr().err
-    assert "bad.png: It cannot be read" in errors and "absent does not exist" in errors
+    assert "bad.png cannot be read" in errors and "absent does not exist" in errors
     assert "Traceback" not in errors
 
 

@@ -1,7 +1,6 @@
 """The backbone that `init` is asked for, tried out before it goes into a config."""
 
 import copy
-import importlib.util
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from mmengine.registry import init_default_scope
 from mmseg.registry import MODELS
 
 from mmseg_vbll.apis.loading import read_checkpoint, read_config
+from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.models.windows import LEAST_SIDE
 
@@ -108,10 +108,7 @@ def _converted(folder: Path) -> Backbone:
 
 
 def _timm(name: str, weights: Path | None) -> Backbone:
-    if importlib.util.find_spec("timm") is None:
-        raise ConfigError(
-            f'--backbone {name} would be a timm model. Install timm first: pip install "mmseg-vbll[timm]"'
-        )
+    require(f"--backbone {name}, as a timm model,", "timm", "torchvision")
     import timm
 
     name = name.removeprefix("timm/")

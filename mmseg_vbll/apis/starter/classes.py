@@ -111,8 +111,8 @@ def _guess_void(numbers: list[int], masks: Sequence[MaskContent], count: int | N
     two_spellings = rest == [0, 1] and not any(1 in mask.counts and top[0] in mask.counts for mask in masks)
     if two_spellings and count in (None, 2):
         raise DataError(
-            f"Some masks in {where} hold 1, others {top[0]}, and none both. If they mean one class, save all masks "
-            f"alike. Otherwise add --void {top[0]}, or --void none."
+            f"Some masks in {where} hold 1, others {top[0]}, and none both. If they mean one class, save all "
+            f"masks alike. Otherwise add --void {top[0]}, or --void none."
         )
     if max(rest, default=0) < (count or max(4 * len(rest), _MOST_UNNAMED)) or count == len(rest):
         return list(top)

@@ -75,7 +75,7 @@ class _Finder:
     def candidates(self) -> Iterator[dict[str, Folders | None]]:
         if top := self._both(Path()):
             inner = {split: (self._split(top.images, split), self._split(top.masks, split)) for split in _SPLITS}
-            yield {split: images and masks and Folders(images, masks) for split, (images, masks) in inner.items()}
+            yield {split: Folders(images, masks) for split, (images, masks) in inner.items() if images and masks}
             yield dict(train=top)
         yield {split: self._both(self._split(Path(), split)) for split in _SPLITS}
         yield {split: self._beside(self._split(Path(), split)) for split in _SPLITS}

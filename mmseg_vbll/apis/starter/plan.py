@@ -129,7 +129,8 @@ class Plan:
             said["range"] = f"in images of more than 8 bits, {low:g} is black and {high:g} white (--value-range)"
         said["model"] = f"{self.variant} (--head) on {self.backbone.description} (--backbone)"
         said["schedule"] = (
-            f"{self.schedule.steps:,} steps (--steps) of {self.schedule.batch_size} crops of {width}×{height} (--crop) "
-            f"at scale {self.scale:g} (--scale), for a {self.hardware.upper()} (--hardware)"
+            f"{self.schedule.steps:,} steps (--steps) of {self.schedule.batch_size} crops "
+            f"of {width}×{height} (--crop) at scale {self.scale:g} (--scale), "
+            f"for a {self.hardware.upper()} (--hardware)"
         )
         return said

@@ -51,7 +51,7 @@ def draw_comparison(stock: Network, image: Path, path: Path) -> None:
     plain, ours = (model.predict(**load_image(model, cfg, image))[0] for model in models)
     palette = np.array(read_checkpoint(bayesian.checkpoint)["meta"]["dataset_meta"]["palette"], np.uint8)
     maps = {name: ours.get(field).data[0].numpy() for name, field in MAP_FIELDS.items()}
-    scales = map_scales(len(palette), float(np.quantile(maps["epistemic"], 0.999)))
+    scales = map_scales(len(palette), dict(epistemic=float(np.quantile(maps["epistemic"], 0.999))))
     picture = np.asarray(Image.open(image).convert("RGB"))
 
     tall = 2.2 * picture.shape[0] / picture.shape[1]

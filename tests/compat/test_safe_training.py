@@ -1,0 +1,128 @@
+"""Kills, full disks and spoiled steps, through the real Runner."""
+
+import errno
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import tiny_config
+from mmengine.fileio import LocalBackend
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from mmseg_vbll.datasets import CamVidDataset
+from mmseg_vbll.errors import TrainingError
+
+KEEP_ONE = {"default_hooks.checkpoint.max_keep_ckpts": 1}
+KILLED_WHILE_SAVING = """
+import os, pathlib, signal, sys
+import mmseg_vbll.apis
+from mmengine.fileio import LocalBackend
+
+put = LocalBackend.put
+
+def put_half(self, data, path):
+    put(self, data[: len(data) // 2] if "iter_4" in str(path) else data, path)
+    if "iter_4" in str(path):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+LocalBackend.put = put_half
+mmseg_vbll.apis.train(sys.argv[1:])
+"""
+
+
+class Steps(Hook):
+    """Notes each step's images, and calls `act` before a step."""
+
+    def __init__(self, act=None):
+        self.images, self.act = {}, act
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        self.images[runner.iter] = [Path(sample.img_path).name for sample in data_batch["data_samples"]]
+        if self.act:
+            self.act(runner)
+
+
+def train(data_root, work_dir, act=None, variant="het-vbll", **options):
+    runner, steps = Runner.from_cfg(tiny_config(data_root, work_dir, variant, **options)), Steps(act)
+    runner.register_hook(steps)
+    runner.train()
+    return steps.images
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in folder.glob("*.pth*"))
+
+
+def test_a_kill_while_saving_leaves_the_last_checkpoint_and_resume_finds_it(data_root, tmp_path):
+    tiny_config(data_root, tmp_path, **KEEP_ONE).dump(tmp_path / "config.py")
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path / "config.py"], capture_output=True
+    )
+    assert killed.returncode == -signal.SIGKILL, killed.stderr[-2000:]
+    assert checkpoints(tmp_path) == ["iter_2.pth", "iter_4.pth.part"]
+    # A kill can also fall between the opening and the writing of this file.
+    (tmp_path / "last_checkpoint").write_text("")
+    assert list(train(data_root, tmp_path, resume=True, **KEEP_ONE)) == [2, 3]
+    assert checkpoints(tmp_path) == ["iter_4.pth"]
+
+
+@pytest.mark.parametrize("variant", ["het-vbll", None])
+@pytest.mark.parametrize("failing", ["iter_4", "best_mIoU_iter_4"])
+def test_a_failed_write_loses_no_checkpoint(failing, variant, data_root, tmp_path, monkeypatch):
+    put = LocalBackend.put
+
+    def fill_the_disk(self, data, path):
+        put(self, data[:99] if Path(path).name.startswith(failing) else data, path)
+        if Path(path).name.startswith(failing):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def make_the_best_easy_to_beat(runner):
+        runner.message_hub.update_info("best_score", -1)
+
+    monkeypatch.setattr(LocalBackend, "put", fill_the_disk)
+    options = KEEP_ONE | {"default_hooks.checkpoint.save_best": "mIoU", "train_cfg.val_interval": 2}
+    with pytest.raises(TrainingError, match=f"{failing}.pth could not be written.*No space"):
+        train(data_root, tmp_path, make_the_best_easy_to_beat, variant, **options)
+    assert checkpoints(tmp_path) == ["best_mIoU_iter_2.pth", "iter_2.pth" if failing == "iter_4" else "iter_4.pth"]
+    assert all(torch.load(path, weights_only=True)["state_dict"] for path in tmp_path.glob("*.pth"))
+
+
+@pytest.mark.parametrize("spoiled", ["loss", "gradient"])
+def test_a_step_that_is_not_finite_stops_training_and_is_not_saved(spoiled, data_root, tmp_path):
+    def spoil(runner):
+        head = runner.model.decode_head
+        if runner.iter == 3 and spoiled == "loss":
+            head.posterior.noise.weights.prior_variance.zero_()
+        elif runner.iter == 3:
+            head.conv_seg.bias.register_hook(lambda gradient: gradient * torch.nan)
+
+    cause = "step 4, where decode.loss_kl_noise is nan" if spoiled == "loss" else "iter_4.pth is not saved"
+    with pytest.raises(TrainingError, match=cause):
+        train(data_root, tmp_path, spoil, **KEEP_ONE)
+    assert checkpoints(tmp_path) == ["iter_2.pth"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_resume_goes_on_with_the_images_that_were_next(workers, data_root, tmp_path):
+    options = {"train_dataloader.num_workers": workers, "train_dataloader.persistent_workers": bool(workers)}
+    straight = train(data_root, tmp_path, **options)
+    (tmp_path / "iter_4.pth").unlink()
+    assert train(data_root, tmp_path, resume=True, **options) == {step: straight[step] for step in (2, 3)}
+    assert train(data_root, tmp_path, resume=True, **options) == {}
+
+
+@pytest.mark.parametrize("sampler", ["InfiniteSampler", "DefaultSampler"])
+def test_resume_at_step_100000_loads_no_past_batch(sampler, trained, data_root, tmp_path, monkeypatch):
+    saved, loads = torch.load(trained.checkpoint, weights_only=True), iter(range(4))
+    saved["meta"]["iter"] = 100_000
+    torch.save(saved, tmp_path / "iter_100000.pth")
+    prepare = CamVidDataset.prepare_data
+    # A fifth load raises StopIteration.
+    monkeypatch.setattr(CamVidDataset, "prepare_data", lambda self, index: (next(loads), prepare(self, index))[1])
+    options = {"train_cfg.max_iters": 100_002, "train_dataloader.sampler.type": sampler, "resume": True}
+    options |= dict.fromkeys(["val_cfg", "val_dataloader", "val_evaluator"])
+    assert list(train(data_root, tmp_path, **options)) == [100_000, 100_001]

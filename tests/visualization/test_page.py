@@ -1,0 +1,189 @@
+"""The review page, from file:// in headless Chromium."""
+
+import io
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import table_of
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from mmseg_vbll.apis import predict
+from mmseg_vbll.engine.image_result import ImageRecord
+from mmseg_vbll.engine.output_folder import OutputFolder
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+ODD = "=1+1 <img src=x onerror=alert(1)> é #2 %41?"
+ODD_CLASS = "</script><b>=sky & /* scripts */"
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
+
+
+@pytest.fixture(scope="module")
+def out(trained, data_root, tmp_path_factory):
+    root = tmp_path_factory.mktemp("page")
+    for kind in ("test", "testannot"):
+        (shutil.copytree(data_root / kind, root / kind) / "0.png").rename(root / kind / f"{ODD}.png")
+    (root / "test/<i>empty.png").touch()
+    saved = torch.load(trained.checkpoint, weights_only=True)
+    saved["meta"]["dataset_meta"]["classes"] = [f"{ODD_CLASS}{index}" for index in range(11)]
+    torch.save(saved, root / "model.pth")
+    outputs = ["labels", "maps", "review"]
+    predict(
+        trained.config, root / "model.pth", root / "test", root / "out", labels=root / "testannot", outputs=outputs
+    )
+    return root / "out"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, which must raise no error and ask for nothing but files."""
+    page, faults = browser.new_page(viewport=dict(width=1300, height=720), offline=True), []
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+    yield lambda folder: (page.goto((folder / "index.html").as_uri()), page)[1]
+    page.close()
+    assert faults == []
+
+
+def names(page):
+    return page.locator(".card b").all_text_contents()
+
+
+def column(out, name):
+    return {key.removeprefix("'"): float(row[name]) for key, row in table_of(out).items()}
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+        page.wait_for_selector("#viewer[aria-busy=false]", state="attached")
+
+
+def open_odd(page):
+    page.locator(".card", has_text=ODD).click()
+    page.wait_for_selector("#viewer[aria-busy=false]")
+
+
+def on_screen(page):
+    """The canvas is 960×720, so each of the image's 64×48 pixels is a block of 15."""
+    return np.asarray(Image.open(io.BytesIO(page.locator("canvas").screenshot())).convert("RGB"))[7::15, 7::15]
+
+
+def test_the_gallery_sorts_and_filters(visit, out):
+    page, errors, novelty = visit(out), column(out, "error_rate"), column(out, "mean_novelty")
+    assert names(page) == sorted(errors, key=errors.get, reverse=True)
+    page.select_option("#sort", "mean_novelty")
+    page.check("#reverse")
+    assert names(page) == sorted(novelty, key=novelty.get)
+    page.select_option("#filter", "mean_novelty")
+    page.fill("#least", str(np.mean(sorted(novelty.values())[:2])))
+    assert names(page) == sorted(novelty, key=novelty.get)[1:]
+    page.fill("#least", "")
+    page.fill("#search", "É #")
+    assert names(page) == [ODD]
+    page.fill("#search", "")
+
+    label = int(np.bincount(np.asarray(Image.open(out / "labels/1.png")).ravel()).argmax())
+    shares = column(out, f"share_{ODD_CLASS}{label}")
+    page.select_option("#class", str(label))
+    page.select_option("#sort", "share")
+    assert [shares[name] for name in names(page)] == sorted(shares[name] for name in names(page)) != []
+
+
+def test_names_stay_text_and_every_file_is_found(visit, out):
+    page = visit(out)
+    page.click("#metrics summary")
+    open_odd(page)
+    press(page, "2")
+    assert ODD_CLASS in page.inner_text("#legend") and page.inner_text("#name") == ODD
+    assert "<i>empty.png" in page.text_content("#failed") and ODD_CLASS in page.text_content("#metrics")
+    page.wait_for_function("[...document.images].every((image) => image.naturalWidth)")
+    assert page.locator("img").count() == 5
+    assert not any(cell.startswith("=") for row in table_of(out).values() for cell in (*row, *row.values()))
+
+
+def test_the_viewer_shows_the_stored_values(visit, out, data_root):
+    page, maps = visit(out), np.load(out / f"maps/{ODD}.npz")
+    labels, mask = Image.open(out / f"labels/{ODD}.png"), np.asarray(Image.open(data_root / "testannot/0.png"))
+    open_odd(page)
+    press(page, "p", "p", "p")
+    wrong = (np.asarray(labels) != mask) & (mask != 11)
+    assert np.array_equal((on_screen(page) == (255, 40, 60)).all(2), wrong)
+    press(page, "2")
+    assert np.array_equal(on_screen(page), labels.convert("RGB"))
+
+    page.mouse.move(15 * 50 + 7, 15 * 10 + 7)
+    page.mouse.wheel(0, -100)
+    page.mouse.move(15 * 50 + 8, 15 * 10 + 8)
+    expect(page.locator("#where")).to_have_text("At x 50, y 10")
+    shown = dict(line.split("\t") for line in page.inner_text("#values").splitlines() if line)
+    assert shown["Prediction"] == f"{ODD_CLASS}{np.asarray(labels)[10, 50]}"
+    for title, value in shown.items():
+        if (values := maps.get(title.split()[0].lower())) is not None:
+            assert float(value) == pytest.approx(
+                values[10, 50], abs=np.ptp(values) / 200 + abs(values[10, 50]) / 200
+            )
+    assert not np.array_equal(on_screen(page), labels.convert("RGB"))
+
+
+def test_the_threshold_marks_the_pixels_that_it_would_reject(visit, out):
+    page, novelty = visit(out), np.load(out / f"maps/{ODD}.npz")["novelty"]
+    open_odd(page)
+    press(page, "9", *"o" * 7)
+    before, step = on_screen(page), int(np.clip(50 * np.quantile(novelty, 0.8), 0, 199))
+    page.fill("#threshold", str(step))
+    marked, clear = (on_screen(page) != before).any(2), abs(novelty - step / 50) > np.ptp(novelty) / 255
+    assert 0 < marked.mean() < 1 and np.array_equal(marked[clear], (novelty > step / 50)[clear])
+    assert float(re.match(r"[\d.]+", page.inner_text("#rejected"))[0]) == pytest.approx(
+        100 * marked.mean(), abs=0.06
+    )
+
+
+def test_it_works_from_the_keyboard(visit, out):
+    page = visit(out)
+    order = names(page)
+    for key in ("ArrowRight", "ArrowRight"):
+        page.keyboard.press(key)
+    press(page, "Enter", "ArrowRight", "5", "+", "d", ",")
+    assert page.inner_text("#name") == order[2] and page.inner_text("[aria-pressed=true]") == "5 Total entropy"
+    assert page.inner_text("#where") == "At x 33, y 24" and "are rejected" in page.inner_text("#rejected")
+    press(page, "Escape")
+    expect(page.locator(".card:focus b")).to_have_text(order[2])
+    page.keyboard.press("/")
+    expect(page.locator("#search")).to_be_focused()
+
+
+def test_5000_images_make_only_the_cards_in_view(visit, tmp_path):
+    folder = OutputFolder(tmp_path, dict(classes=["a", "b"], palette=[[0, 0, 0]] * 2), {}, outputs=[])
+    records = [
+        ImageRecord(
+            os.fsdecode(b"\xe9") * (index == 0) + f"i{index}",
+            "",
+            [9, 9],
+            dict(expected_error=index / 5000),
+            [[index % 2, 1, 0]],
+            {},
+        )
+        for index in range(5000)
+    ]
+    folder.finish(records, {}, {})
+    page = visit(tmp_path)
+    assert names(page)[0] == "i4999" and len(names(page)) < 400
+    made = len(names(page))
+    page.locator("#more").scroll_into_view_if_needed()
+    expect(page.locator(".card").nth(made)).to_be_attached()
+    page.select_option("#class", "0")
+    assert page.inner_text("#count") == "2500 of 5000 images" and names(page)[0] == "i4998"
+    page.locator(".card").first.click()
+    expect(page.locator("#status")).to_contain_text("needs the folder `review`")
