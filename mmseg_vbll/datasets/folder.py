@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine.dataset import Compose
 from mmseg.datasets import BaseSegDataset
 from mmseg.registry import DATASETS
@@ -31,7 +32,7 @@ class FolderSegDataset(BaseSegDataset):
 
     Args:
         mask_values: each class's number or RGB colour in the masks. By default its index.
-        void_values: the numbers or colours that mean "no label". By default `ignore_index`.
+        void_values: the numbers or colours that mean "no label". By default `ignore_index`, in masks of numbers.
         unknown_values: numbers that stay as they are, for UncertaintyMetric's `unknown_ids`.
         mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
         holdout: `dict(part='train' or 'val', share=…, seed=…)`, to split one folder in two.
@@ -83,7 +84,9 @@ class FolderSegDataset(BaseSegDataset):
                 "the masks, list it in void_values, and list the classes' own in mask_values."
             )
         if void is None:
-            void = [value for value in (*[0] * first, self.ignore_index) if value not in values]
+            # In colour masks, 255 would be white.
+            usual = () if any(map(np.ndim, values)) else (*[0] * first, self.ignore_index)
+            void = [value for value in usual if value not in values]
         encoding = MaskEncoding.of(values, void, unknown, self.ignore_index)
         # mmseg fills `label_map` when `metainfo` keeps only some of METAINFO's classes.
         kept = {old: self.ignore_index if new == 255 else new for old, new in (self.label_map or {}).items()}

@@ -27,7 +27,11 @@ def write_splits(root, values=(0, 1, 2)):
 
 
 def edited(config, **options):
-    quick_config(config, **options).dump(config.with_name("edited.py"))
+    """With the default void, which is the one that a stock dataset has."""
+    cfg = quick_config(config, **options)
+    for split in ("train", "val", "test"):
+        cfg[f"{split}_dataloader"].dataset.pop("void_values", None)
+    cfg.dump(config.with_name("edited.py"))
     return config.with_name("edited.py")
 
 

@@ -49,7 +49,8 @@ def _built(settings: dict[str, Any], initialised: bool = False) -> Any:
     logger.setLevel(logging.ERROR)
     try:
         with torch.random.fork_rng([]):
-            torch.manual_seed(0)
+            # Not a seed that a real file of weights is likely to have started from.
+            torch.manual_seed(827_364)
             backbone = MODELS.build(copy.deepcopy(settings))
             if initialised and settings.get("init_cfg"):
                 backbone.init_weights()
@@ -114,7 +115,7 @@ def _timm(name: str, weights: Path | None) -> Backbone:
     name = name.removeprefix("timm/")
     if not timm.is_model(name):
         raise ConfigError(
-            f"--backbone {name} is not a timm model, a folder from `convert`, `none`, or one of {', '.join(_MIT)}. "
+            f"--backbone {name} is not a timm model, a folder from `convert`, `none`, or mit-b0 to mit-b5. "
             "Try resnet18."
         )
     settings: dict[str, Any] = dict(type="TIMMBackbone", model_name=name, pretrained=False)

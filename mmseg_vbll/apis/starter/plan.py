@@ -45,7 +45,6 @@ class Plan:
             mask_values=Code("palette")
             if values == classes.palette
             else values != list(range(len(values))) and values,
-            void_values=self.in_files(classes.void),
             mask_orientation=self.mask_orientation,
         )
         return dict(
@@ -53,6 +52,7 @@ class Plan:
             data_root=str(self.layout.root.resolve()),
             metainfo=dict(classes=Code("classes"), palette=Code("palette")),
             **{name: value for name, value in optional.items() if value},
+            void_values=self.in_files(classes.void),
         )
 
     def _split(self, split: str) -> dict[str, Any]:
