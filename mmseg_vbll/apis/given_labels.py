@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,9 @@ class GivenLabels:
             print(f"Warning: {warning}", file=sys.stderr)
         self.masks = {finding.pair.image: finding.pair.masks[0] for finding in usable}
         return {finding.pair.image: " ".join(finding.problems) for finding in findings if finding.problems}
+
+    def loader_for(self, image: Path) -> Callable[[dict], dict]:
+        return lambda loaded: self.load(loaded | dict(seg_map_path=self.masks[image]))
 
     def _metric(self) -> UncertaintyMetric:
         void = self.load.encoding.ignore_index

@@ -14,7 +14,7 @@ from mmseg.registry import MODELS
 
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
-from mmseg_vbll.models.checkpoint_fit import check_can_predict, unfit_entries
+from mmseg_vbll.models.checkpoint_fit import BAYESIAN_ENTRIES, check_can_predict, unfit_entries
 
 
 def packaged_config(name: str) -> Path:
@@ -101,6 +101,10 @@ def load_model(config: str | Path, checkpoint: str | Path, device: str | None, a
         raise CheckpointError(
             f"{checkpoint} has no class names in meta.dataset_meta. Give one that mmengine saved."
         )
+    if not hasattr(model.decode_head, "posterior") and any(
+        n.startswith(BAYESIAN_ENTRIES) for n in saved["state_dict"]
+    ):
+        raise CheckpointError(f"{checkpoint} is Bayesian, and does not fit the config {config}. Use its own.")
     check_can_predict(unfit_entries(model.state_dict(), saved["state_dict"]), str(checkpoint))
     load_state_dict(model, saved["state_dict"])
     model.cfg, model.dataset_meta = cfg, meta

@@ -63,12 +63,7 @@ class _Run:
         return [number for stat in map(os.stat, files) for number in (stat.st_size, stat.st_mtime_ns)]
 
     def _read(self, path: Path) -> dict[str, Any]:
-        labels = self._labels
-        if labels is None:
-            return self._predictor.read(path)
-        return self._predictor.read(
-            path, lambda loaded: labels.load(loaded | dict(seg_map_path=labels.masks[path]))
-        )
+        return self._predictor.read(path, self._labels.loader_for(path) if self._labels else None)
 
     def _write(self, name: str, sample: SegDataSample, stamp: list[int]) -> ImageRecord:
         return self._folder.write(name, sample, stamp, self._labels.tally(sample) if self._labels else None)

@@ -36,7 +36,7 @@ class FolderSegDataset(BaseSegDataset):
         unknown_values: numbers that stay as they are, for UncertaintyMetric's `unknown_ids`.
         mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
         holdout: `dict(part='train' or 'val', share=…, seed=…)`, to split one folder in two.
-        check: whether a Runner reads every file before it starts.
+        check: whether a Runner, or `fit`, reads every file before it starts.
         img_suffix: what images have at the end of their names and masks do not. An extension is ignored.
         seg_map_suffix: the same for masks.
         **kwargs: BaseSegDataset's arguments.
@@ -63,7 +63,7 @@ class FolderSegDataset(BaseSegDataset):
         if not (kwargs.get("metainfo") or {}).get("classes", self.METAINFO.get("classes")):
             raise ConfigError("FolderSegDataset has no class names. Set metainfo=dict(classes=[…]).")
         super().__init__(img_suffix=img_suffix, seg_map_suffix=seg_map_suffix, lazy_init=True, **kwargs)
-        self.holdout = holdout
+        self.holdout, self.check = holdout, check
         self.load_mask = LoadMask(self._encoding(mask_values, void_values, unknown_values), mask_orientation)
         self.pipeline = Compose(with_our_loaders(pipeline, self.load_mask))
         self.needs_masks = any(map(_loads_mask, pipeline))

@@ -8,6 +8,8 @@ from mmengine import Config
 from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.configs import metrics_of
+from mmseg_vbll.datasets import FolderSegDataset
+from mmseg_vbll.datasets.checks import check_split, refuse
 from mmseg_vbll.errors import ConfigError, DataError
 
 # More add little to a sample of pixels, and the time grows with them.
@@ -61,6 +63,8 @@ class LabelledImages:
                 raise DataError(f"{error.filename} does not exist. {advice}") from error
             except ValueError as error:  # mmengine's way to report an empty folder
                 raise DataError(f"The {split} images cannot be listed ({error}). {advice}") from error
+        ours = [dataset for dataset in datasets if isinstance(dataset, FolderSegDataset) and dataset.check]
+        refuse([problem for dataset in ours for problem in check_split(dataset.as_split(split)).problems])
         self.metainfo = datasets[0].metainfo
         everything = [(dataset, index) for dataset in datasets for index in range(len(dataset))]
         self.total = len(everything)

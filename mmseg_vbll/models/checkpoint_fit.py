@@ -30,12 +30,24 @@ def unfit_entries(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) 
     return [name for name in wrong if not any(part in name for part in _TRAINING_ONLY)]
 
 
+def _only_lacks_posterior(unfit: list[str]) -> bool:
+    bayesian = all(name.startswith(BAYESIAN_ENTRIES) for name in unfit)
+    return bayesian and "decode_head.posterior.format_version" in unfit
+
+
+def check_can_train(unfit: list[str]) -> None:
+    if unfit and not _only_lacks_posterior(unfit):
+        raise CheckpointError(
+            f"The checkpoint does not fit the config: {len(unfit)} entries are missing, extra or of another shape, "
+            f"such as {unfit[0]}. To train the rest from random values, as for new classes, set "
+            "model.partial_checkpoint=True."
+        )
+
+
 def check_can_predict(unfit: list[str], checkpoint: str = "The checkpoint") -> None:
     if not unfit:
         return
-    if "decode_head.posterior.format_version" in unfit and all(
-        name.startswith(BAYESIAN_ENTRIES) for name in unfit
-    ):
+    if _only_lacks_posterior(unfit):
         raise CheckpointError(
             f"{checkpoint} is a plain model's: it has no posterior, so it has no uncertainty to give. "
             "Give it one with `mmseg-vbll fit`, and use the config and checkpoint that this writes."

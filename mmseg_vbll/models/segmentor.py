@@ -21,6 +21,7 @@ from mmseg_vbll.models.bayesian_head import BayesianHead
 from mmseg_vbll.models.checkpoint_fit import (
     check_can_freeze,
     check_can_predict,
+    check_can_train,
     check_format_version,
     unfit_entries,
 )
@@ -48,6 +49,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         estimator: `dict(type='AnalyticEstimator')`, the default, or `dict(type='MonteCarloEstimator', …)`.
         freeze_features: train the last layer alone. BatchNorm statistics stay as they are, too.
         head_warmup_iters: do so for this many first steps, and then train everything.
+        partial_checkpoint: let training start from a checkpoint that fits only in part.
         keep_labels: predict the class with the largest mean logit, as a plain model does.
         bfloat16: run the network in bfloat16 when predicting. Variances and maps stay float32.
         compiled: predict through `torch.compile`: the estimator, and on a GPU the backbone too.
@@ -60,6 +62,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         estimator: Mapping[str, Any] | None = None,
         freeze_features: bool = False,
         head_warmup_iters: int = 0,
+        partial_checkpoint: bool = False,
         keep_labels: bool = False,
         bfloat16: bool = False,
         compiled: bool = False,
@@ -90,6 +93,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         self.estimator = _build_estimator(**(estimator or {}))
         self.keep_labels, self.bfloat16, self.compiled = keep_labels, bfloat16, compiled
         self.freeze_features, self.head_warmup_iters = freeze_features, head_warmup_iters
+        self.partial_checkpoint = partial_checkpoint
         # What the last checkpoint left unset and no training has touched since; None before either.
         self._unfit: list[str] | None = None
 
@@ -99,7 +103,7 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
         check_format_version(state_dict)
-        # Training may start from a checkpoint that fits in part, so only prediction is refused.
+        # What may be missing depends on whether training or prediction follows.
         loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
         self._unfit = unfit_entries(self.state_dict(), loaded)
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -114,6 +118,8 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
         if self.freeze_features:
             check_can_freeze(self._unfit)
+        if not self.partial_checkpoint:
+            check_can_train(self._unfit or [])
         self._unfit = []
         step = MessageHub.get_current_instance().get_info("iter", 0)
         if not self.freeze_features and step >= self.head_warmup_iters:

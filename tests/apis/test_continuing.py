@@ -46,6 +46,7 @@ def again(trained, images, tmp_path):
     return call
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_and_ends_as_a_whole_one_does(again, trained, images, data_root, tmp_path):
     arguments = [trained.config, trained.checkpoint, images, "--out", tmp_path / "out", "--write", "maps"]
     command = [

@@ -57,6 +57,7 @@ def checkpoints(folder):
     return sorted(path.name for path in folder.glob("*.pth*"))
 
 
+@pytest.mark.slow
 def test_a_kill_while_saving_leaves_the_last_checkpoint_and_resume_finds_it(data_root, tmp_path):
     tiny_config(data_root, tmp_path, **KEEP_ONE).dump(tmp_path / "config.py")
     killed = subprocess.run(
@@ -106,7 +107,7 @@ def test_a_step_that_is_not_finite_stops_training_and_is_not_saved(spoiled, data
     assert checkpoints(tmp_path) == ["iter_2.pth"]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_resume_goes_on_with_the_images_that_were_next(workers, data_root, tmp_path):
     options = {"train_dataloader.num_workers": workers, "train_dataloader.persistent_workers": bool(workers)}
     straight = train(data_root, tmp_path, **options)

@@ -178,3 +178,11 @@ def test_stock_tta_is_refused(data_root, tmp_path):
 def test_mixed_precision_training(train):
     runner = train(**{"optim_wrapper.type": "AmpOptimWrapper", "optim_wrapper.loss_scale": "dynamic"})
     assert all(parameter.is_cuda and parameter.isfinite().all() for parameter in runner.model.parameters())
+
+
+def test_training_from_a_checkpoint_that_does_not_fit_must_be_asked_for(trained, data_root, tmp_path):
+    options = {"load_from": str(trained.checkpoint), "model.decode_head.channels": 8, "train_cfg.max_iters": 1}
+    with pytest.raises(CheckpointError, match=r"does not fit the config.*partial_checkpoint=True"):
+        Runner.from_cfg(tiny_config(data_root, tmp_path, **options)).train()
+    Runner.from_cfg(tiny_config(data_root, tmp_path, **options, **{"model.partial_checkpoint": True})).train()
+    assert (tmp_path / "iter_1.pth").is_file()

@@ -132,7 +132,7 @@ def test_the_viewer_shows_the_stored_values(visit, out, data_root):
     for title, value in shown.items():
         if (values := maps.get(title.split()[0].lower())) is not None:
             assert float(value) == pytest.approx(
-                values[10, 50], abs=np.ptp(values) / 200 + abs(values[10, 50]) / 200
+                values[10, 50], abs=float(np.ptp(values) + abs(values[10, 50])) / 200
             )
     assert not np.array_equal(on_screen(page), labels.convert("RGB"))
 
