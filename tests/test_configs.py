@@ -35,13 +35,23 @@ def test_cityscapes_configs_are_the_stock_recipe_but_for_the_documented_keys(var
     stock = Config.fromfile(Path(mmseg.__file__).parent / ".mim/configs" / RECIPE.format(""))
     found = {key for name in SETTINGS.split() for key in differences(ours.get(name), stock.get(name), name)}
 
-    page = (REPO / "docs/training.md").read_text(encoding="utf-8")
-    table = page.split("### Differences from mmseg's recipe")[1].split("\n#")[0]
+    page = (REPO / "docs/cityscapes.md").read_text(encoding="utf-8")
+    table = page.split("## Differences from mmseg's recipe")[1].split("\n#")[0]
     rows = [row.split("|")[1] for row in table.splitlines() if row.startswith("| `")]
     documented = {key for row in rows for key in row.split("`")[1::2]}
     other_prior = "wishart_scale" if variant == "het-vbll" else "noise_prior_scale"
     assert found == documented - {f"model.decode_head.{other_prior}"}
     assert HEADS[variant].items() <= ours.model.decode_head.to_dict().items()
+
+
+def test_the_stock_cityscapes_config_has_the_published_model():
+    ours, stock = (
+        Config.fromfile(folder / RECIPE.format("")).model
+        for folder in (REPO / "configs", Path(mmseg.__file__).parent / ".mim/configs")
+    )
+    # Both are the defaults.
+    loss = "model.decode_head.loss_decode"
+    assert differences(ours, stock, "model") == {f"{loss}.use_sigmoid", f"{loss}.loss_weight"}
 
 
 @pytest.mark.parametrize("path", sorted(REPO.glob("configs/[!_]*/*.py")), ids=lambda path: path.stem)

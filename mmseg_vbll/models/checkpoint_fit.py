@@ -38,8 +38,8 @@ def _only_lacks_posterior(unfit: list[str]) -> bool:
 def check_can_train(unfit: list[str]) -> None:
     if unfit and not _only_lacks_posterior(unfit):
         raise CheckpointError(
-            f"The checkpoint does not fit the config: {len(unfit)} entries are missing, extra or of another shape, "
-            f"such as {unfit[0]}. To train the rest from random values, as for new classes, set "
+            f"The checkpoint does not fit the config: {len(unfit)} entries are missing, extra or of another "
+            f"shape, such as {unfit[0]}. To train the rest from random values, as for new classes, set "
             "model.partial_checkpoint=True."
         )
 
