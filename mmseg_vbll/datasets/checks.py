@@ -113,7 +113,7 @@ def _judge_classes(split: Split, report: SplitReport) -> None:
     )
     # With masks of 0 and 255, the foreground is ignored and every score is perfect.
     suspect = split.name == "train" or (len(split.classes) == 2 and report.void_pixels > 0)
-    if len(split.classes) - len(absent) < 2 and suspect and not report.problems:
+    if absent and len(split.classes) - len(absent) < 2 and suspect and not report.problems:
         report.problems.append(
             f"{never}, which leaves nothing to tell apart. If the masks hold 0 and 255, 255 is read as void: "
             "use FolderSegDataset with mask_values=[0, 255], as `mmseg-vbll init` does."
