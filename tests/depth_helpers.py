@@ -60,7 +60,6 @@ def tiny_depth_config(data_root, work_dir, **options):
             "visualizer.name": str(work_dir),
             "model.backbone.init_cfg": None,
             "model.data_preprocessor.size": SIZE,
-            "model.decode_head.norm_cfg": dict(type="BN"),
             "val_evaluator.crop_type": None,
             "test_evaluator.crop_type": None,
             "train_cfg.max_iters": 4,

@@ -6,9 +6,16 @@ model = dict(
     type="UncertaintyDepthEstimator",
     config_version=1,
     data_preprocessor=dict(size=(480, 480), seg_pad_val=0),
-    # The head would learn the scatter of dropped paths as noise in the depth.
+    # The head would learn the scatter of dropped paths, dropout and batch statistics as noise in the depth.
     backbone=dict(drop_path_rate=0.0, init_cfg=dict(type="Pretrained", checkpoint=_pretrained)),
-    decode_head=dict(type="VBLLDepthHead", variant="het-vbll", min_depth=0.001, max_depth=10.0, dropout_ratio=0),
+    decode_head=dict(
+        type="VBLLDepthHead",
+        variant="het-vbll",
+        min_depth=0.001,
+        max_depth=10.0,
+        dropout_ratio=0,
+        norm_cfg=dict(type="GN", num_groups=4),
+    ),
 )
 
 train_pipeline = [
