@@ -28,8 +28,8 @@ _DEFAULT_PRIORS = {
 # For standardised targets.
 _REGRESSION_PRIORS = {
     "vbll": dict(prior_scale=1.0, wishart_scale=0.01, dof=1.0),
-    "t-vbll": dict(prior_scale=100.0, wishart_scale=100.0, dof=2.0),
-    "het-vbll": dict(prior_scale=100.0, noise_prior_scale=1.0),
+    "t-vbll": dict(prior_scale=1.0, wishart_scale=100.0, dof=2.0),
+    "het-vbll": dict(prior_scale=1.0, noise_prior_scale=1.0),
 }
 VARIANTS = tuple(_DEFAULT_PRIORS)
 PRIOR_NAMES = frozenset(name for priors in _DEFAULT_PRIORS.values() for name in priors)
