@@ -10,17 +10,16 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
+from mmseg_vbll.compat.downloads import explaining_downloads
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution, predict_regression
 from mmseg_vbll.functional.numerics import bounded_exp
 from mmseg_vbll.models.checkpoint_fit import check_can_predict, check_format_version, unfit_entries
 from mmseg_vbll.models.depth_head import VBLLDepthHead
 from mmseg_vbll.models.fast_mit import is_stock_mit, mit_features
-from mmseg_vbll.models.samples import set_fields
+from mmseg_vbll.models.samples import DEPTH_FIELDS, set_fields
 from mmseg_vbll.models.segmentor import CONFIG_VERSION
 from mmseg_vbll.models.windows import WindowGrid
-
-_FIELDS = ("pred_depth_map", "aleatoric_std", "epistemic_std")
 
 
 @MODELS.register_module()
@@ -50,7 +49,9 @@ class UncertaintyDepthEstimator(DepthEstimator):
             )
         if not std_scale > 0:
             raise ConfigError(f"std_scale={std_scale} cannot scale a standard deviation. Choose a value above 0.")
-        super().__init__(**kwargs)
+        with explaining_downloads(kwargs.get("backbone", {})):
+            super().__init__(**kwargs)
+        self._backbone_settings = kwargs["backbone"]
         head = self.decode_head
         if not isinstance(head, VBLLDepthHead):
             raise ConfigError(f"UncertaintyDepthEstimator needs VBLLDepthHead, not {type(head).__name__}. Use it.")
@@ -63,6 +64,10 @@ class UncertaintyDepthEstimator(DepthEstimator):
         self.std_scale, self.bfloat16, self.compiled = std_scale, bfloat16, compiled
         # What the last checkpoint left unset and no training has touched since.
         self._unfit: list[str] = []
+
+    def init_weights(self) -> None:
+        with explaining_downloads(self._backbone_settings):
+            super().init_weights()
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
         check_format_version(state_dict)
@@ -106,12 +111,12 @@ class UncertaintyDepthEstimator(DepthEstimator):
 
         grid = WindowGrid(image, sample, self.test_cfg)
         size = (1, grid.rows.original, grid.columns.original)
-        fields = {name: image.new_empty(size, dtype=torch.float32) for name in _FIELDS}
+        fields = {name: image.new_empty(size, dtype=torch.float32) for name in DEPTH_FIELDS.values()}
         for rows, band in grid.bands(coarse_moments, 1, self.align_corners):
             log_depth = predict_regression(templates[0].with_moments(band.split(1, dim=1)), self.std_scale)
             # The median, and its spread to first order. Under t-VBLL, depth itself has no mean or variance.
             depth = bounded_exp(log_depth.mean)
-            maps = depth, depth * log_depth.aleatoric_variance.sqrt(), depth * log_depth.epistemic_variance.sqrt()
-            for name, values in zip(_FIELDS, maps, strict=True):
-                fields[name][0, rows] = values[:, 0]
+            fields["pred_depth_map"][0, rows] = depth[:, 0]
+            fields["aleatoric_std"][0, rows] = (depth * log_depth.aleatoric_variance.sqrt())[:, 0]
+            fields["epistemic_std"][0, rows] = (depth * log_depth.epistemic_variance.sqrt())[:, 0]
         return fields
