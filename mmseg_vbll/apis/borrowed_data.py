@@ -1,7 +1,7 @@
 """Give a converted model the data and the schedule of another config."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mmengine import Config
@@ -55,8 +55,14 @@ def _with_pipelines(dataset: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from _with_pipelines(child)
 
 
+def _changes_size(step: Any) -> bool:
+    if isinstance(step, Mapping):
+        return bool(re.search("Resize|Crop|Pad", str(step["type"]))) or _changes_size(step.get("transforms", ()))
+    return any(map(_changes_size, step))
+
+
 def _resized(steps: Sequence[dict[str, Any]], resize: dict[str, Any], masks_too: bool) -> list[dict[str, Any]]:
-    kept = [step for step in steps if not re.search("Resize|Crop|Pad", str(step["type"]))]
+    kept = [step for step in steps if not _changes_size(step)]
     loaders = [index for index, step in enumerate(kept) if "Load" in str(step["type"]) or is_mask_step(step)]
     if not loaders:
         return kept

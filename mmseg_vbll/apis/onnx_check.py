@@ -27,7 +27,7 @@ def _images(count: int, height: int, width: int) -> Tensor:
     return (215 * patches + 40 * grain).byte().permute(0, 2, 3, 1).contiguous()
 
 
-def _predict(model: UncertaintyEncoderDecoder, images: Tensor) -> dict[str, Tensor]:
+def predict_images(model: UncertaintyEncoderDecoder, images: Tensor) -> dict[str, Tensor]:
     bgr = list(images.permute(0, 3, 1, 2).flip(1))
     batch = model.data_preprocessor(dict(inputs=bgr, data_samples=[SegDataSample() for _ in bgr]))
     samples = model.predict(**batch, keep_logits=False)
@@ -61,7 +61,7 @@ def check_graph(graph: bytes, model: UncertaintyEncoderDecoder) -> tuple[list[tu
     for size in (*_SIZES, *_ODD_SIZES):
         images = _images(*size)
         try:
-            expected = _predict(model, images)
+            expected = predict_images(model, images)
         except (AssertionError, RuntimeError):
             if size in _ODD_SIZES:
                 continue

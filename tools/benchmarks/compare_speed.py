@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from speed.exported import onnx_rows
 from speed.inference import inference_rows, many_classes_rows, option_rows
 from speed.subjects import Subjects
 from speed.training import loss_rows, step_rows
@@ -14,6 +15,7 @@ _PARTS = dict(
     inference=inference_rows,
     options=option_rows,
     classes=many_classes_rows,
+    onnx=onnx_rows,
     step=step_rows,
     loss=loss_rows,
     large=large_image_rows,
