@@ -1,7 +1,6 @@
 """Models with wide posteriors, and the comparison of a graph's maps with torch's."""
 
 import torch
-from helpers import perturb
 from mmseg.registry import MODELS
 
 from mmseg_vbll.apis.onnx_check import predict_images
@@ -26,13 +25,15 @@ def uncertain_model(variant, wrapped=False, preprocessor=None, **settings):
     parts = dict(backbone=backbone, decode_head=head, data_preprocessor=colours | (preprocessor or {}))
     model = MODELS.build(dict(type="UncertaintyEncoderDecoder", **parts, **settings)).eval()
     head = model.decode_head
-    features = head.features(model.extract_feat(torch.randn(1, 3, 64, 64)))
+    batch = model.data_preprocessor(dict(inputs=random_images(1, 45, 19).movedim(3, 1), data_samples=[]))
+    features = head.features(model.extract_feat(batch["inputs"]))
     size = features.square().sum(1).median().sqrt()
     head.conv_seg.weight.normal_(0, 4 / size)
     head.posterior.weights.covariance.log_std[:, :-1] = -size.log()
     head.posterior.weights.covariance.log_std[:, -1] = -3
     if variant == "t-vbll":
-        perturb(head.posterior.noise).log_excess_shape += 3
+        head.posterior.noise.log_excess_shape += 3
+        head.posterior.noise.log_mean.uniform_(-1.6, -1.2)
     if variant == "het-vbll":
         head.posterior.noise.mean[:, -1] = -1.5
     head.fit_novelty(torch.rand(256, sum(head.novelty.widths)), torch.ones(256))
