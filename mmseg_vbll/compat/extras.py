@@ -1,6 +1,7 @@
 """Optional packages. A missing one is named with the command that installs it."""
 
 import importlib.util
+from typing import Any, NoReturn
 
 from mmseg_vbll.errors import InstallError
 
@@ -13,3 +14,16 @@ def require(purpose: str, *packages: str) -> None:
             f"{purpose} needs {' and '.join(missing)}, which this environment lacks. "
             f"Run: pip install {' '.join(missing)}"
         )
+
+
+class _AbsentTimm:
+    def create_model(self, model_name: str, **settings: Any) -> NoReturn:
+        require(f"The backbone {model_name}", "timm", "torchvision")
+        raise InstallError("timm is installed, but cannot be imported. To see why, run: python -c 'import timm'")
+
+
+def explain_absent_timm() -> None:
+    """mmseg's TIMMBackbone ends in a traceback that names no fix."""
+    module: Any = importlib.import_module("mmseg.models.backbones.timm_backbone")
+    if module.timm is None:
+        module.timm = _AbsentTimm()

@@ -1,0 +1,64 @@
+"""mmcv's builds and the fork share their import names, and pip lets one overwrite another without a word."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+
+from mmseg_vbll.errors import InstallError
+
+# The distributions that give one import name. Users choose the earlier ones, and our install adds the last.
+_RIVALS = (
+    ("onedl-mmcv", "mmcv", "mmcv-full", "mmcv-lite"),
+    ("onedl-mmengine", "mmengine"),
+    ("onedl-mmsegmentation", "mmsegmentation"),
+)
+_TO_LITE = "pip uninstall -y {mmcv} && pip install 'mmcv-lite>=2.1,<2.2'"
+# What an error says, and then its cause and its fix.
+_FAILURES = {
+    ("libGL.so", "libgthread", "libglib", "libxcb"): (
+        "OpenCV needs system libraries that slim containers lack. Run: apt-get install libgl1 libglib2.0-0"
+    ),
+    ("is used but incompatible. Please install mmcv",): (
+        f"mmsegmentation 1.2.2 takes no mmcv from 2.2 on, or before 2.0. Run: {_TO_LITE}"
+    ),
+    ("mmcv/_ext", "importing _ext", "miss in module _ext"): (
+        f"mmcv was compiled for another torch or another version of itself. Build it again, or run: {_TO_LITE}"
+    ),
+    ("torchvision::",): (
+        "torchvision was built for another torch. Run: pip install --force-reinstall torch torchvision"
+    ),
+}
+
+
+def _installed(names: tuple[str, ...]) -> dict[str, str]:
+    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+
+
+def _clash() -> str | None:
+    groups = [group for group in map(_installed, _RIVALS) if len(group) > 1]
+    if not groups:
+        return None
+    # Removing one takes the other's files along, so both go and one comes back.
+    names = " ".join(name for group in groups for name in group)
+    kept = " ".join("==".join(next(iter(group.items()))) for group in groups)
+    return (
+        f"{'; '.join(' and '.join(group) for group in groups)} have overwritten each other's files. "
+        f"Run: pip uninstall -y {names} && pip install {kept}\nFrom then on, install mmseg-vbll with --no-deps."
+    )
+
+
+@contextmanager
+def explaining_broken_installs() -> Iterator[None]:
+    """Around the import of mmseg. A clash that it survives is only a warning."""
+    clash = _clash()
+    try:
+        yield
+    except (ImportError, AssertionError, AttributeError, RuntimeError) as error:
+        advice = next((text for signs, text in _FAILURES.items() if any(s in str(error) for s in signs)), None)
+        if advice is None and clash is None:
+            raise
+        mmcv = " ".join(_installed(_RIVALS[0])) or "mmcv"
+        raise InstallError(f"mmseg cannot be imported: {clash or str(advice).format(mmcv=mmcv)}") from error
+    if clash:
+        warnings.warn(clash, stacklevel=1)
