@@ -4,6 +4,7 @@ A graph runs the second in a loop, so that it holds no more of the moments at fu
 """
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,19 +22,19 @@ _BAND_LOGITS = 2**17
 
 
 class _Padding:
-    """What the preprocessor adds to a test image, and then the segmentor to a small one."""
+    """What the preprocessor adds to a test image, and then the segmentor to a small one. Lengths may be symbols."""
 
-    def __init__(self, preprocessor: nn.Module) -> None:
+    def __init__(self, preprocessor: Any) -> None:
         settings = preprocessor.test_cfg or {}
         self._size, self._divisor = settings.get("size"), settings.get("size_divisor")
         self._value = preprocessor.pad_val
 
-    def _first(self, length: int, axis: int) -> int:
+    def _first(self, length: Any, axis: int) -> Any:
         if self._divisor:
             return (length + self._divisor - 1) // self._divisor * self._divisor
         return torch.sym_max(length, self._size[axis]) if self._size else length
 
-    def length(self, length: int, axis: int) -> int:
+    def length(self, length: Any, axis: int) -> Any:
         return torch.sym_max(self._first(length, axis), LEAST_SIDE)
 
     def __call__(self, images: Tensor) -> Tensor:
