@@ -28,12 +28,3 @@ def test_links_to_sections_find_their_heading():
 
     assert links
     assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
-
-
-def test_the_layers_example_runs():
-    page = (REPO / "docs/python.md").read_text(encoding="utf-8")
-    (example,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "VBLLClassifier" in block)
-    names = {}
-    exec(example, names)
-    assert names["layer"].mean.weight.grad is not None
-    assert names["result"].epistemic.shape == (2, 32, 32)

@@ -1,6 +1,7 @@
 """The list of commands. Exit status: 0 done, 1 some inputs failed, 2 nothing could be done."""
 
 import argparse
+import io
 import sys
 import traceback
 from collections.abc import Sequence
@@ -28,6 +29,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot show must not end a finished job in a traceback.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments and arguments[0] in _STOCK_SCRIPTS:
             _STOCK_SCRIPTS[arguments[0]](arguments[1:])

@@ -141,7 +141,7 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(values, extra, options
         (dict(images="nowhere"), "--images and --masks"),
         (dict(classes=["a", "a"]), "repeated"),
         (dict(classes=["a=0", "b"]), "only some"),
-        (dict(classes=["names.txt"]), "is no file"),
+        (dict(classes=["names.txt"]), "a file that exists"),
         (dict(void=["grey"]), "not understood"),
         (dict(crop=8), "--crop 8"),
         (dict(backbone="resnet1000"), "not a timm model"),

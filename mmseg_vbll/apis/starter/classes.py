@@ -79,8 +79,8 @@ def parse_classes(given: Sequence[str]) -> dict[str, Value | None]:
         classes[name] = value
     if not 2 <= len(classes) <= _MOST_CLASSES:
         raise ConfigError(
-            f"--classes {some_of(given)} is no file, and does not give 2 to {_MOST_CLASSES} classes. "
-            "Name them all, the background too."
+            f"--classes {some_of(given)} does not give 2 to {_MOST_CLASSES} classes. "
+            "Name them all, the background too, or give a file that exists and has one on each line."
         )
     if len({value is None for value in classes.values()}) > 1:
         raise ConfigError("--classes gives a value for only some classes. Write all as NAME=VALUE, or none.")

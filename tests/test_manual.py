@@ -1,0 +1,84 @@
+"""The manual's commands and snippets, as they are written there but for their placeholders."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+from folder_helpers import write_pairs
+from helpers import REPO, table_of
+
+from mmseg_vbll import apis
+from mmseg_vbll.apis import demonstration
+from mmseg_vbll.cli import main
+from mmseg_vbll.cli.commands import _parser
+
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in [REPO / "README.md", *REPO.glob("docs/*.md")]}
+# The default backbone would be downloaded.
+QUICK = dict(init=["--backbone", "none", "--steps", "2"], predict=["--write", "maps,review", "--overwrite"])
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
+
+
+def commands(page):
+    text = "".join(blocks(page, "bash")).replace("\\\n", "")
+    return [shlex.split(line, comments=True) for line in re.findall(r"(?:^|&& )mmseg-vbll (.*)", text, re.M)]
+
+
+def follow(page, **placeholders):
+    for command in commands(page):
+        words = [re.sub(r"iter_\w+", "iter_2", str(placeholders.get(word, word))) for word in command]
+        if words[0] != "demo":
+            assert main(words + QUICK.get(words[0], [])) == 0, command
+
+
+def test_every_command_parses_and_every_flag_is_in_the_manual():
+    ours = [command for page in PAGES for command in commands(page) if command[0] not in ("train", "test")]
+    assert len(ours) > 10 and all(_parser().parse_args(command) for command in ours)
+    parsers = _parser()._subparsers._group_actions[0].choices.values()
+    flags = {flag for parser in parsers for flag in parser._option_string_actions} - {"-h", "--help"}
+    assert flags - set(re.findall(r"--[\w-]+", "".join(PAGES.values()))) == set()
+
+
+def test_the_layers_example_runs():
+    (example,) = (block for block in blocks("python.md", "python") if "VBLLClassifier" in block)
+    names = {}
+    exec(example, names)
+    assert names["layer"].mean.weight.grad is not None
+    assert names["result"].epistemic.shape == (2, 32, 32)
+
+
+@pytest.mark.slow
+def test_getting_started(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_pairs(tmp_path / "data/cells")
+    shutil.copytree("data/cells/images", "data/new")
+    follow("getting-started.md")
+    assert "mistake_rank" in table_of(tmp_path / "errors")["n0"] and (tmp_path / "review/index.html").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "out"), [("README.md", "review"), ("fit.md", "maps")])
+def test_the_ways_in(page, out, trained_stock, data_root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mmseg_vbll.engine.last_layer_fit._STEPS", 4)
+    images = dict.fromkeys(["IMAGES", "IMAGES..."], data_root / "test")
+    follow(page, CONFIG=trained_stock.config, CHECKPOINT=trained_stock.checkpoint, DATA=data_root, **images)
+    assert len(table_of(tmp_path / out)) == 3
+
+
+@pytest.mark.slow
+def test_the_snippets_that_use_the_demo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demonstration, "_SCENES", dict(train=4, test=1))
+    apis.demo(steps=2)
+    names = dict(images=torch.zeros(1, 3, 32, 32))
+    for block in (*blocks("outputs.md", "python"), *blocks("python.md", "python")):
+        exec(block, names)
+    assert names["epistemic"].shape == names["from_array"]["total"].shape == (96, 160)
+    assert names["noise_variance"].shape == (1, 7, 8, 8)
+    follow("metrics.md")
+    assert (tmp_path / "plots/reliability.png").is_file()
