@@ -32,7 +32,7 @@ class CheckResult:
 def _check_dataset(cfg: Any, name: str, settings: dict[str, Any]) -> SplitReport:
     try:
         dataset = DATASETS.build(settings)
-    except (VBLLError, OSError, ValueError, AssertionError) as error:
+    except (VBLLError, OSError, ValueError, AssertionError, KeyError, TypeError) as error:
         return SplitReport(name, 0, 0, {}, {}, problems=[f"The {name} dataset cannot be built: {error}"])
     if isinstance(dataset, FolderSegDataset):
         split = dataset.as_split(name)

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from mmengine import Config
 from mmseg.registry import DATASETS
 from mmseg.structures import SegDataSample
 
+from mmseg_vbll.apis.mask_naming import MaskNaming
 from mmseg_vbll.datasets import FolderSegDataset
 from mmseg_vbll.datasets.checks import Split, judge, refuse
 from mmseg_vbll.datasets.images import ValueRange
 from mmseg_vbll.datasets.listing import Pair, Pairing, by_name, list_images, masks_of, without_extension
 from mmseg_vbll.datasets.masks import MaskEncoding
+from mmseg_vbll.datasets.provenance import label_changes
 from mmseg_vbll.datasets.stock import stock_encoding
 from mmseg_vbll.datasets.transforms import LoadMask
 from mmseg_vbll.engine.labelled_images import plain_datasets
@@ -37,9 +39,8 @@ def _config_dataset(cfg: Config) -> Any:
 class GivenLabels:
     """Masks are read as the config's own test masks are, or as class indices if it names no dataset."""
 
-    def __init__(self, folder: Path, cfg: Config, classes: Sequence[str]) -> None:
-        if not folder.is_dir():
-            raise DataError(f"{folder} is not a folder. Give --labels the folder of the masks.")
+    def __init__(self, folder: Path, model: Any) -> None:
+        cfg, classes, self._palette = model.cfg, model.dataset_meta["classes"], model.dataset_meta["palette"]
         self._folder, self._classes, dataset = folder, list(classes), _config_dataset(cfg)
         if dataset is not None and len(dataset.metainfo["classes"]) != len(classes):
             raise ConfigError(f"The dataset of {cfg.filename} has other classes than the model. Set its metainfo.")
@@ -51,13 +52,16 @@ class GivenLabels:
             void = 255 if len(classes) <= 255 else 65535
             self.load = LoadMask(MaskEncoding.of(range(len(classes)), [void], (), void), None)
         self._endings = [getattr(dataset, name, "") for name in ("img_suffix", "seg_map_suffix")]
+        self._naming = MaskNaming.of(cfg)
         self.masks: dict[Path, Path] = {}
+        for change in label_changes(model.checkpoint_meta, self.load.encoding):
+            print(f"Warning: {change}", file=sys.stderr)
 
     def _pairs(self, names: Mapping[Path, str]) -> list[Pair]:
         """A mask's path below the folder is the end of its image's, and long enough to tell images apart."""
         files, images = list_images(self._folder)[0], {os.path.abspath(image) for image in names}
-        tagged = by_name(files, self._folder, self._endings[1])
-        plain = by_name((file for file in files if os.path.abspath(file) not in images), self._folder, "")
+        files = [file for file in files if os.path.abspath(file) not in images]
+        tagged, plain = (by_name(files, self._folder, ending) for ending in (self._endings[1], ""))
         ends, shared = defaultdict(list), Counter[str]()
         for image in names:
             parts = without_extension(Path(os.path.abspath(image)).as_posix()).split("/")
@@ -67,13 +71,13 @@ class GivenLabels:
         pairs = []
         for image, name in names.items():
             found = (
-                masks_of(end.removesuffix(without_extension(self._endings[0])), image, tagged)
-                or masks_of(end, image, plain)
+                masks_of(place.removesuffix(without_extension(self._endings[0])), image, tagged)
+                or masks_of(place, image, plain)
                 for end in ends[image]
-                if shared[end] == 1
+                if shared[end] == 1 or end.count("/") == name.count("/")
+                for place in (self._naming.as_mask(end), end)
             )
-            masks = next(filter(None, found), ())
-            pairs.append(Pair(name, image, tuple(mask for mask in masks if os.path.abspath(mask) not in images)))
+            pairs.append(Pair(name, image, next(filter(None, found), ())))
         return pairs
 
     def check(self, names: Mapping[Path, str], value_range: ValueRange) -> dict[Path, str]:
@@ -82,13 +86,19 @@ class GivenLabels:
         if not any(pair.masks for pair in pairs):
             raise DataError(f"No file in {self._folder} is named like an input. Give each mask its image's name.")
         split = Split(
-            "given", Pairing(pairs), self._classes, self.load.encoding, self.load.orientation, value_range
+            "given",
+            Pairing(pairs),
+            self._classes,
+            self.load.encoding,
+            self.load.orientation,
+            value_range,
+            self._palette,
         )
         findings = split.survey.of_all(pairs, "Checking masks")
         for finding in findings:
             try:
                 if finding.mask is not None:
-                    self.load.encoding.labels_of(finding.mask)
+                    split.labels_of(finding.mask)
             except DataError as error:
                 finding.problems.append(str(error))
         usable = [finding for finding in findings if not finding.problems]
@@ -96,6 +106,7 @@ class GivenLabels:
         refuse(report.problems if usable else [problem for finding in findings for problem in finding.problems])
         for warning in report.warnings:
             print(f"Warning: {warning}", file=sys.stderr)
+        print(f"Masks are paired as {usable[0].pair.image} is with {usable[0].pair.masks[0]}", file=sys.stderr)
         self.masks = {finding.pair.image: finding.pair.masks[0] for finding in usable}
         return {finding.pair.image: " ".join(finding.problems) for finding in findings if finding.problems}
 

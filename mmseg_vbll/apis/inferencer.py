@@ -21,7 +21,8 @@ def _checked(image: Picture) -> Path | np.ndarray:
         raise DataError(f"A {type(image).__name__} is no image. Give a path, or a NumPy array of RGB values.")
     if image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,), (4,)) or not image.size:
         raise DataError(f"An array of shape {image.shape} is no image. Give H×W or H×W×3, and several in a list.")
-    if image.dtype.kind not in "buif":
+    # NumPy makes int64 of plain numbers, which are then more likely bytes than deep values.
+    if image.dtype.kind not in "buif" or image.dtype == np.int64:
         raise DataError(f"An array of {image.dtype} is no image. Give uint8 values.")
     return image if image.ndim == 2 else image[..., 0] if image.shape[2] == 1 else image[..., :3]
 

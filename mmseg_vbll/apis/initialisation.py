@@ -9,7 +9,7 @@ import torch
 
 from mmseg_vbll.apis.starter.backbones import choose_backbone
 from mmseg_vbll.apis.starter.classes import Classes, find_classes, parse_classes, parse_void
-from mmseg_vbll.apis.starter.layout import Layout, find_layout
+from mmseg_vbll.apis.starter.layout import Layout, find_layout, oddities
 from mmseg_vbll.apis.starter.plan import Plan
 from mmseg_vbll.apis.starter.schedule import choose_schedule
 from mmseg_vbll.apis.starter.source import config_source
@@ -54,10 +54,12 @@ def _share_that_holds_out(findings: Sequence[Finding], share: float, seed: int) 
 
 
 def _found_range(findings: Sequence[Finding]) -> tuple[float, float] | None:
-    deep = [finding for finding in findings if finding.deep_range]
+    deep = [finding for finding in findings if finding.deep_range and not finding.problems]
     if not deep:
         return None
     lows, highs = zip(*(finding.deep_range or () for finding in deep), strict=True)
+    if min(lows) <= -9999:
+        raise DataError(f"Some images hold {min(lows):g}, which may mean no data. Give the real --value-range.")
     if min(highs) <= 1 and max(highs) >= 255 and any(0 < high < 1 for high in highs):
         names = some_of(finding.pair.image for finding, high in zip(deep, highs, strict=True) if high <= 1)
         raise DataError(
@@ -131,6 +133,7 @@ def init(
             "--scale": (scale, 0, 16),
             "--crop": (crop, LEAST_SIDE - 1, 2**14),
             "--steps": (steps, 0, 10**9),
+            "--seed": (seed, -1, 2**31),
         },
     )
     check_value_range(value_range)
@@ -144,23 +147,32 @@ def init(
     findings = {split: survey.of_all(pairing.pairs, f"Reading {split}") for split, pairing in pairings.items()}
     everything = [finding for found in findings.values() for finding in found]
     empty = [layout.root / layout.splits[split].images for split, found in findings.items() if not found]
-    refuse(
-        [problem for finding in everything for problem in finding.problems]
-        + [f"{e} has no images." for e in empty]
-    )
+    if empty or not any(finding.size and finding.mask for finding in everything):
+        refuse([*(f"{folder} has no images." for folder in empty), *(p for f in everything for p in f.problems)])
 
     share = None if "val" in findings else _share_that_holds_out(findings["train"], val_share, seed)
     if share is not None:
         whole = findings["train"]
         findings["train"] = [finding for finding in whole if lot_of(finding.pair.name, seed) >= share]
         findings["val"] = [finding for finding in whole if lot_of(finding.pair.name, seed) < share]
-        pairings["val"] = dataclasses.replace(pairings["train"], spare_masks=[], skipped=0)
+        pairings["val"] = dataclasses.replace(pairings["train"], unused=[], skipped=0)
     contents = [finding.mask for finding in everything if finding.mask is not None]
     like_camvid = layout.splits["train"].masks.name == "trainannot"
     if layout.mask_ending == "_gtFine_labelIds" and named is None and void_values is None:
         found = _cityscapes()
     else:
         found = find_classes(contents, named, void_values, str(layout.root), like_camvid)
+
+    deep_range = (value_range[0], value_range[1]) if value_range else _found_range(everything)
+    encoding = MaskEncoding.of(found.in_files(found.values), found.void, (), 255)
+    reading = dataclasses.replace(encoding, void_is_stated=True), mask_orientation, deep_range, found.palette
+    reports = [
+        judge(Split(split, pairings[split], found.names, *reading), findings[split])
+        for split in ("train", "val", "test")
+        if split in findings
+    ]
+    refuse([problem for report in reports for problem in report.problems])
+    reports[0].warnings += oddities(layout)
 
     sizes = [[scale * side for side in finding.size or ()] for finding in findings["train"]]
     if network.only_size and crop not in (None, network.only_size):
@@ -169,7 +181,7 @@ def init(
         layout,
         share,
         found,
-        (value_range[0], value_range[1]) if value_range else _found_range(everything),
+        deep_range,
         mask_orientation,
         network,
         head,
@@ -179,13 +191,6 @@ def init(
         len(sizes),
         seed,
     )
-    encoding = MaskEncoding.of(plan.in_files(found.values), found.void, (), 255)
-    reports = [
-        judge(Split(split, pairings[split], found.names, encoding, mask_orientation), findings[split])
-        for split in ("train", "val", "test")
-        if split in findings
-    ]
-    refuse([problem for report in reports for problem in report.problems])
     write_text(out, config_source(plan.template_values()))
     checkpoint = Path("work_dirs", out.stem, f"iter_{plan.schedule.steps}.pth")
     return InitResult(out, checkpoint, plan.sentences(), reports)

@@ -12,6 +12,8 @@ from mmengine.runner.checkpoint import load_state_dict
 from mmseg.models.segmentors import DepthEstimator, EncoderDecoder
 from mmseg.registry import MODELS
 
+from mmseg_vbll.datasets.provenance import check_class_order
+from mmseg_vbll.engine.labelled_images import plain_datasets
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.models.checkpoint_fit import BAYESIAN_ENTRIES, check_can_predict, unfit_entries
@@ -28,8 +30,8 @@ def read_config(path: str | Path) -> Config:
         raise ConfigError(f"{path} is not a file. Give the config that the model was trained with.")
     try:
         return Config.fromfile(path)
-    except (OSError, SyntaxError) as error:
-        raise ConfigError(f"{path} is not a config that mmengine can read ({error}). Correct it.") from error
+    except Exception as error:  # A config is a program, and can fail in any way.
+        raise ConfigError(f"{path} is not a config that mmengine can read ({error!r}). Correct it.") from error
 
 
 def read_checkpoint(path: str | Path) -> dict:
@@ -76,6 +78,13 @@ def build_model(cfg: Config) -> Any:
     return revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
 
 
+def _named_in(cfg: Config) -> dict[str, Any]:
+    """What the config itself says of the classes."""
+    loaders = (cfg.get(f"{split}_dataloader") or {} for split in ("test", "val", "train"))
+    datasets = (plain_datasets(loader["dataset"])[0] for loader in loaders if loader.get("dataset"))
+    return dict(next(datasets, {}).get("metainfo") or {})
+
+
 def _is_plain(model: Any) -> bool:
     return isinstance(model, EncoderDecoder) and not isinstance(model, DepthEstimator)
 
@@ -107,7 +116,15 @@ def load_model(config: str | Path, checkpoint: str | Path, device: str | None, a
         raise CheckpointError(f"{checkpoint} is Bayesian, and does not fit the config {config}. Use its own.")
     check_can_predict(unfit_entries(model.state_dict(), saved["state_dict"]), str(checkpoint))
     load_state_dict(model, saved["state_dict"])
-    model.cfg, model.dataset_meta = cfg, meta
+    named = _named_in(cfg)
+    check_class_order(saved["meta"], named.get("classes", ()), checkpoint)
+    # Classes may be given better names and colours after training.
+    meta = meta | {
+        key: named[key]
+        for key in ("classes", "palette")
+        if 0 < len(named.get(key, ())) == len(meta.get("classes", ()))
+    }
+    model.cfg, model.dataset_meta, model.checkpoint_meta = cfg, meta, saved["meta"]
     if not is_depth and len(model.dataset_meta["classes"]) != max(model.num_classes, 2):
         raise CheckpointError(
             f"{checkpoint} names {len(model.dataset_meta['classes'])} classes, but its head has "

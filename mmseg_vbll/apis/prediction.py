@@ -2,9 +2,10 @@
 
 import os
 import sys
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from tqdm import tqdm
 
 from mmseg_vbll.apis.given_labels import GivenLabels
 from mmseg_vbll.apis.inputs import find_inputs
+from mmseg_vbll.apis.loading import read_config
+from mmseg_vbll.apis.mask_naming import MaskNaming
 from mmseg_vbll.apis.predictor import Predictor
+from mmseg_vbll.datasets.earlier_runs import FOLDERS
 from mmseg_vbll.engine.image_result import ImageRecord
 from mmseg_vbll.engine.output_folder import OutputFolder, limits_of
 from mmseg_vbll.engine.output_names import output_names
-from mmseg_vbll.engine.run_files import FOLDERS, OUTPUTS
+from mmseg_vbll.engine.run_files import LONGEST_NAME, OUTPUTS, stamp_of
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.evaluation.plots import plots_of
 from mmseg_vbll.evaluation.tally import Tally
@@ -59,8 +63,10 @@ class _Run:
         tqdm.write(str(cause), file=sys.stderr)
 
     def stamp(self, path: Path) -> list[int]:
-        files = filter(os.path.exists, [path, *([self._labels.masks[path]] if self._labels else [])])
-        return [number for stat in map(os.stat, files) for number in (stat.st_size, stat.st_mtime_ns)]
+        if self._labels is None:
+            return stamp_of(path)
+        mask = self._labels.masks[path]
+        return [*stamp_of(path), zlib.crc32(mask.read_bytes())]
 
     def _read(self, path: Path) -> dict[str, Any]:
         return self._predictor.read(path, self._labels.loader_for(path) if self._labels else None)
@@ -157,7 +163,15 @@ def predict(
         overwrite: remove an earlier run in `out_dir`, and start again.
     """
     out_dir, masks = Path(out_dir), None if labels is None else Path(labels)
-    found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, masks)
+    if masks is not None and not masks.is_dir():
+        raise DataError(f"{masks} is not a folder. Give --labels the folder of the masks.")
+    naming = MaskNaming.of(read_config(config))
+
+    def is_mask(file: Path, root: Path) -> bool:
+        between = (folder for folder in file.parents if root in folder.parents)
+        return naming.is_mask(file, root) or (masks is not None and any(map(masks.samefile, between)))
+
+    found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, is_mask)
     _check_apart([*found.images, *filter(None, [masks])], out_dir)
     options: dict[str, Any] = dict(native_size=native_size, bfloat16=bfloat16, compiled=compiled)
     predictor = Predictor(config, checkpoint, device=device, value_range=value_range, **options)
@@ -168,7 +182,7 @@ def predict(
         print(
             f"{config} is a plain model, with only total entropy. `mmseg-vbll fit` adds the rest.", file=sys.stderr
         )
-    given = None if masks is None else GivenLabels(masks, predictor.model.cfg, meta["classes"])
+    given = None if masks is None else GivenLabels(masks, predictor.model)
 
     settings: dict[str, Any] = dict(
         command="predict", config=str(config), checkpoint=str(checkpoint), labels=labels and str(labels)
@@ -177,19 +191,26 @@ def predict(
     fingerprint = predictor.fingerprint(__version__, sorted(outputs), probs, given and given.load)
     folder = OutputFolder(out_dir, meta, settings, outputs, probs, predictor.value_range, fingerprint)
     names = output_names(found.images, found.folders)
-    unusable = given.check(names, predictor.value_range) if given else {}
+    long = [path for path, name in names.items() if len(os.fsencode(name.rpartition("/")[2])) > LONGEST_NAME]
+    names = {path: name for path, name in names.items() if path not in long}
+    unusable = {path: f"{path} has too long a name for its outputs. Shorten it." for path in long}
+    unusable |= given.check(names, predictor.value_range) if given else {}
     folder.files.claim({name: os.path.abspath(path) for path, name in names.items()}, overwrite)
 
     run, pending = _Run(predictor, folder, given), {}
     for path, name in names.items():
         if path not in unusable and (record := folder.done(name, run.stamp(path))):
-            run.records.append(record)
+            run.records.append(replace(record, source=str(path)))
             continue
-        folder.files.remove(name)
-        if path in unusable:
-            run.fail(path, unusable[path])
-        else:
-            pending[path] = name
+        try:
+            folder.files.check_unedited(name)
+            folder.files.remove(name)
+            if path not in unusable:
+                pending[path] = name
+        except DataError as error:
+            unusable[path] = str(error)
+    for path, cause in unusable.items():
+        run.fail(path, cause)
     reused = len(run.records)
     run.predict_all(pending)
     metrics = run.finish()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from mmseg.structures import SegDataSample
 from mmseg_vbll.apis.loading import load_model
 from mmseg_vbll.datasets.decoding import decode
 from mmseg_vbll.datasets.images import ValueRange, check_value_range, to_rgb
+from mmseg_vbll.datasets.provenance import range_changes
 from mmseg_vbll.datasets.transforms import as_loaded, image_loader, with_our_loaders
 from mmseg_vbll.engine.labelled_images import is_mask_step, testing_steps
 from mmseg_vbll.errors import ConfigError, DataError
@@ -73,6 +75,9 @@ class Predictor:
             self._need_our_loader("--value-range").value_range = value_range
         self.value_range = self._our_loader.value_range if self._our_loader else None
         self._settings = [model.cfg.model, steps, native_size, self.value_range, bfloat16, model.dataset_meta]
+        if value_range is None:
+            for change in range_changes(model.checkpoint_meta, self.value_range):
+                print(f"Warning: {change}", file=sys.stderr)
 
     def _need_our_loader(self, what: str) -> Any:
         if self._our_loader is None:

@@ -1,5 +1,6 @@
 """Run the train and test scripts that ship inside mmseg."""
 
+import itertools
 import os
 import runpy
 import sys
@@ -8,8 +9,22 @@ from pathlib import Path
 
 import mmseg
 import torch
+from mmengine.device import get_device
 
+from mmseg_vbll.apis.loading import read_checkpoint, read_config
 from mmseg_vbll.compat.runner import start_cpu_processes
+from mmseg_vbll.errors import ConfigError, VBLLError
+
+
+def _explain(script: str, arguments: Sequence[str]) -> None:
+    """Raise a clear error, if the cause of a failure is one that a user often meets."""
+    files = list(itertools.takewhile(lambda argument: not argument.startswith("-"), arguments))
+    if files:
+        read_config(files[0])
+    if script == "test.py" and len(files) > 1 and "://" not in files[1]:
+        read_checkpoint(files[1])
+    if "--amp" in arguments and get_device() == "cpu":
+        raise ConfigError("mmengine's --amp needs a GPU. Leave it out.")
 
 
 def _run(script: str, arguments: Sequence[str]) -> None:
@@ -28,6 +43,10 @@ def _run(script: str, arguments: Sequence[str]) -> None:
     own_arguments, sys.argv = sys.argv, [str(path), *arguments]
     try:
         runpy.run_path(str(path), run_name="__main__")
+    except Exception as error:
+        if not isinstance(error, VBLLError):
+            _explain(script, arguments)
+        raise
     finally:
         sys.argv = own_arguments
         if cpu_options:

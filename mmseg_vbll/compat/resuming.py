@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,18 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import IterBasedTrainLoop, Runner
 
+_RATES = {"param_groups", "base_param_settings"}
+
 
 def _latest_checkpoint(runner: Runner) -> str | None:
     """A kill can leave `last_checkpoint` empty, and moving the work folder leaves it pointing elsewhere."""
     folder = Path(runner.work_dir)
     pointer = folder / "last_checkpoint"
     named = pointer.read_text().strip() if pointer.is_file() else ""
-    if "://" in named or Path(named).is_file():
-        return named
+    # A copy of a work folder must go on from its own files.
+    for candidate in (str(folder / Path(named).name), named):
+        if "://" in candidate or Path(candidate).is_file():
+            return candidate
     found: dict[int, Path] = {}
     for hook in runner.hooks:
         if isinstance(hook, CheckpointHook):
@@ -40,10 +45,29 @@ def resume_from_latest(runner: Runner) -> None:
 
 
 class QuickResume(Hook):
-    """Moves the sampler to the resumed step without loading anything."""
+    """Moves the schedule and the sampler to the resumed step, without loading any batch."""
 
     priority = "LOWEST"
     _finished_at: int | None = None
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        """mmengine restores the old schedule, under which a lengthened run would train at a rate of 0."""
+        saved, schedulers = checkpoint.get("param_schedulers"), runner.param_schedulers
+        if not (runner._resume and isinstance(saved, list) and isinstance(schedulers, list)):
+            return
+        if [(state["begin"], state["end"]) for state in saved] == [(own.begin, own.end) for own in schedulers]:
+            return
+        runner.logger.info("The schedule has changed. The learning rate goes on from this step of the new one.")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `scheduler.step")
+            for step in range(checkpoint["meta"]["iter"]):
+                for scheduler in schedulers:
+                    if not scheduler.by_epoch or step < checkpoint["meta"]["epoch"]:
+                        scheduler.step()
+        checkpoint["param_schedulers"] = [scheduler.state_dict() for scheduler in schedulers]
+        if "optimizer" in checkpoint:
+            fresh = runner.optim_wrapper.state_dict()
+            checkpoint["optimizer"] |= {key: fresh[key] for key in fresh.keys() & _RATES}
 
     def before_train_epoch(self, runner: Runner) -> None:
         loop, step = runner.train_loop, runner.iter

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from mmseg_vbll.datasets.images import ValueRange
 from mmseg_vbll.datasets.listing import Pairing
-from mmseg_vbll.datasets.masks import MaskContent, MaskEncoding, Value
+from mmseg_vbll.datasets.masks import MaskContent, MaskEncoding
+from mmseg_vbll.datasets.palettes import BY_COLOUR, palette_clash, reordering
 from mmseg_vbll.datasets.survey import Finding, Survey
 from mmseg_vbll.errors import DataError
 
@@ -23,6 +24,15 @@ class Split:
     encoding: MaskEncoding | None
     orientation: str | None = None
     value_range: ValueRange = None
+    palette: Sequence[Sequence[int]] = ()
+
+    def labels_of(self, mask: MaskContent) -> list[int]:
+        """The label of each of the mask's values. Raises DataError if they cannot be trusted."""
+        assert self.encoding is not None
+        labels = self.encoding.labels_of(mask)
+        if not self.encoding.by_colour and (problem := reordering(mask, labels, self.palette)):
+            raise DataError(problem)
+        return labels
 
     @property
     def survey(self) -> Survey:
@@ -64,27 +74,12 @@ def refuse(problems: Sequence[str]) -> None:
         raise DataError(f"The data has {count}:" + "".join(f"\n- {problem}" for problem in problems))
 
 
-def palette_clash(masks: Iterable[MaskContent]) -> tuple[MaskContent, MaskContent] | None:
-    """Two masks that give one colour different indices, as a PNG optimiser leaves them."""
-    first_seen: dict[Value, tuple[Value, MaskContent]] = {}
-    shown: dict[Value, set[Value]] = {}
-    clash = None
-    for mask in masks:
-        for index, colour in (mask.colours or {}).items():
-            shown.setdefault(index, set()).add(colour)
-            earlier_index, earlier = first_seen.setdefault(colour, (index, mask))
-            if earlier_index != index and earlier is not mask:
-                clash = clash or (earlier, mask)
-    # One palette for all files may well show two classes in one colour.
-    return clash if any(len(colours) > 1 for colours in shown.values()) else None
-
-
 def _count_labels(split: Split, masks: Sequence[MaskContent], report: SplitReport) -> None:
     assert split.encoding is not None
     blank = []
     for mask in masks:
         try:
-            labels = split.encoding.labels_of(mask)
+            labels = split.labels_of(mask)
         except DataError as error:
             report.problems.append(str(error))
             continue
@@ -100,9 +95,8 @@ def _count_labels(split: Split, masks: Sequence[MaskContent], report: SplitRepor
     if blank:
         report.warnings.append(f"These masks have no labelled pixel, and add nothing: {some_of(blank)}.")
     if not split.encoding.by_colour and (clash := palette_clash(masks)):
-        report.problems.append(
-            f"{clash[0].path} and {clash[1].path} give one colour different palette indices. "
-            "Read them by colour: list each class's in FolderSegDataset's `mask_values`."
+        report.warnings.append(
+            f"{clash[0].path} and {clash[1].path} have different palettes, and are read by index. {BY_COLOUR}"
         )
 
 
@@ -112,7 +106,8 @@ def _judge_classes(split: Split, report: SplitReport) -> None:
         f"{some_of(map(repr, absent))} never {'occurs' if len(absent) == 1 else 'occur'} in the {split.name} masks"
     )
     # With masks of 0 and 255, the foreground is ignored and every score is perfect.
-    suspect = split.name == "train" or (len(split.classes) == 2 and report.void_pixels > 0)
+    by_custom = report.void_pixels > 0 and split.encoding is not None and not split.encoding.void_is_stated
+    suspect = split.name == "train" or (len(split.classes) == 2 and by_custom)
     if absent and len(split.classes) - len(absent) < 2 and suspect and not report.problems:
         report.problems.append(
             f"{never}, which leaves nothing to tell apart. If the masks hold 0 and 255, 255 is read as void: "
@@ -126,6 +121,12 @@ def judge(split: Split, findings: Sequence[Finding]) -> SplitReport:
     zeros = dict.fromkeys(split.classes, 0)
     report = SplitReport(split.name, len(findings), split.pairing.skipped, zeros, dict(zeros))
     report.problems += [problem for finding in findings for problem in finding.problems]
+    if split.value_range and (span := split.value_range[1] - split.value_range[0]):
+        flat = [f.pair.image for f in findings if f.deep_range and f.deep_range[1] - f.deep_range[0] < span / 10]
+        if flat:
+            report.warnings.append(
+                f"These images span under a tenth of the value range, and will look flat: {some_of(flat)}."
+            )
     if split.encoding is None:
         return report
     masks = [finding.mask for finding in findings if finding.mask is not None]
@@ -145,9 +146,9 @@ def judge(split: Split, findings: Sequence[Finding]) -> SplitReport:
         )
     if shared := [path for path, count in Counter(mask.path for mask in masks).items() if count > 1]:
         report.warnings.append(f"These masks each serve several images of one stem: {some_of(shared)}.")
-    if split.pairing.spare_masks:
+    if split.pairing.unused:
         report.warnings.append(
-            f"These masks have no image, and are not used: {some_of(split.pairing.spare_masks)}."
+            f"These files pair with nothing, and are not used: {some_of(split.pairing.unused)}."
         )
     return report
 

@@ -99,6 +99,13 @@ def _decode(path: Path) -> Decoded:
         # A phone's JPEG may carry a preview or a depth map as a second frame.
         _check_size(path, image.size, 1 if image.format in ("TIFF", "MPO") else getattr(image, "n_frames", 1))
         deep = image.format == "PNG" and image.mode.startswith("RGB") and ";16" in str(image.tile[0][3])
+        # Pillow stretches a PPM whose top value is unusual, which would change labels and cut colour to 8 bits.
+        top = (
+            image.tile[0][3][-1]
+            if image.format == "PPM" and image.mode != "1" and image.tile[0][0] != "raw"
+            else 255
+        )
+        deep |= image.mode == "RGB" and top > 255
         lossy = image.format in ("JPEG", "MPO") or tags.get(_Tag.Compression) in _TIFF_JPEG
         lossy |= image.format == "WEBP" and b"VP8L" not in path.read_bytes()
         orientation = tags.get(_Tag.Orientation) or image.getexif().get(_Tag.Orientation, 1)
@@ -113,6 +120,8 @@ def _decode(path: Path) -> Decoded:
         palette = np.array(image.getpalette(), np.uint8).reshape(-1, 3) if image.mode == "P" else None
         plain = image.mode == "RGB" or len(image.getbands()) == 1
         values = np.asarray(image if plain else image.convert("L" if image.mode == "LA" else "RGB"))
+    if top != 255:
+        values = np.rint(values * (top / (255 if top < 255 else 65535))).astype(np.uint16)
     if palette is not None:
         palette = np.pad(palette, ((0, 256 - len(palette)), (0, 0)))
     return Decoded(values, alpha, palette, orientation, lossy)

@@ -31,7 +31,7 @@ class FolderSegDataset(BaseSegDataset):
     """Pairs files by name, whatever their extensions, and checks them all before a run.
 
     Args:
-        mask_values: each class's number or RGB colour in the masks. By default its index.
+        mask_values: each class's number or RGB colour in the masks, or 'rest'. By default its index.
         void_values: the numbers or colours that mean "no label". By default `ignore_index`, in masks of numbers.
         unknown_values: numbers that stay as they are, for UncertaintyMetric's `unknown_ids`.
         mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
@@ -83,6 +83,7 @@ class FolderSegDataset(BaseSegDataset):
                 "ignore_index and unknown_values must lie above the class indices. To ignore a small value in "
                 "the masks, list it in void_values, and list the classes' own in mask_values."
             )
+        stated = void is not None
         if void is None:
             # In colour masks, 255 would be white.
             usual = () if any(map(np.ndim, values)) else (*[0] * first, self.ignore_index)
@@ -91,7 +92,7 @@ class FolderSegDataset(BaseSegDataset):
         # mmseg fills `label_map` when `metainfo` keeps only some of METAINFO's classes.
         kept = {old: self.ignore_index if new == 255 else new for old, new in (self.label_map or {}).items()}
         labels = {value: kept.get(label, label) for value, label in encoding.labels.items()}
-        return dataclasses.replace(encoding, labels=labels)
+        return dataclasses.replace(encoding, labels=labels, void_is_stated=stated)
 
     def _chosen(self, pairs: list[Pair]) -> list[Pair]:
         if self.ann_file and not Path(self.ann_file).is_dir():
@@ -134,6 +135,7 @@ class FolderSegDataset(BaseSegDataset):
             self.load_mask.encoding if self.needs_masks else None,
             self.load_mask.orientation,
             loader.value_range if loader else None,
+            self.metainfo["palette"],
         )
 
 

@@ -3,15 +3,17 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+from mmseg_vbll.datasets.earlier_runs import FOLDERS, read_run
+
+SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
-def list_images(root: Path, left_out: Callable[[Path], Collection[str]] = lambda _: ()) -> tuple[list[Path], int]:
-    """The images at any depth, and the number of other files. `left_out` names a folder's children to skip."""
+def list_images(root: Path) -> tuple[list[Path], int]:
+    """The images at any depth, but for the outputs of earlier runs; and the number of other files."""
     files: list[Path] = []
     visited = set()
 
@@ -24,7 +26,7 @@ def list_images(root: Path, left_out: Callable[[Path], Collection[str]] = lambda
             subfolders.clear()
             continue
         visited.add(os.path.realpath(folder))
-        skipped = left_out(Path(folder))
+        skipped = FOLDERS if "run.json" in names and read_run(Path(folder)) else ()
         subfolders[:] = sorted(name for name in subfolders if name not in skipped and not name.startswith("."))
         files += [Path(folder, name) for name in sorted(names)]
     images = [file for file in files if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")]
@@ -58,10 +60,10 @@ class Pair:
 
 @dataclass
 class Pairing:
-    """`spare_masks` belong to no image. `skipped` counts the files that are neither images nor masks."""
+    """`unused` are the masks with no image, and the pictures with neither ending. `skipped` counts other files."""
 
     pairs: list[Pair] = field(default_factory=list)
-    spare_masks: list[Path] = field(default_factory=list)
+    unused: list[Path] = field(default_factory=list)
     skipped: int = 0
 
 
@@ -100,7 +102,9 @@ def pair_files(images: Path, masks: Path, image_ending: str = "", mask_ending: s
             for image in found
         ]
         pairing.pairs += pairs
-        pairing.spare_masks += sorted(used - {mask for pair in pairs for mask in pair.masks})
-        unused = {*image_files, *mask_files} - used - {pair.image for pair in pairs}
-        pairing.skipped += len(unused) + others + more * (mask_root != image_root)
+        unused = {*image_files, *mask_files} - {file for pair in pairs for file in (pair.image, *pair.masks)}
+        # Cityscapes has three pictures of each mask.
+        known = {file for file in unused - used if "_gtFine_" in file.name}
+        pairing.unused += sorted(unused - known)
+        pairing.skipped += len(known) + others + more * (mask_root != image_root)
     return pairing

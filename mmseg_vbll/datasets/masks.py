@@ -11,7 +11,9 @@ from mmseg_vbll.datasets.decoding import decode, upright
 from mmseg_vbll.errors import ConfigError, DataError
 
 #: A number, or a colour. A grey is always its number, so that (7, 7, 7) and 7 are one value.
-Value = int | tuple[int, ...]
+Value = int | tuple[int, ...] | str
+#: In place of a value: every one that is not listed.
+REST = "rest"
 
 ORIENTATIONS = ("upright", "stored")
 _SHOWN_VALUES = 4
@@ -23,13 +25,13 @@ _SAY_WHICH_WAY = (
 
 def as_value(given: Any) -> Value:
     if np.ndim(given) == 0:
-        return int(given)
+        return given if given == REST else int(given)
     colour = tuple(map(int, given))
     return colour[0] if len(set(colour)) == 1 else colour
 
 
 def spelled(value: Value) -> str:
-    return str(value) if isinstance(value, int) else ",".join(map(str, value))
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 @dataclass(frozen=True)
@@ -97,11 +99,15 @@ def check_same_size(mask: MaskContent, image: object, size: Sequence[int], rotat
 
 @dataclass(frozen=True)
 class MaskEncoding:
-    """The label of each value in the files. With `by_colour`, a palette image is read by its colours."""
+    """The label of each value in the files. With `by_colour`, a palette image is read by its colours.
+
+    `void_is_stated` is false where 255 is void only by mmseg's custom.
+    """
 
     labels: Mapping[Value, int]
     by_colour: bool
     ignore_index: int
+    void_is_stated: bool = False
 
     @classmethod
     def of(
@@ -119,9 +125,9 @@ class MaskEncoding:
         """The label of each of the mask's values. Raises DataError if one has none."""
         shown = mask.colours if self.by_colour and mask.colours else {value: value for value in mask.counts}
         stray = [(count, shown[value]) for value, count in mask.counts.items() if shown[value] not in self.labels]
-        if stray:
+        if stray and REST not in self.labels:
             raise DataError(self._explain(mask.path, sorted(stray, key=lambda entry: -entry[0])))
-        return [self.labels[shown[value]] for value in mask.counts]
+        return [self.labels[shown[value] if shown[value] in self.labels else REST] for value in mask.counts]
 
     def _explain(self, path: Path, stray: list[tuple[int, Value]]) -> str:
         listed = ", ".join(

@@ -13,6 +13,7 @@ from mmengine.runner import Runner
 from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.compat.safe_training import guard_training
 from mmseg_vbll.datasets.checks import Split, judge, refuse
+from mmseg_vbll.datasets.provenance import META_KEY, check_class_order, label_changes, range_changes, reading_of
 
 #: In the work folder: the fingerprints of the splits that have passed.
 _PASSED = "checked_data.txt"
@@ -60,6 +61,7 @@ class DataCheck(Hook):
 
     def __init__(self) -> None:
         self._waiting: list[Any] = []
+        self._current: list[Split] = []
 
     @classmethod
     def attach(cls, runner: Runner, dataset: Any) -> None:
@@ -74,12 +76,28 @@ class DataCheck(Hook):
             loader = getattr(getattr(runner, f"_{name}_loop"), "dataloader", None)
             yield from (dataset.as_split(name) for dataset in waiting if _holds(loader, dataset))
 
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        for split in self._current[:1]:
+            checkpoint["meta"][META_KEY] = reading_of(split.value_range, split.encoding)
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        for split in self._current[:1]:
+            # A new training may start from a model of other data.
+            if split.name != "train" or runner._resume:
+                meta = checkpoint.get("meta") or {}
+                check_class_order(meta, split.classes, "The checkpoint")
+                for change in range_changes(meta, split.value_range) + label_changes(meta, split.encoding):
+                    runner.logger.warning(change)
+
     def before_run(self, runner: Runner) -> None:
         record = Path(runner.work_dir) / _PASSED
         passed = record.read_text().split() if record.is_file() else []
         problems: list[str] = []
         fresh = []
-        for split in self._splits(runner):
+        # Registering another hook in this loop can make the Runner call this one twice.
+        splits = list(self._splits(runner))
+        self._current = splits or self._current
+        for split in splits:
             if split.name == "train":
                 guard_training(runner)
             problems += setting_problems(runner.cfg, split)

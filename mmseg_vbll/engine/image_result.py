@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.evaluation.image_scores import class_doubts, region_scores, without_thin_lines
+from mmseg_vbll.evaluation.label_mistakes import disputes
 from mmseg_vbll.models.samples import DEPTH_FIELDS, MAP_FIELDS
 
 # The page, and the scores that look at regions, take every n-th pixel of an image that is larger than this.
@@ -28,7 +29,9 @@ class ImageRecord:
         scores: by their names.
         classes: for each class that is predicted or in the mask, its index, share and mean doubt.
         peaks: the 99.9th percentile of each map that has no natural top.
+        disputes: for each class of the mask that the model contradicts, it, the predicted one, and how strongly.
         stamp: changes with the input files.
+        labels_checksum: of the file of labels as it was written.
     """
 
     name: str
@@ -37,7 +40,9 @@ class ImageRecord:
     scores: dict[str, float]
     classes: list[list[float]]
     peaks: dict[str, float]
+    disputes: list[list[float]] = field(default_factory=list)
     stamp: list[int] = field(default_factory=list)
+    labels_checksum: int | None = None
 
 
 def _logits(sample: SegDataSample) -> Tensor:
@@ -89,7 +94,7 @@ class ImageResult:
         # The log odds against the mask. Thin lines are only a boundary that was drawn a little differently.
         self.planes["suspect"] = without_thin_lines((own - other).clip(0, 20))
 
-    def record(self, name: str, source: str, stamp: list[int]) -> ImageRecord:
+    def record(self, name: str, source: str) -> ImageRecord:
         scores = {} if self._error_rate is None else dict(error_rate=self._error_rate)
         scores |= region_scores(self.planes)
         scores |= {f"mean_{key}": float(values.mean()) for key, values in self.maps.items()}
@@ -100,4 +105,12 @@ class ImageResult:
             classes |= class_doubts(self.planes["labels"], self.planes["confidence"])
         peaks = {key: float(np.quantile(self.planes[key], 0.999)) for key in _UNBOUNDED if key in self.maps}
         rows = [[index, *values] for index, values in sorted(classes.items())]
-        return ImageRecord(name, source, list(self.size), scores, rows, peaks, stamp)
+        return ImageRecord(
+            name,
+            source,
+            list(self.size),
+            scores,
+            rows,
+            peaks,
+            disputes(self.planes) if "truth" in self.planes else [],
+        )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,8 @@ class OutputFolder:
             write_text(path("review", name, ".js"), planes_script(picture, result.planes))
             with create_whole(path("review", name, ".jpg")) as file:
                 file.write(thumbnail(picture, result.planes, self._palette))
-        record = result.record(name, str(sample.img_path), list(stamp))
+        record = result.record(name, str(sample.img_path))
+        record = replace(record, stamp=list(stamp), labels_checksum=self.files.labels_checksum(name))
         self.files.write_record(record, tally or {})
         return record
 

@@ -2,20 +2,22 @@
 
 import dataclasses
 import json
+import os
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mmseg_vbll.datasets.earlier_runs import FOLDERS, FORMAT, read_run
 from mmseg_vbll.engine.image_result import ImageRecord
 from mmseg_vbll.engine.whole_files import create_whole, write_text
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.version import __version__
 
-FORMAT = "mmseg-vbll-outputs"
 FORMAT_VERSION = 1
 
 #: The outputs that a user chooses from, with the suffixes of each image's files.
@@ -24,17 +26,14 @@ OUTPUTS = dict(labels=(".png",), maps=(".npz",), panels=(".png",), review=(".js"
 TILES = ".tiles"
 _IMAGE_FILES = OUTPUTS | dict(panels=(".png", TILES), records=(".npz",))
 _SUMMARIES = ("scores.csv", "index.html", "metrics.json", "plots/reliability.png", "plots/risk_coverage.png")
-FOLDERS = (*_IMAGE_FILES, "plots")
+# Most file systems take 255 bytes, and the longest suffix is .tiles.part.
+LONGEST_NAME = 244
 _ADVICE = "Choose another folder, or add --overwrite."
 
 
-def read_run(folder: Path) -> dict[str, Any]:
-    """The folder's run.json, or nothing if it has none of ours."""
-    try:
-        run = json.loads((folder / "run.json").read_bytes())
-        return run if run["format"] == FORMAT else {}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
+def stamp_of(path: str | Path) -> list[int]:
+    """Changes with the file."""
+    return [(stat := os.stat(path)).st_size, stat.st_mtime_ns] if os.path.exists(path) else []
 
 
 class RunFiles:
@@ -58,11 +57,27 @@ class RunFiles:
             for path in self._paths(name):
                 path.unlink(missing_ok=True)
 
+    def labels_checksum(self, name: str) -> int | None:
+        path = self.path("labels", name)
+        return zlib.crc32(path.read_bytes()) if path.exists() else None
+
+    def check_unedited(self, name: str) -> None:
+        """People correct predicted labels in place."""
+        record = self.read_record(name)
+        if record is not None and self.labels_checksum(name) not in (None, record.labels_checksum):
+            path = self.path("labels", name)
+            raise DataError(f"{path} has been edited, and would now be written again. Move it away first.")
+
     def _check_can_continue(self, earlier: Mapping[str, Any], sources: Mapping[str, str]) -> None:
         if earlier.get("fingerprint") is None or earlier["fingerprint"] != self.run.get("fingerprint"):
             raise DataError(f"{self.root} holds an earlier run, of another model or other settings. {_ADVICE}")
         for name, source in earlier["sources"].items():
-            if sources.get(name) != source and self.path("records", name).exists():
+            record = self.read_record(name) if sources.get(name) != source else None
+            if record is None:
+                continue
+            # An input may be deleted, or moved with its folder.
+            moved = name in sources and record.stamp[:2] == stamp_of(sources[name])
+            if not moved and (name in sources or os.path.exists(source)):
                 raise DataError(f"{self.root} holds an earlier run of other inputs, such as {source}. {_ADVICE}")
         for path in (path for name in sources.keys() - earlier["sources"].keys() for path in self._paths(name)):
             if path.exists():
@@ -81,10 +96,9 @@ class RunFiles:
             self.run |= {key: earlier[key] for key in ("limits",) if key in earlier}
         elif earlier:
             write_text(self.root / "run.json", json.dumps(earlier | dict(complete=False, fingerprint=None)))
-        for name in earlier.get("sources", ()):
-            if overwrite or name not in sources:
-                self.remove(name)
-        self.save(complete=False, sources=dict(sources))
+        for name in earlier.get("sources", ()) if overwrite else ():
+            self.remove(name)
+        self.save(complete=False, sources=({} if overwrite else earlier.get("sources", {})) | dict(sources))
         for name in _SUMMARIES:
             (self.root / name).unlink(missing_ok=True)
 

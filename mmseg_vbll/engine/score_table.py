@@ -2,19 +2,28 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from mmseg_vbll.engine.image_result import ImageRecord
 from mmseg_vbll.evaluation.image_scores import rankings
+from mmseg_vbll.evaluation.label_mistakes import mistake_scores
+
+_MONTHS = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 
 
 def ranked_rows(records: Sequence[ImageRecord]) -> list[tuple[ImageRecord, dict[str, Any]]]:
     """Each record with its ranks and scores, the first to review first."""
     records = sorted(records, key=lambda record: record.name)
-    places = rankings([record.scores for record in records])
+    mistakes = mistake_scores([record.disputes for record in records])
+    scores = [
+        (dict(label_mistake=mistake) if "error_rate" in record.scores else {}) | record.scores
+        for record, mistake in zip(records, mistakes, strict=True)
+    ]
+    places = rankings(scores)
     rows = [
-        (record, {name: ranks[index] for name, ranks in places.items()} | record.scores)
+        (record, {name: ranks[index] for name, ranks in places.items()} | scores[index])
         for index, record in enumerate(records)
     ]
     return sorted(rows, key=lambda row: row[1]["review_rank"])
@@ -28,7 +37,8 @@ def columns_of(rows: Sequence[tuple[ImageRecord, dict[str, Any]]]) -> list[str]:
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a name such as =cmd|… as a formula, and read 007 or 1-2 as a number or a date."""
     risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("'", "\t", "\r"))
-    numeric = any(map(str.isdigit, cell)) and not cell.strip("0123456789.,:/-+eE% ")
+    rest = re.sub(_MONTHS, "", cell.lower()).strip("0123456789.,:/-+e% ")
+    numeric = (any(map(str.isdigit, cell)) and not rest) or cell.lower() in ("true", "false")
     return f"'{cell}" if risky or numeric else cell
 
 

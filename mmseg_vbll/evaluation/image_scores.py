@@ -10,16 +10,17 @@ from scipy.stats import rankdata
 #: What each score means, for the page.
 MEANINGS = dict(
     error_rate="The share of labelled pixels that are predicted wrongly",
-    label_mistake="How strongly the model contradicts one region of the mask",
+    label_mistake="How strongly the model contradicts one region of the mask, against what is usual",
     expected_error="The share of pixels that the model expects to have wrong",
-    region_doubt="The same without thin lines, so that boundaries do not count",
-    class_doubt="The same with every predicted class counting alike, whatever its size",
+    interior_doubt="The doubt away from predicted boundaries",
+    interior_novelty="The novelty away from predicted boundaries",
+    class_doubt="The doubt, with every predicted class counting alike, whatever its size",
     relative_std="The standard deviation as a share of the depth",
     region_epistemic="Epistemic uncertainty without thin lines",
 )
 #: Each ranking, and the scores whose ranks it averages, as far as a run has them.
 RANKINGS = dict(
-    review_rank=("expected_error", "relative_std"),
+    review_rank=("expected_error", "interior_novelty", "relative_std"),
     label_next_rank=("region_epistemic", "mean_novelty"),
     mistake_rank=("label_mistake",),
 )
@@ -27,10 +28,14 @@ RANKINGS = dict(
 _SPECK = 5e-4
 
 
-def without_thin_lines(values: np.ndarray) -> np.ndarray:
-    """An opening, which removes all that is narrower than a fiftieth of the image, or than 5 pixels."""
+def _line_width(values: np.ndarray) -> np.ndarray:
+    """A square of a fiftieth of the image's side, and at least 5 pixels."""
     side = max(round(np.sqrt(values.size) / 50) | 1, 5)
-    return cv2.morphologyEx(np.ascontiguousarray(values), cv2.MORPH_OPEN, np.ones((side, side), np.uint8))
+    return np.ones((side, side), np.uint8)
+
+
+def without_thin_lines(values: np.ndarray) -> np.ndarray:
+    return cv2.morphologyEx(np.ascontiguousarray(values), cv2.MORPH_OPEN, _line_width(values))
 
 
 def class_doubts(labels: np.ndarray, confidence: np.ndarray) -> dict[int, tuple[float, float]]:
@@ -39,22 +44,22 @@ def class_doubts(labels: np.ndarray, confidence: np.ndarray) -> dict[int, tuple[
     return {int(k): (float(areas[k] / labels.size), float(sums[k] / areas[k])) for k in areas.nonzero()[0]}
 
 
-def largest_region(evidence: np.ndarray) -> float:
-    """The largest sum over a connected region, for each pixel of the image."""
-    _, regions = cv2.connectedComponents((evidence > 0).astype(np.uint8))
-    return float(np.bincount(regions.ravel(), evidence.ravel()).max() / evidence.size)
+def _interior(labels: np.ndarray) -> np.ndarray:
+    """The pixels away from every predicted boundary, or all if there are none."""
+    inside = cv2.morphologyEx(labels.astype(np.uint16), cv2.MORPH_GRADIENT, _line_width(labels)) == 0
+    return inside if inside.any() else ~inside
 
 
 def region_scores(planes: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """The scores that look at where the values lie. `planes` has the maps, and any `labels` and `suspect`."""
+    """The scores that look at where the values lie. `planes` has the maps, and any `labels`."""
     scores: dict[str, Any] = {}
-    if "suspect" in planes:
-        scores["label_mistake"] = largest_region(planes["suspect"])
     if "confidence" in planes:
         doubt, classes = 1 - planes["confidence"], class_doubts(planes["labels"], planes["confidence"]).values()
         least = min(_SPECK, max(share for share, _ in classes))
-        scores["expected_error"], scores["region_doubt"] = doubt.mean(), without_thin_lines(doubt).mean()
+        inside = _interior(planes["labels"])
+        scores["expected_error"], scores["interior_doubt"] = doubt.mean(), doubt[inside].mean()
         scores["class_doubt"] = np.mean([value for share, value in classes if share >= least])
+        scores |= dict(interior_novelty=planes["novelty"][inside].mean()) if "novelty" in planes else {}
     if "depth" in planes:
         scores["relative_std"] = (
             np.hypot(planes["aleatoric_std"], planes["epistemic_std"]) / planes["depth"]

@@ -122,3 +122,15 @@ def test_another_model_other_settings_and_other_files_are_never_mixed_in(
     with pytest.raises(DataError, match=r"new\.npz exists and is not from the earlier run"):
         again()
     assert again(tmp_path / "other.pth", overwrite=True).reused == 0
+
+
+def test_inputs_may_move_or_go_and_edited_labels_are_kept(again, images, tmp_path):
+    again(outputs=["labels"])
+    moved = images.rename(tmp_path / "moved")
+    (moved / "2.png").unlink()
+    save_image(np.zeros((48, 64), np.uint8), tmp_path / "out/labels/1.png")
+    assert again(inputs=moved, outputs=["labels"]).reused == 2 and (tmp_path / "out/labels/2.png").exists()
+    edited = (tmp_path / "out/labels/1.png").read_bytes()
+    (moved / "1.png").touch()
+    assert "has been edited" in again(inputs=moved, outputs=["labels"]).failed[str(moved / "1.png")]
+    assert (tmp_path / "out/labels/1.png").read_bytes() == edited

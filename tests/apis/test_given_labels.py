@@ -80,6 +80,11 @@ def test_a_mask_serves_only_the_image_whose_path_ends_like_its_own(trained, data
         )
 
     assert failed("in", "masks") == [str(tmp_path / "in/b/0.png")]
+    shutil.copy(tmp_path / "flat/0.png", tmp_path / "masks")
+    shutil.copy(tmp_path / "in/a/0.png", tmp_path / "in")
+    assert failed("in", "masks") == [str(tmp_path / "in/b/0.png")]
+    (tmp_path / "masks/0.png").unlink()
+    (tmp_path / "in/0.png").unlink()
     assert failed("in/a/0.png", "masks") == failed("in/b", "flat") == []
     for inputs, masks in (("in", "flat"), ("in/b", "masks"), ("in", "in")):
         with pytest.raises(DataError, match="is named like an input"):

@@ -7,6 +7,7 @@ import torch
 from folder_helpers import init, quick_config, train, write_pairs
 from helpers import SHARED, save_image, table_of
 from mmengine import Config
+from mmengine.runner import Runner
 from mmseg.apis import inference_model, init_model
 from mmseg.registry import DATASETS, MODELS
 from PIL import Image
@@ -39,6 +40,7 @@ def loaded(config, split):
         ("images/SPLIT/{}.png", "annotations/SPLIT/{}.tif", {}),
         ("img_dir/SPLIT/{}_rgb.png", "ann_dir/SPLIT/{}_gt.png", {}),
         ("SPLIT/images/{}.jpg", "SPLIT/masks/{}.jpg.png", {}),
+        ("images/SPLIT2017/{}_0000.png", "labels/SPLIT2017/{}.png", {}),
         ("SPLIT/{}.jpg", "SPLITannot/{}.png", {}),
         ("site/images/{}.png", "site/masks/{}.png", {}),
         ("photos/{}.png", "drawn/{}.png", dict(images="photos", masks="drawn")),
@@ -90,6 +92,7 @@ def test_the_split_is_seeded_and_new_files_move_no_old_one(root):
         ((0, 1, 11), dict(void=[11]), (0, 1, 255)),
         ((BLACK, RED, WHITE), {}, (0, 1, 2)),
         ((BLACK, RED, WHITE), dict(classes=["w=#ffffff", "r=200,30,30"], void=["0,0,0"]), (255, 1, 0)),
+        ((0, 1, 2, 255), dict(classes=["soil=0", "cell=rest"]), (0, 1, 1, 1)),
         (((0, 0, 0), (1, 1, 1), (2, 2, 2)), {}, (0, 1, 2)),
     ],
 )
@@ -119,6 +122,8 @@ def test_palettes_that_differ_from_file_to_file_are_read_by_colour(root):
         ((0, 1), dict(values=(0, 255), count=2), {}, "--void 255, or --void none"),
         ((0, 1, 2), None, dict(classes=["a", "b"]), "--void"),
         ((BLACK, RED, WHITE), None, dict(classes=["a", "b", "c"]), "NAME=R,G,B"),
+        ((0, 1, 255), None, dict(classes=["a", "b", "c"]), "--void 255 or --void none"),
+        ((0, 1, 2), None, dict(void=["0,3,4"]), "Correct --void"),
         (range(200), None, {}, "--classes"),
         ((0, 1), dict(masks="labels/{}.png"), {}, "--masks"),
         ((0, 1), dict(masks="masks/{}_edge.png"), {}, "--mask-suffix"),
@@ -247,3 +252,72 @@ def test_real_data(tmp_path):
     camvid, nuclei = (apis.init(SHARED / name, tmp_path / f"{name}.py") for name in ("camvid", "nuclei"))
     assert [split.images for split in (*camvid.splits, *nuclei.splits)] == [367, 101, 233, 61, 15]
     assert quick_config(camvid.config).dataset.void_values == [11]
+
+
+def save_with_palette(labels, colours, path):
+    image = Image.fromarray(labels.astype(np.uint8))
+    image.putpalette(np.ravel(colours).tolist())
+    image.save(path)
+
+
+def test_one_index_in_two_colours_is_two_classes_and_a_typed_colour_is_no_index(root):
+    labels = write_pairs(root, values=(0, 1))
+    for (name, mask), colour in zip(labels.items(), (RED, BLACK) * 2, strict=True):
+        save_with_palette(mask, [WHITE, colour], root / f"masks/{name}.png")
+    assert Config.fromfile(init(root).config).palette == [list(BLACK), list(RED), list(WHITE)]
+    for name, mask in labels.items():
+        save_with_palette(mask + np.eye(32, 48), [WHITE, RED, BLACK], root / f"masks/{name}.png")
+    assert Config.fromfile(init(root, void=["0,0,0"]).config).palette == [list(RED), list(WHITE)]
+
+
+def test_a_palette_in_another_order_is_refused_later_too(root):
+    labels = write_pairs(root)
+    for name, mask in labels.items():
+        save_with_palette(mask, [BLACK, RED, WHITE], root / f"masks/{name}.png")
+    config = init(root).config
+    save_with_palette(2 - labels["n1"], [WHITE, RED, BLACK], root / "masks/n1.png")
+    (problem,) = apis.check(config).problems
+    assert "n1.png shows class 0 as 255" in problem
+
+
+def test_numbered_objects_are_not_taken_for_classes(root):
+    for count in (3, 5, 8):
+        for kind in ("images", "masks"):
+            save_image(np.arange(64, dtype=np.uint8).reshape(8, 8) % count, root / f"{kind}/{count}.png")
+    with pytest.raises(DataError, match="object=rest"):
+        init(root)
+
+
+def test_all_that_goes_unused_or_looks_wrong_is_named(root):
+    write_pairs(root, "train/images/{}.png", "train/masks/{}_mask.png", deep=True, count=9)
+    write_pairs(root, "train/images/for_test/{}.png", "train/masks/for_test/{}_mask.png", deep=True, count=1)
+    write_pairs(root, "eval/images/{}.png", "eval/masks/{}_mask.png")
+    shutil.copy(root / "train/masks/n1_mask.png", root / "train/masks/n1_mask_1.png")
+    save_image(np.arange(32 * 48, dtype=np.uint16).reshape(32, 48) * 42, root / "train/images/n2.png")
+    warnings = "\n".join(warning for split in init(root).splits for warning in split.warnings)
+    assert all(
+        part in warnings for part in ("eval/images", "n1_mask_1.png", "go into training: for_test", "look flat")
+    )
+
+
+def test_a_config_that_changed_since_training_is_noticed(root, capsys):
+    write_pairs(root, deep=True)
+    train(init(root, classes=["a", "b", "c"]).config)
+
+    def changed(**options):
+        quick_config(init(root, **options).config, load_from=str(root.parent / "work/iter_2.pth")).dump(
+            root.parent / "new.py"
+        )
+        return root.parent / "new.py", root.parent / "work/iter_2.pth"
+
+    files = changed(classes=["x=2", "y=1", "z=0"], value_range=(0, 5000))
+    apis.predict(*files, root, root / "images/out", labels=root, outputs=["labels"])
+    warned = capsys.readouterr().err
+    assert "trained with value_range" in warned and "mask values 2, 0 mean other classes" in warned
+    assert (
+        list(table_of(root / "images/out")["images/n0"])[-1] == "share_z" and apis.check(files[0]).problems == []
+    )
+    files = changed(classes=["c", "b", "a"])
+    for attempt in (lambda: apis.Inferencer(*files), Runner.from_cfg(Config.fromfile(files[0])).test):
+        with pytest.raises(CheckpointError, match="c, a at other places"):
+            attempt()

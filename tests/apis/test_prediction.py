@@ -9,7 +9,7 @@ from helpers import save_image
 from mmengine import Config
 from mmseg.apis import inference_model, init_model
 from PIL import Image
-from scipy.stats import entropy
+from scipy.stats import entropy, rankdata
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
@@ -85,12 +85,13 @@ def test_folders_are_mirrored_and_names_stay_text(trained, images, tmp_path):
     rows = list(csv.DictReader((out / "scores.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert {row["name"] for row in rows} == {"a.JPG", "a.png", "deep/a", f"'{odd}"}
     assert [row["review_rank"] for row in rows] == ["1", "2", "3", "4"]
-    doubts = [float(row["expected_error"]) for row in rows]
-    assert doubts == sorted(doubts, reverse=True)
+    places = sum(rankdata([float(row[name]) for row in rows]) for name in ("expected_error", "interior_novelty"))
+    assert list(places) == sorted(places, reverse=True)
 
 
 def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
     (images / "empty.png").touch()
+    shutil.copy(images / "a.png", images / f"{'a' * 250}.png")
     save_image(noise_image(), images / "cut.jpg")
     (images / "cut.jpg").write_bytes((images / "cut.jpg").read_bytes()[:-500])
     save_image(noise_image()[..., 0].astype(np.uint16) * 16, images / "deep.png")
@@ -99,6 +100,7 @@ def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
 
     result = predict(trained.config, trained.checkpoint, images, tmp_path / "out")
     causes = {
+        f"{'a' * 250}.png": "too long a name",
         "cut.jpg": "truncated",
         "deep.png": "--value-range",
         "empty.png": "cannot be read",
@@ -107,7 +109,7 @@ def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):
     assert result.images == 1
     assert list(result.failed) == [str(images / name) for name in causes]
     assert all(cause in result.failed[str(images / name)] for name, cause in causes.items())
-    assert len(json.loads((tmp_path / "out/run.json").read_text())["failed"]) == 4
+    assert len(json.loads((tmp_path / "out/run.json").read_text())["failed"]) == 5
 
 
 @pytest.mark.parametrize("model", ["trained", "trained_stock"])
@@ -153,7 +155,7 @@ def test_an_earlier_run_is_replaced_only_on_request_and_is_never_an_input(traine
     (out / "panels/notes.png").write_text("mine")
     (images / "a.png").rename(images / "b.png")
     with pytest.raises(DataError, match="--overwrite"):
-        predict(trained.config, trained.checkpoint, images, out)
+        predict(trained.config, trained.checkpoint, images, out, probs=True)
     assert predict(trained.config, trained.checkpoint, images, out, overwrite=True).images == 1
     assert [path.name for path in (out / "labels").iterdir()] == ["b.png"]
     assert (out / "panels/notes.png").read_text() == "mine"

@@ -42,3 +42,17 @@ def test_help_is_the_stock_scripts(command, flag, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert flag in capsys.readouterr().out
+
+
+def test_common_slips_end_in_a_message_and_no_traceback(trained, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typo.py").write_text("steps = stpes")
+    (tmp_path / "cut.pth").write_bytes(trained.checkpoint.read_bytes()[:5000])
+    for arguments, cause in [
+        (["train", "typo.py"], "typo.py is not a config"),
+        (["check", "typo.py"], "stpes"),
+        (["test", str(trained.config), "cut.pth", "--work-dir", "."], "cut.pth is damaged"),
+    ]:
+        assert main(arguments) == 2
+        printed = capsys.readouterr().err
+        assert cause in printed and "Traceback" not in printed

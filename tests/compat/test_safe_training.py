@@ -1,6 +1,7 @@
 """Kills, full disks and spoiled steps, through the real Runner."""
 
 import errno
+import shutil
 import signal
 import subprocess
 import sys
@@ -114,6 +115,29 @@ def test_resume_goes_on_with_the_images_that_were_next(workers, data_root, tmp_p
     (tmp_path / "iter_4.pth").unlink()
     assert train(data_root, tmp_path, resume=True, **options) == {step: straight[step] for step in (2, 3)}
     assert train(data_root, tmp_path, resume=True, **options) == {}
+
+
+def test_a_lengthened_run_in_a_copied_folder_takes_the_new_schedule_and_its_own_checkpoint(data_root, tmp_path):
+    def rates(folder, steps, **options):
+        seen = {}
+        options |= {
+            "train_cfg.max_iters": steps,
+            "param_scheduler": [dict(type="PolyLR", end=steps, by_epoch=False)],
+        }
+        options |= dict.fromkeys(["val_cfg", "val_dataloader", "val_evaluator"])
+        train(
+            data_root,
+            tmp_path / folder,
+            lambda r: seen.update({r.iter: r.optim_wrapper.optimizer.param_groups[0]["lr"]}),
+            **options,
+        )
+        return seen
+
+    rates("short", 2)
+    shutil.copytree(tmp_path / "short", tmp_path / "copy")
+    (tmp_path / "short/iter_2.pth").write_text("another run's")
+    straight = rates("long", 4)
+    assert rates("copy", 4, resume=True) == pytest.approx({2: straight[2], 3: straight[3]}) and straight[2] > 0
 
 
 @pytest.mark.parametrize("sampler", ["InfiniteSampler", "DefaultSampler"])

@@ -76,7 +76,7 @@ def test_frequencies_and_clutter_are_counted(root):
     labels = np.stack(list(write_splits(root, (0, 1, 255)).values()))
     for clutter in ("._n0.png", ".DS_Store", "Thumbs.db", "notes.txt"):
         (root / "images/train" / clutter).write_text("clutter")
-    result = apis.check(init(root, classes=["a", "b", "c"]).config)
+    result = apis.check(init(root, classes=["a", "b", "c"], void=[255]).config)
     report = result.splits[0]
     assert (report.images, report.skipped, result.problems) == (4, 4, [])
     assert [*report.pixels.values(), report.void_pixels] == [

@@ -215,3 +215,10 @@ def test_raw_cityscapes_ids_are_recognised_and_a_value_has_one_meaning(tmp_path)
         labels_in(tmp_path / "a.png", range(19))
     with pytest.raises(ConfigError, match="two meanings"):
         MaskEncoding.of([0, 255], [255], (), 255)
+
+
+def test_a_ppm_with_an_unusual_top_value_is_not_stretched(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 14 9 2\n" + LABELS.tobytes())
+    (tmp_path / "a.ppm").write_bytes(b"P6 14 9 4095\n" + (RGB * np.uint16(16)).astype(">u2").tobytes())
+    assert np.array_equal(labels_in(tmp_path / "a.pgm"), LABELS)
+    assert np.array_equal(read_image(tmp_path / "a.ppm", (0, 4080)), RGB)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from mmseg_vbll.evaluation.image_scores import largest_region, rankings, region_scores
+from mmseg_vbll.evaluation.image_scores import rankings, region_scores
+from mmseg_vbll.evaluation.label_mistakes import disputes, mistake_scores
 
 
 def scores(doubt, labels=None):
@@ -13,8 +14,10 @@ def test_region_scores_count_a_patch_and_no_boundary_of_the_same_area():
     lines, patch = np.zeros((2, 100, 100), np.float32)
     lines[10:12], lines[50:52], patch[:20, :20] = 0.5, 0.5, 0.5
     assert scores(lines)["expected_error"] == scores(patch)["expected_error"] == pytest.approx(0.02)
-    for name in ("region_doubt", "region_epistemic"):
-        assert (scores(lines)[name], scores(patch)[name]) == (0, pytest.approx(0.02))
+    assert (scores(lines)["region_epistemic"], scores(patch)["region_epistemic"]) == (0, pytest.approx(0.02))
+    labels = np.zeros((100, 100), int)
+    labels[11:51] = 1
+    assert scores(lines, labels)["interior_doubt"] == 0 < scores(patch, labels)["interior_doubt"]
 
 
 @pytest.mark.parametrize("side", [10, 60])
@@ -27,7 +30,14 @@ def test_class_doubt_does_not_depend_on_an_objects_size(side):
 def test_one_large_mistake_outranks_many_small_ones():
     evidence = np.zeros((10, 10), np.float32)
     evidence[::2, :6:2], evidence[:2, 8:] = 3, 2
-    assert largest_region(evidence) == pytest.approx(8 / 100)
+    planes = dict(suspect=evidence, truth=np.full((10, 10), 4), labels=np.full((10, 10), 7))
+    assert disputes(planes) == [[4, 7, pytest.approx(2 * np.sqrt(4 / 100))]]
+
+
+def test_a_rare_dispute_outranks_a_stronger_one_that_the_model_always_has():
+    images = [[[4, 7, 2.0]] for _ in range(20)]
+    images[3].append([1, 2, 0.5])
+    assert np.argmax(mistake_scores(images)) == 3
 
 
 def test_a_ranking_averages_the_ranks_of_its_scores():

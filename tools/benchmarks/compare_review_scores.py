@@ -17,50 +17,60 @@ from mmseg_vbll.apis.given_labels import GivenLabels
 from mmseg_vbll.apis.inputs import find_inputs
 from mmseg_vbll.apis.predictor import Predictor
 from mmseg_vbll.engine.image_result import ImageResult
-from mmseg_vbll.evaluation.image_scores import rankings, region_scores
+from mmseg_vbll.evaluation.image_scores import rankings
+from mmseg_vbll.evaluation.label_mistakes import disputes, mistake_scores
 from review.planting import plant
 
 _KINDS = ("object", "patch")
 _PLANTINGS, _DRAWS = 3, 1000
-_SCORES = ("expected_error", "region_doubt", "class_doubt", "mean_total", "region_epistemic", "mean_novelty")
+_SCORES = (
+    "expected_error",
+    "interior_doubt",
+    "class_doubt",
+    "mean_total",
+    "region_epistemic",
+    "mean_novelty",
+    "interior_novelty",
+)
+_RANKS = ("review_rank", "label_next_rank")
 
 
-def measure(predictor: Predictor, data: Path, split: str) -> dict[str, np.ndarray]:
-    """Each score of each image; and under a kind of mistake, its `label_mistake` with each planting."""
+def measure(predictor: Predictor, data: Path, split: str) -> dict[str, list]:
+    """Each score of each image, its `disputes`, and under a kind of mistake those that each planting gives."""
     classes, rng = predictor.model.dataset_meta["classes"], np.random.default_rng(0)
-    labels = GivenLabels(data / f"{split}annot", predictor.model.cfg, classes)
+    labels = GivenLabels(data / f"{split}annot", predictor.model)
     images = find_inputs([data / split]).images
     labels.check({image: image.stem for image in images}, None)
     columns, rows = defaultdict(list), []
     for image in tqdm(images, split):
         sample = predictor.run(predictor.read(image, labels.loader_for(image)), keep_logits=True)
         result, mask = ImageResult(sample, len(classes), False), sample.gt_sem_seg.data[0].byte().numpy()
-        rows.append(result.record("", "", []).scores)
+        rows.append(result.record("", "").scores)
         predicted = result.arrays["labels"].astype(np.uint8)
         edges = cv2.morphologyEx(predicted, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0
-        for name, value in dict(rows[-1], boundaries=edges.mean()).items():
+        for name, value in dict(rows[-1], boundaries=edges.mean(), disputes=disputes(result.planes)).items():
             columns[name].append(value)
         for kind in _KINDS * _PLANTINGS:
             sample.gt_sem_seg.data = torch.from_numpy(plant(mask, len(classes), kind, rng))[None]
-            columns[kind].append(region_scores(ImageResult(sample, len(classes), False).planes)["label_mistake"])
-    columns["label_next_rank"] = [-place for place in rankings(rows)["label_next_rank"]]
-    return {name: np.array(values) for name, values in columns.items()}
+            columns[kind].append(disputes(ImageResult(sample, len(classes), False).planes))
+    return columns | {name: [-place for place in rankings(rows)[name]] for name in _RANKS}
 
 
-def beyond_boundaries(columns: dict[str, np.ndarray], name: str) -> float:
+def beyond_boundaries(columns: dict[str, list], name: str) -> float:
     """The rank correlation with the error rate, once that of each with the boundaries is taken out."""
     precision = np.linalg.inv(np.corrcoef([rankdata(columns[key]) for key in (name, "error_rate", "boundaries")]))
     return float(-precision[0, 1] / np.sqrt(precision[0, 0] * precision[1, 1]))
 
 
-def share_found(columns: dict[str, np.ndarray], kind: str) -> np.ndarray:
+def share_found(columns: dict[str, list], kind: str) -> np.ndarray:
     """For each draw of a tenth of the masks to spoil, the share of them that reach the top tenth."""
-    clean, planted, rng = columns["label_mistake"], columns[kind].reshape(-1, _PLANTINGS), np.random.default_rng(0)
+    clean, planted, rng = columns["disputes"], columns[kind], np.random.default_rng(0)
     count, shares = round(len(clean) / 10), []
     for _ in range(_DRAWS):
-        scores, chosen = clean.copy(), rng.choice(len(clean), count, replace=False)
-        scores[chosen] = planted[chosen, rng.integers(_PLANTINGS, size=count)]
-        shares.append(np.isin(chosen, np.argsort(-scores)[:count]).mean())
+        images, chosen = list(clean), rng.choice(len(clean), count, replace=False)
+        for index in chosen:
+            images[index] = planted[index * _PLANTINGS + rng.integers(_PLANTINGS)]
+        shares.append(np.isin(chosen, np.argsort(mistake_scores(images))[-count:]).mean())
     return np.array(shares)
 
 
@@ -73,7 +83,7 @@ def main() -> None:
     splits = [measure(predictor, options.data, split) for split in ("val", "test")]
 
     print("| Score | `val` | `test` | `val`, beyond boundaries | `test`, beyond boundaries |\n|---|" + "---:|" * 4)
-    for name in (*_SCORES, "label_next_rank", "boundaries"):
+    for name in (*_RANKS, *_SCORES, "boundaries"):
         cells = [f"{spearmanr(columns[name], columns['error_rate'])[0]:.2f}" for columns in splits]
         cells += ["–" if name == "boundaries" else f"{beyond_boundaries(columns, name):.2f}" for columns in splits]
         print(f"| `{name}` | {' | '.join(cells)} |")

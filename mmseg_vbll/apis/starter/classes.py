@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from matplotlib import colormaps
 from PIL import ImageColor
 
 from mmseg_vbll.datasets import CamVidDataset
-from mmseg_vbll.datasets.checks import palette_clash, some_of
-from mmseg_vbll.datasets.masks import MaskContent, Value, as_value, spelled
+from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.datasets.masks import REST, MaskContent, Value, as_value, spelled
+from mmseg_vbll.datasets.palettes import palette_clash
 from mmseg_vbll.errors import ConfigError, DataError
 
 _USUAL_VOID = (255, 65535, -1)
@@ -32,20 +34,26 @@ class Classes:
     by_colour: bool = False
     remark: str = ""
 
+    def in_files(self, values: list[Value]) -> list[Any]:
+        return [colour_of(value) if self.by_colour and value != REST else value for value in values]
+
 
 def _parse_value(text: str) -> Value | None:
+    """A grey stays a colour here, so that it is not taken for a palette index."""
     text = text.strip().strip("()[]")
+    if text == REST:
+        return REST
     if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
-        return as_value(ImageColor.getrgb(text))
+        return ImageColor.getrgb(text)
     if re.fullmatch(r"\d+ *, *\d+ *, *\d+", text):
-        return as_value([int(part) for part in text.split(",")])
+        return tuple(int(part) for part in text.split(","))
     return int(text) if re.fullmatch(r"-?\d+", text) else None
 
 
 def parse_void(given: Sequence[object] | None) -> list[Value] | None:
     if given is None or [str(text).lower() for text in given] == ["none"]:
         return None if given is None else []
-    values = [value for text in given if (value := _parse_value(str(text))) is not None]
+    values = [value for text in given if (value := _parse_value(str(text))) is not None and value != REST]
     if len(values) != len(given):
         raise ConfigError(f"--void {some_of(given)} is not understood. Give numbers, colours as R,G,B, or `none`.")
     return values
@@ -87,13 +95,13 @@ def parse_classes(given: Sequence[str]) -> dict[str, Value | None]:
     return classes
 
 
-def colour_of(value: Value) -> list[int]:
-    return [value] * 3 if isinstance(value, int) else list(value)
+def colour_of(value: Any) -> list[int]:
+    return list(value) if isinstance(value, tuple) else [value] * 3
 
 
 def _palette(values: Sequence[Value], shown: dict[Value, Value]) -> list[list[int]]:
     """The masks' own colours, if they tell the classes apart."""
-    own = [shown.get(value) for value in values]
+    own = [None if value == REST else shown.get(value) for value in values]
     if None not in own and len(set(own)) == len(own) and any(isinstance(colour, tuple) for colour in own):
         return [colour_of(colour) for colour in own if colour is not None]
     if len(values) <= 20:
@@ -114,14 +122,21 @@ def _guess_void(numbers: list[int], masks: Sequence[MaskContent], count: int | N
             f"Some masks in {where} hold 1, others {top[0]}, and none both. If they mean one class, save all "
             f"masks alike. Otherwise add --void {top[0]}, or --void none."
         )
-    if max(rest, default=0) < (count or max(4 * len(rest), _MOST_UNNAMED)) or count == len(rest):
+    small = max(rest, default=0) < (count or max(4 * len(rest), _MOST_UNNAMED))
+    if count != len(numbers) and (small or count == len(rest)):
         return list(top)
-    if count == len(numbers):
+    if count == len(numbers) and not small:
         return []
     raise DataError(
         f"The masks in {where} hold {some_of(numbers)}, where {top[0]} could be a class or void. "
         f"Add --void {top[0]} or --void none."
     )
+
+
+def _look_like_instances(masks: Sequence[MaskContent]) -> bool:
+    """Each mask counts from 0 with no gap, and they count to different numbers."""
+    lengths = {len(mask.counts) for mask in masks}
+    return len(lengths) > 2 and all(list(mask.counts) == list(range(len(mask.counts))) for mask in masks)
 
 
 def _assign(found: list[Value], void: list[Value], count: int, by_colour: bool, where: str) -> list[Value]:
@@ -156,7 +171,10 @@ def find_classes(
     """`named` and `void` are what the user gave. `where` is for messages."""
     asked = [*(named or {}).values(), *(void or ())]
     values_seen = [value for mask in masks for value in mask.counts]
-    by_colour = any(isinstance(value, tuple) for value in (*values_seen, *asked)) or bool(palette_clash(masks))
+    by_index = any(isinstance(value, int) for value in (named or {}).values())
+    by_colour = any(isinstance(value, tuple) for value in (*values_seen, *asked))
+    by_colour |= not by_index and palette_clash(masks) is not None
+    void = void and [as_value(value) for value in void]
     shown = {value: colour for mask in masks for value, colour in (mask.colours or {}).items()}
     seen = Counter(
         mask.colours[value] if by_colour and mask.colours else value for mask in masks for value in mask.counts
@@ -165,15 +183,20 @@ def find_classes(
     if like_camvid and found == list(range(12)) and named is None and void in (None, [11]):
         names, palette = (list(CamVidDataset.METAINFO[key]) for key in ("classes", "palette"))
         return Classes(names, found[:11], [11], palette, remark="The folders and values are CamVid's.")
-    if named is None and len(found) > _MOST_UNNAMED:
+    if named is None and (len(found) > _MOST_UNNAMED or _look_like_instances(masks)):
         raise DataError(
-            f"The masks in {where} hold {len(found)} different values. If they are instances or smoothed edges, "
-            "save one value for each class. If they are classes, give their names or their number with --classes."
+            f"The masks in {where} hold {len(found)} different values. If they number objects, add --classes "
+            "background=0 object=rest. If they are classes, give their names or their number with --classes. "
+            "If edges were smoothed, save the masks again without that."
         )
+    if absent := [value for value in void or () if value not in found and (by_colour or value not in _USUAL_VOID)]:
+        listed = "; ".join(map(spelled, found[:_MOST_UNNAMED]))
+        raise DataError(f"No mask in {where} holds {spelled(absent[0])}, only {listed}. Correct --void.")
 
-    given = [value for value in (named or {}).values() if value is not None]
+    given = [as_value(value) for value in (named or {}).values() if value is not None]
     if void is None and (given or by_colour):
-        void = [value for value in found if value in _USUAL_VOID and value not in given and not by_colour]
+        guessing = not by_colour and REST not in given
+        void = [value for value in found if value in _USUAL_VOID and value not in given and guessing]
     elif void is None:
         numbers = [value for value in found if isinstance(value, int)]
         void = _guess_void(numbers, masks, len(named) if named else None, where)

@@ -13,7 +13,7 @@ from mmseg_vbll.errors import DataError
 
 _IMAGES = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "leftimg8bit")
 _MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclass", "gtfine", "gt")
-_SPLITS = dict(train=("train", "training"), val=("val", "valid", "validation"), test=("test", "testing"))
+_SPLITS = dict(train="train(ing)?", val="(val|valid|validation|dev)", test="test(ing)?")
 _SAMPLE = 200
 
 
@@ -41,10 +41,28 @@ class Layout:
         )
 
 
+def oddities(layout: Layout) -> Iterator[str]:
+    """Warnings about splits that the user may have meant, and that the layout does not have."""
+    used = [
+        folder
+        for own in layout.splits.values()
+        for group in groups_of(layout.root / own.images, layout.root / own.masks).values()
+        for folder in group
+    ]
+    folders = sorted({file.parent for file in list_images(layout.root)[0]})
+    if unused := [folder for folder in folders if not any(map(folder.is_relative_to, used))]:
+        yield f"These folders hold pictures, and are not used: {some_of(unused)}."
+    inner = {pair.name.rpartition("/")[0] for pair in layout.pairing("train").pairs}
+    if pooled := sorted(name for name in inner if re.search(r"(?<![a-z])(val|test|eval)", name.lower())):
+        yield f"These folders go into training: {some_of(pooled)}. Splits must be named train, val and test."
+
+
 def _child(root: Path, parent: Path, names: Sequence[str], flag: str) -> Path | None:
-    """The subfolder with one of these names, in any case."""
+    """The subfolder whose name fits one of these patterns, in any case."""
     children = (root / parent).iterdir() if (root / parent).is_dir() else ()
-    found = sorted(child.name for child in children if child.name.lower() in names and child.is_dir())
+    found = sorted(
+        child.name for child in children if re.fullmatch("|".join(names), child.name, re.I) and child.is_dir()
+    )
     if len(found) > 1:
         raise DataError(f"{root / parent} has both {' and '.join(found)}. Say which to use with {flag}.")
     return parent / found[0] if found else None
@@ -64,12 +82,12 @@ class _Finder:
         return Folders(images, masks) if images and masks else None
 
     def _split(self, parent: Path, split: str) -> Path | None:
-        return _child(self._root, parent, _SPLITS[split], "--images and --masks")
+        return _child(self._root, parent, [_SPLITS[split] + r"([_\- ]?(set|data|\d+))?"], "--images and --masks")
 
     def _beside(self, images: Path | None) -> Folders | None:
         """CamVid's way: train and trainannot."""
         endings = ("annot", *(joint + name for joint in "_-" for name in _MASKS))
-        masks = images and _child(self._root, Path(), [images.name.lower() + end for end in endings], "--masks")
+        masks = images and _child(self._root, Path(), [re.escape(images.name) + end for end in endings], "--masks")
         return Folders(images, masks) if images and masks else None
 
     def candidates(self) -> Iterator[dict[str, Folders | None]]:
@@ -87,11 +105,10 @@ class _Finder:
 
 def _endings(stems: Sequence[str]) -> list[str]:
     """No ending, and then those that are common, such as _mask."""
-    found = Counter(stem[joint.start() :] for stem in stems for joint in re.finditer(r"[_.\- ][^\d/]", stem))
-    return [
-        "",
-        *sorted(ending for ending, count in found.items() if count >= len(stems) / 8 and "/" not in ending),
-    ]
+    found = Counter(stem[joint.start() :] for stem in stems for joint in re.finditer(r"[_.\- ][^/]", stem))
+    # An ending that starts with a number, such as nnU-Net's _0000, counts only if every name has it.
+    least = {ending: max(len(stems), 2) if ending[1].isdigit() else len(stems) / 8 for ending in found}
+    return ["", *sorted(ending for ending, count in found.items() if count >= least[ending] and "/" not in ending)]
 
 
 def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tuple[str, str]:
@@ -116,8 +133,9 @@ def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tupl
     most = max(paired.values(), default=0)
     if not most:
         raise DataError(
-            f"No file in {root / folders.masks} is named like an image in {root / folders.images}. Give each mask "
-            "its image's name, or say what masks have at the end of theirs with --mask-suffix."
+            f"No file in {root / folders.masks} ({some_of(mask_stems[:2])}) is named like an image in "
+            f"{root / folders.images} ({some_of(image_stems[:2])}). Rename each mask as its image; or if they "
+            "differ only in an ending, give that with --mask-suffix."
         )
     best = sorted((pair for pair, count in paired.items() if count == most), key=lambda pair: len(pair[0]))
     options = [other for own, other in best if own == best[0][0]]

@@ -5,12 +5,12 @@ from typing import Any
 
 from mmseg_vbll.apis.bayesian_config import _SEGFORMER_HEADS
 from mmseg_vbll.apis.starter.backbones import Backbone
-from mmseg_vbll.apis.starter.classes import Classes, colour_of
+from mmseg_vbll.apis.starter.classes import Classes
 from mmseg_vbll.apis.starter.layout import Layout
 from mmseg_vbll.apis.starter.schedule import Schedule
 from mmseg_vbll.apis.starter.source import Code
 from mmseg_vbll.datasets.checks import some_of
-from mmseg_vbll.datasets.masks import Value, spelled
+from mmseg_vbll.datasets.masks import spelled
 from mmseg_vbll.models.segmentor import CONFIG_VERSION
 
 _WINDOW = 512
@@ -33,12 +33,9 @@ class Plan:
     images: int
     seed: int
 
-    def in_files(self, values: list[Value]) -> list[Any]:
-        return [colour_of(value) for value in values] if self.classes.by_colour else list(values)
-
     def _dataset(self) -> dict[str, Any]:
         classes = self.classes
-        values = self.in_files(classes.values)
+        values = classes.in_files(classes.values)
         optional = dict(
             img_suffix=self.layout.image_ending,
             seg_map_suffix=self.layout.mask_ending,
@@ -52,7 +49,7 @@ class Plan:
             data_root=str(self.layout.root.resolve()),
             metainfo=dict(classes=Code("classes"), palette=Code("palette")),
             **{name: value for name, value in optional.items() if value},
-            void_values=self.in_files(classes.void),
+            void_values=classes.in_files(classes.void),
         )
 
     def _split(self, split: str) -> dict[str, Any]:
@@ -114,8 +111,8 @@ class Plan:
         """Each decision under its subject, with the flags that change it."""
         classes, layout, (height, width) = self.classes, self.layout, self.schedule.crop
         said = {split: f"{folders.images} with {folders.masks}" for split, folders in layout.splits.items()}
-        if layout.mask_ending:
-            said["train"] += f", whose names end in {layout.mask_ending} (--mask-suffix)"
+        if layout.mask_ending or layout.image_ending:
+            said["train"] += f", as NAME{layout.image_ending} with NAME{layout.mask_ending} (--mask-suffix)"
         if "*" in layout.splits["train"].images.parts:
             said["train"] += ", of all subfolders together. To use one alone, give it as DATA"
         said.setdefault("val", "held out of train, by name (--val-share, --seed)")

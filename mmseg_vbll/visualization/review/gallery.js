@@ -29,7 +29,7 @@ function measures() {
 function fillChoices() {
   for (const [id, extra] of [["sort", [new Option("name", "name")]], ["filter", []]]) {
     const options = [...measures().map(({ title, name }) => new Option(title, name)), ...extra];
-    const wanted = [byId(id).value, "error_rate", "expected_error", "relative_std"];
+    const wanted = [byId(id).value, "error_rate", "review_rank"];
     byId(id).replaceChildren(...options);
     byId(id).value = wanted.find((name) => options.some((option) => option.value === name));
   }

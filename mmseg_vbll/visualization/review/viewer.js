@@ -80,7 +80,9 @@ function showControls(content) {
     const button = (value, index) =>
       element("button", { value, onclick: () => chooseLayer(value) }, `${(index + 1) % 10} ${titleOf(value)}`);
     byId("layers").replaceChildren(...layers.map(button));
-    byId("reject").replaceChildren(...maps.map((layer) => new Option(titleOf(layer), layer, false, layer === rejectBy)));
+    byId("reject").replaceChildren(...maps.map((layer) => new Option(titleOf(layer), layer)));
+    byId("reject").value = maps.includes(rejectBy) ? rejectBy : maps[0];
+    if (!maps.includes(rejectBy)) byId("threshold").value = byId("threshold").max;
   }
   showLayer([viewer.layer, "errors", ...maps].find((layer) => layers.includes(layer)));
   showValues();
@@ -154,5 +156,7 @@ document.addEventListener("keydown", (event) => {
 byId("previous").onclick = VIEWER_KEYS.arrowleft;
 byId("next").onclick = VIEWER_KEYS.arrowright;
 byId("close").onclick = () => byId("viewer").close();
+// After a drag, the arrows should change the image again, and not the slider.
+byId("opacity").onpointerup = byId("threshold").onpointerup = () => stage.canvas.focus();
 byId("opacity").oninput = redraw;
 byId("threshold").oninput = byId("reject").oninput = applyThreshold;
