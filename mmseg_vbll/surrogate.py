@@ -31,7 +31,8 @@ class VBLLSurrogate(Model):
         bounds: the search space's lower and upper corners, 2×d. The model takes their dtype and device.
         variant: 'vbll', 't-vbll' or 'het-vbll'.
         widths: those of the hidden layers.
-        **settings: the variant's priors, and for Het-VBLL `faithful`.
+        prior_scale: wider than the layer's default, which found optima more slowly.
+        **settings: the variant's other priors, and for Het-VBLL `faithful`.
     """
 
     bounds: Tensor
@@ -40,7 +41,12 @@ class VBLLSurrogate(Model):
     root: Tensor
 
     def __init__(
-        self, bounds: Tensor, variant: str = "het-vbll", widths: tuple[int, ...] = (64, 64, 64), **settings: Any
+        self,
+        bounds: Tensor,
+        variant: str = "het-vbll",
+        widths: tuple[int, ...] = (64, 64, 64),
+        prior_scale: float = 30.0,
+        **settings: Any,
     ) -> None:
         super().__init__()
         if (
@@ -52,7 +58,7 @@ class VBLLSurrogate(Model):
             raise ConfigError(f"bounds={bounds.tolist()} is no box. Give 2×d floats, with the lower corner first.")
         sizes = [bounds.shape[1], *widths]
         self.hidden = nn.Sequential(*(part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ELU())))
-        self.last = VBLLRegressor(sizes[-1], 1, variant, **settings)
+        self.last = VBLLRegressor(sizes[-1], 1, variant, prior_scale=prior_scale, **settings)
         self.register_buffer("bounds", bounds.clone())
         self.register_buffer("centre", torch.tensor(0.0))
         # 0 until the first `fit`.

@@ -14,7 +14,12 @@ from mmseg_vbll.compat.downloads import explaining_downloads
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution, predict_regression
 from mmseg_vbll.functional.numerics import bounded_exp
-from mmseg_vbll.models.checkpoint_fit import check_can_predict, check_format_version, unfit_entries
+from mmseg_vbll.models.checkpoint_fit import (
+    check_can_predict,
+    check_can_train,
+    check_format_version,
+    unfit_entries,
+)
 from mmseg_vbll.models.depth_head import VBLLDepthHead
 from mmseg_vbll.models.fast_mit import is_stock_mit, mit_features
 from mmseg_vbll.models.samples import DEPTH_FIELDS, set_fields
@@ -28,6 +33,7 @@ class UncertaintyDepthEstimator(DepthEstimator):
 
     Args:
         std_scale: a factor on both standard deviations, fitted on held-out images.
+        partial_checkpoint: let training start from a checkpoint that fits only in part.
         bfloat16: run the backbone and the decoder in bfloat16 when predicting. The last layer stays float32.
         compiled: on a GPU, predict with the backbone under `torch.compile`.
         config_version: the version of this package's settings that the config was written for.
@@ -37,6 +43,7 @@ class UncertaintyDepthEstimator(DepthEstimator):
     def __init__(
         self,
         std_scale: float = 1.0,
+        partial_checkpoint: bool = False,
         bfloat16: bool = False,
         compiled: bool = False,
         config_version: int = 1,
@@ -62,6 +69,7 @@ class UncertaintyDepthEstimator(DepthEstimator):
                 "Set seg_pad_val=0."
             )
         self.std_scale, self.bfloat16, self.compiled = std_scale, bfloat16, compiled
+        self.partial_checkpoint = partial_checkpoint
         # What the last checkpoint left unset and no training has touched since.
         self._unfit: list[str] = []
 
@@ -82,6 +90,8 @@ class UncertaintyDepthEstimator(DepthEstimator):
         return self.neck(levels) if self.with_neck else levels
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
+        if not self.partial_checkpoint:
+            check_can_train(self._unfit)
         self._unfit = []
         return super().loss(inputs, data_samples)
 

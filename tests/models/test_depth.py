@@ -124,12 +124,16 @@ def test_a_stock_head_and_samples_without_depth_are_refused():
         depth_model().loss(torch.randn(1, 3, *SIZE), [SegDataSample()])
 
 
-def test_a_checkpoint_that_does_not_fit_can_start_training_but_cannot_predict():
+def test_a_checkpoint_that_does_not_fit_cannot_predict_and_starts_training_only_if_asked():
     model, image = depth_model(), torch.randn(1, 3, *SIZE)
     model.load_state_dict(depth_model(dict(variant="t-vbll")).state_dict(), strict=False)
     with pytest.raises(CheckpointError, match="does not fit"):
         model.predict(image)
-    model.loss(image, depth_samples(torch.ones(1, 1, *SIZE)))
+    samples = depth_samples(torch.ones(1, 1, *SIZE))
+    with pytest.raises(CheckpointError, match="partial_checkpoint"):
+        model.loss(image, samples)
+    model.partial_checkpoint = True
+    model.loss(image, samples)
     assert "epistemic_std" in model.predict(image)[0]
 
 
