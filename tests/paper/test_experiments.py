@@ -93,8 +93,8 @@ def test_frozen_features(run_script, tmp_path):
         colour = np.zeros((8, 8, 3), np.uint8)
         colour[..., index % 3] = 255 - index
         save_image(colour, tmp_path / "images" / ["red", "green", "blue"][index % 3] / f"{index}.png")
-    arguments = [tmp_path / "images", "--backbone=resnet10t", "--no-pretrained", "--size=32", "--epochs=40"]
+    arguments = [tmp_path / "images", "--backbone=resnet10t", "--no-pretrained", "--size=32", "--epochs=10"]
     rows = run_script("frozen_features", *arguments, "--held-out", "green")
-    assert [row[1] for row in rows] == ["100.0 ± 0.0"] * 4
+    assert [row[1] for row in rows] == ["100.0 ± 0.0"] * 7
     with pytest.raises(SystemExit):
         run_script("frozen_features", *arguments, "--held-out", "pink")

@@ -1,6 +1,7 @@
 """The protocol of table 3: last layers on a frozen timm backbone, with some classes never seen in training."""
 
 import argparse
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,12 @@ from mmseg_vbll.evaluation.scores import calibration_error
 
 # Appendix E.2.2. It gives none for VBLL, which keeps its defaults.
 PRIORS = {
-    "vbll": {},
+    "vbll": dict(prior_scale=1.0),
     "t-vbll": dict(prior_scale=1.0, wishart_scale=10.0),
     "het-vbll": dict(prior_scale=10.0, noise_prior_scale=0.01),
 }
+#: Factors on those `prior_scale`s, for validation to choose from.
+WIDENINGS = (1, 10, 100)
 CHECK_EPOCHS = 10
 ECE_BINS = 15
 
@@ -48,8 +51,8 @@ def extract(images: ImageFolder, name: str, pretrained: bool, size: int | None) 
     return torch.cat([backbone(batch.to(device)).cpu() for batch, _ in batches])
 
 
-def train(networks: list[Any], features: Tensor, labels: Tensor, splits: list[Any], epochs: int) -> None:
-    """Leave each network at the epoch with its best validation NLL."""
+def train(networks: list[Any], features: Tensor, labels: Tensor, splits: list[Any], epochs: int) -> Tensor:
+    """Leave each network at the epoch with its best validation NLL, and return those NLLs."""
     rows = torch.stack([split[0] for split in splits])
     best = [(math.inf, network.state_dict()) for network in networks]
     for epoch in train_side_by_side(
@@ -64,13 +67,14 @@ def train(networks: list[Any], features: Tensor, labels: Tensor, splits: list[An
     ):
         if epoch % CHECK_EPOCHS and epoch < epochs:
             continue
-        for seed, (network, (_, val, _)) in enumerate(zip(networks, splits, strict=True)):
+        for index, (network, (_, val, _)) in enumerate(zip(networks, splits, strict=True)):
             with torch.no_grad():
                 nll = -float(network.predictive(features[val]).log_prob(labels[val]).mean())
-            if nll < best[seed][0]:
-                best[seed] = nll, {name: values.clone() for name, values in network.state_dict().items()}
+            if nll < best[index][0]:
+                best[index] = nll, {name: values.clone() for name, values in network.state_dict().items()}
     for network, (_, state) in zip(networks, best, strict=True):
         network.load_state_dict(state)
+    return torch.tensor([nll for nll, _ in best])
 
 
 @torch.no_grad()
@@ -96,7 +100,9 @@ def main() -> None:
     parser.add_argument("--no-pretrained", dest="pretrained", action="store_false", help="download nothing")
     parser.add_argument("--work-dir", type=Path, default=Path("work_dirs/paper"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=300, help="the most that validation may choose")
+    parser.add_argument(
+        "--epochs", type=int, default=300, help="the most for a Bayesian layer; the probe gets five times as many"
+    )
     options = parser.parse_args()
     if options.images is None:
         options.images = options.work_dir / "digits"
@@ -114,16 +120,20 @@ def main() -> None:
     splits = [known[torch.randperm(len(known))].tensor_split(edges) for _ in range(options.seeds)]
 
     probes = [PlainClassifier(nn.Identity(), width, len(kept)) for _ in splits]
-    train(probes, features, labels, splits, options.epochs)
+    # The probes start from nothing, and the Bayesian layers from them.
+    train(probes, features, labels, splits, 5 * options.epochs)
     models: dict[str, list[Any]] = {"Softmax": probes}
     for variant, name in NAMES.items():
-        models[name] = [
-            BayesianClassifier(nn.Identity(), width, len(kept), edges[0], variant, **PRIORS[variant])
-            for _ in splits
+        networks = []
+        for factor, probe in itertools.product(WIDENINGS, probes):
+            priors = PRIORS[variant] | dict(prior_scale=factor * PRIORS[variant]["prior_scale"])
+            networks.append(BayesianClassifier(nn.Identity(), width, len(kept), edges[0], variant, **priors))
+            networks[-1].last.mean.load_state_dict(probe.last.state_dict())
+        nll = train(networks, features, labels, splits * len(WIDENINGS), options.epochs).view(len(WIDENINGS), -1)
+        models[name] = networks[: len(splits)]
+        models[f"{name}, prior chosen"] = [
+            networks[row * len(splits) + seed] for seed, row in enumerate(nll.argmin(0))
         ]
-        for network, probe in zip(models[name], probes, strict=True):
-            network.last.mean.load_state_dict(probe.last.state_dict())
-        train(models[name], features, labels, splits, options.epochs)
 
     rows = [["Last layer", "Accuracy", "ECE", "NLL", "AUROC"]]
     for name, networks in models.items():
