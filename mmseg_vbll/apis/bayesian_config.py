@@ -40,6 +40,14 @@ def _check_is_stock(model: Mapping[str, Any], source: str) -> None:
         )
 
 
+def import_plugin(cfg: Config) -> None:
+    """Add this package to the config's `custom_imports`."""
+    settings = cfg.get("custom_imports") or {}
+    imports = settings.get("imports") or []
+    imports = [imports] if isinstance(imports, str) else imports
+    cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}
+
+
 def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     """The same network, data and schedule, with a Bayesian last layer, and nothing to download."""
     if variant not in _SEGFORMER_HEADS:
@@ -66,10 +74,7 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     if _has_one_logit(head):
         head.update(num_classes=2, out_channels=2, threshold=None)
 
-    settings = cfg.get("custom_imports") or {}
-    imports = settings.get("imports") or []
-    imports = [imports] if isinstance(imports, str) else imports
-    cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}
+    import_plugin(cfg)
     cfg.tta_model = dict(type="UncertaintyTTAModel")
     # The maps of a whole test set could fill a disk unasked.
     hook = dict(type="UncertaintyMapHook", test_images=8)

@@ -2,7 +2,6 @@
 
 import colorsys
 import copy
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,14 @@ from mmengine import Config
 from mmseg.utils import get_classes, get_palette
 from torch import Tensor
 
-from mmseg_vbll.apis.bayesian_config import with_logit_for_each_class
+from mmseg_vbll.apis.bayesian_config import import_plugin, with_logit_for_each_class
 from mmseg_vbll.apis.borrowed_data import check_same_classes, dataset_classes, remove_model, resize_as
 from mmseg_vbll.apis.hub_segformer import HubSegformer, load_segformer
 from mmseg_vbll.apis.loading import build_model, read_config
+from mmseg_vbll.apis.model_folder import ModelFolder
 from mmseg_vbll.apis.segformer_translation import backbone_settings, head_settings, translated_weights
-from mmseg_vbll.engine.whole_files import create_whole
-from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
+from mmseg_vbll.errors import CheckpointError, ConfigError
 
-_HEADER = "# Written by `mmseg-vbll convert`.\n"
 # Of the outputs' size, or of 1 where they are smaller.
 _TOLERANCE = 1e-4
 
@@ -42,14 +40,6 @@ class ConvertResult:
     has_decoder: bool
     has_processor: bool
     difference: float
-
-
-def _check_outputs(config: Path, checkpoint: Path, overwrite: bool) -> None:
-    taken = [path for path in (config, checkpoint) if path.exists()]
-    if taken and not (config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode())):
-        raise DataError(f"{taken[0]} exists and is not from `mmseg-vbll convert`. Choose another folder.")
-    if taken and not overwrite:
-        raise DataError(f"{config.parent} holds an earlier conversion. Choose another folder, or add --overwrite.")
 
 
 def _own_classes(network: Any, source: str) -> dict[str, list]:
@@ -91,11 +81,7 @@ def _config(hub: HubSegformer, source: str, classes: int, data: Config | None, k
         preprocessor |= {name: padding[name] for name in ("size", "size_divisor", "test_cfg") if name in padding}
         model["test_cfg"] = theirs.get("test_cfg") or dict(mode="whole")
     cfg.model = dict(model, data_preprocessor=preprocessor)
-
-    settings = cfg.get("custom_imports") or {}
-    imports = settings.get("imports") or []
-    imports = [imports] if isinstance(imports, str) else imports
-    cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}
+    import_plugin(cfg)
     return cfg
 
 
@@ -122,18 +108,6 @@ def _difference(hub: HubSegformer, cfg: Config, state: dict[str, Tensor], source
     return difference
 
 
-def _save(cfg: Config, saved: dict[str, Any], config: Path, checkpoint: Path) -> None:
-    cfg.load_from = str(checkpoint.resolve())
-    # mmengine fills in `{{…}}` even inside a string, and writes float("inf") as a bare name.
-    source = cfg.pretty_text.replace("{{", r"{\x7b")
-    prelude = 'inf = float("inf")\n' if re.search(r"[=\s-]inf\b", source) else ""
-    with create_whole(checkpoint) as weights:
-        torch.save(saved, weights)
-        weights.flush()
-        with create_whole(config) as text:
-            text.write((_HEADER + prelude + source).encode())
-
-
 def convert(
     source: str | Path,
     out_dir: str | Path,
@@ -151,8 +125,7 @@ def convert(
         keep_pipelines: resize, crop and slide windows as `data` does, and not as the source's processor.
         overwrite: replace an earlier conversion in `out_dir`.
     """
-    source, outputs = str(source), (Path(out_dir) / "config.py", Path(out_dir) / "model.pth")
-    _check_outputs(*outputs, overwrite)
+    source, folder = str(source), ModelFolder(out_dir, "convert", overwrite)
     if keep_pipelines and data is None:
         raise ConfigError("--keep-pipelines keeps those of another config. Name it with --data.")
     borrowed = None if data is None else read_config(data)
@@ -171,5 +144,5 @@ def convert(
     difference = _difference(hub, cfg, state, source)
     if classes is None:
         del cfg.model["decode_head"]
-    _save(cfg, dict(meta=dict(dataset_meta=classes) if classes else {}, state_dict=state), *outputs)
-    return ConvertResult(*outputs, hub.has_decoder, hub.has_processor, difference)
+    folder.save(cfg, dict(meta=dict(dataset_meta=classes) if classes else {}, state_dict=state))
+    return ConvertResult(folder.config, folder.checkpoint, hub.has_decoder, hub.has_processor, difference)

@@ -45,10 +45,6 @@ def _load(config: str | Path, checkpoint: str | Path) -> UncertaintyEncoderDecod
     if "Depth" in str(read_config(config).get("model", {}).get("type")):
         raise ConfigError(f"{config} estimates depth, and `export` takes segmentation models. Use `predict`.")
     model = load_model(config, checkpoint, "cpu")
-    if not isinstance(model, UncertaintyEncoderDecoder):
-        raise ConfigError(
-            f"{config} is a plain model's, with no maps to export. Run `mmseg-vbll fit` on it first."
-        )
     if not isinstance(model.estimator, AnalyticEstimator):
         raise ConfigError(
             f"{config} predicts with {type(model.estimator).__name__}, and a graph cannot. Remove model.estimator."

@@ -22,7 +22,7 @@ _BAND_LOGITS = 2**17
 
 
 class _Padding:
-    """What the preprocessor adds to a test image, and then the segmentor to a small one. Lengths may be symbols."""
+    """What the preprocessor adds to an image, and then the segmentor to a small one. Lengths may be symbols."""
 
     def __init__(self, preprocessor: Any) -> None:
         settings = preprocessor.test_cfg or {}

@@ -11,6 +11,7 @@ from mmengine.dataset import Compose
 from mmseg.registry import MODELS
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import interpolate
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis import segformer_translation
@@ -149,7 +150,9 @@ def test_an_encoder_becomes_a_backbone(tmp_path, kind):
     torch.testing.assert_close(holder.backbone(images), list(expected), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["SegformerForSemanticSegmentation", "SegformerModel"])
+@pytest.mark.parametrize(
+    "kind", ["SegformerForSemanticSegmentation", pytest.param("SegformerModel", marks=pytest.mark.slow)]
+)
 def test_train_starts_from_the_converted_weights(tmp_path, data, kind):
     save_segformer(tmp_path / "source", kind=kind)
     out, work = tmp_path / "out", tmp_path / "trained"
@@ -168,13 +171,28 @@ def test_fit_keeps_the_labels_and_the_fast_path(tmp_path, data):
     assert main(["fit", f"{out}/config.py", f"{out}/model.pth", "--out", str(fitted), *flags]) == 0
     model, images = load_model(fitted / "config.py", fitted / "model.pth", "cpu"), torch.randn(1, 3, 64, 96)
     assert type(model.decode_head).__name__ == "VBLLSegformerHead"
-    expected = torch.nn.functional.interpolate(network(images).logits, (64, 96), mode="bilinear").argmax(1)
+    expected = interpolate(network(images).logits, (64, 96), mode="bilinear").argmax(1)
     assert len(expected.unique()) > 2
     assert (model.predict(images)[0].pred_sem_seg.data == expected).float().mean() > 0.999
 
 
+@torch.no_grad()
+def test_predict_gives_the_labels_of_transformers(tmp_path, data_root):
+    network, image, out = save_segformer(tmp_path / "source"), data_root / "test/0.png", tmp_path / "out"
+    edit_json(tmp_path / "source/preprocessor_config.json", size=dict(height=96, width=72))
+    inputs = PROCESSOR.from_pretrained(tmp_path / "source")(Image.open(image), return_tensors="pt")
+    logits = interpolate(network(**inputs).logits, (96, 72), mode="bilinear")
+    expected = interpolate(logits, (48, 64), mode="bilinear").argmax(1)[0].numpy()
+    assert len(np.unique(expected)) > 2
+    assert main(["convert", str(tmp_path / "source"), "--out", str(out)]) == 0
+    assert main(["predict", f"{out}/config.py", f"{out}/model.pth", str(image), "--out", f"{tmp_path}/maps"]) == 0
+    assert (np.array(Image.open(tmp_path / "maps/labels/0.png")) == expected).mean() > 0.999
+
+
 def test_pipelines_resize_as_the_source_does_unless_kept(tmp_path, source):
-    camvid_config().dump(tmp_path / "data.py")
+    cfg, nested = camvid_config(), dict(type="RandomChoice", transforms=[[dict(type="Resize", scale_factor=2.0)]])
+    cfg.train_dataloader.dataset.pipeline[2] = nested
+    cfg.dump(tmp_path / "data.py")
 
     def steps(**options):
         cfg = Config.fromfile(apis.convert(source, tmp_path / "out", data=tmp_path / "data.py", **options).config)
