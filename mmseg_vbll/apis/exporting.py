@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine import Config, ConfigDict
 
 from mmseg_vbll.apis.loading import load_model, read_config
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.engine.labelled_images import is_mask_step, testing_steps
 from mmseg_vbll.engine.whole_files import create_whole
-from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.errors import ConfigError, DataError, InstallError
 from mmseg_vbll.functional import AnalyticEstimator
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.version import __version__
@@ -19,6 +20,8 @@ from mmseg_vbll.version import __version__
 #: The version of the graph's inputs, outputs and metadata.
 FORMAT_VERSION = 1
 
+# The lowest that was tried and passed. 2.6 fails.
+_LEAST_TORCH = "2.13"
 _PLAIN_STEPS = ("LoadImageFromFile", "LoadScaledImage", "PackSegInputs")
 
 
@@ -76,6 +79,11 @@ def export(
         overwrite: replace that file if it exists.
     """
     require("`mmseg-vbll export`", "onnx", "onnxruntime", "onnxscript")
+    if torch.__version__ < _LEAST_TORCH:
+        raise InstallError(
+            f"The ONNX exporter of torch {torch.__version__} is too old for this graph. "
+            f"Run, here or in an environment for exporting: pip install 'torch>={_LEAST_TORCH}'"
+        )
     import onnx
 
     from mmseg_vbll.apis.onnx_check import check_graph
@@ -105,7 +113,8 @@ def export(
             content = graph.SerializeToString()
             sizes, difference = check_graph(content, model)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            # The exporter wraps each error in pages of advice for its own developers.
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ConfigError(
                 f"The model of {config} gives no graph that is right at every size ({cause}), so nothing was "
                 "written. Its backbone or head may depend on the image's size, as Swin and ViT do. Use `predict`."

@@ -111,3 +111,9 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(InstallError, match=r"pip install onnxscript$"):
         apis.export("config.py", "model.pth", "model.onnx")
+
+
+def test_an_old_torch_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0+cu124"))
+    with pytest.raises(InstallError, match=r"pip install 'torch>=2\.13'"):
+        apis.export("config.py", "model.pth", "model.onnx")
