@@ -117,7 +117,7 @@ def export(
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ConfigError(
                 f"The model of {config} gives no graph that is right at every size ({cause}), so nothing was "
-                "written. Its backbone or head may depend on the image's size, as Swin and ViT do. Use `predict`."
+                "written. Its backbone or head may depend on the image's size, as Swin does. Use `predict`."
             ) from error
         file.write(content)
     return ExportResult(out, [value.name for value in graph.graph.output], left_out, sizes, difference)

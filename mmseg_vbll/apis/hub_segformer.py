@@ -86,7 +86,7 @@ def _load_network(source: str) -> tuple[Any, bool]:
     except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
         raise CheckpointError(
             f"The weights of {source} are missing or damaged, do not fit its config.json, or hold more than "
-            f"tensors ({type(error).__name__}). Save the model again with save_pretrained."
+            f"tensors ({type(error).__name__}). Download or save the model again."
         ) from error
     finally:
         logger.setLevel(level)
