@@ -18,7 +18,8 @@ class MaskNaming:
 
     @classmethod
     def of(cls, cfg: Config) -> "MaskNaming":
-        folders, ending = {}, ""
+        folders: dict[str, str] = {}
+        ending = ""
         for split in ("train", "val", "test"):
             settings = (cfg.get(f"{split}_dataloader") or {}).get("dataset")
             for dataset in plain_datasets(settings) if settings else ():

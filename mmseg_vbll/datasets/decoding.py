@@ -100,11 +100,8 @@ def _decode(path: Path) -> Decoded:
         _check_size(path, image.size, 1 if image.format in ("TIFF", "MPO") else getattr(image, "n_frames", 1))
         deep = image.format == "PNG" and image.mode.startswith("RGB") and ";16" in str(image.tile[0][3])
         # Pillow stretches a PPM whose top value is unusual, which would change labels and cut colour to 8 bits.
-        top = (
-            image.tile[0][3][-1]
-            if image.format == "PPM" and image.mode != "1" and image.tile[0][0] != "raw"
-            else 255
-        )
+        tile: Any = image.tile[0] if image.format == "PPM" and image.mode != "1" else ("raw",)
+        top = 255 if tile[0] == "raw" else tile[3][-1]
         deep |= image.mode == "RGB" and top > 255
         lossy = image.format in ("JPEG", "MPO") or tags.get(_Tag.Compression) in _TIFF_JPEG
         lossy |= image.format == "WEBP" and b"VP8L" not in path.read_bytes()
