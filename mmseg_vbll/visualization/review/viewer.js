@@ -55,7 +55,7 @@ function applyThreshold() {
   const what = share < 1
     ? `${percent(1 - kept.share)} of the pixels lie ${below ? "below" : "above"} ${figure(limit)}, and are rejected.`
     : "Nothing is rejected.";
-  const errors = kept.errorRate === null ? "" : ` Of the rest, ${percent(kept.errorRate)} are wrong.`;
+  const errors = kept.errorRate === null ? "" : ` Of the pixels kept, ${percent(kept.errorRate)} are wrong.`;
   byId("rejected").textContent = what + errors;
   redraw();
 }
