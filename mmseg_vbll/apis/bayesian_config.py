@@ -13,14 +13,14 @@ from mmseg.registry import MODELS
 from torch import Tensor
 
 from mmseg_vbll.apis.loading import remove_downloads
-from mmseg_vbll.engine.labelled_images import metrics_of
+from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.engine.last_layer_fit import NOISE_VARIANCE
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.losses import default_loss
 from mmseg_vbll.models.segformer_heads import LinearSegformerHead
 from mmseg_vbll.models.segmentor import CONFIG_VERSION
 
-_SEGFORMER_HEADS = {
+SEGFORMER_HEADS = {
     "vbll": "VBLLSegformerHead",
     "t-vbll": "TVBLLSegformerHead",
     "het-vbll": "HetVBLLSegformerHead",
@@ -50,8 +50,8 @@ def import_plugin(cfg: Config) -> None:
 
 def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     """The same network, data and schedule, with a Bayesian last layer, and nothing to download."""
-    if variant not in _SEGFORMER_HEADS:
-        raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(_SEGFORMER_HEADS)}.")
+    if variant not in SEGFORMER_HEADS:
+        raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(SEGFORMER_HEADS)}.")
     cfg = Config(copy.deepcopy(stock.to_dict()), filename=stock.filename)
     _check_is_stock(cfg.get("model", {}), stock.filename)
     remove_downloads(cfg.model)
@@ -59,9 +59,9 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
 
     head = cfg.model.decode_head
     if MODELS.get(head.type) is SegformerHead:
-        head.type = _SEGFORMER_HEADS[variant]
+        head.type = SEGFORMER_HEADS[variant]
     elif MODELS.get(head.type) is LinearSegformerHead:
-        head.update(type=_SEGFORMER_HEADS[variant], linear_projections=True)
+        head.update(type=SEGFORMER_HEADS[variant], linear_projections=True)
     else:
         head.update(type="VBLLWrapperHead", head_type=head.type, variant=variant)
     head.loss_decode = dict(type="MarginalBoundLoss" if marginal else default_loss(variant))

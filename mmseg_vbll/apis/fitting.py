@@ -1,26 +1,23 @@
 """Give a trained stock model a Bayesian last layer, without training its features again."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine import Config
 from tqdm import tqdm
 
 from mmseg_vbll.apis.bayesian_config import bayesian_config, threshold_logit, with_logit_for_each_class
 from mmseg_vbll.apis.loading import build_model, choose_device, read_checkpoint, read_config
+from mmseg_vbll.apis.model_folder import ModelFolder
 from mmseg_vbll.engine.labelled_images import LabelledImages
 from mmseg_vbll.engine.pixel_sample import sample_pixels
 from mmseg_vbll.engine.size_search import Scores, fit_at_best_size
-from mmseg_vbll.engine.whole_files import create_whole
-from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
+from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.checkpoint_fit import BAYESIAN_ENTRIES, check_can_predict, unfit_entries
 from mmseg_vbll.models.novelty_update import NOVELTY_PIXELS
 
-_HEADER = "# Written by `mmseg-vbll fit`.\n"
 # The features that are kept of each split: 512 and 256 MiB.
 _TRAIN_VALUES, _VAL_VALUES = 2**27, 2**26
 
@@ -48,14 +45,6 @@ class FitResult:
     after: Scores
 
 
-def _check_outputs(config: Path, checkpoint: Path, overwrite: bool) -> None:
-    taken = [path for path in (config, checkpoint) if path.exists()]
-    if taken and not (config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode())):
-        raise DataError(f"{taken[0]} exists and is not from `mmseg-vbll fit`. Choose another folder.")
-    if taken and not overwrite:
-        raise DataError(f"{config.parent} holds an earlier fit. Choose another folder, or add --overwrite.")
-
-
 def _load_stock_weights(model: UncertaintyEncoderDecoder, state: dict[str, torch.Tensor], source: str) -> None:
     if any(name.startswith(BAYESIAN_ENTRIES) for name in state):
         raise CheckpointError(f"{source} is Bayesian already. Give the checkpoint of a stock model.")
@@ -77,19 +66,6 @@ def _class_names(images: LabelledImages, classes: int, source: str) -> dict[str,
     return dict(
         classes=list(names), palette=[[int(value) for value in colour] for colour in images.metainfo["palette"]]
     )
-
-
-def _save(cfg: Config, saved: dict[str, Any], config: Path, checkpoint: Path) -> None:
-    cfg.load_from = str(checkpoint.resolve())
-    # mmengine writes float("inf") as a bare name.
-    source = cfg.pretty_text
-    prelude = 'inf = float("inf")\n' if re.search(r"[=\s-]inf\b", source) else ""
-    # The checkpoint takes its name last: a failed write then leaves an earlier fit as it was.
-    with create_whole(checkpoint) as weights:
-        torch.save(saved, weights)
-        weights.flush()
-        with create_whole(config) as text:
-            text.write((_HEADER + prelude + source).encode())
 
 
 def fit(
@@ -115,8 +91,7 @@ def fit(
         device: by default a GPU, if there is one.
         overwrite: replace an earlier fit in `out_dir`.
     """
-    outputs = Path(out_dir) / "config.py", Path(out_dir) / "model.pth"
-    _check_outputs(*outputs, overwrite)
+    folder = ModelFolder(out_dir, "fit", overwrite)
     stock = read_config(config)
     cfg = bayesian_config(stock, variant, marginal)
     cfg.model.keep_labels = keep_labels
@@ -143,6 +118,14 @@ def fit(
     choice = fit_at_best_size(model, train, val, train_images.total, threshold_logit(stock.model.decode_head))
     head.fit_novelty(novelty.features, novelty.weights)
     cfg.model.decode_head.effective_pixels = choice.effective_pixels
-    _save(cfg, dict(meta=meta, state_dict=model.cpu().state_dict()), *outputs)
+    folder.save(cfg, dict(meta=meta, state_dict=model.cpu().state_dict()))
     split = "train" if val is None else "val"
-    return FitResult(*outputs, choice.effective_pixels, choice.scale_only, split, choice.before, choice.after)
+    return FitResult(
+        folder.config,
+        folder.checkpoint,
+        choice.effective_pixels,
+        choice.scale_only,
+        split,
+        choice.before,
+        choice.after,
+    )

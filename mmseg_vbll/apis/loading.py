@@ -25,13 +25,20 @@ def packaged_config(name: str) -> Path:
     return (package if (package / "configs").is_dir() else package.parent) / "configs" / name
 
 
-def read_config(path: str | Path) -> Config:
+def read_config(path: str | Path, encoder_too: bool = False) -> Config:
     if not Path(path).is_file():
         raise ConfigError(f"{path} is not a file. Give the config that the model was trained with.")
     try:
-        return Config.fromfile(path)
+        cfg = Config.fromfile(path)
     except Exception as error:  # A config is a program, and can fail in any way.
         raise ConfigError(f"{path} is not a config that mmengine can read ({error!r}). Correct it.") from error
+    model = cfg.get("model") or {}
+    if not encoder_too and model.get("type") == "EncoderDecoder" and "decode_head" not in model:
+        raise ConfigError(
+            f"{path} holds an encoder, and no decode head. Train one on it: "
+            f"mmseg-vbll init DATA --out CONFIG --backbone {Path(path).parent}"
+        )
+    return cfg
 
 
 def read_checkpoint(path: str | Path) -> dict:

@@ -48,7 +48,9 @@ def test_common_slips_end_in_a_message_and_no_traceback(trained, tmp_path, capsy
     monkeypatch.chdir(tmp_path)
     (tmp_path / "typo.py").write_text("steps = stpes")
     (tmp_path / "cut.pth").write_bytes(trained.checkpoint.read_bytes()[:5000])
+    (tmp_path / "encoder.py").write_text("model = dict(type='EncoderDecoder', backbone=dict(type='ResNet'))")
     for arguments, cause in [
+        (["fit", "encoder.py", "cut.pth", "--out", "out"], "--backbone"),
         (["train", "typo.py"], "typo.py is not a config"),
         (["check", "typo.py"], "stpes"),
         (["test", str(trained.config), "cut.pth", "--work-dir", "."], "cut.pth is damaged"),

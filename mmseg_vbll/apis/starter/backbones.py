@@ -100,7 +100,7 @@ def _mit(name: str, weights: Path | None, pretrained: bool) -> Backbone:
 
 
 def _converted(folder: Path) -> Backbone:
-    model = read_config(folder / "config.py").to_dict()["model"]
+    model = read_config(folder / "config.py", encoder_too=True).to_dict()["model"]
     settings = _local(model["backbone"], folder / "model.pth", f"the backbone in {folder / 'config.py'}")
     with torch.no_grad():
         levels = _built(settings)(torch.zeros(1, 3, 2 * LEAST_SIDE, 2 * LEAST_SIDE))

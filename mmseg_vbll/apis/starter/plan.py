@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mmseg_vbll.apis.bayesian_config import _SEGFORMER_HEADS
+from mmseg_vbll.apis.bayesian_config import SEGFORMER_HEADS
 from mmseg_vbll.apis.starter.backbones import Backbone
 from mmseg_vbll.apis.starter.classes import Classes
 from mmseg_vbll.apis.starter.layout import Layout
@@ -93,7 +93,7 @@ class Plan:
                 **padded,
             ),
             backbone=backbone.settings,
-            head=_SEGFORMER_HEADS[self.variant],
+            head=SEGFORMER_HEADS[self.variant],
             channels=backbone.channels,
             levels=list(range(len(backbone.channels))),
             width=256 if self.hardware == "gpu" else 128,
