@@ -206,7 +206,7 @@ def test_what_cannot_be_fitted_is_refused(trained, trained_stock, data_root, tmp
         ({"train_dataloader": None}, ConfigError, "no train_dataloader"),
         ({"val_dataloader.dataset.data_root": "absent"}, DataError, "absent.* does not exist"),
         ({"train_dataloader.dataset.metainfo": dict(classes=["sky"])}, ConfigError, "1 classes and its model 11"),
-        ({"train_dataloader.dataset.data_prefix.seg_map_path": "valannot"}, DataError, r"3\.png or its mask"),
+        ({"train_dataloader.dataset.data_prefix.seg_map_path": "valannot"}, DataError, r"3\.png has no mask"),
     ]:
         tiny_config(data_root, tmp_path, None, **options).dump(tmp_path / "changed.py")
         with pytest.raises(error, match=message):
