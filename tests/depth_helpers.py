@@ -49,6 +49,7 @@ def tiny_depth_config(data_root, work_dir, **options):
     """The shipped NYU config, with a narrow network, the scenes above and four steps."""
     cfg = Config.fromfile(NYU_CONFIG)
     cfg.merge_from_dict(NARROW)
+    del cfg.default_hooks["uncertainty"]
     for split in ("train", "val", "test"):
         loader = cfg[f"{split}_dataloader"]
         loader.update(num_workers=0, persistent_workers=False)
