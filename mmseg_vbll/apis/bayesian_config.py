@@ -16,9 +16,9 @@ from mmseg_vbll.apis.loading import remove_downloads
 from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.engine.last_layer_fit import NOISE_VARIANCE
 from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.models.checked_model import CONFIG_VERSION
 from mmseg_vbll.models.losses import default_loss
 from mmseg_vbll.models.segformer_heads import LinearSegformerHead
-from mmseg_vbll.models.segmentor import CONFIG_VERSION
 
 SEGFORMER_HEADS = {
     "vbll": "VBLLSegformerHead",

@@ -1,6 +1,5 @@
 """The depth estimator that turns a Bayesian head's distribution into depth and two standard deviations."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,55 +9,31 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
-from mmseg_vbll.compat.downloads import explaining_downloads
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution, predict_regression
 from mmseg_vbll.functional.numerics import bounded_exp
+from mmseg_vbll.models.checked_model import CheckedModel
 from mmseg_vbll.models.checkpoint_fit import (
     check_can_predict,
-    check_can_train,
-    check_format_version,
-    unfit_entries,
 )
 from mmseg_vbll.models.depth_head import VBLLDepthHead
-from mmseg_vbll.models.fast_mit import is_stock_mit, mit_features
 from mmseg_vbll.models.samples import DEPTH_FIELDS, set_fields
-from mmseg_vbll.models.segmentor import CONFIG_VERSION
 from mmseg_vbll.models.windows import WindowGrid
 
 
 @MODELS.register_module()
-class UncertaintyDepthEstimator(DepthEstimator):
+class UncertaintyDepthEstimator(CheckedModel, DepthEstimator):
     """DepthEstimator for VBLLDepthHead.
 
     Args:
         std_scale: a factor on both standard deviations, fitted on held-out images.
-        partial_checkpoint: let training start from a checkpoint that fits only in part.
-        bfloat16: run the backbone and the decoder in bfloat16 when predicting. The last layer stays float32.
-        compiled: on a GPU, predict with the backbone under `torch.compile`.
-        config_version: the version of this package's settings that the config was written for.
-        **kwargs: DepthEstimator's arguments.
+        **kwargs: the arguments of CheckedModel and DepthEstimator.
     """
 
-    def __init__(
-        self,
-        std_scale: float = 1.0,
-        partial_checkpoint: bool = False,
-        bfloat16: bool = False,
-        compiled: bool = False,
-        config_version: int = 1,
-        **kwargs: Any,
-    ) -> None:
-        if config_version > CONFIG_VERSION:
-            raise ConfigError(
-                f"The config has config_version={config_version}, and this mmseg-vbll reads up to "
-                f"{CONFIG_VERSION}. Upgrade mmseg-vbll."
-            )
+    def __init__(self, std_scale: float = 1.0, **kwargs: Any) -> None:
         if not std_scale > 0:
             raise ConfigError(f"std_scale={std_scale} cannot scale a standard deviation. Choose a value above 0.")
-        with explaining_downloads(kwargs.get("backbone", {})):
-            super().__init__(**kwargs)
-        self._backbone_settings = kwargs["backbone"]
+        super().__init__(**kwargs)
         head = self.decode_head
         if not isinstance(head, VBLLDepthHead):
             raise ConfigError(f"UncertaintyDepthEstimator needs VBLLDepthHead, not {type(head).__name__}. Use it.")
@@ -68,31 +43,16 @@ class UncertaintyDepthEstimator(DepthEstimator):
                 f"data_preprocessor pads depth maps with {padding}, which the head would learn as a depth. "
                 "Set seg_pad_val=0."
             )
-        self.std_scale, self.bfloat16, self.compiled = std_scale, bfloat16, compiled
-        self.partial_checkpoint = partial_checkpoint
-        # What the last checkpoint left unset and no training has touched since.
-        self._unfit: list[str] = []
-
-    def init_weights(self) -> None:
-        with explaining_downloads(self._backbone_settings):
-            super().init_weights()
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
-        check_format_version(state_dict)
-        loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
-        self._unfit = unfit_entries(self.state_dict(), loaded)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        self.std_scale = std_scale
 
     def extract_feat(self, inputs: Tensor, batch_img_metas: list[dict] | None = None) -> list[Tensor]:
-        if not is_stock_mit(self.backbone):
-            return super().extract_feat(inputs, batch_img_metas)
-        levels = mit_features(self.backbone, inputs)
-        return self.neck(levels) if self.with_neck else levels
+        # VPD's backbone is told each image's kind of room.
+        if getattr(self.backbone, "class_embed_select", False):
+            return DepthEstimator.extract_feat(self, inputs, batch_img_metas)
+        return super().extract_feat(inputs)
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
-        if not self.partial_checkpoint:
-            check_can_train(self._unfit)
-        self._unfit = []
+        self._begin_training_step()
         return super().loss(inputs, data_samples)
 
     @torch.no_grad()
@@ -100,7 +60,7 @@ class UncertaintyDepthEstimator(DepthEstimator):
         self, inputs: Tensor, data_samples: list[SegDataSample] | None = None, keep_logits: bool = True
     ) -> list[SegDataSample]:
         """Add the three maps to each sample. `keep_logits` is the segmentor's argument, and changes nothing."""
-        check_can_predict(self._unfit)
+        check_can_predict(self._unfit or [])
         samples = data_samples or [SegDataSample() for _ in inputs]
         return [
             set_fields(sample, self._fields(image[None], sample))

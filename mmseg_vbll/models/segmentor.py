@@ -6,31 +6,23 @@ from typing import Any
 
 import torch
 from mmengine.logging import MessageHub
-from mmseg.models import EncoderDecoder
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from mmseg.utils import add_prefix
 from torch import Tensor
 
-from mmseg_vbll.compat.downloads import explaining_downloads
 from mmseg_vbll.compat.runner import calling_runner
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import AnalyticEstimator, LogitDistribution, MonteCarloEstimator, predict
 from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.models.bayesian_head import BayesianHead
+from mmseg_vbll.models.checked_model import CheckedModel
 from mmseg_vbll.models.checkpoint_fit import (
     check_can_freeze,
     check_can_predict,
-    check_can_train,
-    check_format_version,
-    unfit_entries,
 )
-from mmseg_vbll.models.fast_mit import is_stock_mit, mit_features
 from mmseg_vbll.models.samples import set_fields, to_fields
 from mmseg_vbll.models.windows import WindowGrid
-
-#: The version of the settings that configs give this package's components.
-CONFIG_VERSION = 1
 
 _ESTIMATORS = {estimator.__name__: estimator for estimator in (AnalyticEstimator, MonteCarloEstimator)}
 
@@ -42,19 +34,15 @@ def _build_estimator(type: str = "AnalyticEstimator", **settings: Any) -> Estima
 
 
 @MODELS.register_module()
-class UncertaintyEncoderDecoder(EncoderDecoder):
+class UncertaintyEncoderDecoder(CheckedModel):
     """EncoderDecoder for a Bayesian decode head.
 
     Args:
         estimator: `dict(type='AnalyticEstimator')`, the default, or `dict(type='MonteCarloEstimator', …)`.
         freeze_features: train the last layer alone. BatchNorm statistics stay as they are, too.
         head_warmup_iters: do so for this many first steps, and then train everything.
-        partial_checkpoint: let training start from a checkpoint that fits only in part.
         keep_labels: predict the class with the largest mean logit, as a plain model does.
-        bfloat16: run the network in bfloat16 when predicting. Variances and maps stay float32.
-        compiled: predict through `torch.compile`: the estimator, and on a GPU the backbone too.
-        config_version: the version of this package's settings that the config was written for.
-        **kwargs: EncoderDecoder's arguments.
+        **kwargs: the arguments of CheckedModel and EncoderDecoder.
     """
 
     def __init__(
@@ -62,21 +50,10 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
         estimator: Mapping[str, Any] | None = None,
         freeze_features: bool = False,
         head_warmup_iters: int = 0,
-        partial_checkpoint: bool = False,
         keep_labels: bool = False,
-        bfloat16: bool = False,
-        compiled: bool = False,
-        config_version: int = 1,
         **kwargs: Any,
     ) -> None:
-        if config_version > CONFIG_VERSION:
-            raise ConfigError(
-                f"The config has config_version={config_version}, and this mmseg-vbll reads up to "
-                f"{CONFIG_VERSION}. Upgrade mmseg-vbll."
-            )
-        with explaining_downloads(kwargs.get("backbone", {})):
-            super().__init__(**kwargs)
-        self._backbone_settings = kwargs["backbone"]
+        super().__init__(**kwargs)
         if not isinstance(self.decode_head, BayesianHead):
             raise ConfigError(
                 f"UncertaintyEncoderDecoder needs a Bayesian decode head, not {type(self.decode_head).__name__}. "
@@ -91,36 +68,13 @@ class UncertaintyEncoderDecoder(EncoderDecoder):
                 "Set tta_model=dict(type='UncertaintyTTAModel')."
             )
         self.estimator = _build_estimator(**(estimator or {}))
-        self.keep_labels, self.bfloat16, self.compiled = keep_labels, bfloat16, compiled
+        self.keep_labels = keep_labels
         self.freeze_features, self.head_warmup_iters = freeze_features, head_warmup_iters
-        self.partial_checkpoint = partial_checkpoint
-        # What the last checkpoint left unset and no training has touched since; None before either.
-        self._unfit: list[str] | None = None
-
-    def init_weights(self) -> None:
-        with explaining_downloads(self._backbone_settings):
-            super().init_weights()
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
-        check_format_version(state_dict)
-        # What may be missing depends on whether training or prediction follows.
-        loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
-        self._unfit = unfit_entries(self.state_dict(), loaded)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def extract_feat(self, inputs: Tensor) -> list[Tensor]:
-        levels = mit_features(self.backbone, inputs) if is_stock_mit(self.backbone) else self.backbone(inputs)
-        # timm's Swin family puts the channels last, and mmseg's wrapper leaves them there.
-        if getattr(getattr(self.backbone, "timm_model", None), "output_fmt", None) == "NHWC":
-            levels = [level.permute(0, 3, 1, 2) for level in levels]
-        return self.neck(levels) if self.with_neck else levels
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
         if self.freeze_features:
             check_can_freeze(self._unfit)
-        if not self.partial_checkpoint:
-            check_can_train(self._unfit or [])
-        self._unfit = []
+        self._begin_training_step()
         step = MessageHub.get_current_instance().get_info("iter", 0)
         if not self.freeze_features and step >= self.head_warmup_iters:
             return super().loss(inputs, data_samples)

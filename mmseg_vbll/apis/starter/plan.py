@@ -11,7 +11,7 @@ from mmseg_vbll.apis.starter.schedule import Schedule
 from mmseg_vbll.apis.starter.source import Code
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.datasets.masks import spelled
-from mmseg_vbll.models.segmentor import CONFIG_VERSION
+from mmseg_vbll.models.checked_model import CONFIG_VERSION
 
 _WINDOW = 512
 
