@@ -17,9 +17,7 @@ try:
     from gpytorch.distributions import MultivariateNormal
     from linear_operator import to_linear_operator
 except ImportError as error:
-    raise ImportError(
-        "VBLLSurrogate needs BoTorch. Install it with `pip install 'mmseg-vbll[botorch]'`."
-    ) from error
+    raise ImportError("VBLLSurrogate needs BoTorch. Run: pip install botorch") from error
 
 __all__ = ["VBLLSurrogate"]
 

@@ -1,5 +1,6 @@
 """Run the train and test scripts that ship inside mmseg."""
 
+import gc
 import itertools
 import os
 import runpy
@@ -50,6 +51,8 @@ def _run(script: str, arguments: Sequence[str]) -> None:
     finally:
         sys.argv = own_arguments
         if cpu_options:
+            # The Runner's cycles hold the group, whose threads abort the process if they are still there at exit.
+            gc.collect()
             torch.distributed.destroy_process_group()
 
 

@@ -15,6 +15,10 @@ _WARNINGS = (
     "For binary segmentation, we suggest",
     # SegTTAModel hands PixelData labels without their first dimension.
     "The shape of value will convert",
+    # With several processes: mmengine's own settings, and a 1×1 kernel's strides, which differ in name only.
+    "Setting (MKL|OMP)_NUM_THREADS environment variable",
+    "`broadcast_buffers` is deprecated",
+    "Grad strides do not match bucket view strides",
 )
 _LOG_LINES = (
     # mmengine's CheckpointHook uses these itself.
@@ -32,6 +36,6 @@ def _keeps(logger: MMLogger, record: logging.LogRecord) -> "bool | logging.LogRe
 def hide_routine_warnings() -> None:
     for message in _WARNINGS:
         # Last in line, so that `python -W` still decides.
-        warnings.filterwarnings("ignore", message, UserWarning, r"mm(seg|engine)\.", append=True)
+        warnings.filterwarnings("ignore", message, Warning, r"mm(seg|engine)\.|torch\.autograd\.", append=True)
     # Each Runner makes a logger of its own, outside the tree in which a filter could be set for all.
     MMLogger.filter = _keeps
