@@ -81,8 +81,8 @@ def test_wrong_input_is_refused():
         fitted().posterior(POINTS, output_indices=[1])
 
 
-def test_without_botorch_the_import_names_the_extra(monkeypatch):
+def test_without_botorch_the_import_gives_the_command(monkeypatch):
     monkeypatch.delitem(sys.modules, "mmseg_vbll.surrogate")
     monkeypatch.setitem(sys.modules, "botorch.models.model", None)
-    with pytest.raises(ImportError, match=r"mmseg-vbll\[botorch\]"):
+    with pytest.raises(ImportError, match="Run: pip install botorch"):
         importlib.import_module("mmseg_vbll.surrogate")
