@@ -300,6 +300,7 @@ def test_all_that_goes_unused_or_looks_wrong_is_named(root):
     )
 
 
+@pytest.mark.slow
 def test_a_config_that_changed_since_training_is_noticed(root, capsys):
     write_pairs(root, deep=True)
     train(init(root, classes=["a", "b", "c"]).config)

@@ -26,6 +26,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+@pytest.mark.slow
 def test_the_untouched_stock_scripts_run_the_manuals_config(data_root, tmp_path):
     """The config has an `mmseg::` base. Only its data and its size are changed here."""
     manual = (REPO / "docs/configuration.md").read_text(encoding="utf-8")

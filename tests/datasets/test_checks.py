@@ -117,6 +117,7 @@ def test_settings_that_disagree_with_the_data_are_refused(setting, root):
         train(init(root).config, **{setting: 11})
 
 
+@pytest.mark.slow
 def test_void_in_any_spelling_trains_and_scores_alike(root):
     """The crops are padded, and the classes weighted. The last form is a stock dataset's, where 11 stays 11."""
     write_splits(root, (0, 1, 255))
@@ -186,6 +187,7 @@ def test_a_rotated_photo_is_named_and_a_setting_says_how_its_mask_lies(turns, ro
             init(root)
 
 
+@pytest.mark.slow
 def test_files_that_passed_are_read_again_only_once_they_change(root, monkeypatch):
     labels = write_splits(root)
     config = init(root).config

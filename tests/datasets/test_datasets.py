@@ -43,6 +43,7 @@ def test_label_ids_become_the_official_train_ids(cityscapes):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_cityscapes_configs_train_and_score_as_the_official_script_does(variant, cityscapes, tmp_path):
     cfg = Config.fromfile(REPO / f"configs/segformer/segformer_mit-b0-{variant}_8xb1-160k_cityscapes-1024x1024.py")
     cfg.merge_from_dict(NARROW)

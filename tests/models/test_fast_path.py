@@ -91,6 +91,7 @@ def test_bfloat16_changes_the_maps_a_little(device):
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="torch.compile needs a C++ compiler")
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_compiling_keeps_the_maps(device):
     model, image = tiny_model("het-vbll").to(device), torch.randn(1, 3, 40, 48, device=device)
     plain, graphs = model.predict(image)[0], counters["stats"]["unique_graphs"]
