@@ -84,7 +84,7 @@ def test_two_processes_train_and_test_as_one_does(data_root, tmp_path, capsys):
     (miou, nll), alone = scores(log), scores(capsys.readouterr().out)
     assert (miou, nll) == (pytest.approx(alone[0], abs=0.02), pytest.approx(alone[1], abs=2e-4))
     with (tmp_path / "two/test/scores.csv").open(encoding="utf-8-sig") as table:
-        assert sorted(row["name"] for row in csv.DictReader(table)) == ["0", "1", "2"]
+        assert sorted(row["name"] for row in csv.DictReader(table)) == ["'0", "'1", "'2"]
     for index in range(3):
         one, two = (np.load(tmp_path / f"{name}/test/maps/{index}.npz")["total"] for name in ("one", "two"))
         np.testing.assert_allclose(one, two, atol=1e-3)
