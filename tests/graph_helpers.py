@@ -3,7 +3,7 @@
 import torch
 from mmseg.registry import MODELS
 
-from mmseg_vbll.apis.onnx_check import predict_images
+from mmseg_vbll.apis.exporting.onnx_check import predict_images
 
 _HEADS = {"vbll": "VBLLSegformerHead", "t-vbll": "TVBLLSegformerHead", "het-vbll": "HetVBLLSegformerHead"}
 

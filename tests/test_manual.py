@@ -64,7 +64,7 @@ def test_getting_started(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("page", "out"), [("README.md", "review"), ("fit.md", "maps")])
 def test_the_ways_in(page, out, trained_stock, data_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mmseg_vbll.engine.last_layer_fit._STEPS", 4)
+    monkeypatch.setattr("mmseg_vbll.apis.fitting.last_layer._STEPS", 4)
     images = dict.fromkeys(["IMAGES", "IMAGES..."], data_root / "test")
     follow(page, CONFIG=trained_stock.config, CHECKPOINT=trained_stock.checkpoint, DATA=data_root, **images)
     assert len(table_of(tmp_path / out)) == 3

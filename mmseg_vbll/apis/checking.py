@@ -8,14 +8,14 @@ from typing import Any
 from mmengine.registry import init_default_scope
 from mmseg.registry import DATASETS
 
-from mmseg_vbll.apis.loading import read_config
 from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.datasets import FolderSegDataset
 from mmseg_vbll.datasets.checks import SplitReport, check_split
 from mmseg_vbll.datasets.run_check import setting_problems
+from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.datasets.stock import check_stock
-from mmseg_vbll.engine.labelled_images import plain_datasets
 from mmseg_vbll.errors import ConfigError, VBLLError
+from mmseg_vbll.loading.reading import read_config
 
 
 @dataclass(frozen=True)

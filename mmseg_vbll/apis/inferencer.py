@@ -6,9 +6,9 @@ from typing import overload
 
 import numpy as np
 
-from mmseg_vbll.apis.predictor import Predictor
-from mmseg_vbll.engine.image_result import arrays_of
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.loading.model import Predictor
+from mmseg_vbll.outputs.image_result import arrays_of
 
 Picture = str | Path | np.ndarray
 Maps = dict[str, np.ndarray]

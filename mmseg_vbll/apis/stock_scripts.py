@@ -12,9 +12,9 @@ import mmseg
 import torch
 from mmengine.device import get_device
 
-from mmseg_vbll.apis.loading import read_checkpoint, read_config
 from mmseg_vbll.compat.runner import start_cpu_processes
 from mmseg_vbll.errors import ConfigError, VBLLError
+from mmseg_vbll.loading.reading import read_checkpoint, read_config
 
 
 def _explain(script: str, arguments: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from mmseg_vbll import apis
 from mmseg_vbll.cli.options import add_value_range
 from mmseg_vbll.cli.reports import print_reports
-from mmseg_vbll.datasets.masks import ORIENTATIONS
+from mmseg_vbll.files.masks import ORIENTATIONS
 from mmseg_vbll.layers.posterior import VARIANTS
 
 

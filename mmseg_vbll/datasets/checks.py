@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from mmseg_vbll.datasets.images import ValueRange
-from mmseg_vbll.datasets.listing import Pairing
-from mmseg_vbll.datasets.masks import MaskContent, MaskEncoding
-from mmseg_vbll.datasets.palettes import BY_COLOUR, palette_clash, reordering
 from mmseg_vbll.datasets.survey import Finding, Survey
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.images import ValueRange
+from mmseg_vbll.files.listing import Pairing
+from mmseg_vbll.files.masks import MaskContent, MaskEncoding
+from mmseg_vbll.files.palettes import BY_COLOUR, palette_clash, reordering
 
 _SHOWN_FILES = 10
 
@@ -117,7 +117,7 @@ def _judge_classes(split: Split, report: SplitReport) -> None:
         report.warnings.append(f"{never}, and will not be learned.")
 
 
-def judge(split: Split, findings: Sequence[Finding]) -> SplitReport:
+def build_split_report(split: Split, findings: Sequence[Finding]) -> SplitReport:
     zeros = dict.fromkeys(split.classes, 0)
     report = SplitReport(split.name, len(findings), split.pairing.skipped, zeros, dict(zeros))
     report.problems += [problem for finding in findings for problem in finding.problems]
@@ -154,4 +154,4 @@ def judge(split: Split, findings: Sequence[Finding]) -> SplitReport:
 
 
 def check_split(split: Split) -> SplitReport:
-    return judge(split, split.survey.of_all(split.pairing.pairs, f"Checking {split.name}"))
+    return build_split_report(split, split.survey.of_all(split.pairing.pairs, f"Checking {split.name}"))

@@ -14,14 +14,14 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.runner import calling_runner
 from mmseg_vbll.datasets.checks import Split
-from mmseg_vbll.datasets.listing import Pair, pair_files, without_extension
-from mmseg_vbll.datasets.masks import ORIENTATIONS, MaskEncoding
 from mmseg_vbll.datasets.run_check import DataCheck
 from mmseg_vbll.datasets.transforms import LoadMask, image_loader, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.listing import Pair, pair_files, without_extension
+from mmseg_vbll.files.masks import ORIENTATIONS, MaskEncoding
 
 
-def lot_of(name: str, seed: int) -> float:
+def hash_to_unit_interval(name: str, seed: int) -> float:
     """A number from 0 to 1 that depends on the name alone, so that new files move no old one between splits."""
     return int.from_bytes(hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest()[:6], "big") / 2**48
 
@@ -105,7 +105,7 @@ class FolderSegDataset(BaseSegDataset):
             pairs = [pair for pair in pairs if pair.name in names]
         if self.holdout:
             share, seed, held = self.holdout["share"], self.holdout.get("seed", 0), self.holdout["part"] == "val"
-            pairs = [pair for pair in pairs if (lot_of(pair.name, seed) < share) == held]
+            pairs = [pair for pair in pairs if (hash_to_unit_interval(pair.name, seed) < share) == held]
         return pairs
 
     def load_data_list(self) -> list[dict[str, Any]]:

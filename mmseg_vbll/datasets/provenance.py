@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmseg_vbll.datasets.checks import some_of
-from mmseg_vbll.datasets.images import ValueRange
-from mmseg_vbll.datasets.masks import MaskEncoding, spelled
 from mmseg_vbll.errors import CheckpointError
+from mmseg_vbll.files.images import ValueRange
+from mmseg_vbll.files.masks import MaskEncoding, spelled
 
 META_KEY = "vbll_data"
 

@@ -12,7 +12,7 @@ from mmengine.runner import Runner
 
 from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.compat.safe_training import guard_training
-from mmseg_vbll.datasets.checks import Split, judge, refuse
+from mmseg_vbll.datasets.checks import Split, build_split_report, refuse
 from mmseg_vbll.datasets.provenance import META_KEY, check_class_order, label_changes, range_changes, reading_of
 
 #: In the work folder: the fingerprints of the splits that have passed.
@@ -106,7 +106,7 @@ class DataCheck(Hook):
                 continue
             own = split.pairing.pairs[runner.rank :: runner.world_size]
             shares = all_gather_object(split.survey.of_all(own, f"Checking {split.name}"))
-            report = judge(split, [finding for share in shares for finding in share])
+            report = build_split_report(split, [finding for share in shares for finding in share])
             for warning in report.warnings:
                 runner.logger.warning(warning)
             problems += report.problems

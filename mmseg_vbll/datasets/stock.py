@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmseg_vbll.datasets.checks import Split, SplitReport, judge, some_of
-from mmseg_vbll.datasets.listing import Pair, Pairing, list_images
-from mmseg_vbll.datasets.masks import MaskEncoding, Value
+from mmseg_vbll.datasets.checks import Split, SplitReport, build_split_report, some_of
 from mmseg_vbll.datasets.transforms import image_loader
+from mmseg_vbll.files.listing import Pair, Pairing, list_images
+from mmseg_vbll.files.masks import MaskEncoding, Value
 
 
 def stock_encoding(dataset: Any, unknown: Sequence[int] = ()) -> MaskEncoding:
@@ -34,7 +34,7 @@ def check_stock(dataset: Any, name: str, unknown: Sequence[int]) -> tuple[Split,
     classes = list(dataset.metainfo["classes"])
     split = Split(name, Pairing(pairs), classes, encoding, None, loader.value_range if loader else None)
     findings = split.survey.of_all(pairs, f"Checking {name}")
-    report = judge(split, findings)
+    report = build_split_report(split, findings)
 
     kind = type(dataset).__name__
     if coloured := [finding.mask.path for finding in findings if finding.mask and finding.mask.channels > 1]:

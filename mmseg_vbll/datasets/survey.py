@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from tqdm import tqdm
 
-from mmseg_vbll.datasets.decoding import decode
-from mmseg_vbll.datasets.images import ValueRange, is_deep, picture_of
-from mmseg_vbll.datasets.listing import Pair
-from mmseg_vbll.datasets.masks import MaskContent, check_same_size, read_mask
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.decoding import decode
+from mmseg_vbll.files.images import ValueRange, is_deep, picture_of
+from mmseg_vbll.files.listing import Pair
+from mmseg_vbll.files.masks import MaskContent, check_same_size, read_mask
 
 _MOST_THREADS = 8
 

@@ -8,10 +8,10 @@ import numpy as np
 from mmcv.transforms import BaseTransform
 from mmseg.registry import TRANSFORMS
 
-from mmseg_vbll.datasets.decoding import decode
-from mmseg_vbll.datasets.images import ValueRange, check_value_range, picture_of
-from mmseg_vbll.datasets.masks import MaskEncoding, check_same_size, read_mask
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.decoding import decode
+from mmseg_vbll.files.images import ValueRange, check_value_range, picture_of
+from mmseg_vbll.files.masks import MaskEncoding, check_same_size, read_mask
 
 
 def as_loaded(picture: np.ndarray, to_float32: bool = False) -> dict[str, Any]:

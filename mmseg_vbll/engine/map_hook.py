@@ -11,11 +11,11 @@ from mmseg.registry import HOOKS
 from mmseg.structures import SegDataSample
 
 from mmseg_vbll.datasets.transforms import image_loader
-from mmseg_vbll.engine.image_result import ImageRecord
-from mmseg_vbll.engine.output_folder import OutputFolder, limits_of
-from mmseg_vbll.engine.output_names import output_names
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models import UncertaintyDepthEstimator
+from mmseg_vbll.outputs.folder import OutputFolder, limits_of
+from mmseg_vbll.outputs.image_result import ImageRecord
+from mmseg_vbll.outputs.names import output_names
 
 
 def _spread(count: int, limit: int | None) -> list[int]:

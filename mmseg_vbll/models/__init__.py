@@ -1,22 +1,22 @@
 """Decode heads, losses, the segmentor and test-time augmentation, registered with mmseg."""
 
-from mmseg_vbll.models.depth_estimator import UncertaintyDepthEstimator
-from mmseg_vbll.models.depth_head import VBLLDepthHead
-from mmseg_vbll.models.losses import (
+from mmseg_vbll.models.heads.depth import VBLLDepthHead
+from mmseg_vbll.models.heads.losses import (
     JensenBoundLoss,
     KnowlesMinkaBoundLoss,
     MarginalBoundLoss,
     SemiMonteCarloBoundLoss,
 )
-from mmseg_vbll.models.segformer_heads import (
+from mmseg_vbll.models.heads.segformer import (
     HetVBLLSegformerHead,
     LinearSegformerHead,
     TVBLLSegformerHead,
     VBLLSegformerHead,
 )
-from mmseg_vbll.models.segmentor import UncertaintyEncoderDecoder
-from mmseg_vbll.models.tta import UncertaintyTTAModel
-from mmseg_vbll.models.wrapper_head import VBLLWrapperHead
+from mmseg_vbll.models.heads.wrapper import VBLLWrapperHead
+from mmseg_vbll.models.segmentors.depth import UncertaintyDepthEstimator
+from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder
+from mmseg_vbll.models.segmentors.tta import UncertaintyTTAModel
 
 __all__ = [
     "HetVBLLSegformerHead",

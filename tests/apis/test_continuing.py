@@ -12,8 +12,8 @@ import torch
 from helpers import save_image, table_of
 
 from mmseg_vbll.apis import predict
-from mmseg_vbll.engine.output_folder import OutputFolder
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.outputs.folder import OutputFolder
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys

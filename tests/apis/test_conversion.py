@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import interpolate
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis import segformer_translation
-from mmseg_vbll.apis.loading import build_model, load_model, read_checkpoint
+from mmseg_vbll.apis.conversion import translation as segformer_translation
 from mmseg_vbll.cli import main
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError, InstallError
+from mmseg_vbll.loading.reading import build_model, load_model, read_checkpoint
 
 TINY = dict(hidden_sizes=[8, 16, 40, 64], depths=[1, 1, 1, 1], decoder_hidden_size=16)
 B0 = {}

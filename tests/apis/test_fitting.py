@@ -13,10 +13,10 @@ from PIL import Image
 from torch.nn.functional import binary_cross_entropy
 
 from mmseg_vbll.apis import fit, fitting, predict
-from mmseg_vbll.apis.loading import build_model, remove_downloads
+from mmseg_vbll.apis.fitting import last_layer as last_layer_fit
 from mmseg_vbll.cli import main
-from mmseg_vbll.engine import last_layer_fit
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
+from mmseg_vbll.loading.reading import build_model, remove_downloads
 
 NO_VAL = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 TIMM = dict(_delete_=True, type="TIMMBackbone", model_name="resnet10t", pretrained=True, out_indices=(1, 2, 3, 4))
@@ -149,7 +149,7 @@ def test_the_mean_is_free_only_where_that_beats_rescaling(scale_only, learned, t
             sample = sample if only_scale else replace(sample, labels=sample.labels.flip(0))
             last_layer_fit.fit_last_layer(head, sample, size, only_scale)
 
-        monkeypatch.setattr("mmseg_vbll.engine.size_search.fit_last_layer", fit_layer)
+        monkeypatch.setattr("mmseg_vbll.apis.fitting.size_search.fit_last_layer", fit_layer)
     else:
         saved["state_dict"]["decode_head.conv_seg.bias"][0] += 4
     torch.save(saved["state_dict"], tmp_path / "stock.pth")
@@ -164,7 +164,8 @@ def test_the_command_reports_and_warns(flags, stock, tmp_path, monkeypatch, caps
     ruined = flags == ["--marginal"]
     if ruined:
         monkeypatch.setattr(
-            "mmseg_vbll.engine.size_search.fit_last_layer", lambda head, *_: head.conv_seg.weight.data.mul_(9)
+            "mmseg_vbll.apis.fitting.size_search.fit_last_layer",
+            lambda head, *_: head.conv_seg.weight.data.mul_(9),
         )
     assert main(["fit", *map(str, stock(**NO_VAL)), "--out", str(tmp_path / "out"), *flags]) == 0
     printed = capsys.readouterr()

@@ -10,10 +10,10 @@ import tifffile
 from helpers import SHARED, save_image
 from PIL import Image
 
-from mmseg_vbll.datasets.decoding import MAX_PIXELS
-from mmseg_vbll.datasets.images import read_image
-from mmseg_vbll.datasets.masks import MaskEncoding, read_mask
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.decoding import MAX_PIXELS
+from mmseg_vbll.files.images import read_image
+from mmseg_vbll.files.masks import MaskEncoding, read_mask
 
 RGB = np.random.default_rng(0).integers(0, 256, (9, 14, 3), dtype=np.uint8)
 GREY = RGB[..., :1].repeat(3, 2)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mmseg_vbll.engine.output_names import output_names
+from mmseg_vbll.outputs.names import output_names
 
 
 @pytest.mark.parametrize(

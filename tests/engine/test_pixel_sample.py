@@ -4,9 +4,9 @@ from helpers import tiny_model
 from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 
-from mmseg_vbll.engine import size_search
-from mmseg_vbll.engine.last_layer_fit import logits_of
-from mmseg_vbll.engine.pixel_sample import sample_pixels
+from mmseg_vbll.apis.fitting import size_search
+from mmseg_vbll.apis.fitting.last_layer import logits_of
+from mmseg_vbll.apis.fitting.pixel_sample import sample_pixels
 from mmseg_vbll.errors import DataError
 
 

@@ -11,7 +11,8 @@ from mmseg.models.backbones import MixVisionTransformer
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mmseg_vbll.models import segformer_heads, windows
+from mmseg_vbll.models.heads import segformer as segformer_heads
+from mmseg_vbll.models.tiling import windows
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SLIDE = ConfigDict(mode="slide", crop_size=(40, 48), stride=(24, 30))

@@ -3,9 +3,9 @@ import torch
 from graph_helpers import assert_same_as_torch, random_images, uncertain_model
 from helpers import VARIANTS
 
+from mmseg_vbll.apis.exporting import graph_stages
+from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
 from mmseg_vbll.functional import analytic
-from mmseg_vbll.models import graph_stages
-from mmseg_vbll.models.graph_stages import BandStage, NetworkStage
 
 
 @torch.no_grad()

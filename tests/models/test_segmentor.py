@@ -8,7 +8,8 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.functional import MonteCarloEstimator, predict
-from mmseg_vbll.models import UncertaintyTTAModel, resampling, windows
+from mmseg_vbll.models import UncertaintyTTAModel
+from mmseg_vbll.models.tiling import resampling, windows
 
 WHOLE, SLIDE = ConfigDict(mode="whole"), ConfigDict(mode="slide", crop_size=(40, 48), stride=(24, 30))
 METAS = {

@@ -13,8 +13,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from mmseg_vbll.apis import predict
-from mmseg_vbll.engine.image_result import ImageRecord
-from mmseg_vbll.engine.output_folder import OutputFolder
+from mmseg_vbll.outputs.folder import OutputFolder
+from mmseg_vbll.outputs.image_result import ImageRecord
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 ODD = "=1+1 <img src=x onerror=alert(1)> é #2 %41?"

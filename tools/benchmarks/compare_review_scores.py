@@ -13,12 +13,12 @@ import torch
 from scipy.stats import rankdata, spearmanr
 from tqdm import tqdm
 
-from mmseg_vbll.apis.given_labels import GivenLabels
-from mmseg_vbll.apis.inputs import find_inputs
-from mmseg_vbll.apis.predictor import Predictor
-from mmseg_vbll.engine.image_result import ImageResult
+from mmseg_vbll.apis.prediction.given_labels import GivenLabels
+from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.evaluation.image_scores import rankings
 from mmseg_vbll.evaluation.label_mistakes import disputes, mistake_scores
+from mmseg_vbll.loading.model import Predictor
+from mmseg_vbll.outputs.image_result import ImageResult
 from review.planting import plant
 
 _KINDS = ("object", "patch")

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from mmseg_vbll.datasets.earlier_runs import read_run
-from mmseg_vbll.engine.output_folder import OutputFolder
-from mmseg_vbll.engine.run_files import OUTPUTS, RunFiles
+from mmseg_vbll.files.run_folders import read_run
+from mmseg_vbll.outputs.folder import OutputFolder
+from mmseg_vbll.outputs.run_files import OUTPUTS, RunFiles
 
 _IMAGES = 5000
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"

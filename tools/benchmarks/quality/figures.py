@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from mmengine import Config
 from PIL import Image
 
-from mmseg_vbll.apis.loading import read_checkpoint
+from mmseg_vbll.loading.reading import read_checkpoint
 from mmseg_vbll.models.samples import MAP_FIELDS
 from mmseg_vbll.visualization.scales import map_scales
 from quality.networks import Network, load_image

@@ -1,20 +1,26 @@
 """The networks that the benchmark compares. Each is made once, and found again on later runs."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine import Config
 from mmengine.dataset import Compose
+from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.loading import build_model, packaged_config, read_checkpoint
 from mmseg_vbll.datasets import CamVidDataset
-from mmseg_vbll.engine.labelled_images import is_mask_step, testing_steps
-from mmseg_vbll.engine.whole_files import create_whole
+from mmseg_vbll.datasets.settings import is_mask_step, testing_steps
+from mmseg_vbll.files.atomic import atomic_write
+from mmseg_vbll.loading.reading import build_model, packaged_config, read_checkpoint
+from mmseg_vbll.models import VBLLSegformerHead
+
+from mmseg.models.decode_heads import SegformerHead  # isort: skip (mmseg cannot be imported before the plugin)
 
 CLASSES = CamVidDataset.METAINFO["classes"]
 #: The middle of each 3×3 block. Neighbours add little, and the marginal bound's wide Σ is slow to predict with.
@@ -55,6 +61,46 @@ def camvid_config(data: Path, left_out: Sequence[str], steps: int, head: str = "
     return cfg
 
 
+def folder_config(root: Path, classes: Sequence[str], steps: int) -> Config:
+    """For a prepared data set: crops of 192 pixels, and a decoder half as wide."""
+    cfg = base_config(steps)
+    cfg.model.decode_head.update(num_classes=len(classes), channels=128)
+    cfg.model.data_preprocessor.size = (192, 192)
+    load, masks, pack = (dict(type=name) for name in ("LoadImageFromFile", "LoadAnnotations", "PackSegInputs"))
+    augment = [
+        dict(type="RandomCrop", crop_size=(192, 192), cat_max_ratio=0.95),
+        dict(type="RandomFlip", prob=0.5),
+        dict(type="PhotoMetricDistortion", brightness_delta=16),
+    ]
+    cfg.test_pipeline = [load, masks, pack]
+    del cfg["tta_pipeline"], cfg["train_pipeline"]
+    for split in ("train", "val", "test"):
+        cfg[f"{split}_dataloader"].dataset = dict(
+            type="FolderSegDataset",
+            data_root=str((root / split).resolve()),
+            data_prefix=dict(img_path="images", seg_map_path="masks"),
+            metainfo=dict(classes=list(classes)),
+            pipeline=[load, masks, *(augment if split == "train" else ()), pack],
+        )
+    return cfg
+
+
+class _BFloat16Wrapper(OptimWrapper):
+    """mmengine's mixed precision refuses a CPU."""
+
+    @contextmanager
+    def optim_context(self, model: Any) -> Iterator[None]:
+        with super().optim_context(model), torch.autocast("cpu", torch.bfloat16):
+            yield
+
+
+class _QuickSegformerHead(SegformerHead):
+    """The stock head's logits, by the Bayesian heads' quicker fusion."""
+
+    def forward(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        return self.cls_seg(VBLLSegformerHead.features(self, inputs))
+
+
 def train(cfg: Config, folder: Path, seed: int = 0) -> Network:
     network = Network(folder / "stock.py", folder / f"iter_{cfg.train_cfg.max_iters}.pth")
     if not network.checkpoint.exists():
@@ -65,7 +111,12 @@ def train(cfg: Config, folder: Path, seed: int = 0) -> Network:
         cfg = Config(Config.fromfile(network.config).to_dict())
         cfg.update(work_dir=str(folder), resume=True, val_cfg=None, val_dataloader=None, val_evaluator=None)
         cfg.visualizer.name = str(folder)
-        Runner.from_cfg(cfg).train()
+        runner = Runner.from_cfg(cfg)
+        if type(runner.model.decode_head) is SegformerHead:
+            runner.model.decode_head.__class__ = _QuickSegformerHead
+            if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+                runner.optim_wrapper = dict(cfg.optim_wrapper, type=_BFloat16Wrapper)
+        runner.train()
     return network
 
 
@@ -91,6 +142,6 @@ def camvid_files(data: Path, split: str) -> list[tuple[Path, Path]]:
 def cached(path: Path, compute: Callable[[], Any]) -> Any:
     if not path.exists():
         text = json.dumps(compute())
-        with create_whole(path) as file:
+        with atomic_write(path) as file:
             file.write(text.encode())
     return json.loads(path.read_text())

@@ -17,7 +17,7 @@ def onnx_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     # The other parts need no `onnx` extra.
     import onnxruntime
 
-    from mmseg_vbll.apis.onnx_graph import onnx_graph
+    from mmseg_vbll.apis.exporting.onnx_graph import onnx_graph
 
     ours, stock = subjects.model(19), subjects.model(19, bayesian=False)
     options = onnxruntime.SessionOptions()

@@ -9,7 +9,7 @@ import torch
 
 from mmseg_vbll.evaluation import UncertaintyMetric
 from mmseg_vbll.functional.numerics import winner
-from mmseg_vbll.models.windows import WindowGrid
+from mmseg_vbll.models.tiling.windows import WindowGrid
 from speed.measuring import Row, gibibytes, in_new_process, in_turns
 from speed.subjects import Subjects
 

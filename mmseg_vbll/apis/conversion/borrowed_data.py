@@ -1,0 +1,94 @@
+"""Give a converted model the data and the schedule of another config."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mmengine import Config
+from mmengine.registry import init_default_scope
+from mmseg.registry import DATASETS
+
+from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets
+from mmseg_vbll.errors import ConfigError, DataError
+
+_SPLITS = ("train", "val", "test")
+
+
+def _letters(names: Sequence[str]) -> list[str]:
+    return [re.sub(r"[\W_]", "", name).casefold() for name in names]
+
+
+def dataset_classes(cfg: Config) -> dict[str, list]:
+    """The `classes` and the `palette` of a config's training set."""
+    if not cfg.get("train_dataloader"):
+        raise ConfigError(f"{cfg.filename} has no train_dataloader. Give a config that `mmseg-vbll train` takes.")
+    init_default_scope(cfg.get("default_scope") or "mmseg")
+    try:
+        metainfo = DATASETS.build(plain_datasets(cfg.train_dataloader.dataset)[0] | dict(lazy_init=True)).metainfo
+    except FileNotFoundError as error:
+        raise DataError(f"{error.filename} does not exist. Correct the dataset in {cfg.filename}.") from error
+    if not metainfo.get("classes"):
+        raise ConfigError(f"The dataset of {cfg.filename} names no classes. Give it metainfo=dict(classes=[…]).")
+    palette = [[int(value) for value in colour] for colour in metainfo["palette"]]
+    return dict(classes=list(metainfo["classes"]), palette=palette)
+
+
+def check_same_classes(own: Sequence[str], theirs: Sequence[str], source: str, data: str) -> None:
+    """Case and punctuation aside. LABEL_3 is what transformers calls a class that nobody named."""
+    advice = "For other classes, convert without --data and give the result to `mmseg-vbll init --backbone`."
+    if len(own) != len(theirs):
+        raise ConfigError(
+            f"{source} has {len(own)} classes, and the dataset of {data} has {len(theirs)}. {advice}"
+        )
+    for index, (one, other) in enumerate(zip(_letters(own), _letters(theirs), strict=True)):
+        if one != other and not re.fullmatch(r"label\d+", one):
+            raise ConfigError(
+                f"Class {index} is {own[index]!r} in {source}, and {theirs[index]!r} in the dataset of {data}. "
+                f"If they are the same thing, give it one name in both. {advice}"
+            )
+
+
+def _with_pipelines(dataset: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if dataset.get("pipeline"):
+        yield dataset
+    for child in [dataset["dataset"]] if "dataset" in dataset else dataset.get("datasets", ()):
+        yield from _with_pipelines(child)
+
+
+def _changes_size(step: Any) -> bool:
+    if isinstance(step, Mapping):
+        return bool(re.search("Resize|Crop|Pad", str(step["type"]))) or _changes_size(step.get("transforms", ()))
+    return any(map(_changes_size, step))
+
+
+def _resized(steps: Sequence[dict[str, Any]], resize: dict[str, Any], masks_too: bool) -> list[dict[str, Any]]:
+    kept = [step for step in steps if not _changes_size(step)]
+    loaders = [index for index, step in enumerate(kept) if "Load" in str(step["type"]) or is_mask_step(step)]
+    if not loaders:
+        return kept
+    # A test's masks keep their size, since predictions are brought back to it.
+    place = 1 + (loaders[-1] if masks_too else loaders[0])
+    return [*kept[:place], resize, *kept[place:]]
+
+
+def resize_as(cfg: Config, resize: dict[str, Any]) -> None:
+    """Put one step in the place of every pipeline's own resizing, cropping and padding."""
+    for split in _SPLITS:
+        for dataset in _with_pipelines((cfg.get(f"{split}_dataloader") or {}).get("dataset", {})):
+            dataset["pipeline"] = _resized(dataset["pipeline"], resize, masks_too=split == "train")
+        if cfg.get(f"{split}_pipeline"):
+            cfg[f"{split}_pipeline"] = _resized(cfg[f"{split}_pipeline"], resize, masks_too=split == "train")
+    # Its scales are of the files' size, not of the model's.
+    cfg.pop("tta_pipeline", None)
+
+
+def remove_model(cfg: Config) -> None:
+    """Take out the model, and what belongs to it alone: its folder, its views and its maps."""
+    for name in ("model", "work_dir", "data_preprocessor"):
+        cfg.pop(name, None)
+    hooks = cfg.get("default_hooks") or {}
+    for name in [name for name, hook in hooks.items() if hook and hook.get("type") == "UncertaintyMapHook"]:
+        del hooks[name]
+    if cfg.get("custom_hooks"):
+        cfg.custom_hooks = [hook for hook in cfg.custom_hooks if hook.get("type") != "UncertaintyMapHook"]
+    cfg.tta_model, cfg.resume = dict(type="SegTTAModel"), False

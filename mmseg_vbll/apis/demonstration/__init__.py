@@ -1,0 +1,117 @@
+"""Train and run Het-VBLL SegFormer-B0 on generated scenes, with no download."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine import Config
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from PIL import Image
+from tqdm import tqdm
+
+from mmseg_vbll.apis.demonstration.scenes import PALETTE, Scene, draw_scene
+from mmseg_vbll.apis.prediction import predict
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.atomic import atomic_write, write_text
+from mmseg_vbll.loading.reading import packaged_config
+
+_SCENES = dict(train=200, test=12)
+_HEADER = "# Written by `mmseg-vbll demo`.\n"
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    """`means[region][map]` is a map's mean over that region of the test scenes."""
+
+    out_dir: Path
+    miou: float
+    means: dict[str, dict[str, float]]
+
+
+class _ProgressHook(Hook):
+    def before_train(self, runner: Runner) -> None:
+        self._bar = tqdm(desc="Training", total=runner.max_iters, unit="step", mininterval=1)
+
+    def after_train_iter(self, runner: Runner, **kwargs: Any) -> None:
+        self._bar.update()
+
+    def after_train(self, runner: Runner) -> None:
+        self._bar.close()
+
+
+def demo_config(data_root: Path, steps: int) -> Config:
+    cfg = Config.fromfile(packaged_config("demo/segformer_mit-b0-het-vbll_demo-96x160.py"))
+    for loader in (cfg.train_dataloader, cfg.test_dataloader):
+        loader.dataset.data_root = str(data_root.resolve())
+        loader.dataset.metainfo = dict(classes=list(PALETTE), palette=list(PALETTE.values()))
+    cfg.train_cfg.max_iters = cfg.param_scheduler[-1].end = steps
+    return cfg
+
+
+def write_scenes(root: Path, split: str, rng: np.random.Generator) -> dict[str, Scene]:
+    scenes = {f"scene_{index:03}": draw_scene(rng, with_animal=split == "test") for index in range(_SCENES[split])}
+    for kind in ("images", "masks"):
+        (root / kind / split).mkdir(parents=True, exist_ok=True)
+    for name, scene in scenes.items():
+        Image.fromarray(scene.image).save(root / "images" / split / f"{name}.png")
+        Image.fromarray(scene.labels).save(root / "masks" / split / f"{name}.png")
+    return scenes
+
+
+def _train(cfg: Config, checkpoint: Path) -> float:
+    """Train, save the weights, and return the test mIoU."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work_dir:
+        cfg.merge_from_dict({"work_dir": work_dir, "log_level": "ERROR", "default_hooks.checkpoint": None})
+        # mmengine reuses a visualiser by name, and a later run would write into this folder once it is gone.
+        cfg.visualizer.name = work_dir
+        del cfg.default_hooks["uncertainty"], cfg.default_hooks["visualization"]
+        runner = Runner.from_cfg(cfg)
+        runner.register_hook(_ProgressHook())
+        model = runner.train()
+        meta = dict(dataset_meta=runner.train_dataloader.dataset.metainfo)
+        with atomic_write(checkpoint) as file:
+            torch.save(dict(meta=meta, state_dict=model.state_dict()), file)
+        return float(runner.test()["mIoU"])
+
+
+def _region_means(scenes: dict[str, Scene], maps_dir: Path) -> dict[str, dict[str, float]]:
+    ambiguous = np.stack([scene.ambiguous for scene in scenes.values()])
+    unseen = np.stack([scene.unseen for scene in scenes.values()])
+    maps = [dict(np.load(maps_dir / f"{name}.npz")) for name in scenes]
+    stacked = {key: np.stack([image_maps[key] for image_maps in maps]) for key in maps[0]}
+    regions = dict(ambiguous=ambiguous, unseen=unseen, ordinary=~ambiguous & ~unseen)
+    return {
+        region: {key: float(values[mask].mean()) for key, values in stacked.items()}
+        for region, mask in regions.items()
+    }
+
+
+def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
+    """Leave the scenes, `config.py`, `model.pth` and the output layout in a new folder, or an earlier demo's."""
+    if steps < 1:
+        raise ConfigError(f"{steps} steps train nothing. Choose 1 or more.")
+    out_dir = Path(out_dir)
+    config, checkpoint, data_root = out_dir / "config.py", out_dir / "model.pth", out_dir / "data"
+    earlier_demo = config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode())
+    out_dir.mkdir(parents=True, exist_ok=True)
+    if any(out_dir.iterdir()) and not earlier_demo:
+        raise DataError(f"{out_dir} holds other files, which the demo might replace. Choose a new folder.")
+    cfg = demo_config(data_root, steps)
+    write_text(config, _HEADER + cfg.pretty_text)
+
+    rng = np.random.default_rng(0)
+    write_scenes(data_root, "train", rng)
+    scenes = write_scenes(data_root, "test", rng)
+    miou = _train(cfg, checkpoint)
+    predict(
+        config,
+        checkpoint,
+        [data_root / "images/test" / f"{name}.png" for name in scenes],
+        out_dir,
+        overwrite=True,
+    )
+    return DemoResult(out_dir, miou, _region_means(scenes, out_dir / "maps"))

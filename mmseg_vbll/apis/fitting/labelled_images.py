@@ -1,0 +1,70 @@
+"""A config's training or validation images with their masks, as the model sees images when it is tested."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mmengine import Config
+from mmseg.registry import DATASETS
+
+from mmseg_vbll.compat.configs import metrics_of
+from mmseg_vbll.datasets import FolderSegDataset
+from mmseg_vbll.datasets.checks import check_split, refuse
+from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_steps
+from mmseg_vbll.errors import DataError
+
+# More add little to a sample of pixels, and the time grows with them.
+_MOST_IMAGES = 8192
+
+
+def _with_masks(steps: Sequence[dict[str, Any]], own_steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Masks are loaded as the split itself loads them, and ahead of any test step that relabels them."""
+    loader = next(filter(is_mask_step, [*own_steps, *steps]), dict(type="LoadAnnotations"))
+    place = next((index for index, step in enumerate(steps) if is_mask_step(step)), None)
+    return [*steps[:-1], loader, steps[-1]] if place is None else [*steps[:place], loader, *steps[place + 1 :]]
+
+
+class LabelledImages:
+    """Up to 8,192 images of a split, evenly spaced. `total` is how many the split has."""
+
+    def __init__(self, cfg: Config, split: str) -> None:
+        datasets = []
+        self._unknown_ids = [label for metric in metrics_of(cfg, "val") for label in metric.get("unknown_ids", ())]
+        self._ignore_index = cfg.model.decode_head.get("ignore_index", 255)
+        steps = testing_steps(cfg)
+        if not any(map(is_mask_step, steps)):
+            steps = testing_steps(cfg, ("val", "test"))
+        for settings in plain_datasets(cfg[f"{split}_dataloader"]["dataset"]):
+            settings["pipeline"] = _with_masks(steps, settings.get("pipeline", ()))
+            advice = f"Put the data there, or correct {split}_dataloader.dataset in {cfg.filename}."
+            try:
+                datasets.append(DATASETS.build(settings))
+            except FileNotFoundError as error:
+                raise DataError(f"{error.filename} does not exist. {advice}") from error
+            except ValueError as error:  # mmengine's way to report an empty folder
+                raise DataError(f"The {split} images cannot be listed ({error}). {advice}") from error
+        ours = [dataset for dataset in datasets if isinstance(dataset, FolderSegDataset) and dataset.check]
+        refuse([problem for dataset in ours for problem in check_split(dataset.as_split(split)).problems])
+        self.metainfo = datasets[0].metainfo
+        everything = [(dataset, index) for dataset in datasets for index in range(len(dataset))]
+        self.total = len(everything)
+        count = min(self.total, _MOST_IMAGES)
+        self._chosen = [everything[index * self.total // count] for index in range(count)]
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for dataset, index in self._chosen:
+            try:
+                packed = dataset[index]
+                mask = packed["data_samples"].gt_sem_seg.data
+            except (OSError, AssertionError, AttributeError, KeyError) as error:
+                files = dataset.get_data_info(index)
+                name = files.get("seg_map_path", "which the config does not name")
+                raise DataError(
+                    f"{files['img_path']} or its mask, {name}, cannot be loaded ({error}). "
+                    "Replace or remove the pair."
+                ) from error
+            for label in self._unknown_ids:
+                mask[mask == label] = self._ignore_index
+            yield packed

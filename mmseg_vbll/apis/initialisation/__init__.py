@@ -1,0 +1,198 @@
+"""From a folder of images and masks to a config."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mmseg_vbll.apis.initialisation.backbones import choose_backbone
+from mmseg_vbll.apis.initialisation.classes import Classes, find_classes, parse_classes, parse_void
+from mmseg_vbll.apis.initialisation.layout import Layout, find_layout, oddities
+from mmseg_vbll.apis.initialisation.plan import Plan
+from mmseg_vbll.apis.initialisation.schedule import choose_schedule
+from mmseg_vbll.apis.initialisation.source import config_source
+from mmseg_vbll.datasets import CityscapesLabelIdsDataset
+from mmseg_vbll.datasets.checks import Split, SplitReport, build_split_report, refuse, some_of
+from mmseg_vbll.datasets.folder import hash_to_unit_interval
+from mmseg_vbll.datasets.survey import Finding, Survey
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.atomic import write_text
+from mmseg_vbll.files.images import check_value_range
+from mmseg_vbll.files.masks import ORIENTATIONS, MaskEncoding
+from mmseg_vbll.layers.posterior import VARIANTS
+from mmseg_vbll.models.tiling.windows import LEAST_SIDE
+
+
+@dataclass(frozen=True)
+class InitResult:
+    """What `init` wrote.
+
+    Attributes:
+        config: the config.
+        checkpoint: where `train` will leave the last checkpoint.
+        decisions: a sentence for each choice, under its subject.
+        splits: each split's class frequencies and warnings.
+    """
+
+    config: Path
+    checkpoint: Path
+    decisions: dict[str, str]
+    splits: list[SplitReport]
+
+
+def _share_that_holds_out(findings: Sequence[Finding], share: float, seed: int) -> float:
+    """A short number under which the lots of that share of these very images fall."""
+    lots = sorted({hash_to_unit_interval(finding.pair.name, seed) for finding in findings})
+    if len(lots) < 2:
+        raise DataError(f"{findings[0].pair.image} cannot serve for both training and validation. Add images.")
+    count = min(max(round(share * len(lots)), 1), len(lots) - 1)
+    low, high = lots[count - 1 : count + 1]
+    options = [share, *(round((low + high) / 2, digits) for digits in range(1, 17))]
+    return next(option for option in options if low < option < high)
+
+
+def _found_range(findings: Sequence[Finding]) -> tuple[float, float] | None:
+    deep = [finding for finding in findings if finding.deep_range and not finding.problems]
+    if not deep:
+        return None
+    lows, highs = zip(*(finding.deep_range or () for finding in deep), strict=True)
+    if min(lows) <= -9999:
+        raise DataError(f"Some images hold {min(lows):g}, which may mean no data. Give the real --value-range.")
+    if min(highs) <= 1 and max(highs) >= 255 and any(0 < high < 1 for high in highs):
+        names = some_of(finding.pair.image for finding, high in zip(deep, highs, strict=True) if high <= 1)
+        raise DataError(
+            f"{names} run from 0 to 1, and other images to {max(highs):g}. Save them all on one scale."
+        )
+    low, high = (float(f"{value:.6g}") for value in (min(lows), max(highs)))
+    return low, high if high > low else low + 1
+
+
+def _check_options(out: Path, overwrite: bool, choices: dict[str, tuple], limits: dict[str, tuple]) -> None:
+    if out.suffix != ".py" or "." in out.stem:
+        raise ConfigError(f"mmengine cannot read a config named {out.name}. End it in .py, with no other dot.")
+    if out.exists() and not overwrite:
+        raise DataError(f"{out} exists. Choose another name, or add --overwrite.")
+    for flag, (value, allowed) in choices.items():
+        if value is not None and value not in allowed:
+            raise ConfigError(f"{flag} {value} is unknown. Choose from {', '.join(allowed)}.")
+    for flag, (value, above, below) in limits.items():
+        if value is not None and not above < value < below:
+            raise ConfigError(f"{flag} {value} is out of range. Choose a value above {above} and under {below}.")
+
+
+def _without_blank_test(layout: Layout) -> Layout:
+    """Cityscapes and many contests publish test images without their labels."""
+    blank = "test" in layout.splits and not any(pair.masks for pair in layout.pairing("test").pairs)
+    if blank or layout.mask_ending.startswith("_gtFine"):
+        return dataclasses.replace(layout, splits={k: v for k, v in layout.splits.items() if k != "test"})
+    return layout
+
+
+def _cityscapes() -> Classes:
+    about, settings = CityscapesLabelIdsDataset.METAINFO, CityscapesLabelIdsDataset.SETTINGS
+    values, void = settings["mask_values"], settings["void_values"]
+    return Classes(list(about["classes"]), values, void, about["palette"], remark="The names are Cityscapes'.")
+
+
+def init(
+    data: str | Path,
+    out: str | Path,
+    *,
+    classes: Sequence[str] | None = None,
+    void: Sequence[object] | None = None,
+    head: str = "het-vbll",
+    backbone: str = "mit-b0",
+    weights: str | Path | None = None,
+    images: str | None = None,
+    masks: str | None = None,
+    mask_suffix: str | None = None,
+    mask_orientation: str | None = None,
+    value_range: Sequence[float] | None = None,
+    val_share: float = 0.2,
+    seed: int = 0,
+    scale: float = 1.0,
+    crop: int | None = None,
+    steps: int | None = None,
+    hardware: str | None = None,
+    overwrite: bool = False,
+) -> InitResult:
+    """Write a config for the data in a folder, which stays as it is. Each argument is a flag of the command."""
+    out, hardware = Path(out), hardware or ("gpu" if torch.cuda.is_available() else "cpu")
+    _check_options(
+        out,
+        overwrite,
+        {
+            "--head": (head, VARIANTS),
+            "--mask-orientation": (mask_orientation, ORIENTATIONS),
+            "--hardware": (hardware, ("cpu", "gpu")),
+        },
+        {
+            "--val-share": (val_share, 0, 1),
+            "--scale": (scale, 0, 16),
+            "--crop": (crop, LEAST_SIDE - 1, 2**14),
+            "--steps": (steps, 0, 10**9),
+            "--seed": (seed, -1, 2**31),
+        },
+    )
+    check_value_range(value_range)
+    named = None if classes is None else parse_classes([classes] if isinstance(classes, str) else classes)
+    void_values = parse_void([void] if isinstance(void, str | int) else void)
+    layout = _without_blank_test(find_layout(Path(data), images, masks, mask_suffix))
+    network = choose_backbone(backbone, None if weights is None else Path(weights))
+
+    survey = Survey(True, mask_orientation, value_range, scaled=value_range is not None)
+    pairings = {split: layout.pairing(split) for split in layout.splits}
+    findings = {split: survey.of_all(pairing.pairs, f"Reading {split}") for split, pairing in pairings.items()}
+    everything = [finding for found in findings.values() for finding in found]
+    empty = [layout.root / layout.splits[split].images for split, found in findings.items() if not found]
+    if empty or not any(finding.size and finding.mask for finding in everything):
+        refuse([*(f"{folder} has no images." for folder in empty), *(p for f in everything for p in f.problems)])
+
+    share = None if "val" in findings else _share_that_holds_out(findings["train"], val_share, seed)
+    if share is not None:
+        whole = findings["train"]
+        findings["train"] = [
+            finding for finding in whole if hash_to_unit_interval(finding.pair.name, seed) >= share
+        ]
+        findings["val"] = [finding for finding in whole if hash_to_unit_interval(finding.pair.name, seed) < share]
+        pairings["val"] = dataclasses.replace(pairings["train"], unused=[], skipped=0)
+    contents = [finding.mask for finding in everything if finding.mask is not None]
+    like_camvid = layout.splits["train"].masks.name == "trainannot"
+    if layout.mask_ending == "_gtFine_labelIds" and named is None and void_values is None:
+        found = _cityscapes()
+    else:
+        found = find_classes(contents, named, void_values, str(layout.root), like_camvid)
+
+    deep_range = (value_range[0], value_range[1]) if value_range else _found_range(everything)
+    encoding = MaskEncoding.of(found.in_files(found.values), found.void, (), 255)
+    reading = dataclasses.replace(encoding, void_is_stated=True), mask_orientation, deep_range, found.palette
+    reports = [
+        build_split_report(Split(split, pairings[split], found.names, *reading), findings[split])
+        for split in ("train", "val", "test")
+        if split in findings
+    ]
+    refuse([problem for report in reports for problem in report.problems])
+    reports[0].warnings += oddities(layout)
+
+    sizes = [[scale * side for side in finding.size or ()] for finding in findings["train"]]
+    if network.only_size and crop not in (None, network.only_size):
+        raise ConfigError(f"{backbone} takes only crops of {network.only_size}. Leave out --crop.")
+    plan = Plan(
+        layout,
+        share,
+        found,
+        deep_range,
+        mask_orientation,
+        network,
+        head,
+        scale,
+        choose_schedule(sizes, hardware, network.only_size or crop, steps),
+        hardware,
+        len(sizes),
+        seed,
+    )
+    write_text(out, config_source(plan.template_values()))
+    checkpoint = Path("work_dirs", out.stem, f"iter_{plan.schedule.steps}.pth")
+    return InitResult(out, checkpoint, plan.sentences(), reports)

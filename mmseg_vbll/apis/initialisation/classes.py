@@ -1,0 +1,216 @@
+"""Find the classes, and which mask value is which."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from matplotlib import colormaps
+from PIL import ImageColor
+
+from mmseg_vbll.datasets import CamVidDataset
+from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.masks import REST, MaskContent, Value, as_value, spelled
+from mmseg_vbll.files.palettes import palette_clash
+
+_USUAL_VOID = (255, 65535, -1)
+# More values than this are more often instances or smoothed edges than classes.
+_MOST_UNNAMED = 40
+_MOST_CLASSES = 255
+
+
+@dataclass(frozen=True)
+class Classes:
+    """`values` has each class's number or colour in the masks. `remark` says what was assumed, if anything."""
+
+    names: list[str]
+    values: list[Value]
+    void: list[Value]
+    palette: list[list[int]]
+    by_colour: bool = False
+    remark: str = ""
+
+    def in_files(self, values: list[Value]) -> list[Any]:
+        return [colour_of(value) if self.by_colour and value != REST else value for value in values]
+
+
+def _parse_value(text: str) -> Value | None:
+    """A grey stays a colour here, so that it is not taken for a palette index."""
+    text = text.strip().strip("()[]")
+    if text == REST:
+        return REST
+    if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
+        return ImageColor.getrgb(text)
+    if re.fullmatch(r"\d+ *, *\d+ *, *\d+", text):
+        return tuple(int(part) for part in text.split(","))
+    return int(text) if re.fullmatch(r"-?\d+", text) else None
+
+
+def parse_void(given: Sequence[object] | None) -> list[Value] | None:
+    if given is None or [str(text).lower() for text in given] == ["none"]:
+        return None if given is None else []
+    values = [value for text in given if (value := _parse_value(str(text))) is not None and value != REST]
+    if len(values) != len(given):
+        raise ConfigError(f"--void {some_of(given)} is not understood. Give numbers, colours as R,G,B, or `none`.")
+    return values
+
+
+def _entries(given: Sequence[str]) -> list[str]:
+    """One word is a file with a line for each class, a count, or a list with commas."""
+    if len(given) != 1:
+        return [entry.strip() for entry in given]
+    (word,) = given
+    if word.isdecimal():
+        return [f"class_{index}" for index in range(min(int(word), _MOST_CLASSES + 1))]
+    if not Path(word).is_file():
+        return [entry.strip() for entry in word.split(",")]
+    try:
+        text = Path(word).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{word} is not UTF-8 text. Save it as that, with one class on each line.") from error
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def parse_classes(given: Sequence[str]) -> dict[str, Value | None]:
+    """Each name, with its value if it is written NAME=VALUE."""
+    classes: dict[str, Value | None] = {}
+    for entry in _entries(given):
+        name, _, text = entry.rpartition("=")
+        value = _parse_value(text) if name else None
+        name = entry if value is None else name.strip()
+        if not name or name in classes or not name.isprintable():
+            raise ConfigError(f"--classes has {name!r}, which is empty, repeated or unprintable. Name each once.")
+        classes[name] = value
+    if not 2 <= len(classes) <= _MOST_CLASSES:
+        raise ConfigError(
+            f"--classes {some_of(given)} does not give 2 to {_MOST_CLASSES} classes. "
+            "Name them all, the background too, or give a file that exists and has one on each line."
+        )
+    if len({value is None for value in classes.values()}) > 1:
+        raise ConfigError("--classes gives a value for only some classes. Write all as NAME=VALUE, or none.")
+    return classes
+
+
+def colour_of(value: Any) -> list[int]:
+    return list(value) if isinstance(value, tuple) else [value] * 3
+
+
+def _palette(values: Sequence[Value], shown: dict[Value, Value]) -> list[list[int]]:
+    """The masks' own colours, if they tell the classes apart."""
+    own = [None if value == REST else shown.get(value) for value in values]
+    if None not in own and len(set(own)) == len(own) and any(isinstance(colour, tuple) for colour in own):
+        return [colour_of(colour) for colour in own if colour is not None]
+    if len(values) <= 20:
+        colours = [colormaps["tab20"](index) for index in [*range(0, 20, 2), *range(1, 20, 2)]]
+    else:
+        colours = [colormaps["turbo"](index * 0.618 % 1) for index in range(len(values))]
+    return [[round(255 * part) for part in colour[:3]] for colour in colours[: len(values)]]
+
+
+def _guess_void(numbers: list[int], masks: Sequence[MaskContent], count: int | None, where: str) -> list[Value]:
+    top = [value for value in numbers if value in _USUAL_VOID]
+    rest = [value for value in numbers if value not in top]
+    if not top or (len(rest) < 2 and count in (None, 2)):
+        return []
+    two_spellings = rest == [0, 1] and not any(1 in mask.counts and top[0] in mask.counts for mask in masks)
+    if two_spellings and count in (None, 2):
+        raise DataError(
+            f"Some masks in {where} hold 1, others {top[0]}, and none both. If they mean one class, save all "
+            f"masks alike. Otherwise add --void {top[0]}, or --void none."
+        )
+    small = max(rest, default=0) < (count or max(4 * len(rest), _MOST_UNNAMED))
+    if count != len(numbers) and (small or count == len(rest)):
+        return list(top)
+    if count == len(numbers) and not small:
+        return []
+    raise DataError(
+        f"The masks in {where} hold {some_of(numbers)}, where {top[0]} could be a class or void. "
+        f"Add --void {top[0]} or --void none."
+    )
+
+
+def _look_like_instances(masks: Sequence[MaskContent]) -> bool:
+    """Each mask counts from 0 with no gap, and they count to different numbers."""
+    lengths = {len(mask.counts) for mask in masks}
+    return len(lengths) > 2 and all(list(mask.counts) == list(range(len(mask.counts))) for mask in masks)
+
+
+def _assign(found: list[Value], void: list[Value], count: int, by_colour: bool, where: str) -> list[Value]:
+    """The value of each of `count` classes that were given by name alone."""
+    listed = "; ".join(map(spelled, found[:_MOST_UNNAMED]))
+    if by_colour:
+        if count == len(found) == 2 and found[0] == 0:
+            return found
+        raise DataError(
+            f"The masks in {where} have the colours {listed}, in no order. Write each of --classes as NAME=R,G,B."
+        )
+    counted: list[Value] = list(
+        itertools.islice((value for value in itertools.count() if value not in void), count)
+    )
+    if set(found) <= set(counted):
+        return counted
+    if len(found) == count:
+        return found
+    raise DataError(
+        f"--classes names {count} classes, but the masks in {where} hold {len(found)} values: {listed}. "
+        "Name those that mean no label with --void, or write each class as NAME=VALUE."
+    )
+
+
+def find_classes(
+    masks: Sequence[MaskContent],
+    named: dict[str, Value | None] | None,
+    void: list[Value] | None,
+    where: str,
+    like_camvid: bool,
+) -> Classes:
+    """`named` and `void` are what the user gave. `where` is for messages."""
+    asked = [*(named or {}).values(), *(void or ())]
+    values_seen = [value for mask in masks for value in mask.counts]
+    by_index = any(isinstance(value, int) for value in (named or {}).values())
+    by_colour = any(isinstance(value, tuple) for value in (*values_seen, *asked))
+    by_colour |= not by_index and palette_clash(masks) is not None
+    void = void and [as_value(value) for value in void]
+    shown = {value: colour for mask in masks for value, colour in (mask.colours or {}).items()}
+    seen = Counter(
+        mask.colours[value] if by_colour and mask.colours else value for mask in masks for value in mask.counts
+    )
+    found, remark = sorted(seen, key=colour_of), ""
+    if like_camvid and found == list(range(12)) and named is None and void in (None, [11]):
+        names, palette = (list(CamVidDataset.METAINFO[key]) for key in ("classes", "palette"))
+        return Classes(names, found[:11], [11], palette, remark="The folders and values are CamVid's.")
+    if named is None and (len(found) > _MOST_UNNAMED or _look_like_instances(masks)):
+        raise DataError(
+            f"The masks in {where} hold {len(found)} different values. If they number objects, add --classes "
+            "background=0 object=rest. If they are classes, give their names or their number with --classes. "
+            "If edges were smoothed, save the masks again without that."
+        )
+    if absent := [value for value in void or () if value not in found and (by_colour or value not in _USUAL_VOID)]:
+        listed = "; ".join(map(spelled, found[:_MOST_UNNAMED]))
+        raise DataError(f"No mask in {where} holds {spelled(absent[0])}, only {listed}. Correct --void.")
+
+    given = [as_value(value) for value in (named or {}).values() if value is not None]
+    if void is None and (given or by_colour):
+        guessing = not by_colour and REST not in given
+        void = [value for value in found if value in _USUAL_VOID and value not in given and guessing]
+    elif void is None:
+        numbers = [value for value in found if isinstance(value, int)]
+        void = _guess_void(numbers, masks, len(named) if named else None, where)
+    found = [value for value in found if value not in void]
+    values = given or (_assign(found, void, len(named), by_colour, where) if named else found)
+    if len(values) < 2:
+        raise DataError(
+            f"The masks in {where} hold only {some_of(map(spelled, values)) or 'void'}, which leaves nothing to "
+            "tell apart. Check the masks, and --void."
+        )
+    names = list(named or (f"class_{spelled(value).replace(',', '_')}" for value in values))
+    if named is None and len(values) == 2 and values[0] == 0:
+        names = ["background", "foreground"]
+    if values in ([0, 255], [0, 65535]):
+        remark = f"The masks hold 0 and {values[1]}, which are read as two classes, and not as void."
+    palette = _palette(values, dict(zip(values, values, strict=True)) if by_colour else shown)
+    return Classes(names, values, void, palette, by_colour, remark)

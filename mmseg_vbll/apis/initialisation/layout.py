@@ -1,0 +1,164 @@
+"""Recognise where a folder keeps its images and masks."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.listing import Pairing, groups_of, list_images, pair_files, without_extension
+
+_IMAGES = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "leftimg8bit")
+_MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclass", "gtfine", "gt")
+_SPLITS = dict(train="train(ing)?", val="(val|valid|validation|dev)", test="test(ing)?")
+_SAMPLE = 200
+
+
+@dataclass(frozen=True)
+class Folders:
+    """A split's two folders, relative to the data's. A `*` stands for each subfolder."""
+
+    images: Path
+    masks: Path
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`splits` always has 'train'. The endings are what only images, or only masks, have in their names."""
+
+    root: Path
+    splits: dict[str, Folders]
+    image_ending: str
+    mask_ending: str
+
+    def pairing(self, split: str) -> Pairing:
+        folders = self.splits[split]
+        return pair_files(
+            self.root / folders.images, self.root / folders.masks, self.image_ending, self.mask_ending
+        )
+
+
+def oddities(layout: Layout) -> Iterator[str]:
+    """Warnings about splits that the user may have meant, and that the layout does not have."""
+    used = [
+        folder
+        for own in layout.splits.values()
+        for group in groups_of(layout.root / own.images, layout.root / own.masks).values()
+        for folder in group
+    ]
+    folders = sorted({file.parent for file in list_images(layout.root)[0]})
+    if unused := [folder for folder in folders if not any(map(folder.is_relative_to, used))]:
+        yield f"These folders hold pictures, and are not used: {some_of(unused)}."
+    inner = {pair.name.rpartition("/")[0] for pair in layout.pairing("train").pairs}
+    if pooled := sorted(name for name in inner if re.search(r"(?<![a-z])(val|test|eval)", name.lower())):
+        yield f"These folders go into training: {some_of(pooled)}. Splits must be named train, val and test."
+
+
+def _child(root: Path, parent: Path, names: Sequence[str], flag: str) -> Path | None:
+    """The subfolder whose name fits one of these patterns, in any case."""
+    children = (root / parent).iterdir() if (root / parent).is_dir() else ()
+    found = sorted(
+        child.name for child in children if re.fullmatch("|".join(names), child.name, re.I) and child.is_dir()
+    )
+    if len(found) > 1:
+        raise DataError(f"{root / parent} has both {' and '.join(found)}. Say which to use with {flag}.")
+    return parent / found[0] if found else None
+
+
+class _Finder:
+    def __init__(self, root: Path, images: str | None, masks: str | None) -> None:
+        self._root, self._given = root, dict(images=images, masks=masks)
+
+    def _kind(self, parent: Path, kind: str) -> Path | None:
+        if (given := self._given[kind]) is not None:
+            return parent / given if (self._root / parent / given).is_dir() else None
+        return _child(self._root, parent, _IMAGES if kind == "images" else _MASKS, f"--{kind} FOLDER")
+
+    def _both(self, parent: Path | None) -> Folders | None:
+        images, masks = (parent and self._kind(parent, kind) for kind in self._given)
+        return Folders(images, masks) if images and masks else None
+
+    def _split(self, parent: Path, split: str) -> Path | None:
+        return _child(self._root, parent, [_SPLITS[split] + r"([_\- ]?(set|data|\d+))?"], "--images and --masks")
+
+    def _beside(self, images: Path | None) -> Folders | None:
+        """CamVid's way: train and trainannot."""
+        endings = ("annot", *(joint + name for joint in "_-" for name in _MASKS))
+        masks = images and _child(self._root, Path(), [re.escape(images.name) + end for end in endings], "--masks")
+        return Folders(images, masks) if images and masks else None
+
+    def candidates(self) -> Iterator[dict[str, Folders | None]]:
+        if top := self._both(Path()):
+            inner = {split: (self._split(top.images, split), self._split(top.masks, split)) for split in _SPLITS}
+            yield {split: Folders(images, masks) for split, (images, masks) in inner.items() if images and masks}
+            yield dict(train=top)
+        yield {split: self._both(self._split(Path(), split)) for split in _SPLITS}
+        yield {split: self._beside(self._split(Path(), split)) for split in _SPLITS}
+        groups = [self._both(Path(child.name)) for child in self._root.glob("[!.]*")]
+        shapes = {(group.images.name, group.masks.name) for group in groups if group}
+        if len(shapes) == 1:
+            yield dict(train=Folders(*(Path("*", name) for name in shapes.pop())))
+
+
+def _endings(stems: Sequence[str]) -> list[str]:
+    """No ending, and then those that are common, such as _mask."""
+    found = Counter(stem[joint.start() :] for stem in stems for joint in re.finditer(r"[_.\- ][^/]", stem))
+    # An ending that starts with a number, such as nnU-Net's _0000, counts only if every name has it.
+    least = {ending: max(len(stems), 2) if ending[1].isdigit() else len(stems) / 8 for ending in found}
+    return ["", *sorted(ending for ending, count in found.items() if count >= least[ending] and "/" not in ending)]
+
+
+def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tuple[str, str]:
+    """The endings that pair the most files."""
+    groups = groups_of(root / folders.images, root / folders.masks)
+    image_stems, mask_stems = (
+        [
+            without_extension(group + file.relative_to(pair[side]).as_posix())
+            for group, pair in groups.items()
+            for file in (list_images(pair[side])[0] if pair[side].is_dir() else ())
+        ]
+        for side in (0, 1)
+    )
+    same_folder, masks = folders.images == folders.masks, set(mask_stems)
+    image_stems = image_stems[:: len(image_stems) // _SAMPLE + 1]
+    wanted = _endings(mask_stems) if mask_ending is None else [without_extension(mask_ending)]
+    paired = {
+        (own, other): sum(stem.endswith(own) and stem.removesuffix(own) + other in masks for stem in image_stems)
+        for own, other in itertools.product(_endings(image_stems), wanted)
+        if own != other or not (own or same_folder)
+    }
+    most = max(paired.values(), default=0)
+    if not most:
+        raise DataError(
+            f"No file in {root / folders.masks} ({some_of(mask_stems[:2])}) is named like an image in "
+            f"{root / folders.images} ({some_of(image_stems[:2])}). Rename each mask as its image; or if they "
+            "differ only in an ending, give that with --mask-suffix."
+        )
+    best = sorted((pair for pair, count in paired.items() if count == most), key=lambda pair: len(pair[0]))
+    options = [other for own, other in best if own == best[0][0]]
+    if "_gtFine_labelIds" in options:
+        return best[0][0], "_gtFine_labelIds"
+    if len(options) > 1:
+        raise DataError(
+            f"{root / folders.masks} has several masks for each image, ending in {some_of(map(repr, options))}. "
+            "Say which to use with --mask-suffix."
+        )
+    return best[0]
+
+
+def find_layout(root: Path, images: str | None, masks: str | None, mask_ending: str | None) -> Layout:
+    """`images` and `masks` name the two folders, where they have unusual names."""
+    if not root.is_dir():
+        raise DataError(f"{root} is not a folder. Give the one that holds the images and the masks.")
+    for candidate in _Finder(root, images, masks).candidates():
+        splits = {split: folders for split, folders in candidate.items() if folders}
+        if "train" in splits:
+            return Layout(root, splits, *_name_endings(root, splits["train"], mask_ending))
+    children = some_of(sorted(child.name for child in root.iterdir() if child.is_dir())) or "no folders"
+    raise DataError(
+        f"{root} holds {children}, and no `images` beside `masks`, `labels` or `annotations`. "
+        "Name the two folders with --images and --masks."
+    )

@@ -1,0 +1,133 @@
+"""What `init` has decided, as the values of the config's template and as sentences."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mmseg_vbll.apis.fitting.bayesian_config import SEGFORMER_HEADS
+from mmseg_vbll.apis.initialisation.backbones import Backbone
+from mmseg_vbll.apis.initialisation.classes import Classes
+from mmseg_vbll.apis.initialisation.layout import Layout
+from mmseg_vbll.apis.initialisation.schedule import Schedule
+from mmseg_vbll.apis.initialisation.source import Code
+from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.files.masks import spelled
+from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
+
+_WINDOW = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`val_share` is set if validation images are held out of the training folder."""
+
+    layout: Layout
+    val_share: float | None
+    classes: Classes
+    value_range: tuple[float, float] | None
+    mask_orientation: str | None
+    backbone: Backbone
+    variant: str
+    scale: float
+    schedule: Schedule
+    hardware: str
+    images: int
+    seed: int
+
+    def _dataset(self) -> dict[str, Any]:
+        classes = self.classes
+        values = classes.in_files(classes.values)
+        optional = dict(
+            img_suffix=self.layout.image_ending,
+            seg_map_suffix=self.layout.mask_ending,
+            mask_values=Code("palette")
+            if values == classes.palette
+            else values != list(range(len(values))) and values,
+            mask_orientation=self.mask_orientation,
+        )
+        return dict(
+            type="FolderSegDataset",
+            data_root=str(self.layout.root.resolve()),
+            metainfo=dict(classes=Code("classes"), palette=Code("palette")),
+            **{name: value for name, value in optional.items() if value},
+            void_values=classes.in_files(classes.void),
+        )
+
+    def _split(self, split: str) -> dict[str, Any]:
+        folders = self.layout.splits.get(split, self.layout.splits["train"])
+        settings: dict[str, Any] = {Code("dataset"): None}
+        settings["data_prefix"] = dict(img_path=folders.images.as_posix(), seg_map_path=folders.masks.as_posix())
+        if self.val_share and split != "test":
+            settings["holdout"] = dict(part=split, share=self.val_share, seed=self.seed)
+        return settings | dict(pipeline=Code("train_pipeline" if split == "train" else "test_pipeline"))
+
+    def template_values(self) -> dict[str, Any]:
+        backbone, schedule, steps = self.backbone, self.schedule, self.schedule.steps
+        window = backbone.only_size or max(_WINDOW, *schedule.crop)
+        resize = [dict(type="Resize", scale_factor=self.scale)] * (self.scale != 1)
+        padded = dict(test_cfg=dict(size=Code("crop_size"))) if backbone.only_size else {}
+        own_test = {Code("val_dataloader"): None, "dataset": self._split("test")}
+        return dict(
+            crop=schedule.crop,
+            steps=steps,
+            classes=self.classes.names,
+            palette=self.classes.palette,
+            dataset=self._dataset(),
+            load_image=dict(type="LoadScaledImage")
+            | (dict(value_range=self.value_range) if self.value_range else {}),
+            test_pipeline=[Code("load_image"), *resize, dict(type="LoadAnnotations"), dict(type="PackSegInputs")],
+            scales=tuple(round(self.scale * factor, 4) for factor in (0.8, 1.0, 1.25)),
+            # Larger shifts would black out the dim objects of a microscope's image.
+            brightness=16,
+            batch_size=schedule.batch_size,
+            workers=4 if self.hardware == "gpu" else 0,
+            train=self._split("train"),
+            val=self._split("val"),
+            test=own_test if "test" in self.layout.splits else Code("val_dataloader"),
+            config_version=CONFIG_VERSION,
+            preprocessor=dict(
+                type="SegDataPreProcessor",
+                size=Code("crop_size"),
+                bgr_to_rgb=True,
+                mean=backbone.mean,
+                std=backbone.std,
+                **padded,
+            ),
+            backbone=backbone.settings,
+            head=SEGFORMER_HEADS[self.variant],
+            channels=backbone.channels,
+            levels=list(range(len(backbone.channels))),
+            width=256 if self.hardware == "gpu" else 128,
+            # |D| near three million suited CamVid, and is what the default gives on Cityscapes.
+            effective_pixels=int(min(max(round(3e6 / self.images, -3), 1000), 10_000)),
+            test_cfg=dict(mode="slide", crop_size=(window, window), stride=(window * 3 // 4,) * 2),
+            backbone_rate=0.1 if backbone.pretrained else 1.0,
+            val_interval=max(steps // (10 if self.hardware == "gpu" else 2), 1),
+            save_interval=max(steps // 10, 1),
+            log_interval=min(max(steps // 20, 1), 50),
+            seed=self.seed,
+        )
+
+    def sentences(self) -> dict[str, str]:
+        """Each decision under its subject, with the flags that change it."""
+        classes, layout, (height, width) = self.classes, self.layout, self.schedule.crop
+        said = {split: f"{folders.images} with {folders.masks}" for split, folders in layout.splits.items()}
+        if layout.mask_ending or layout.image_ending:
+            said["train"] += f", as NAME{layout.image_ending} with NAME{layout.mask_ending} (--mask-suffix)"
+        if "*" in layout.splits["train"].images.parts:
+            said["train"] += ", of all subfolders together. To use one alone, give it as DATA"
+        said.setdefault("val", "held out of train, by name (--val-share, --seed)")
+        said.setdefault("test", "the same as val")
+        said = {split: said[split] for split in ("train", "val", "test")}
+        pairs = (f"{name}={spelled(value)}" for name, value in zip(classes.names, classes.values, strict=True))
+        said["classes"] = f"{' '.join(pairs)} (--classes). {classes.remark}".strip()
+        said["void"] = f"{some_of(map(spelled, classes.void)) or 'none'} (--void)"
+        if self.value_range:
+            low, high = self.value_range
+            said["range"] = f"in images of more than 8 bits, {low:g} is black and {high:g} white (--value-range)"
+        said["model"] = f"{self.variant} (--head) on {self.backbone.description} (--backbone)"
+        said["schedule"] = (
+            f"{self.schedule.steps:,} steps (--steps) of {self.schedule.batch_size} crops "
+            f"of {width}×{height} (--crop) at scale {self.scale:g} (--scale), "
+            f"for a {self.hardware.upper()} (--hardware)"
+        )
+        return said

@@ -1,1 +1,0 @@
-"""What `init` decides: the layout, the classes, the backbone and the schedule."""

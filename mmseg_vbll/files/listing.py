@@ -1,0 +1,110 @@
+"""Find the image files in a folder, and pair them with masks."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mmseg_vbll.files.run_folders import FOLDERS, read_run
+
+SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+
+
+def list_images(root: Path) -> tuple[list[Path], int]:
+    """The images at any depth, but for the outputs of earlier runs; and the number of other files."""
+    files: list[Path] = []
+    visited = set()
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        # A link may lead back to a folder above it.
+        if os.path.realpath(folder) in visited:
+            subfolders.clear()
+            continue
+        visited.add(os.path.realpath(folder))
+        skipped = FOLDERS if "run.json" in names and read_run(Path(folder)) else ()
+        subfolders[:] = sorted(name for name in subfolders if name not in skipped and not name.startswith("."))
+        files += [Path(folder, name) for name in sorted(names)]
+    images = [file for file in files if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")]
+    return images, len(files) - len(images)
+
+
+def without_extension(name: str) -> str:
+    """In one Unicode form, since macOS writes é as two characters and other systems as one."""
+    name = unicodedata.normalize("NFC", name)
+    return name[: name.rindex(".")] if name.lower().endswith(SUFFIXES) else name
+
+
+def by_name(files: Iterable[Path], root: Path, ending: str) -> dict[str, list[Path]]:
+    """The files whose stems have that ending, under their paths from `root` without it."""
+    ending, named = without_extension(ending), defaultdict(list)
+    for file in files:
+        stem = without_extension(file.relative_to(root).as_posix())
+        if stem.endswith(ending):
+            named[stem.removesuffix(ending)].append(file)
+    return dict(named)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`masks` should hold one file. A check reports none, or several."""
+
+    name: str
+    image: Path
+    masks: tuple[Path, ...]
+
+
+@dataclass
+class Pairing:
+    """`unused` are the masks with no image, and the pictures with neither ending. `skipped` counts other files."""
+
+    pairs: list[Pair] = field(default_factory=list)
+    unused: list[Path] = field(default_factory=list)
+    skipped: int = 0
+
+
+def masks_of(name: str, image: Path, masks: dict[str, list[Path]]) -> tuple[Path, ...]:
+    """a.jpg.png is the mask of a.jpg alone, and goes before a.png."""
+    return tuple(masks.get(name + image.suffix) or masks.get(name, ()))
+
+
+def groups_of(images: Path, masks: Path) -> dict[str, tuple[Path, Path]]:
+    """The two folders, under a prefix for their files' names. A `*` in both stands for each subfolder."""
+    if "*" not in images.parts:
+        return {"": (images, masks)}
+    place = images.parts.index("*")
+    found = {}
+    for group in sorted(Path(*images.parts[:place]).glob("[!.]*")):
+        own = [Path(*(group.name if part == "*" else part for part in path.parts)) for path in (images, masks)]
+        if own[0].is_dir():
+            found[f"{group.name}/"] = own[0], own[1]
+    return found
+
+
+def pair_files(images: Path, masks: Path, image_ending: str = "", mask_ending: str = "") -> Pairing:
+    """An image and its mask have the same path below their folders, but for the endings and extensions."""
+    pairing = Pairing()
+    for group, (image_root, mask_root) in groups_of(images, masks).items():
+        (image_files, others), (mask_files, more) = (
+            list_images(root) if root.is_dir() else ([], 0) for root in (image_root, mask_root)
+        )
+        named_masks = by_name(mask_files, mask_root, mask_ending)
+        used = {mask for found in named_masks.values() for mask in found}
+        # The masks may lie among the images.
+        named_images = by_name((file for file in image_files if file not in used), image_root, image_ending)
+        pairs = [
+            Pair(group + name, image, masks_of(name, image, named_masks))
+            for name, found in named_images.items()
+            for image in found
+        ]
+        pairing.pairs += pairs
+        unused = {*image_files, *mask_files} - {file for pair in pairs for file in (pair.image, *pair.masks)}
+        # Cityscapes has three pictures of each mask.
+        known = {file for file in unused - used if "_gtFine_" in file.name}
+        pairing.unused += sorted(unused - known)
+        pairing.skipped += len(known) + others + more * (mask_root != image_root)
+    return pairing

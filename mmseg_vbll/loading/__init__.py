@@ -1,0 +1,1 @@
+"""Read configs and checkpoints, and hold a model together with its data settings."""

@@ -1,0 +1,1 @@
+"""Backbones, and faster forward passes for stock ones."""

@@ -1,0 +1,1 @@
+"""Decode heads with a Bayesian last layer, and their losses."""

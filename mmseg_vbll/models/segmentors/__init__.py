@@ -1,0 +1,1 @@
+"""Whole models, from an image to its labels and maps."""

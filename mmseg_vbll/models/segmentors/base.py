@@ -1,0 +1,70 @@
+"""What the segmentor and the depth estimator share: their common settings, and the checks on checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmseg.models import EncoderDecoder
+from torch import Tensor
+
+from mmseg_vbll.compat.downloads import explaining_downloads
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.models.backbones.fast_mit import is_stock_mit, mit_features
+from mmseg_vbll.models.segmentors.checkpoint_checks import check_can_train, check_format_version, unfit_entries
+
+#: The version of the settings that configs give this package's components.
+CONFIG_VERSION = 1
+
+
+class CheckedModel(EncoderDecoder):
+    """An EncoderDecoder that knows how well its checkpoint fitted.
+
+    Args:
+        partial_checkpoint: let training start from a checkpoint that fits only in part.
+        bfloat16: run the network in bfloat16 when predicting. Variances and maps stay float32.
+        compiled: predict through `torch.compile`: any estimator, and on a GPU the backbone too.
+        config_version: the version of this package's settings that the config was written for.
+        **kwargs: the stock model's arguments.
+    """
+
+    def __init__(
+        self,
+        partial_checkpoint: bool = False,
+        bfloat16: bool = False,
+        compiled: bool = False,
+        config_version: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        if config_version > CONFIG_VERSION:
+            raise ConfigError(
+                f"The config has config_version={config_version}, and this mmseg-vbll reads up to "
+                f"{CONFIG_VERSION}. Upgrade mmseg-vbll."
+            )
+        with explaining_downloads(kwargs.get("backbone", {})):
+            super().__init__(**kwargs)
+        self._backbone_settings = kwargs["backbone"]
+        self.partial_checkpoint, self.bfloat16, self.compiled = partial_checkpoint, bfloat16, compiled
+        # What the last checkpoint left unset and no training has touched since; None before either.
+        self._unfit: list[str] | None = None
+
+    def init_weights(self) -> None:
+        with explaining_downloads(self._backbone_settings):
+            super().init_weights()
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
+        check_format_version(state_dict)
+        # What may be missing depends on whether training or prediction follows.
+        loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
+        self._unfit = unfit_entries(self.state_dict(), loaded)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _begin_training_step(self) -> None:
+        if not self.partial_checkpoint:
+            check_can_train(self._unfit or [])
+        self._unfit = []
+
+    def extract_feat(self, inputs: Tensor) -> list[Tensor]:
+        levels = mit_features(self.backbone, inputs) if is_stock_mit(self.backbone) else self.backbone(inputs)
+        # timm's Swin family puts the channels last, and mmseg's wrapper leaves them there.
+        if getattr(getattr(self.backbone, "timm_model", None), "output_fmt", None) == "NHWC":
+            levels = [level.permute(0, 3, 1, 2) for level in levels]
+        return self.neck(levels) if self.with_neck else levels

@@ -1,0 +1,1 @@
+"""Sliding windows, and resampling their outputs to the image."""

@@ -1,0 +1,89 @@
+"""The windows in which the network sees an image, and the way back from them to the image's own pixels."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from mmseg.structures import SegDataSample
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.models.tiling.resampling import Axis, resampled_bands
+
+#: Smaller inputs are padded to this many pixels a side. MiT fails under 29.
+LEAST_SIDE = 32
+# Logits in one band: near the cache on a CPU, and enough to keep a GPU busy.
+_BAND_LOGITS = {"cpu": 2**18, "other": 2**24}
+# Pixels in one batch of windows. A CPU is no faster for more than one.
+_BATCH_PIXELS = {"cpu": 0, "other": 2**22}
+
+
+def _starts(length: int, crop: int, stride: int) -> tuple[int, ...]:
+    """mmseg's grid: every `stride` pixels, and a last window flush with the edge."""
+    if stride > crop and length > crop:
+        raise ConfigError(f"test_cfg.stride {stride} skips pixels between windows of {crop}. Make it no larger.")
+    last = max(length - crop, 0)
+    return (*range(0, last, stride), last)
+
+
+class WindowGrid:
+    """Takes one preprocessed 1×C×H×W image, its sample, and the model's `test_cfg`."""
+
+    def __init__(self, image: Tensor, sample: SegDataSample, settings: Mapping[str, Any] | None) -> None:
+        settings = settings or {}
+        mode = settings.get("mode", "whole")
+        if mode not in ("whole", "slide"):
+            raise ConfigError(f"test_cfg.mode={mode!r} is unknown. Choose 'whole' or 'slide'.")
+        size = image.shape[2:]
+        left, right, top, bottom = sample.get("img_padding_size", sample.get("padding_size", (0, 0, 0, 0)))
+        original = sample.get("ori_shape", (size[0] - top - bottom, size[1] - left - right))
+        if min(size) < LEAST_SIDE:
+            lacking = [max(LEAST_SIDE - side, 0) for side in size]
+            image, bottom, right = (
+                pad(image, (0, lacking[1], 0, lacking[0])),
+                bottom + lacking[0],
+                right + lacking[1],
+            )
+            size = image.shape[2:]
+        crop, stride = (settings["crop_size"], settings["stride"]) if mode == "slide" else (size, size)
+        flip = sample.get("flip") and sample.flip_direction
+        self.rows, self.columns = (
+            Axis(
+                original=int(original[index]),
+                flipped=flip in (direction, "diagonal"),
+                padding=padding,
+                starts=_starts(size[index], crop[index], stride[index]),
+                extent=min(crop[index], size[index]),
+            )
+            for index, (direction, padding) in enumerate(
+                [("vertical", (top, bottom)), ("horizontal", (left, right))]
+            )
+        )
+        self._image = image
+
+    def window(self, top: int, left: int) -> Tensor:
+        return self._image[:, :, top : top + self.rows.extent, left : left + self.columns.extent]
+
+    def bands(
+        self, network: Callable[[Tensor], Tensor], classes: int, align_corners: bool
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """What `network` gives for batches of windows, at the image's own pixels, as rows×C×columns.
+
+        Overlaps are averaged, and the padding, flip and resizing undone, as mmseg does for plain logits.
+        """
+        device = "cpu" if self._image.is_cpu else "other"
+        batch = max(1, _BATCH_PIXELS[device] // (self.rows.extent * self.columns.extent))
+
+        def strip(top: int) -> Tensor:
+            # One large block goes back to the system when it is freed. A tensor for each window would not.
+            views, whole = [self.window(top, left) for left in self.columns.starts], None
+            for first in range(0, len(views), batch):
+                maps = network(torch.cat(views[first : first + batch])).permute(0, 3, 2, 1)
+                whole = maps.new_empty(len(views), *maps.shape[1:]) if whole is None else whole
+                whole[first : first + batch] = maps
+            assert whole is not None
+            return whole.flatten(0, 1)
+
+        band_rows = max(1, _BAND_LOGITS[device] // (classes * self.columns.original))
+        return resampled_bands(strip, self.rows, self.columns, align_corners, band_rows)

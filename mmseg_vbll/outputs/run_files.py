@@ -1,0 +1,132 @@
+"""Which files in an output folder are a run's own, and which of its images are done."""
+
+import dataclasses
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.evaluation.tally import Tally
+from mmseg_vbll.files.atomic import atomic_write, write_text
+from mmseg_vbll.files.run_folders import FOLDERS, FORMAT, read_run
+from mmseg_vbll.outputs.image_result import ImageRecord
+from mmseg_vbll.version import __version__
+
+FORMAT_VERSION = 1
+
+#: The outputs that a user chooses from, with the suffixes of each image's files.
+OUTPUTS = dict(labels=(".png",), maps=(".npz",), panels=(".png",), review=(".js", ".jpg"))
+#: What an image's panel will show waits under this suffix until the run's colour scales are known.
+TILES = ".tiles"
+_IMAGE_FILES = OUTPUTS | dict(panels=(".png", TILES), records=(".npz",))
+_SUMMARIES = ("scores.csv", "index.html", "metrics.json", "plots/reliability.png", "plots/risk_coverage.png")
+# Most file systems take 255 bytes, and the longest suffix is .tiles.part.
+LONGEST_NAME = 244
+_ADVICE = "Choose another folder, or add --overwrite."
+
+
+def stamp_of(path: str | Path) -> list[int]:
+    """Changes with the file."""
+    return [(stat := os.stat(path)).st_size, stat.st_mtime_ns] if os.path.exists(path) else []
+
+
+class RunFiles:
+    """`about` goes into run.json. Runs with the same `fingerprint` in it give the same results."""
+
+    def __init__(self, root: Path, about: Mapping[str, Any]) -> None:
+        self.root = root
+        self.run = dict(format=FORMAT, format_version=FORMAT_VERSION, package_version=__version__, **about)
+
+    def path(self, kind: str, name: str, suffix: str | None = None) -> Path:
+        return self.root / kind / f"{name}{suffix or _IMAGE_FILES[kind][0]}"
+
+    def _paths(self, name: str) -> Iterator[Path]:
+        """The record comes first, so that an image never counts as done once its files begin to go."""
+        for kind, suffixes in reversed(_IMAGE_FILES.items()):
+            yield from (self.path(kind, name, suffix) for suffix in suffixes)
+
+    def remove(self, name: str) -> None:
+        # An edited run.json must not reach outside the folder.
+        if not Path(name).is_absolute() and ".." not in Path(name).parts:
+            for path in self._paths(name):
+                path.unlink(missing_ok=True)
+
+    def labels_checksum(self, name: str) -> int | None:
+        path = self.path("labels", name)
+        return zlib.crc32(path.read_bytes()) if path.exists() else None
+
+    def check_unedited(self, name: str) -> None:
+        """People correct predicted labels in place."""
+        record = self.read_record(name)
+        if record is not None and self.labels_checksum(name) not in (None, record.labels_checksum):
+            path = self.path("labels", name)
+            raise DataError(f"{path} has been edited, and would now be written again. Move it away first.")
+
+    def _check_can_continue(self, earlier: Mapping[str, Any], sources: Mapping[str, str]) -> None:
+        if earlier.get("fingerprint") is None or earlier["fingerprint"] != self.run.get("fingerprint"):
+            raise DataError(f"{self.root} holds an earlier run, of another model or other settings. {_ADVICE}")
+        for name, source in earlier["sources"].items():
+            record = self.read_record(name) if sources.get(name) != source else None
+            if record is None:
+                continue
+            # An input may be deleted, or moved with its folder.
+            moved = name in sources and record.stamp[:2] == stamp_of(sources[name])
+            if not moved and (name in sources or os.path.exists(source)):
+                raise DataError(f"{self.root} holds an earlier run of other inputs, such as {source}. {_ADVICE}")
+        for path in (path for name in sources.keys() - earlier["sources"].keys() for path in self._paths(name)):
+            if path.exists():
+                raise DataError(f"{path} exists and is not from the earlier run. {_ADVICE}")
+
+    def claim(self, sources: Mapping[str, str], overwrite: bool) -> None:
+        """Go on with the same run, or with `overwrite` remove an earlier one. `sources` has each name's file."""
+        taken = [name for name in (*FOLDERS, *_SUMMARIES, "run.json") if (self.root / name).exists()]
+        earlier = read_run(self.root)
+        if taken and not earlier:
+            raise DataError(f"{self.root / taken[0]} exists and is not from mmseg-vbll. Choose another folder.")
+        if earlier.get("format_version", 0) > FORMAT_VERSION:
+            raise DataError(f"{self.root} holds a run of a newer mmseg-vbll. Upgrade, or choose another folder.")
+        if earlier and not overwrite:
+            self._check_can_continue(earlier, sources)
+            self.run |= {key: earlier[key] for key in ("limits",) if key in earlier}
+        elif earlier:
+            write_text(self.root / "run.json", json.dumps(earlier | dict(complete=False, fingerprint=None)))
+        for name in earlier.get("sources", ()) if overwrite else ():
+            self.remove(name)
+        self.save(complete=False, sources=({} if overwrite else earlier.get("sources", {})) | dict(sources))
+        for name in _SUMMARIES:
+            (self.root / name).unlink(missing_ok=True)
+
+    def save(self, **entries: Any) -> None:
+        self.run |= entries
+        write_text(self.root / "run.json", json.dumps(self.run, indent=2) + "\n")
+
+    def write_record(self, record: ImageRecord, tally: Tally) -> None:
+        """This marks the image as done. A tally is nearly all zeros, which are left out."""
+        arrays: dict[str, Any] = dict(record=json.dumps(dataclasses.asdict(record)))
+        for (owner, kind), values in tally.items():
+            used = np.flatnonzero(values != 0).astype(np.int32)
+            parts = dict(shape=np.array(values.shape, int), places=used, values=values.ravel()[used])
+            arrays |= {f"{owner}:{kind}:{part}": array for part, array in parts.items()}
+        with atomic_write(self.path("records", record.name)) as file:
+            np.savez(file, **arrays)
+
+    def read_record(self, name: str) -> ImageRecord | None:
+        try:
+            with np.load(self.path("records", name)) as arrays:
+                return ImageRecord(**json.loads(arrays["record"].item()))
+        except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            return None
+
+    def add_tally(self, name: str, total: Tally) -> None:
+        with np.load(self.path("records", name)) as arrays:
+            for prefix in (key.removesuffix(":shape") for key in arrays if key.endswith(":shape")):
+                owner, kind = prefix.split(":")
+                if (owner, kind) not in total:
+                    total[owner, kind] = np.zeros(arrays[f"{prefix}:shape"])
+                total[owner, kind].reshape(-1)[arrays[f"{prefix}:places"]] += arrays[f"{prefix}:values"]
