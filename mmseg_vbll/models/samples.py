@@ -7,6 +7,7 @@ from mmseg.structures import SegDataSample
 from torch import Tensor
 
 from mmseg_vbll.functional import Prediction
+from mmseg_vbll.maps import MAPS
 
 #: Each map's name in exported files, and its field on a sample.
 MAP_FIELDS = {
@@ -28,6 +29,11 @@ def to_fields(prediction: Prediction) -> dict[str, Tensor]:
 def set_fields(sample: SegDataSample, fields: Mapping[str, Tensor]) -> SegDataSample:
     sample.set_data({name: PixelData(data=values) for name, values in fields.items()})
     return sample
+
+
+def maps_of(sample: SegDataSample) -> dict[str, Tensor]:
+    """The sample's 1×H×W maps by name, in the order of `MAPS`."""
+    return {name: sample.get(spec.sample_field).data for name, spec in MAPS.items() if spec.sample_field in sample}
 
 
 def read_prediction(sample: SegDataSample) -> Prediction:
