@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mmseg_vbll.functional.expected_softmax import predictive_probabilities
 from mmseg_vbll.functional.information import epistemic_entropy
 from mmseg_vbll.functional.logits import LogitDistribution
 from mmseg_vbll.functional.numerics import quick_exp
-from mmseg_vbll.functional.predictive import predictive_probabilities
 
 # The series holds up to this logit variance, and up to this Var Σ / E[Σ]².
 _SERIES_VARIANCE = 0.5

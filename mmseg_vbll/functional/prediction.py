@@ -1,8 +1,8 @@
 """From a logit distribution to probabilities and the three entropies."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import repeat, starmap
 
 import torch
 from torch import Tensor
@@ -68,17 +68,32 @@ def predict(
         return _split_entropy(log_probs, epistemic.reshape(count, *size))
 
 
-def mix_predictions(predictions: Iterable[Prediction]) -> Prediction:
-    """An equal mixture. Aleatoric entropies are averaged, so disagreement counts as epistemic.
+def _mixture_terms(member: Prediction, weight: Tensor | float | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A member's log probabilities and its total and epistemic entropies, weighted; and the weight."""
+    if weight is None:
+        return member.log_probs, member.total, member.epistemic, member.total.new_ones(())
+    # The floor keeps the log of a zero weight finite.
+    weight = (member.total.new_ones(()) * weight).clamp(min=1e-30)
+    log_weight = weight.log().expand_as(member.total)[:, None]
+    return member.log_probs + log_weight, weight * member.total, weight * member.epistemic, weight
 
-    Only running sums are kept, so `predictions` may be made one at a time.
+
+def mix_predictions(
+    predictions: Iterable[Prediction], weights: Iterable[Tensor | float] | None = None
+) -> Prediction:
+    """The mixture of predictions. Aleatoric entropy is their weighted mean, so disagreement counts as epistemic.
+
+    Args:
+        predictions: only running sums are kept, so these may be generated one at a time.
+        weights: one for each prediction, equal by default. Each is non-negative, and a number or a tensor that
+            broadcasts against the entropies. They need not sum to 1.
     """
-    members = iter(predictions)
-    first = next(members)
-    log_sum, total, epistemic, count = first.log_probs, first.total, first.epistemic, 1
-    for member in members:
-        log_sum = torch.logaddexp(log_sum, member.log_probs)
-        total, epistemic, count = total + member.total, epistemic + member.epistemic, count + 1
-    log_probs = log_sum - math.log(count)
-    disagreement = (entropy(log_probs) - total / count).clamp(min=0)
-    return _split_entropy(log_probs, epistemic / count + disagreement)
+    pairs = zip(predictions, repeat(None) if weights is None else weights, strict=weights is not None)
+    terms = starmap(_mixture_terms, pairs)
+    log_sum, total, epistemic, weight_sum = next(terms)
+    for own_log_probs, own_total, own_epistemic, weight in terms:
+        log_sum = torch.logaddexp(log_sum, own_log_probs)
+        total, epistemic, weight_sum = total + own_total, epistemic + own_epistemic, weight_sum + weight
+    log_probs = log_sum - weight_sum.log().expand_as(total)[:, None]
+    disagreement = (entropy(log_probs) - total / weight_sum).clamp(min=0)
+    return _split_entropy(log_probs, epistemic / weight_sum + disagreement)

@@ -14,6 +14,7 @@ from mmseg_vbll.functional import (
     LogNormalNoise,
     MonteCarloEstimator,
     PointNoise,
+    Prediction,
     mix_predictions,
     predict,
 )
@@ -131,6 +132,29 @@ def test_mixing_averages_the_aleatoric_part_and_books_disagreement_as_epistemic(
     torch.testing.assert_close(mixed.aleatoric, (first.aleatoric + second.aleatoric) / 2)
     assert (mixed.epistemic > (first.epistemic + second.epistemic) / 2).all()
     torch.testing.assert_close(mix_predictions([first, first]).epistemic, first.epistemic)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3, torch.linspace(0, 1, 10)])
+def test_a_weighted_mixture_weights_the_probabilities_and_the_aleatoric_part(share):
+    first, second = (predict(make_logits("VBLL", std, 1, 4, 10)) for std in (0.2, 3))
+    mixed = mix_predictions(iter([first, second]), [5 * share, 5 * (1 - share)])
+    probs = (share * first.log_probs.exp().T + (1 - share) * second.log_probs.exp().T).T
+    torch.testing.assert_close(mixed.log_probs.exp(), probs)
+    torch.testing.assert_close(mixed.total, torch.distributions.Categorical(probs).entropy())
+    torch.testing.assert_close(mixed.aleatoric, share * first.aleatoric + (1 - share) * second.aleatoric)
+    with pytest.raises(ValueError, match="shorter"):
+        mix_predictions([first, second], [1.0])
+
+
+def test_a_weighted_mixture_can_be_exported():
+    class Mixture(torch.nn.Module):
+        def forward(self, logits, share):
+            members = (Prediction(one.log_softmax(1), share + 1, share, share * 0 + 1) for one in logits)
+            return mix_predictions(members, [share, 0.5]).epistemic
+
+    inputs = [(torch.randn(2, 1, 3, 4, 5), torch.rand(1, 4, 5)) for _ in range(2)]
+    exported = torch.export.export(Mixture(), inputs[0]).module()
+    torch.testing.assert_close(exported(*inputs[1]), Mixture()(*inputs[1]))
 
 
 def test_keeping_labels_changes_the_winner_and_no_entropy():
