@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 import torch
 from mmseg.models.utils import Upsample, resize
@@ -19,11 +18,11 @@ def _upsample(layer: Upsample, maps: Tensor) -> Tensor:
 
 @contextmanager
 def keeping_sizes_free() -> Iterator[None]:
+    """Replace mmseg's resizing while a graph is traced, and restore it afterwards."""
     # `resize` needs the sizes only for a warning, which its last argument turns off.
-    defaults = resize.__defaults__
-    resize.__defaults__ = (*defaults[:-1], False)
+    defaults, forward = resize.__defaults__, Upsample.forward
+    resize.__defaults__, Upsample.forward = (*defaults[:-1], False), _upsample
     try:
-        with mock.patch.object(Upsample, "forward", _upsample):
-            yield
+        yield
     finally:
-        resize.__defaults__ = defaults
+        resize.__defaults__, Upsample.forward = defaults, forward

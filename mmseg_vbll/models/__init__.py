@@ -14,6 +14,7 @@ from mmseg_vbll.models.heads.segformer import (
     VBLLSegformerHead,
 )
 from mmseg_vbll.models.heads.wrapper import VBLLWrapperHead
+from mmseg_vbll.models.scorers import MaxLogitScorer, NoveltyScorer, Scorer
 from mmseg_vbll.models.segmentors.depth import UncertaintyDepthEstimator
 from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder
 from mmseg_vbll.models.segmentors.tta import UncertaintyTTAModel
@@ -24,6 +25,9 @@ __all__ = [
     "KnowlesMinkaBoundLoss",
     "LinearSegformerHead",
     "MarginalBoundLoss",
+    "MaxLogitScorer",
+    "NoveltyScorer",
+    "Scorer",
     "SemiMonteCarloBoundLoss",
     "TVBLLSegformerHead",
     "UncertaintyDepthEstimator",

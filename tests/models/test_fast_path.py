@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmseg_vbll.models.heads import segformer as segformer_heads
+from mmseg_vbll.models.segmentors.coarse_outputs import coarse_outputs
 from mmseg_vbll.models.tiling import windows
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -46,7 +47,7 @@ def test_the_mean_in_prediction_is_the_stock_logits(head, monkeypatch):
     monkeypatch.setattr(segformer_heads, "_BAND_FEATURES", 16 * 18 * 5)
     (ours, stock), image = pair(head), torch.randn(1, 3, 45, 70)
     with torch.no_grad():
-        maps, _ = ours.decode_head.coarse_maps(ours.extract_feat(image), novelty=False)
+        maps, _ = coarse_outputs(ours.decode_head, [], ours.extract_feat(image))
         torch.testing.assert_close(maps[:, :11], stock(image), atol=1e-4, rtol=0)
 
 

@@ -10,9 +10,14 @@ from mmseg_vbll.functional import analytic
 
 @torch.no_grad()
 def in_stages(model, images):
-    band = BandStage(model)
-    maps, lines, shares = NetworkStage(model)(images)
-    bands = zip(*(band(images, maps, *place) for place in zip(lines, shares, strict=True)), strict=True)
+    network = NetworkStage(model)
+    coarse = network(images)
+    band = BandStage(network)
+    parts = (
+        [part if index % 3 == 0 else part[row] for index, part in enumerate(coarse)]
+        for row in range(len(coarse[1]))
+    )
+    bands = zip(*(band(images, part) for part in parts), strict=True)
     count, height, width, _ = images.shape
     planes = (torch.cat(rows)[: count * height].view(count, height, width) for rows in bands)
     return dict(zip(band.names, planes, strict=True))

@@ -4,17 +4,19 @@ A graph runs the second in a loop, so that it holds no more of the moments at fu
 """
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 
-from mmseg_vbll.functional import InverseGammaNoise, LogitDistribution, predict
+from mmseg_vbll.functional import InverseGammaNoise
 from mmseg_vbll.functional.analytic import estimate_without_branches
 from mmseg_vbll.functional.portable import PortableFunctions, TabulatedNoise
-from mmseg_vbll.models.samples import MAP_FIELDS
-from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder
+from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
+from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder, select_maps
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
 # Logits in one band.
@@ -46,15 +48,21 @@ class _Padding:
 
 
 class NetworkStage(nn.Module):
-    """From N×H×W×3 RGB bytes to the coarse maps, and to where each of B bands of R rows lies in them."""
+    """From N×H×W×3 RGB bytes to each network's coarse outputs, and where B bands of R rows lie in them."""
 
     def __init__(self, model: UncertaintyEncoderDecoder) -> None:
         super().__init__()
         self.model, self._padding = model, _Padding(model.data_preprocessor)
-        self._novelty = bool(model.decode_head.novelty.fitted)
+        self._scorers = [network.ready_scorers() for network in model.networks()]
+        #: What the channels of each network's outputs mean. Running the stage fills it.
+        self.channels: list[Channels] = []
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """All images' coarse rows (C×Nh×w); the two around each row (B×2×R); and the lower one's share (B×R)."""
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        """Three tensors for each network.
+
+        They are all images' coarse rows (C×Nh×w), the two coarse rows around each image row (B×2×R), and the
+        lower one's weight (B×R).
+        """
         model, preprocessor = self.model, self.model.data_preprocessor
         count, height, width, _ = image.shape
         inputs = image.permute(0, 3, 1, 2).float()
@@ -63,45 +71,61 @@ class NetworkStage(nn.Module):
         if hasattr(preprocessor, "mean"):
             inputs = (inputs - preprocessor.mean) / preprocessor.std
         inputs = self._padding(inputs)
-        with PortableFunctions():
-            maps, _ = model.decode_head.coarse_maps(model.extract_feat(inputs), self._novelty)
-
-        coarse = maps.shape[2]
-        ramp = torch.arange(coarse).float().view(1, 1, -1, 1)
-        places = interpolate(ramp, (inputs.shape[2], 1), mode="bilinear", align_corners=model.align_corners)
         band_rows = _BAND_LOGITS // (model.num_classes * width) + 2
         bands = (count * height + band_rows - 1) // band_rows
         # The last band is filled up with copies of the last row.
         rows = (torch.arange(bands)[:, None] * band_rows + torch.arange(band_rows)).clamp(max=count * height - 1)
         owners = rows // height
-        place = places.flatten()[rows - owners * height]
-        lines = torch.stack([place.floor(), place.ceil()], dim=1).long().clamp(max=coarse - 1)
-        return maps.transpose(0, 1).flatten(1, 2), lines + owners[:, None] * coarse, place - place.floor()
+        results = []
+        for network, scorers in zip(model.networks(), self._scorers, strict=True):
+            with PortableFunctions():
+                maps, channels = coarse_outputs(network.decode_head, scorers, network.extract_feat(inputs))
+            if len(self.channels) < len(self._scorers):
+                self.channels.append(channels)
+            coarse = maps.shape[2]
+            ramp = torch.arange(coarse).float().view(1, 1, -1, 1)
+            places = interpolate(ramp, (inputs.shape[2], 1), mode="bilinear", align_corners=network.align_corners)
+            place = places.flatten()[rows - owners * height]
+            lines = torch.stack([place.floor(), place.ceil()], dim=1).long().clamp(max=coarse - 1)
+            results += [
+                maps.transpose(0, 1).flatten(1, 2),
+                lines + owners[:, None] * coarse,
+                place - place.floor(),
+            ]
+        return tuple(results)
+
+
+def _tabulated(channels: Channels) -> Channels:
+    noise = channels.logits.noise
+    if not isinstance(noise, InverseGammaNoise):
+        return channels
+    return Channels(dataclasses.replace(channels.logits, noise=TabulatedNoise.of(noise)), channels.names)
 
 
 class BandStage(nn.Module):
-    """From one band of what NetworkStage gives to its R×W labels and maps, in the order of `names`."""
+    """From one band of what a NetworkStage has given to its R×W labels and maps, in the order of `names`."""
 
-    def __init__(self, model: UncertaintyEncoderDecoder) -> None:
+    def __init__(self, stage: NetworkStage) -> None:
         super().__init__()
-        head = model.decode_head
-        self._novelty = bool(head.novelty.fitted)
-        self.names = ["labels", *(name for name in MAP_FIELDS if name != "novelty" or self._novelty)]
-        self._padding, self._classes = _Padding(model.data_preprocessor), model.num_classes
-        self._align_corners, self._keep_labels = model.align_corners, model.keep_labels
-        with torch.no_grad():
-            template: LogitDistribution = head.distribution(torch.zeros(1, head.channels, 1, 1))
-        if isinstance(template.noise, InverseGammaNoise):
-            template = dataclasses.replace(template, noise=TabulatedNoise.of(template.noise))
-        self._with_moments = template.with_moments
+        model = stage.model
+        self.names, self._padding = ["labels", *model.map_names()], _Padding(model.data_preprocessor)
+        self._channels = [_tabulated(channels) for channels in stage.channels]
+        self._align_corners = [network.align_corners for network in model.networks()]
+        self._predict = functools.partial(
+            model.predict_pixels, scorers=model.ready_scorers(), estimator=estimate_without_branches
+        )
 
-    def forward(self, image: Tensor, maps: Tensor, lines: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
-        rows, width = shares.shape[0], image.shape[2]
-        above, below = maps.index_select(1, lines[0]), maps.index_select(1, lines[1])
-        band = (above + (below - above) * shares[:, None])[None]
-        size = rows, self._padding.length(width, 1)
-        band = interpolate(band, size, mode="bilinear", align_corners=self._align_corners).narrow(3, 0, width)
-        moments = band[:, : band.shape[1] - self._novelty].split(self._classes, dim=1)
+    def forward(self, image: Tensor, coarse: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """`coarse` has the three tensors of each network, the last two for this band alone."""
+        outputs, width = [], image.shape[2]
+        for index, channels in enumerate(self._channels):
+            maps, lines, shares = coarse[3 * index : 3 * index + 3]
+            above, below = maps.index_select(1, lines[0]), maps.index_select(1, lines[1])
+            band = (above + (below - above) * shares[:, None])[None]
+            size = shares.shape[0], self._padding.length(width, 1)
+            band = interpolate(band, size, mode="bilinear", align_corners=self._align_corners[index])
+            outputs.append(channels.split(band.narrow(3, 0, width)))
         with PortableFunctions():
-            result = predict(self._with_moments(moments), estimate_without_branches, self._keep_labels)
-            return tuple(band[0, -1] if name == "novelty" else getattr(result, name)[0] for name in self.names)
+            prediction, scored = self._predict(outputs)
+            found = select_maps(self.names[1:], prediction, scored)
+            return prediction.labels[0], *(values[0] for values in found.values())

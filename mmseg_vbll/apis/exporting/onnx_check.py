@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from mmseg_vbll.models import UncertaintyEncoderDecoder
-from mmseg_vbll.models.samples import MAP_FIELDS
+from mmseg_vbll.models.samples import maps_of
 
 # Batch, height and width. None is that of the tracing.
 _SIZES = ((1, 128, 320), (2, 192, 160))
@@ -31,12 +31,8 @@ def predict_images(model: UncertaintyEncoderDecoder, images: Tensor) -> dict[str
     bgr = list(images.permute(0, 3, 1, 2).flip(1))
     batch = model.data_preprocessor(dict(inputs=bgr, data_samples=[SegDataSample() for _ in bgr]))
     samples = model.predict(**batch, keep_logits=False)
-    fields = dict(labels="pred_sem_seg") | MAP_FIELDS
-    return {
-        name: torch.cat([sample.get(field).data for sample in samples])
-        for name, field in fields.items()
-        if field in samples[0]
-    }
+    found = [dict(labels=sample.pred_sem_seg.data) | maps_of(sample) for sample in samples]
+    return {name: torch.cat([maps[name] for maps in found]) for name in found[0]}
 
 
 def _difference(name: str, found: Tensor, expected: Tensor) -> float:

@@ -4,11 +4,12 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import onnx
 import torch
 from onnx import TensorProto, compose, helper
-from torch import Tensor, nn
+from torch import nn
 
 from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
 from mmseg_vbll.compat.tracing import keeping_sizes_free
@@ -30,11 +31,13 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
+def _free(*axes: int) -> dict[int, Any]:
+    return dict.fromkeys(axes, torch.export.Dim.AUTO)
+
+
 def _trace(
-    stage: nn.Module, inputs: dict[str, Tensor], free_axes: Sequence[Sequence[int]], outputs: Sequence[str]
+    stage: nn.Module, example: tuple, shapes: tuple, inputs: Sequence[str], outputs: Sequence[str]
 ) -> onnx.ModelProto:
-    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free_axes)
-    example = tuple(inputs.values())
     with _quietly(), keeping_sizes_free():
         program = torch.export.export(stage.eval(), example, dynamic_shapes=shapes, strict=False)
         translated = torch.onnx.export(
@@ -61,13 +64,15 @@ def _trace(
     return model
 
 
-def _loop_body(band: onnx.GraphProto) -> onnx.GraphProto:
-    """The band's first two inputs become the outer graph's values of those names."""
+def _loop_body(band: onnx.GraphProto, scanned: Sequence[str]) -> onnx.GraphProto:
+    """The band's inputs that are not `scanned` become the outer graph's values of those names."""
     body = compose.add_prefix_graph(band, "band_")
-    outer = [helper.make_node("Identity", [value.name], [f"band_{value.name}"]) for value in band.input[:2]]
+    fixed = [value.name for value in band.input if value.name not in scanned]
+    outer = [helper.make_node("Identity", [name], [f"band_{name}"]) for name in fixed]
     for value in (*body.input, *body.output):
         value.type.tensor_type.ClearField("shape")
-    return helper.make_graph([*outer, *body.node], "band", body.input[2:], body.output, body.initializer)
+    inputs = [value for value in body.input if value.name.removeprefix("band_") in scanned]
+    return helper.make_graph([*outer, *body.node], "band", inputs, body.output, body.initializer)
 
 
 def _joined_bands(names: Sequence[str]) -> list[onnx.NodeProto]:
@@ -89,19 +94,24 @@ def _joined_bands(names: Sequence[str]) -> list[onnx.NodeProto]:
 
 @torch.no_grad()
 def onnx_graph(model: UncertaintyEncoderDecoder) -> onnx.ModelProto:
-    network, band = NetworkStage(model), BandStage(model)
+    network, count = NetworkStage(model), len(model.networks())
     # torch would take a size of 1 to be fixed, and two equal sizes to be one.
     image = torch.zeros(2, 224, 288, 3, dtype=torch.uint8)
-    maps, lines, shares = network(image)
-    band_inputs = dict(image=image, maps=maps, lines=lines[0].clone(), shares=shares[0].clone())
-    # The estimator keeps its tables once it has made them, and tracing would leave it placeholders.
-    band(**band_inputs)
-    whole = _trace(network, dict(image=image), [(0, 1, 2)], ["maps", "lines", "shares"])
-    body = _loop_body(_trace(band, band_inputs, [(0, 1, 2), (1, 2), (1,), (0,)], band.names).graph)
+    names = [f"{part}_{index}" for index in range(count) for part in ("maps", "lines", "shares")]
+    scanned = [name for name in names if not name.startswith("maps")]
+    coarse = [
+        part[0].clone() if name in scanned else part for name, part in zip(names, network(image), strict=True)
+    ]
+    band = BandStage(network)
+    # The estimator caches its tables, and tracing would leave placeholders in that cache.
+    band(image, coarse)
+    whole = _trace(network, (image,), (_free(0, 1, 2),), ["image"], names)
+    shapes = _free(0, 1, 2), [_free(*axes) for axes in [(1, 2), (1,), (0,)] * count]
+    body = _loop_body(_trace(band, (image, coarse), shapes, ["image", *names], band.names).graph, scanned)
 
     graph, size = whole.graph, ["batch", "height", "width"]
     stacked = [f"{name}_bands" for name in band.names]
-    graph.node.append(helper.make_node("Scan", ["lines", "shares"], stacked, body=body, num_scan_inputs=2))
+    graph.node.append(helper.make_node("Scan", scanned, stacked, body=body, num_scan_inputs=len(scanned)))
     graph.node.extend(_joined_bands(band.names))
     del graph.input[:], graph.output[:]
     graph.input.append(helper.make_tensor_value_info("image", TensorProto.UINT8, [*size, 3]))

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, interpolate, linear
 
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.layers.novelty import Novelty
 from mmseg_vbll.layers.posterior import PRIOR_NAMES, classification_posterior
 from mmseg_vbll.models.heads.base import PosteriorHead
@@ -82,18 +81,6 @@ class BayesianHead(PosteriorHead):
         """Learn from training pixels. A row holds φ, and then the features of each of `levels`."""
         logits = linear(rows[:, : self.channels], self.conv_seg.weight.flatten(1), self.conv_seg.bias)
         self.novelty.fit(rows, logits, weights)
-
-    def coarse_maps(self, inputs: Sequence[Tensor], novelty: bool) -> tuple[Tensor, LogitDistribution]:
-        """The moments and then any novelty, as N×C×h×w; and a distribution that can take such moments."""
-        bands = []
-        for features in self.feature_bands(inputs):
-            logits = self.distribution(features)
-            extra = [self.novelty.of_last_layer(features, logits.mean)] if novelty else []
-            bands.append(torch.cat([part.movedim(1, -1) for part in (*logits.moments(), *extra)], dim=3))
-        maps = torch.cat(bands, dim=1).movedim(-1, 1)
-        if novelty:
-            maps[:, -1:] = self.novelty(maps[:, -1:], self.levels(inputs), self.align_corners)
-        return maps, logits
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         """The mean logits, as a stock head gives them."""

@@ -1,6 +1,6 @@
 """The segmentor that turns a Bayesian head's logit distribution into labels and entropy maps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,21 +9,26 @@ from mmengine.logging import MessageHub
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from mmseg.utils import add_prefix
-from torch import Tensor
+from torch import Tensor, nn
 
-from mmseg_vbll.compat.runner import calling_runner
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.functional import AnalyticEstimator, LogitDistribution, MonteCarloEstimator, predict
+from mmseg_vbll.functional import AnalyticEstimator, LogitDistribution, MonteCarloEstimator, Prediction, predict
 from mmseg_vbll.functional.prediction import Estimator
+from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.heads.bayesian import BayesianHead
-from mmseg_vbll.models.samples import set_fields, to_fields
+from mmseg_vbll.models.samples import set_fields
+from mmseg_vbll.models.scorers import Maps, NoveltyScorer, Scorer
+from mmseg_vbll.models.scorers.base import build_scorer_for
 from mmseg_vbll.models.segmentors.base import CheckedModel
 from mmseg_vbll.models.segmentors.checkpoint_checks import (
     check_can_freeze,
     check_can_predict,
 )
+from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
 from mmseg_vbll.models.tiling.windows import WindowGrid
 
+#: The maps that a Prediction has, without any scorer.
+PREDICTION_MAPS = ("total", "aleatoric", "epistemic", "confidence")
 _ESTIMATORS = {estimator.__name__: estimator for estimator in (AnalyticEstimator, MonteCarloEstimator)}
 
 
@@ -42,6 +47,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         freeze_features: train the last layer alone. BatchNorm statistics stay as they are, too.
         head_warmup_iters: do so for this many first steps, and then train everything.
         keep_labels: predict the class with the largest mean logit, as a plain model does.
+        scorers: the settings of scorers whose maps to add, such as `dict(type='MaxLogitScorer')`.
         **kwargs: the arguments of CheckedModel and EncoderDecoder.
     """
 
@@ -51,6 +57,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         freeze_features: bool = False,
         head_warmup_iters: int = 0,
         keep_labels: bool = False,
+        scorers: Sequence[Mapping[str, Any]] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -61,15 +68,27 @@ class UncertaintyEncoderDecoder(CheckedModel):
             )
         # Padding that the head does not ignore would be a label beyond its classes, or a wrong one.
         self.data_preprocessor.seg_pad_val = self.decode_head.ignore_index
-        runner = calling_runner()
-        if runner is not None and runner.cfg.get("model", {}).get("type") == "SegTTAModel":
-            raise ConfigError(
-                "SegTTAModel merges only labels, and would leave the maps of one view. "
-                "Set tta_model=dict(type='UncertaintyTTAModel')."
-            )
         self.estimator = _build_estimator(**(estimator or {}))
         self.keep_labels = keep_labels
         self.freeze_features, self.head_warmup_iters = freeze_features, head_warmup_iters
+        self.scorers = nn.ModuleList([NoveltyScorer(), *(MODELS.build(dict(settings)) for settings in scorers)])
+
+    def add_maps(self, names: Iterable[str]) -> None:
+        """Add the scorers that give these maps, unless the model has them."""
+        for name in names:
+            if name not in (*PREDICTION_MAPS, *self.map_names()):
+                scorer = build_scorer_for(name).to(self.decode_head.conv_seg.weight.device).eval()
+                if not scorer.is_ready(self.decode_head):
+                    raise ConfigError(f"This model has no `{name}` map yet. Run `mmseg-vbll fit` on it.")
+                self.scorers.append(scorer)
+
+    def ready_scorers(self) -> list[Scorer]:
+        return [s for s in self.scorers if isinstance(s, Scorer) and s.is_ready(self.decode_head)]
+
+    def map_names(self) -> list[str]:
+        """The maps that `predict` gives, in the order of `MAPS`."""
+        scored = [spec.name for scorer in self.ready_scorers() for spec in scorer.maps]
+        return [name for name in MAPS if name in (*PREDICTION_MAPS, *scored)]
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
         if self.freeze_features:
@@ -99,35 +118,61 @@ class UncertaintyEncoderDecoder(CheckedModel):
             for image, sample in zip(inputs, samples, strict=True)
         ]
 
-    def _fields(self, image: Tensor, sample: SegDataSample, keep_logits: bool) -> dict[str, Tensor]:
-        novelty = bool(self.decode_head.novelty.fitted)
-        templates: list[LogitDistribution] = []
-        extract, estimator = self.extract_feat, self.estimator
-        if self.compiled:
+    def networks(self) -> list["UncertaintyEncoderDecoder"]:
+        """The networks whose outputs `predict_pixels` takes."""
+        return [self]
+
+    def predict_pixels(
+        self, outputs: Sequence[tuple[LogitDistribution, Maps]], scorers: Sequence[Scorer], estimator: Estimator
+    ) -> tuple[Prediction, Maps]:
+        """The prediction and the scorers' maps, from each network's outputs at the same pixels."""
+        logits, maps = outputs[0]
+        prediction = predict(logits, estimator, self.keep_labels)
+        for scorer in scorers:
+            maps = maps | scorer.score_pixels(logits, prediction, maps)
+        return prediction, maps
+
+    def output_bands(self, grid: WindowGrid) -> Iterator[tuple[slice, tuple[LogitDistribution, Maps]]]:
+        """This network's logits and coarse maps at the image's own pixels, a band of rows at a time."""
+        scorers = self.ready_scorers()
+        channels: list[Channels] = []
+
+        def run(views: Tensor) -> Tensor:
             # On a CPU, the compiled network is slower than the plain one.
-            extract = extract if image.is_cpu else torch.compile(extract)
-            estimator = AnalyticEstimator(compiled=True) if isinstance(estimator, AnalyticEstimator) else estimator
-
-        def coarse_maps(views: Tensor) -> Tensor:
+            extract = torch.compile(self.extract_feat) if self.compiled and not views.is_cpu else self.extract_feat
             with torch.autocast(views.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-                maps, logits = self.decode_head.coarse_maps(extract(views), novelty)
-            templates[:] = [logits.map(lambda moment: moment.new_empty(0, self.num_classes))]
-            return maps
+                stack, found = coarse_outputs(self.decode_head, scorers, extract(views))
+            channels[:] = [found]
+            return stack
 
+        for rows, band in grid.bands(run, self.num_classes, self.align_corners):
+            yield rows, channels[0].split(band)
+
+    def _fields(self, image: Tensor, sample: SegDataSample, keep_logits: bool) -> dict[str, Tensor]:
+        estimator, scorers = self.estimator, self.ready_scorers()
+        if self.compiled and isinstance(estimator, AnalyticEstimator):
+            estimator = AnalyticEstimator(compiled=True)
+        # Aleatoric entropy is computed last, when the windows' memory is free.
+        names = [name for name in self.map_names() if name != "aleatoric"]
         grid = WindowGrid(image, sample, self.test_cfg)
         fields: dict[str, Tensor] = {}
-        for rows, band in grid.bands(coarse_maps, self.num_classes, self.align_corners):
-            moments = band[:, : band.shape[1] - novelty].split(self.num_classes, dim=1)
-            found = to_fields(predict(templates[0].with_moments(moments), estimator, self.keep_labels))
-            found |= dict(novelty=band[:, -1]) if novelty else {}
-            # Taken at the end, when the windows' memory is free.
-            del found["aleatoric_entropy"]
-            if not keep_logits:
-                del found["seg_logits"]
-                found["pred_sem_seg"] = found["pred_sem_seg"].short()
+        for bands in zip(*(network.output_bands(grid) for network in self.networks()), strict=True):
+            prediction, maps = self.predict_pixels([outputs for _, outputs in bands], scorers, estimator)
+            found = {
+                MAPS[name].sample_field: values for name, values in select_maps(names, prediction, maps).items()
+            }
+            found["pred_sem_seg"] = prediction.labels if keep_logits else prediction.labels.short()
+            if keep_logits:
+                found["seg_logits"] = prediction.log_probs
             for name, values in found.items():
+                # A band has its rows where a batch has its images.
                 planes = values.transpose(0, 1) if values.ndim == 3 else values[None]
                 if name not in fields:
                     fields[name] = planes.new_empty(len(planes), grid.rows.original, grid.columns.original)
-                fields[name][:, rows] = planes
+                fields[name][:, bands[0][0]] = planes
         return fields | dict(aleatoric_entropy=fields["total_entropy"] - fields["epistemic_entropy"])
+
+
+def select_maps(names: Iterable[str], prediction: Prediction, maps: Maps) -> Maps:
+    """The named maps, each from the prediction or from the scorers' `maps`."""
+    return {name: getattr(prediction, name) if name in PREDICTION_MAPS else maps[name] for name in names}

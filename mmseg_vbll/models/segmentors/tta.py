@@ -9,14 +9,15 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.functional import mix_predictions
-from mmseg_vbll.models.samples import read_prediction, set_fields, to_fields
-from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder
+from mmseg_vbll.functional import Prediction, mix_predictions
+from mmseg_vbll.maps import MAPS
+from mmseg_vbll.models.samples import maps_of, set_fields
+from mmseg_vbll.models.segmentors.encoder_decoder import PREDICTION_MAPS, UncertaintyEncoderDecoder, select_maps
 
 
 @MODELS.register_module()
 class UncertaintyTTAModel(BaseTTAModel):
-    """Averages the views' probabilities, aleatoric entropies and novelty. Disagreement counts as epistemic."""
+    """Averages the views' probabilities and maps. Disagreement between views counts as epistemic entropy."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -30,9 +31,14 @@ class UncertaintyTTAModel(BaseTTAModel):
         return [_merged(views) for views in data_samples_list]
 
 
+def _prediction(view: SegDataSample) -> Prediction:
+    maps = maps_of(view)
+    return Prediction(view.seg_logits.data[None], maps["total"], maps["aleatoric"], maps["epistemic"])
+
+
 def _merged(views: Sequence[SegDataSample]) -> SegDataSample:
-    fields = to_fields(mix_predictions(map(read_prediction, views)))
-    fields["seg_logits"] = fields["seg_logits"][0]
-    if "novelty" in views[0]:
-        fields["novelty"] = torch.stack([view.novelty.data for view in views]).mean(0)
-    return set_fields(views[0], fields)
+    mixture, names = mix_predictions(map(_prediction, views)), list(maps_of(views[0]))
+    scored = [name for name in names if name not in PREDICTION_MAPS]
+    means = {name: torch.stack([maps_of(view)[name] for view in views]).mean(0) for name in scored}
+    fields = {MAPS[name].sample_field: values for name, values in select_maps(names, mixture, means).items()}
+    return set_fields(views[0], fields | dict(seg_logits=mixture.log_probs[0], pred_sem_seg=mixture.labels))
