@@ -1,0 +1,107 @@
+"""Files that the first release wrote still open, and give the same results."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import mmseg
+import numpy as np
+import onnxruntime
+import pytest
+import stored_files
+import torch
+from first_release import COMMIT, is_in_history, run_with_release
+from helpers import run, table_of
+from mmengine import Config
+from mmengine.runner import Runner
+from PIL import Image
+
+from mmseg_vbll import apis
+
+pytestmark = pytest.mark.slow
+TOLERANCE = dict(atol=1e-5, rtol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def stored(request):
+    """The release's files, cached until their recipe, torch or the checkout's path changes."""
+    if not is_in_history():
+        pytest.skip(f"needs commit {COMMIT} in the git history: git fetch --unshallow")
+    recipe = Path(stored_files.__file__).read_text(encoding="utf-8") + torch.__version__ + __file__
+    root = request.config.cache.mkdir(f"release-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}").resolve()
+    if not (root / "complete").exists():
+        shutil.rmtree(root)
+        run_with_release(
+            f"import pathlib, stored_files; stored_files.make(pathlib.Path({str(root)!r}))", root / "code"
+        )
+        (root / "complete").touch()
+    return root
+
+
+def assert_same_weights(path, released_path):
+    found, released = (torch.load(file, weights_only=True)["state_dict"] for file in (path, released_path))
+    torch.testing.assert_close({name: found[name] for name in released}, dict(released), **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", stored_files.MODELS)
+def test_a_checkpoint_predicts_what_it_did(stored, name):
+    released = torch.load(stored / "predictions.pth", weights_only=True)[name]
+    assert len(released) >= 3 and all(values.float().std() > 1e-4 for values in released.values())
+    found = stored_files.predictions(stored, name)
+    torch.testing.assert_close({field: found[field] for field in released}, released, **TOLERANCE)
+
+
+def test_a_training_resumes(stored, tmp_path):
+    cfg = Config.fromfile(stored / "het-vbll/config.py")
+    cfg.update(work_dir=str(tmp_path), load_from=str(stored / "het-vbll/iter_2.pth"), resume=True)
+    runner = Runner.from_cfg(cfg)
+    runner.train()
+    assert {int(state["step"]) for state in runner.optim_wrapper.optimizer.state.values()} == {4}
+
+
+def test_an_init_config_trains_to_the_same_weights_under_a_bare_runner(stored, tmp_path):
+    assert_same_weights(stored_files.train_init_config(stored, tmp_path), stored / "init/iter_2.pth")
+
+
+def test_an_init_config_trains_to_the_same_weights_under_mmsegs_own_script(stored, tmp_path):
+    script = Path(mmseg.__file__).parent / ".mim/tools/train.py"
+    options = [f"{key}={value}" for key, value in stored_files.INIT_OPTIONS.items()]
+    run(script, stored / "init.py", "--work-dir", tmp_path, "--cfg-options", *options)
+    assert_same_weights(tmp_path / "iter_2.pth", stored / "init/iter_2.pth")
+
+
+@pytest.mark.parametrize("folder", ["run", "labelled_run"])
+def test_predict_continues_a_run(stored, tmp_path, folder):
+    released, out = stored / folder, shutil.copytree(stored / folder, tmp_path / "out")
+    labelled = folder == "labelled_run"
+    assert stored_files.predict(stored, out, labelled).reused == 2
+
+    # As if the run had stopped before its second image.
+    for path in out.glob("*/1.*"):
+        path.unlink()
+    result = stored_files.predict(stored, out, labelled)
+    assert (result.images, result.reused, result.failed) == (2, 1, {})
+    assert np.array_equal(*(np.array(Image.open(root / "labels/1.png")) for root in (out, released)))
+    with np.load(out / "maps/1.npz") as found, np.load(released / "maps/1.npz") as expected:
+        for name in expected:
+            np.testing.assert_allclose(found[name], expected[name], **TOLERANCE)
+    for name, row in table_of(released).items():
+        assert row.items() <= table_of(out)[name].items()
+    if labelled:
+        metrics = json.loads((released / "metrics.json").read_text())
+        assert {name: result.metrics[name] for name in metrics} == pytest.approx(metrics, abs=1e-5)
+
+
+def test_a_new_onnx_file_can_replace_the_released_one(stored, tmp_path):
+    apis.export(stored / "vbll/config.py", stored / "vbll/model.pth", tmp_path / "model.onnx")
+    image = np.asarray(Image.open(stored / "data/test/0.png"))[None]
+    new, old = (onnxruntime.InferenceSession(root / "model.onnx") for root in (tmp_path, stored))
+    new_metadata, old_metadata = (session.get_modelmeta().custom_metadata_map for session in (new, old))
+    del old_metadata["mmseg_vbll_version"]
+    assert "classes" in old_metadata and old_metadata.items() <= new_metadata.items()
+    # Callers may take the outputs by position.
+    names = [output.name for output in old.get_outputs()]
+    assert [output.name for output in new.get_outputs()][: len(names)] == names
+    for found, expected in zip(new.run(names, {"image": image}), old.run(names, {"image": image}), strict=True):
+        np.testing.assert_allclose(found, expected, strict=True, **TOLERANCE)
