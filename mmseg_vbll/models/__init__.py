@@ -1,5 +1,6 @@
 """Decode heads, losses, the segmentor and test-time augmentation, registered with mmseg."""
 
+from mmseg_vbll.models.heads.added_layer import VBLLAddedLayerHead
 from mmseg_vbll.models.heads.depth import VBLLDepthHead
 from mmseg_vbll.models.heads.losses import (
     JensenBoundLoss,
@@ -33,6 +34,7 @@ __all__ = [
     "UncertaintyDepthEstimator",
     "UncertaintyEncoderDecoder",
     "UncertaintyTTAModel",
+    "VBLLAddedLayerHead",
     "VBLLDepthHead",
     "VBLLSegformerHead",
     "VBLLWrapperHead",

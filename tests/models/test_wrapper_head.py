@@ -4,9 +4,18 @@ import pytest
 import torch
 from helpers import STOCK_HEADS, tiny_config
 from mmengine.runner import Runner
+from mmseg.models.decode_heads import DAHead
 from mmseg.registry import MODELS
 
 from mmseg_vbll.errors import ConfigError
+
+
+@MODELS.register_module(force=True)
+class PositionOnlyHead(DAHead):
+    """Returns the output of its conv_seg first, but predicts with another."""
+
+    def predict(self, inputs, batch_img_metas, test_cfg):
+        return self.predict_by_feat(self.forward(inputs)[1], batch_img_metas)
 
 
 def levels():
@@ -32,14 +41,15 @@ def test_a_wrapped_head_trains_in_full_and_its_mean_loads_into_the_stock_head(na
 @pytest.mark.parametrize(
     ("head", "message"),
     [
-        (dict(head_type="Nothing"), "no stock decode head"),
-        (dict(head_type="IterativeDecodeHead"), "does not turn the backbone's features"),
-        (dict(head_type="OCRHead", ocr_channels=4), "does not turn the backbone's features"),
+        (dict(head_type="Nothing"), "not a stock decode head"),
+        (dict(head_type="IterativeDecodeHead"), "use VBLLAddedLayerHead"),
+        (dict(head_type="OCRHead", ocr_channels=4), "given 0 earlier_stages"),
         (
             dict(head_type="SegmenterMaskTransformerHead", num_layers=1, num_heads=1, embed_dims=8),
             "no 1×1 conv_seg",
         ),
-        (dict(head_type="DAHead", pam_channels=4), "is not that of its conv_seg"),
+        (dict(head_type="FCNHead", earlier_stages=[dict(type="FCNHead")]), "given 1 earlier_stages"),
+        (dict(head_type="PositionOnlyHead", pam_channels=4), "is not that of its conv_seg"),
     ],
 )
 def test_other_heads_are_refused(head, message):

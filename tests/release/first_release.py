@@ -28,4 +28,4 @@ def run_with_release(code, folder):
     result = subprocess.run(
         [sys.executable, "-c", guard + code], cwd=folder, env=env, text=True, capture_output=True
     )
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    assert result.returncode == 0, result.stderr[-3000:]

@@ -19,6 +19,7 @@ INIT_OPTIONS = NARROW | {"randomness.seed": 0, "optim_wrapper.optimizer.weight_d
 def predictions(root, name):
     """Every map that mmseg's own API gives for a stored model."""
     model = init_model(str(root / name / "config.py"), str(root / name / "model.pth"), device="cpu")
+    model.cfg.test_pipeline = [step for step in model.cfg.test_pipeline if "Annotation" not in step.type]
     sample = inference_model(model, str(root / "data/test/0.png"))
     return {field: value.data for field, value in sample.items()}
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from mmseg_vbll.apis.fitting.bayesian_config import bayesian_config, threshold_logit, with_logit_for_each_class
+from mmseg_vbll.apis.fitting.bayesian_config import bayesian_config, bayesian_weights, threshold_logit
 from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.pixel_sample import sample_pixels
 from mmseg_vbll.apis.fitting.size_search import Scores, fit_at_best_size
@@ -96,7 +96,7 @@ def fit(
     cfg = bayesian_config(stock, variant, marginal)
     cfg.model.keep_labels = keep_labels
     model = build_model(cfg)
-    state = with_logit_for_each_class(read_checkpoint(checkpoint)["state_dict"], stock.model.decode_head)
+    state = bayesian_weights(read_checkpoint(checkpoint)["state_dict"], stock.model.decode_head, model.decode_head)
     _load_stock_weights(model, state, str(checkpoint))
     head = model.to(choose_device(device)).decode_head
 

@@ -2,20 +2,22 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from mmengine import Config
-from mmseg.models import EncoderDecoder
+from mmseg.evaluation import IoUMetric
+from mmseg.models import CascadeEncoderDecoder, EncoderDecoder
 from mmseg.models.decode_heads import SegformerHead
-from mmseg.registry import MODELS
-from torch import Tensor
+from mmseg.registry import METRICS, MODELS
+from torch import Tensor, nn
 
 from mmseg_vbll.apis.fitting.last_layer import NOISE_VARIANCE
 from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.loading.reading import remove_downloads
+from mmseg_vbll.models.heads.added_layer import VBLLAddedLayerHead, needs_added_layer
 from mmseg_vbll.models.heads.losses import default_loss
 from mmseg_vbll.models.heads.segformer import LinearSegformerHead
 from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
@@ -25,19 +27,47 @@ SEGFORMER_HEADS = {
     "t-vbll": "TVBLLSegformerHead",
     "het-vbll": "HetVBLLSegformerHead",
 }
-# What mmseg takes where a one-channel head names no threshold.
+# mmseg's default for a one-channel head.
 _STOCK_THRESHOLD = 0.3
+#: A config's `model.decode_head`, which is a list for a cascade.
+HeadSettings = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def _check_is_stock(model: Mapping[str, Any], source: str) -> None:
     name = model.get("type")
     if name == "UncertaintyEncoderDecoder":
         raise ConfigError(f"{source} is Bayesian already. Give the config and checkpoint of a stock model.")
-    if not isinstance(name, str) or MODELS.get(name) is not EncoderDecoder:
+    expected = CascadeEncoderDecoder if isinstance(model.get("decode_head"), list) else EncoderDecoder
+    if not isinstance(name, str) or MODELS.get(name) is not expected:
         raise ConfigError(
-            f"{source} builds {name}, whose way from features to labels is its own. "
-            "Give a config with model.type='EncoderDecoder'."
+            f"{source} has model.type={name!r}, which `fit` cannot convert. Give a config with "
+            "model.type='EncoderDecoder', or 'CascadeEncoderDecoder' with a list of decode heads."
         )
+
+
+def _stages(decode_head: HeadSettings) -> list[Mapping[str, Any]]:
+    return [decode_head] if isinstance(decode_head, Mapping) else list(decode_head)
+
+
+def _bayesian_head(decode_head: HeadSettings, variant: str) -> dict[str, Any]:
+    *earlier, stock = _stages(decode_head)
+    head, stock_class = dict(stock), MODELS.get(stock["type"])
+    if needs_added_layer(stock_class):
+        # The data checks read these two from the config.
+        source = stock.get("kernel_generate_head", stock)
+        labels = {key: source[key] for key in ("num_classes", "ignore_index") if key in source}
+        return dict(type="VBLLAddedLayerHead", stock_head=head, variant=variant, **labels)
+    if stock_class is SegformerHead:
+        head.update(type=SEGFORMER_HEADS[variant])
+    elif stock_class is LinearSegformerHead:
+        head.update(type=SEGFORMER_HEADS[variant], linear_projections=True)
+    else:
+        head.update(type="VBLLWrapperHead", head_type=stock["type"], variant=variant)
+    if earlier:
+        head.update(earlier_stages=earlier)
+    if _has_one_logit(head):
+        head.update(num_classes=2, out_channels=2, threshold=None)
+    return head
 
 
 def import_plugin(cfg: Config) -> None:
@@ -49,7 +79,7 @@ def import_plugin(cfg: Config) -> None:
 
 
 def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
-    """The same network, data and schedule, with a Bayesian last layer, and nothing to download."""
+    """The same network, data and schedule with a Bayesian last layer, and no weights to download."""
     if variant not in SEGFORMER_HEADS:
         raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(SEGFORMER_HEADS)}.")
     cfg = Config(copy.deepcopy(stock.to_dict()), filename=stock.filename)
@@ -57,13 +87,9 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     remove_downloads(cfg.model)
     cfg.model.update(type="UncertaintyEncoderDecoder", config_version=CONFIG_VERSION)
 
+    cfg.model.pop("num_stages", None)
+    cfg.model.decode_head = _bayesian_head(cfg.model.decode_head, variant)
     head = cfg.model.decode_head
-    if MODELS.get(head.type) is SegformerHead:
-        head.type = SEGFORMER_HEADS[variant]
-    elif MODELS.get(head.type) is LinearSegformerHead:
-        head.update(type=SEGFORMER_HEADS[variant], linear_projections=True)
-    else:
-        head.update(type="VBLLWrapperHead", head_type=head.type, variant=variant)
     head.loss_decode = dict(type="MarginalBoundLoss" if marginal else default_loss(variant))
     if head.loss_decode.type == "KnowlesMinkaBoundLoss":
         # Σ follows 2α. A learned α would grow to loosen the prior, and leave the range where prediction is quick.
@@ -71,16 +97,14 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     elif marginal and variant == "het-vbll":
         # The default would hold Σ nearly constant.
         head.noise_prior_scale = 10.0
-    if _has_one_logit(head):
-        head.update(num_classes=2, out_channels=2, threshold=None)
 
     import_plugin(cfg)
     cfg.tta_model = dict(type="UncertaintyTTAModel")
-    # The maps of a whole test set could fill a disk unasked.
+    # Saving the maps of a whole test set by default could fill the disk.
     hook = dict(type="UncertaintyMapHook", test_images=8)
     cfg.default_hooks = {**(cfg.get("default_hooks") or {}), "uncertainty": hook}
     for metric in (*metrics_of(cfg, "val"), *metrics_of(cfg, "test")):
-        if metric.get("type") in ("IoUMetric", "mmseg.IoUMetric"):
+        if METRICS.get(metric["type"]) is IoUMetric:
             metric["type"] = "UncertaintyMetric"
     # These would send a later run into the stock model's folder, and resume its training.
     cfg.pop("work_dir", None)
@@ -89,11 +113,14 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
 
 
 def _has_one_logit(head: Mapping[str, Any]) -> bool:
-    return 1 in (head.get("out_channels"), head.get("num_classes"))
+    # Segmenter gives a logit for each class, whatever its out_channels.
+    one = 1 in (head.get("out_channels"), head.get("num_classes"))
+    return one and not needs_added_layer(MODELS.get(head["type"]))
 
 
-def threshold_logit(head: Mapping[str, Any]) -> float:
+def threshold_logit(decode_head: HeadSettings) -> float:
     """The logit above which a one-channel head predicts foreground; 0 for other heads."""
+    head = _stages(decode_head)[-1]
     threshold = (head.get("threshold") or _STOCK_THRESHOLD) if _has_one_logit(head) else 0.5
     return math.log(threshold / (1 - threshold))
 
@@ -106,3 +133,22 @@ def with_logit_for_each_class(state: Mapping[str, Tensor], head: Mapping[str, An
         state[bias] = state[bias] - threshold_logit(head)
         state |= {name: torch.cat([-state[name], state[name]]) / 2 for name in (weight, bias)}
     return state
+
+
+def bayesian_weights(state: Mapping[str, Tensor], decode_head: HeadSettings, head: nn.Module) -> dict[str, Tensor]:
+    """A stock model's weights, as the Bayesian model with this `head` names and shapes them.
+
+    `decode_head` is the stock config's. The posterior is left out.
+    """
+    *earlier, last = _stages(decode_head)
+    prefixes = {f"decode_head.{index}.": f"decode_head.earlier_stages.{index}." for index in range(len(earlier))}
+    prefixes |= {f"decode_head.{len(earlier)}.": "decode_head."} if earlier else {}
+    added: dict[str, Tensor] = {}
+    if isinstance(head, VBLLAddedLayerHead):
+        prefixes, added = {"decode_head.": "decode_head.stock_head."}, head.conv_seg.state_dict()
+
+    def renamed(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+
+    weights = with_logit_for_each_class({renamed(name): values for name, values in state.items()}, last)
+    return weights | {f"decode_head.conv_seg.{name}": values for name, values in added.items()}

@@ -1,11 +1,13 @@
-"""A Bayesian last layer on any stock decode head. The stock parameters keep their names."""
+"""A Bayesian last layer on a stock decode head that ends in `conv_seg`. Its parameters keep their names."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
+from mmengine.model import ModuleList
 from mmseg.models.decode_heads.cascade_decode_head import BaseCascadeDecodeHead
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.models.decode_heads.knet_head import IterativeDecodeHead
@@ -16,7 +18,30 @@ from torch import Tensor, nn
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.heads.bayesian import BayesianHead
 
-_ADVICE = "Use a head that ends in conv_seg, such as FCNHead, UPerHead or SegformerHead."
+_ADVICE = "Use a head that ends in conv_seg, such as UPerHead, or for K-Net and Segmenter use VBLLAddedLayerHead."
+
+
+@contextmanager
+def recording_calls(*modules: nn.Module | None) -> Iterator[dict[nn.Module, tuple[Tensor, Tensor]]]:
+    """Record the first argument and the result of each module's latest call."""
+    calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def record(module: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
+        calls[module] = arguments[0], result
+
+    with ExitStack() as hooks:
+        for module in filter(None, modules):
+            hooks.enter_context(module.register_forward_hook(record))
+        yield calls
+
+
+def check_can_replace_loss(stock: Any) -> None:
+    """Refuse to train a class of head whose objective is more than a loss on its logits."""
+    if (stock.loss, stock.loss_by_feat) != (BaseDecodeHead.loss, BaseDecodeHead.loss_by_feat):
+        raise ConfigError(
+            f"{stock.__name__} has a training objective of its own, which the bound would silently replace. Train "
+            "the stock model and run `mmseg-vbll fit` on it, or set model.freeze_features=True."
+        )
 
 
 @functools.cache
@@ -26,13 +51,14 @@ def _mixed_class(wrapper: Any, stock: Any) -> type:
 
 @MODELS.register_module()
 class VBLLWrapperHead(BayesianHead):
-    """Makes a stock head Bayesian, if that head's output is the output of its `conv_seg`.
+    """Makes a stock head Bayesian, if its logits at test time are the output of its `conv_seg`.
 
-    An instance is also one of the stock class. Holding the stock head as a child would rename its parameters.
+    The instance's class inherits from the stock class, since a child module would rename the parameters.
 
     Args:
         head_type: the stock head's registered name.
         variant: 'vbll', 't-vbll' or 'het-vbll'.
+        earlier_stages: for the last head of a cascade, such as OCRHead, the settings of the heads before it.
         **kwargs: the arguments of the stock head and of every Bayesian head.
     """
 
@@ -43,14 +69,24 @@ class VBLLWrapperHead(BayesianHead):
             return super().__new__(cls)
         stock = MODELS.get(head_type) if isinstance(head_type, str) else None
         if not isinstance(stock, type) or issubclass(stock, BayesianHead):
-            raise ConfigError(f"head_type={head_type!r} is no stock decode head. Give a name such as 'FCNHead'.")
-        if not issubclass(stock, BaseDecodeHead) or issubclass(stock, BaseCascadeDecodeHead | IterativeDecodeHead):
-            raise ConfigError(f"{head_type} does not turn the backbone's features into logits alone. {_ADVICE}")
+            raise ConfigError(
+                f"head_type={head_type!r} is not a stock decode head. Give a name such as 'FCNHead'."
+            )
+        if not issubclass(stock, BaseDecodeHead) or issubclass(stock, IterativeDecodeHead):
+            raise ConfigError(f"{head_type} has no conv_seg, so no last layer to make Bayesian. {_ADVICE}")
         return super().__new__(_mixed_class(cast(Any, cls), cast(Any, stock)))
 
-    def __init__(self, head_type: str, variant: str = "het-vbll", **kwargs: Any) -> None:
+    def __init__(
+        self, head_type: str, variant: str = "het-vbll", earlier_stages: Sequence[Mapping] = (), **kwargs: Any
+    ) -> None:
+        if isinstance(self, BaseCascadeDecodeHead) != bool(earlier_stages):
+            raise ConfigError(
+                f"{head_type} is given {len(earlier_stages)} earlier_stages. List the heads before it if it "
+                "refines their logits, as OCRHead does, and otherwise leave earlier_stages out."
+            )
         self.head_type, self.variant = head_type, variant
         super().__init__(**kwargs)
+        self.earlier_stages = ModuleList(MODELS.build(stage) for stage in earlier_stages)
         layer = getattr(self, "conv_seg", None)
         if (
             not isinstance(layer, nn.Conv2d)
@@ -65,16 +101,14 @@ class VBLLWrapperHead(BayesianHead):
         return wrapper.__new__, (wrapper, self.head_type), self.__getstate__()
 
     def features(self, inputs: Sequence[Tensor]) -> Tensor:
-        """Run the stock head, and take what it gave its last layer. Every call is checked."""
-        calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-
-        def record(module: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
-            calls[module] = arguments[0], result
-
-        with ExitStack() as hooks:
-            for module in filter(None, (self.dropout, self.conv_seg)):
-                hooks.enter_context(module.register_forward_hook(record))
-            output = self._stock.forward(self, inputs)
+        """Run the stock head and return the input of `conv_seg`, after checking that its output is the logits."""
+        arguments: tuple[Any, ...] = (inputs,)
+        for stage in self.earlier_stages:
+            arguments = inputs, stage(*arguments)
+        with recording_calls(self.dropout, self.conv_seg) as calls:
+            output = self._stock.forward(self, *arguments)
+        if isinstance(output, tuple | list):
+            output = self._test_time_output(output, arguments)
 
         features, logits = calls.get(self.conv_seg, (None, None))
         if features is None or not (output is logits or _equal(output, logits)):
@@ -83,12 +117,19 @@ class VBLLWrapperHead(BayesianHead):
         undropped, dropped = calls.get(self.dropout, (features, features))
         return undropped if dropped is features else features
 
+    def _test_time_output(self, outputs: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
+        """The output that the stock head's `predict` chooses, or None if it does more than choose one."""
+        stubs = dict(forward=lambda *_: outputs, predict_by_feat=lambda logits, *_: logits)
+        try:
+            return self._stock.predict(SimpleNamespace(**vars(self) | stubs), *arguments, [], None)
+        except (AttributeError, TypeError, IndexError):
+            return None
+
+    # The stock `predict` may index the output of `forward`, which is now the logits alone.
+    predict = BaseDecodeHead.predict
+
     def loss(self, inputs: Sequence[Tensor], batch_data_samples: list[SegDataSample], train_cfg: Any) -> dict:
-        if (self._stock.loss, self._stock.loss_by_feat) != (BaseDecodeHead.loss, BaseDecodeHead.loss_by_feat):
-            raise ConfigError(
-                f"{self.head_type} has an objective of its own, which the bound would silently replace. "
-                "Train the stock model, and then run `mmseg-vbll fit` on it."
-            )
+        check_can_replace_loss(self._stock)
         return super().loss(inputs, batch_data_samples, train_cfg)
 
 
