@@ -111,10 +111,10 @@ class VBLLSurrogate(Model):
         """
         features = self._features(points)
         noise = self.last(features).noise
-        design = (
-            pad(features, (0, 1), value=1) * (1 if noise.is_random else noise.mean_inverse().sqrt())
-        ).double()
-        precision = design.T @ design + self.last.posterior.weights.prior_variance.double().reciprocal().diag()
+        design = pad(features, (0, 1), value=1) * (1 if noise.is_random else noise.mean_inverse().sqrt())
+        # On the CPU, since MPS has no float64.
+        design, prior = design.cpu().double(), self.last.posterior.weights.prior_variance.cpu().double()
+        precision = design.T @ design + prior.reciprocal().diag()
         return torch.linalg.cholesky(precision, upper=True).inverse().to(points)
 
     def posterior(

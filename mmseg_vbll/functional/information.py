@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mmseg_vbll.functional.logits import LogitDistribution
-from mmseg_vbll.functional.numerics import normal_quadrature
+from mmseg_vbll.functional.numerics import normal_quadrature, normal_quantile
 
 _NOISE_NODES = 9
 _NEWTON_STEPS = 2
@@ -95,7 +95,7 @@ def epistemic_entropy(logits: LogitDistribution, probs: Tensor) -> Tensor:
 
     # Higher orders: as the share ρ of a contest's variance that θ explains nears 1, all entropy is epistemic.
     weight_share = (probs * weight * from_weights).sum((0, 2)) / (probs * weight * variance).sum((0, 2))
-    density = (-torch.special.ndtri(loser).square() / 2).exp() / math.sqrt(2 * math.pi)
+    density = (-normal_quantile(loser).square() / 2).exp() / math.sqrt(2 * math.pi)
     explained = (from_weights + weight_share.nan_to_num() * rest_variance) * (slope / density).square()
     own = torch.where(probs > rest, 1 - loser, loser)
     remainder = -own * own.log() - density * (density / (2 * own))

@@ -69,17 +69,18 @@ class MonteCarloEstimator:
         # Joint draws: reusing the nested ones would leave only `inner_samples` distinct noise values.
         scores = _NormalScores(2, self.seed, logits.mean)
         count = self.outer_samples * self.inner_samples
-        total = torch.zeros_like(logits.mean, dtype=torch.float64)
+        total = torch.zeros(logits.mean.shape, dtype=torch.float64)
         for block in _blocks(count):
             logit_score, noise_score = scores.draw(block)
             spread = logits.variance(logits.noise.quantile(noise_score)).sqrt()
-            total += (logits.mean + spread * logit_score).softmax(2).sum(0)
-        return _log(total / count).to(logits.mean.dtype)
+            total += (logits.mean + spread * logit_score).softmax(2).sum(0).cpu()
+        return _log(total / count).to(logits.mean.dtype).to(logits.mean.device)
 
     def _epistemic(self, logits: LogitDistribution) -> Tensor:
         outer = _NormalScores(3, self.seed + 1, logits.mean)
         inner = _NormalScores(1, self.seed + 2, logits.mean)
-        probs_sum = torch.zeros_like(logits.mean, dtype=torch.float64)
+        # The result is a small difference of entropies, so it needs float64. MPS lacks that, so use the CPU.
+        probs_sum = torch.zeros(logits.mean.shape, dtype=torch.float64)
         entropy_sum = torch.zeros_like(probs_sum[:, 0])
         weight_sum = probs_sum.new_zeros(())
         for block in _blocks(self.outer_samples):
@@ -93,16 +94,18 @@ class MonteCarloEstimator:
             probs_sum += (weight[:, None] * probs).sum(0)
             entropy_sum += (weight * entropy(_log(probs))).sum(0)
             weight_sum += weight.sum()
-        return (entropy(_log(probs_sum / weight_sum)) - entropy_sum / weight_sum).to(logits.mean.dtype)
+        epistemic = entropy(_log(probs_sum / weight_sum)) - entropy_sum / weight_sum
+        return epistemic.to(logits.mean.dtype).to(logits.mean.device)
 
     def _average_over_noise(self, centre: Tensor, spread: Tensor, scores: _NormalScores) -> Tensor:
         # Every outer draw sees the same noise. Fresh noise would be counted as epistemic.
         scores.restart()
-        probs = torch.zeros_like(centre, dtype=torch.float64)
+        probs = torch.zeros_like(centre)
         for block in _blocks((self.inner_samples + 1) // 2):
             for score in scores.draw(block)[0]:
                 # Mirrored pairs: a sample mean of 0.01 would move the logits more than a small Σ does.
                 probs += (centre + spread * score).softmax(2) + (centre - spread * score).softmax(2)
+        probs = probs.cpu().double()
         return (probs / probs.sum(2, keepdim=True))[:, 0]
 
 
@@ -113,7 +116,7 @@ def _reach_into_tail(scores: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
     """
     share = min(0.25, 1 / scores.shape[2])
     scores = scores + _TAIL_SHIFT * (torch.special.ndtr(choice) < share)
-    density_ratio = 1 - share + share * (_TAIL_SHIFT * scores.double() - _TAIL_SHIFT**2 / 2).exp()
+    density_ratio = 1 - share + share * (_TAIL_SHIFT * scores.cpu().double() - _TAIL_SHIFT**2 / 2).exp()
     return scores, 1 / density_ratio.prod(2)[:, 0]
 
 

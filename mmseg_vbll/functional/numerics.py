@@ -50,10 +50,15 @@ def entropy(log_probs: Tensor) -> Tensor:
     return -(quick_exp(log_probs) * log_probs).sum(1)
 
 
+def normal_quantile(probability: Tensor) -> Tensor:
+    """Φ⁻¹(probability). MPS has no kernel for it."""
+    return torch.special.ndtri(probability.cpu() if probability.is_mps else probability).to(probability.device)
+
+
 def gamma_quantile(shape: Tensor, score: Tensor) -> Tensor:
     """The quantile of Gamma(shape, 1) at probability Φ(score), for shape ≥ 1. torch has none."""
-    dtype = shape.dtype
-    shape, score = shape.double(), score.double().clamp(-12, 6)
+    # This needs float64, which MPS lacks. There are only a few values for each class.
+    like, shape, score = shape, shape.cpu().double(), score.cpu().double().clamp(-12, 6)
     log_probability = torch.special.log_ndtr(score)
     cube_root_guess = shape * (1 - 1 / (9 * shape) + score / (3 * shape.sqrt())).clamp(min=0) ** 3
     log_x = torch.maximum(cube_root_guess.log(), (log_probability + torch.lgamma(shape + 1)) / shape)
@@ -62,7 +67,7 @@ def gamma_quantile(shape: Tensor, score: Tensor) -> Tensor:
         reached = torch.special.ndtri(torch.special.gammainc(shape, log_x.exp()))
         log_slope = shape * log_x - log_x.exp() - torch.lgamma(shape) + reached**2 / 2
         log_x = log_x - (reached - score) / (math.sqrt(2 * math.pi) * log_slope.exp())
-    return log_x.exp().to(dtype)
+    return log_x.exp().to(like.dtype).to(like.device)
 
 
 @functools.cache

@@ -41,11 +41,13 @@ class _Distance(nn.Module):
         unit = rows / rows.norm(dim=1, keepdim=True).clamp(min=_TINY)
         self.centre.copy_(weights @ unit)
         spread = (unit - self.centre) * weights[:, None].sqrt()
-        variances, directions = torch.linalg.eigh((spread.T @ spread).double())
+        # On the CPU, since MPS has no float64.
+        variances, directions = torch.linalg.eigh((spread.T @ spread).cpu().double())
         variances = variances + _RIDGE * variances.mean() + _TINY**2
         others = len(variances) - self.directions.shape[1]
-        self.directions.copy_(directions[:, others:])
-        self.precisions.copy_(1 / torch.cat([variances[:others].mean()[None], variances[others:]]))
+        self.directions.copy_(directions[:, others:].to(rows.dtype))
+        kept = torch.cat([variances[:others].mean()[None], variances[others:]])
+        self.precisions.copy_((1 / kept).to(rows.dtype))
 
     def forward(self, rows: Tensor) -> Tensor:
         """One value for each of …×C rows. Only their projections are scaled, which spares two passes."""

@@ -27,7 +27,9 @@ def predictions(root, name):
 def train_init_config(root, work_dir):
     """Train with a bare Runner, and return the checkpoint's path."""
     cfg = Config.fromfile(root / "init.py")
-    cfg.merge_from_dict(INIT_OPTIONS | dict(work_dir=str(work_dir), visualizer=dict(name=str(work_dir))))
+    cfg.merge_from_dict(
+        INIT_OPTIONS | dict(work_dir=str(work_dir), visualizer=dict(type="Visualizer", name=str(work_dir)))
+    )
     Runner.from_cfg(cfg).train()
     return work_dir / "iter_2.pth"
 
