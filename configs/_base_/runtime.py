@@ -5,9 +5,11 @@ default_hooks = dict(
     timer=dict(type="IterTimerHook"),
     logger=dict(type="LoggerHook", interval=50, log_metric_by_epoch=False),
     param_scheduler=dict(type="ParamSchedulerHook"),
-    checkpoint=dict(type="CheckpointHook", by_epoch=False, interval=16000),
+    checkpoint=dict(type="SafeCheckpointHook", by_epoch=False, interval=16000),
     sampler_seed=dict(type="DistSamplerSeedHook"),
     visualization=dict(type="SegVisualizationHook"),
+    # Checks the data, and sets up a Bayesian head for training.
+    vbll=dict(type="VBLLHook"),
 )
 val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")

@@ -56,5 +56,5 @@ param_scheduler = [
     dict(type="LinearLR", start_factor=0.05, begin=0, end=20, by_epoch=False),
     dict(type="PolyLR", power=1.0, eta_min=0.0, begin=0, by_epoch=False),
 ]
-train_cfg = dict(type="IterBasedTrainLoop")
+train_cfg = dict(type="SafeIterBasedTrainLoop")
 randomness = dict(seed=0)

@@ -65,5 +65,5 @@ param_scheduler = [
     dict(type="LinearLR", start_factor=1e-6, begin=0, end=1500, by_epoch=False),
     dict(type="PolyLR", power=1.0, eta_min=0.0, begin=1500, end=25000, by_epoch=False),
 ]
-train_cfg = dict(type="IterBasedTrainLoop", max_iters=25000, val_interval=2500)
+train_cfg = dict(type="SafeIterBasedTrainLoop", max_iters=25000, val_interval=2500)
 default_hooks = dict(checkpoint=dict(interval=2500), uncertainty=dict(type="UncertaintyMapHook"))

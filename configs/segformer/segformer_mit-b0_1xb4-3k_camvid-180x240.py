@@ -16,6 +16,6 @@ param_scheduler = [
     dict(type="LinearLR", start_factor=0.01, begin=0, end=100, by_epoch=False),
     dict(type="PolyLR", power=1.0, eta_min=0.0, begin=100, end=3000, by_epoch=False),
 ]
-train_cfg = dict(type="IterBasedTrainLoop", max_iters=3000, val_interval=1000)
+train_cfg = dict(type="SafeIterBasedTrainLoop", max_iters=3000, val_interval=1000)
 default_hooks = dict(checkpoint=dict(interval=500))
 randomness = dict(seed=0)

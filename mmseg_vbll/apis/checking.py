@@ -1,19 +1,16 @@
-"""Every problem in a config's data, before training."""
+"""List every problem in a config's data, without training."""
 
-import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from mmengine import Config
 from mmengine.registry import init_default_scope
 from mmseg.registry import DATASETS
 
-from mmseg_vbll.compat.configs import metrics_of
-from mmseg_vbll.datasets import FolderSegDataset
-from mmseg_vbll.datasets.checks import SplitReport, check_split
-from mmseg_vbll.datasets.run_check import setting_problems
+from mmseg_vbll.datasets.checks import SplitReport
 from mmseg_vbll.datasets.settings import plain_datasets
-from mmseg_vbll.datasets.stock import check_stock
+from mmseg_vbll.datasets.validation import describe_dataset, report_datasets
 from mmseg_vbll.errors import ConfigError, VBLLError
 from mmseg_vbll.loading.reading import read_config
 
@@ -29,18 +26,20 @@ class CheckResult:
         return list(dict.fromkeys(problem for report in self.splits for problem in report.problems))
 
 
-def _check_dataset(cfg: Any, name: str, settings: dict[str, Any]) -> SplitReport:
-    try:
-        dataset = DATASETS.build(settings)
-    except (VBLLError, OSError, ValueError, AssertionError, KeyError, TypeError) as error:
-        return SplitReport(name, 0, 0, {}, {}, problems=[f"The {name} dataset cannot be built: {error}"])
-    if isinstance(dataset, FolderSegDataset):
-        split = dataset.as_split(name)
-        report = check_split(split)
-    else:
-        unknown = [label for metric in metrics_of(cfg, name) for label in metric.get("unknown_ids", ())]
-        split, report = check_stock(dataset, name, unknown)
-    return dataclasses.replace(report, problems=[*setting_problems(cfg, split), *report.problems])
+def _check_split(cfg: Config, name: str) -> Iterator[SplitReport]:
+    all_settings, parts = plain_datasets(cfg[f"{name}_dataloader"]["dataset"]), []
+    for settings in all_settings:
+        try:
+            dataset = DATASETS.build(settings)
+        except (VBLLError, OSError, ValueError, AssertionError, KeyError, TypeError) as error:
+            yield SplitReport(name, 0, 0, {}, {}, problems=[f"The {name} dataset cannot be built: {error}"])
+            continue
+        if split := describe_dataset(cfg, name, dataset):
+            parts.append(split)
+        else:
+            warning = f"The {name} dataset is not checked: its files are remote, or it has a custom loader."
+            yield SplitReport(name, len(dataset), 0, {}, {}, warnings=[warning])
+    yield from report_datasets(cfg, parts, complete=len(parts) == len(all_settings))
 
 
 def check(config: str | Path) -> CheckResult:
@@ -52,5 +51,4 @@ def check(config: str | Path) -> CheckResult:
         del splits["test"]
     if not any(splits.values()):
         raise ConfigError(f"{config} names no data. Give a config with a train_dataloader, such as `init` writes.")
-    parts = [(name, part) for name, dataset in splits.items() if dataset for part in plain_datasets(dataset)]
-    return CheckResult([_check_dataset(cfg, name, part) for name, part in parts])
+    return CheckResult([report for name in splits if splits[name] for report in _check_split(cfg, name)])

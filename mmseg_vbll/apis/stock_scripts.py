@@ -1,24 +1,30 @@
 """Run the train and test scripts that ship inside mmseg."""
 
-import gc
+import importlib.util
 import itertools
 import os
-import runpy
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import mmseg
-import torch
+from mmengine import Config
 from mmengine.device import get_device
+from mmengine.runner import Runner
+from mmseg.registry import RUNNERS
 
-from mmseg_vbll.compat.runner import start_cpu_processes
+from mmseg_vbll.compat.cpu_distributed import CPUDistributedDataParallel, cpu_process_group
+from mmseg_vbll.compat.process_state import restore_process_state
+from mmseg_vbll.engine import add_training_hooks
+from mmseg_vbll.engine.loops import lock_work_dir
 from mmseg_vbll.errors import ConfigError, VBLLError
 from mmseg_vbll.loading.reading import read_checkpoint, read_config
 
 
 def _explain(script: str, arguments: Sequence[str]) -> None:
-    """Raise a clear error, if the cause of a failure is one that a user often meets."""
+    """After a failure, raise a clearer error if the config, the checkpoint or --amp is the cause."""
     files = list(itertools.takewhile(lambda argument: not argument.startswith("-"), arguments))
     if files:
         read_config(files[0])
@@ -28,32 +34,47 @@ def _explain(script: str, arguments: Sequence[str]) -> None:
         raise ConfigError("mmengine's --amp needs a GPU. Leave it out.")
 
 
+@dataclass(frozen=True)
+class _RunnerBuilder:
+    """Builds the Runner for a stock script, from the config with all of the script's flags applied."""
+
+    training: bool
+    cpu_processes: bool
+
+    def from_cfg(self, cfg: Config) -> Runner:
+        changes = add_training_hooks(cfg)
+        if self.cpu_processes:
+            unused = cfg.get("find_unused_parameters", False)
+            cfg.model_wrapper_cfg = dict(type=CPUDistributedDataParallel.__name__, find_unused_parameters=unused)
+        if self.training:
+            # The loop holds the lock, but a new Runner would already overwrite the other run's saved config.
+            with lock_work_dir(cfg.work_dir):
+                pass
+        runner = RUNNERS.build(cfg) if self.training and "runner_type" in cfg else Runner.from_cfg(cfg)
+        if changes:
+            runner.logger.info(f"mmseg-vbll added to the config: {', '.join(changes)}")
+        return runner
+
+    build = from_cfg
+
+
 def _run(script: str, arguments: Sequence[str]) -> None:
     path = Path(mmseg.__file__).parent / ".mim" / "tools" / script
-    arguments = list(arguments)
-    cpu_options = start_cpu_processes()
-    if cpu_options:
-        # argparse keeps only the last --cfg-options, so ours join the user's.
-        flags = [index for index, argument in enumerate(arguments) if argument == "--cfg-options"]
-        if flags:
-            arguments[flags[-1] + 1 : flags[-1] + 1] = cpu_options
-        else:
-            arguments += ["--cfg-options", *cpu_options]
-    # Checkpoints from a URL go through torch.hub, which would otherwise unpickle anything.
-    os.environ.setdefault("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
-    own_arguments, sys.argv = sys.argv, [str(path), *arguments]
-    try:
-        runpy.run_path(str(path), run_name="__main__")
-    except Exception as error:
-        if not isinstance(error, VBLLError):
-            _explain(script, arguments)
-        raise
-    finally:
-        sys.argv = own_arguments
-        if cpu_options:
-            # The Runner's cycles hold the group, whose threads abort the process if they are still there at exit.
-            gc.collect()
-            torch.distributed.destroy_process_group()
+    spec: Any = importlib.util.spec_from_file_location(f"mmseg_{path.stem}", path)
+    module: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    with restore_process_state(), cpu_process_group() as cpu_processes:
+        # This copy of the script is private to the call.
+        module.Runner = module.RUNNERS = _RunnerBuilder(script == "train.py", cpu_processes)
+        sys.argv = [str(path), *arguments]
+        # Checkpoints from a URL go through torch.hub, which would otherwise unpickle anything.
+        os.environ.setdefault("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
+        try:
+            module.main()
+        except Exception as error:
+            if not isinstance(error, VBLLError):
+                _explain(script, arguments)
+            raise
 
 
 def train(arguments: Sequence[str]) -> None:

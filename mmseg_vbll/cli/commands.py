@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli import check, convert, demo, export, fit, init, predict
+from mmseg_vbll.compat.quiet import hide_routine_warnings
 from mmseg_vbll.errors import VBLLError
 from mmseg_vbll.version import __version__
 
@@ -26,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@hide_routine_warnings()
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments

@@ -1,11 +1,53 @@
-"""mmengine accepts several shapes for one setting."""
+"""Read settings that mmengine accepts in several forms, and the config text that it saves in checkpoints."""
 
+import ast
 from collections.abc import Mapping
 from typing import Any
 
 
+def type_name(settings: Mapping[str, Any]) -> str:
+    """Return the class name in `type`, which may be a name, a name with a scope, or a class."""
+    kind = settings.get("type", "")
+    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+
+
 def metrics_of(cfg: Mapping[str, Any], split: str) -> list[dict[str, Any]]:
-    """The settings of each metric of that split's evaluator, to read or to change."""
+    """Return the settings of each metric of a split's evaluator. Changing them changes the config."""
     evaluator = cfg.get(f"{split}_evaluator") or []
     metrics = evaluator.get("metrics", evaluator) if isinstance(evaluator, dict) else evaluator
     return [metrics] if isinstance(metrics, dict) else list(metrics)
+
+
+def segmentor_of(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the segmentor's settings, also from inside a TTA model. Empty if the config has none."""
+    model = cfg.get("model")
+    return model.get("module", model) if isinstance(model, Mapping) else {}
+
+
+def last_head_of(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the settings of the decode head, or of a cascade's last one. Empty if the config has none."""
+    head = segmentor_of(cfg).get("decode_head") or {}
+    return head if isinstance(head, Mapping) else head[-1]
+
+
+def train_loop_name(train_cfg: Mapping[str, Any]) -> str:
+    """Return the class name of the loop, which `by_epoch` may choose in place of `type`."""
+    return type_name(train_cfg) or ("EpochBasedTrainLoop" if train_cfg.get("by_epoch") else "IterBasedTrainLoop")
+
+
+def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "dict":
+        return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return None
+
+
+def parse_config_text(text: object) -> dict[str, Any]:
+    """Read a dumped config without executing it. A value that is not a literal or a `dict(…)` becomes None."""
+    try:
+        assignments = [node for node in ast.parse(str(text)).body if isinstance(node, ast.Assign)]
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    return {getattr(node.targets[0], "id", ""): _literal(node.value) for node in assignments}

@@ -31,6 +31,16 @@ class _AbsentOps(ModuleType):
         return refuse
 
 
+def _rebuild(constructor: Callable[..., Any], arguments: tuple) -> Any:
+    return constructor(*arguments)
+
+
+def _reduce_dataset(dataset: object, protocol: int) -> tuple:
+    """Pickle through `_rebuild`, so that a spawned DataLoader worker imports this package before mmseg."""
+    constructor, arguments, *state = object.__reduce_ex__(dataset, protocol)
+    return _rebuild, (constructor, arguments), *state
+
+
 def import_mmseg() -> None:
     """Import mmseg, with a stand-in for `mmcv.ops` during the import if the extension is absent."""
     stand_in = "mmcv.ops" not in sys.modules and importlib.util.find_spec("mmcv._ext") is None
@@ -45,3 +55,6 @@ def import_mmseg() -> None:
     finally:
         if stand_in:
             del sys.modules["mmcv.ops"]
+    if stand_in:
+        for name in ("BaseSegDataset", "BaseCDDataset", "MultiImageMixDataset"):
+            getattr(sys.modules["mmseg.datasets"], name).__reduce_ex__ = _reduce_dataset

@@ -1,11 +1,12 @@
-"""Warnings about the host's own code and defaults, which appear in every run and ask nothing of a user."""
+"""Hide the warnings that mmseg and mmengine give in every run about their own code and defaults."""
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from mmengine.logging import MMLogger
-
-# Each one's start, as a pattern.
+# Patterns for the start of each message.
 _WARNINGS = (
     # mmseg calls its own deprecated builders.
     "``build_(loss|head|backbone|neck)`` would be deprecated",
@@ -29,13 +30,24 @@ _LOG_LINES = (
 )
 
 
-def _keeps(logger: MMLogger, record: logging.LogRecord) -> "bool | logging.LogRecord":
-    return not str(record.msg).startswith(_LOG_LINES) and logging.Logger.filter(logger, record)
+@contextmanager
+def hide_routine_warnings() -> Iterator[None]:
+    """Hide them inside the block. Only the command line uses this: the Python API leaves warnings alone."""
+    make_record = logging.getLogRecordFactory()
 
+    # Each Runner makes a logger outside the logging tree, so no single filter could reach them all.
+    def demote(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if isinstance(record.msg, str) and record.msg.startswith(_LOG_LINES):
+            record.levelno, record.levelname = logging.DEBUG, "DEBUG"
+        return record
 
-def hide_routine_warnings() -> None:
-    for message in _WARNINGS:
-        # Last in line, so that `python -W` still decides.
-        warnings.filterwarnings("ignore", message, Warning, r"mm(seg|engine)\.|torch\.autograd\.", append=True)
-    # Each Runner makes a logger of its own, outside the tree in which a filter could be set for all.
-    MMLogger.filter = _keeps
+    with warnings.catch_warnings():
+        for message in _WARNINGS:
+            # Appended, so that `python -W` takes precedence.
+            warnings.filterwarnings("ignore", message, Warning, r"mm(seg|engine)\.|torch\.autograd\.", append=True)
+        logging.setLogRecordFactory(demote)
+        try:
+            yield
+        finally:
+            logging.setLogRecordFactory(make_record)

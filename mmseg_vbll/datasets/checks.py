@@ -1,4 +1,4 @@
-"""Everything that is wrong with a split's files, at once."""
+"""Turn what was read from a split's files into class frequencies, problems and warnings."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,10 @@ _SHOWN_FILES = 10
 
 @dataclass(frozen=True)
 class Split:
-    """The files of 'train', 'val' or 'test', and how they are read. `encoding` is None if no masks are."""
+    """The files of one dataset of 'train', 'val' or 'test', and how they are read.
+
+    `encoding` is None if no masks are read. `stock_class` is the dataset's class name, if mmseg's loaders read it.
+    """
 
     name: str
     pairing: Pairing
@@ -25,9 +28,11 @@ class Split:
     orientation: str | None = None
     value_range: ValueRange = None
     palette: Sequence[Sequence[int]] = ()
+    stock_class: str | None = None
+    warnings: Sequence[str] = ()
 
     def labels_of(self, mask: MaskContent) -> list[int]:
-        """The label of each of the mask's values. Raises DataError if they cannot be trusted."""
+        """Return the label of each of the mask's values. Raises DataError if one is unknown or ambiguous."""
         assert self.encoding is not None
         labels = self.encoding.labels_of(mask)
         if not self.encoding.by_colour and (problem := reordering(mask, labels, self.palette)):
@@ -41,15 +46,15 @@ class Split:
 
 @dataclass
 class SplitReport:
-    """A problem stops a run, and a warning does not.
+    """The result of checking one dataset. Problems stop a run, and warnings do not.
 
     Attributes:
-        name: the split's.
-        images: how many it has.
-        skipped: how many other files lie in its folders.
-        pixels: each class's share of the masks, as a count, by its name.
-        occurrences: in how many masks each class occurs.
-        void_pixels: the pixels with no class.
+        name: 'train', 'val' or 'test'.
+        images: the number of images.
+        skipped: the number of other files in its folders.
+        pixels: the number of pixels of each class, by name.
+        occurrences: the number of masks in which each class occurs.
+        void_pixels: the number of pixels with no class.
     """
 
     name: str
@@ -63,15 +68,17 @@ class SplitReport:
 
 
 def some_of(things: Iterable[object]) -> str:
+    """Join the first ten with commas, and count the rest."""
     names = list(map(str, things))
     more = f" and {len(names) - _SHOWN_FILES} more" if len(names) > _SHOWN_FILES else ""
     return ", ".join(names[:_SHOWN_FILES]) + more
 
 
-def refuse(problems: Sequence[str]) -> None:
+def refuse(problems: Sequence[str], advice: str = "") -> None:
+    """Raise one DataError that lists the problems, if there are any."""
     if problems:
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
-        raise DataError(f"The data has {count}:" + "".join(f"\n- {problem}" for problem in problems))
+        raise DataError("\n".join([f"The data has {count}:", *(f"- {text}" for text in problems), advice]).strip())
 
 
 def _count_labels(split: Split, masks: Sequence[MaskContent], report: SplitReport) -> None:
@@ -100,26 +107,30 @@ def _count_labels(split: Split, masks: Sequence[MaskContent], report: SplitRepor
         )
 
 
-def _judge_classes(split: Split, report: SplitReport) -> None:
-    absent = [name for name, count in report.pixels.items() if not count]
-    never = (
-        f"{some_of(map(repr, absent))} never {'occurs' if len(absent) == 1 else 'occur'} in the {split.name} masks"
-    )
+def check_class_counts(parts: Sequence[Split], reports: Sequence[SplitReport]) -> None:
+    """Look for classes that occur in none of a split's datasets, and note them in the first report."""
+    encodings = [split.encoding for split in parts if split.encoding is not None]
+    if not parts or len(encodings) < len(parts) or any(report.problems for report in reports):
+        return
+    name, classes = parts[0].name, parts[0].classes
+    absent = [label for label in classes if not any(report.pixels.get(label) for report in reports)]
+    never = f"{some_of(map(repr, absent))} never {'occurs' if len(absent) == 1 else 'occur'} in the {name} masks"
     # With masks of 0 and 255, the foreground is ignored and every score is perfect.
-    by_custom = report.void_pixels > 0 and split.encoding is not None and not split.encoding.void_is_stated
-    suspect = split.name == "train" or (len(split.classes) == 2 and by_custom)
-    if absent and len(split.classes) - len(absent) < 2 and suspect and not report.problems:
-        report.problems.append(
-            f"{never}, which leaves nothing to tell apart. If the masks hold 0 and 255, 255 is read as void: "
+    implicit_void = any(r.void_pixels and not e.void_is_stated for r, e in zip(reports, encodings, strict=True))
+    if absent and len(classes) - len(absent) < 2 and (name == "train" or (len(classes) == 2 and implicit_void)):
+        reports[0].problems.append(
+            f"{never}, so fewer than two classes are left. If the masks hold 0 and 255, 255 is read as void: "
             "use FolderSegDataset with mask_values=[0, 255], as `mmseg-vbll init` does."
         )
-    elif absent and split.name == "train" and not report.problems:
-        report.warnings.append(f"{never}, and will not be learned.")
+    elif absent and name == "train":
+        reports[0].warnings.append(f"{never}, and will not be learned.")
 
 
-def build_split_report(split: Split, findings: Sequence[Finding]) -> SplitReport:
+def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
+    """Count the classes of one dataset, and list what is wrong with its files."""
     zeros = dict.fromkeys(split.classes, 0)
     report = SplitReport(split.name, len(findings), split.pairing.skipped, zeros, dict(zeros))
+    report.warnings += split.warnings
     report.problems += [problem for finding in findings for problem in finding.problems]
     if split.value_range and (span := split.value_range[1] - split.value_range[0]):
         flat = [f.pair.image for f in findings if f.deep_range and f.deep_range[1] - f.deep_range[0] < span / 10]
@@ -131,7 +142,10 @@ def build_split_report(split: Split, findings: Sequence[Finding]) -> SplitReport
         return report
     masks = [finding.mask for finding in findings if finding.mask is not None]
     _count_labels(split, masks, report)
-    _judge_classes(split, report)
+    if split.stock_class and (coloured := [mask.path for mask in masks if mask.channels > 1]):
+        report.problems.append(
+            f"{split.stock_class} cannot read masks with channels: {some_of(coloured)}. Use FolderSegDataset."
+        )
 
     rotated = [finding.pair.image for finding in findings if finding.rotated and finding.mask is not None]
     if rotated:
@@ -145,11 +159,18 @@ def build_split_report(split: Split, findings: Sequence[Finding]) -> SplitReport
             + ". FolderSegDataset's `mask_orientation` says which: 'upright' or 'stored'."
         )
     if shared := [path for path, count in Counter(mask.path for mask in masks).items() if count > 1]:
-        report.warnings.append(f"These masks each serve several images of one stem: {some_of(shared)}.")
+        report.warnings.append(f"These masks each belong to several images with the same name: {some_of(shared)}.")
     if split.pairing.unused:
         report.warnings.append(
-            f"These files pair with nothing, and are not used: {some_of(split.pairing.unused)}."
+            f"These files match no image or mask, and are not used: {some_of(split.pairing.unused)}."
         )
+    return report
+
+
+def build_split_report(split: Split, findings: Sequence[Finding]) -> SplitReport:
+    """Report on a split that consists of one dataset."""
+    report = report_files(split, findings)
+    check_class_counts([split], [report])
     return report
 
 

@@ -12,9 +12,8 @@ from mmengine.dataset import Compose
 from mmseg.datasets import BaseSegDataset
 from mmseg.registry import DATASETS
 
-from mmseg_vbll.compat.runner import calling_runner
+from mmseg_vbll.compat.legacy_runner import on_dataset_built
 from mmseg_vbll.datasets.checks import Split
-from mmseg_vbll.datasets.run_check import DataCheck
 from mmseg_vbll.datasets.transforms import LoadMask, image_loader, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.listing import Pair, pair_files, without_extension
@@ -22,7 +21,7 @@ from mmseg_vbll.files.masks import ORIENTATIONS, MaskEncoding
 
 
 def hash_to_unit_interval(name: str, seed: int) -> float:
-    """A number from 0 to 1 that depends on the name alone, so that new files move no old one between splits."""
+    """Hash a name to [0, 1). A split made with this does not change when other files are added."""
     return int.from_bytes(hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest()[:6], "big") / 2**48
 
 
@@ -36,7 +35,7 @@ class FolderSegDataset(BaseSegDataset):
         unknown_values: numbers that stay as they are, for UncertaintyMetric's `unknown_ids`.
         mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
         holdout: `dict(part='train' or 'val', share=…, seed=…)`, to split one folder in two.
-        check: whether a Runner, or `fit`, reads every file before it starts.
+        check: whether `train`, `test` and `fit` check every file before they start.
         img_suffix: what images have at the end of their names and masks do not. An extension is ignored.
         seg_map_suffix: the same for masks.
         **kwargs: BaseSegDataset's arguments.
@@ -69,9 +68,7 @@ class FolderSegDataset(BaseSegDataset):
         self.needs_masks = any(map(_loads_mask, pipeline))
         if not lazy_init:
             self.full_init()
-        runner = calling_runner()
-        if check and runner is not None:
-            DataCheck.attach(runner, self)
+        on_dataset_built()
 
     def _encoding(self, values: Any, void: Any, unknown: Sequence[int]) -> MaskEncoding:
         classes, first = len(self.METAINFO.get("classes") or self.metainfo["classes"]), int(self.reduce_zero_label)
@@ -94,7 +91,7 @@ class FolderSegDataset(BaseSegDataset):
         labels = {value: kept.get(label, label) for value, label in encoding.labels.items()}
         return dataclasses.replace(encoding, labels=labels, void_is_stated=stated)
 
-    def _chosen(self, pairs: list[Pair]) -> list[Pair]:
+    def _select(self, pairs: list[Pair]) -> list[Pair]:
         if self.ann_file and not Path(self.ann_file).is_dir():
             lines = Path(self.ann_file).read_text(encoding="utf-8-sig").splitlines()
             names = {without_extension(line.strip().replace("\\", "/")) for line in lines} - {""}
@@ -112,7 +109,7 @@ class FolderSegDataset(BaseSegDataset):
         images = Path(self.data_prefix["img_path"])
         masks = Path(self.data_prefix.get("seg_map_path") or os.devnull)
         self._pairing = pair_files(images, masks, self.img_suffix, self.seg_map_suffix)
-        pairs = self._chosen(self._pairing.pairs)
+        pairs = self._select(self._pairing.pairs)
         if not pairs:
             state = "holds no images of this split" if images.is_dir() else "does not exist"
             raise DataError(f"{images} {state}. Put the data there, or set the dataset's `data_root`.")
@@ -124,7 +121,7 @@ class FolderSegDataset(BaseSegDataset):
         ]
 
     def as_split(self, name: str) -> Split:
-        """What a check needs to know of it."""
+        """Describe the files and how they are read, for a check."""
         used = {self.get_data_info(index)["img_path"] for index in range(len(self))}
         pairs = [pair for pair in self._pairing.pairs if str(pair.image) in used]
         loader = image_loader(self.pipeline.transforms)

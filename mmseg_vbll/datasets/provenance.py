@@ -1,8 +1,11 @@
-"""How the training data was read, kept in checkpoints, since a config can change after training."""
+"""Record in a checkpoint how its training data was read, and compare that with a config that is used later."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from mmseg_vbll.compat.configs import parse_config_text, segmentor_of
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import CheckpointError
 from mmseg_vbll.files.images import ValueRange
@@ -11,30 +14,57 @@ from mmseg_vbll.files.masks import MaskEncoding, spelled
 META_KEY = "vbll_data"
 
 
-def reading_of(value_range: ValueRange, encoding: MaskEncoding | None = None) -> dict[str, Any]:
-    labels = {spelled(value): label for value, label in encoding.labels.items()} if encoding else {}
-    return dict(value_range=value_range and [float(value) for value in value_range], labels=labels)
+def _normalisation(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `mean`, `std` and `bgr_to_rgb`, or nothing if the config does not give them."""
+    # mmseg 0.x has `img_norm_cfg` in place of a data preprocessor.
+    found = segmentor_of(cfg).get("data_preprocessor") or cfg.get("data_preprocessor") or cfg.get("img_norm_cfg")
+    if not isinstance(found, Mapping):
+        return {}
+    numbers = {key: found.get(key) and [float(value) for value in found[key]] for key in ("mean", "std")}
+    return numbers | dict(bgr_to_rgb=any(found.get(key) for key in ("bgr_to_rgb", "rgb_to_bgr", "to_rgb")))
 
 
-def range_changes(meta: Mapping[str, Any], value_range: ValueRange) -> list[str]:
-    """A warning, and no refusal: images from elsewhere may well need another range."""
-    then, now = meta.get(META_KEY, {}).get("value_range"), reading_of(value_range)["value_range"]
-    return (
-        [f"The model was trained with value_range={then}, but the config has {now}."]
-        if then not in (None, now)
-        else []
+def data_record(
+    value_range: ValueRange, encoding: MaskEncoding | None = None, cfg: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return the plain data to store in a checkpoint as `meta[META_KEY]`."""
+    return dict(
+        value_range=value_range and [float(value) for value in value_range],
+        labels={spelled(value): label for value, label in encoding.labels.items()} if encoding else {},
+        normalisation=_normalisation(cfg or {}),
     )
 
 
+def range_changes(meta: Mapping[str, Any], value_range: ValueRange) -> list[str]:
+    """Return a warning if `value_range` has changed. It is no error: other images may need another range."""
+    then, now = meta.get(META_KEY, {}).get("value_range"), data_record(value_range)["value_range"]
+    changed = then not in (None, now)
+    return [f"The model was trained with value_range={then}, but the config has {now}."] if changed else []
+
+
+def normalisation_changes(meta: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]:
+    """Return a warning for each of the preprocessor's `mean`, `std` and `bgr_to_rgb` that has changed."""
+    then = meta.get(META_KEY, {}).get("normalisation") or _normalisation(
+        parse_config_text(meta.get("cfg") or meta.get("config"))
+    )
+    return [
+        f"The model was trained with {key}={then[key]}, but the config has {now}. "
+        f"Restore model.data_preprocessor.{key}, unless these images need the change."
+        for key, now in _normalisation(cfg).items()
+        if key in then and not (np.shape(now) == np.shape(then[key]) and np.allclose(now or 0, then[key] or 0))
+    ]
+
+
 def label_changes(meta: Mapping[str, Any], encoding: MaskEncoding | None) -> list[str]:
-    then, now = meta.get(META_KEY, {}).get("labels", {}), reading_of(None, encoding)["labels"]
+    """Return a warning if a mask value now stands for another class."""
+    then, now = meta.get(META_KEY, {}).get("labels", {}), data_record(None, encoding)["labels"]
     moved = [value for value, label in now.items() if then.get(value, label) != label]
     return [f"The mask values {some_of(moved)} mean other classes than they did in training."] if moved else []
 
 
 def check_class_order(meta: Mapping[str, Any], classes: Sequence[str], checkpoint: object) -> None:
-    """Renaming is harmless. The same name at another index is not."""
-    trained = list((meta.get("dataset_meta") or {}).get("classes") or ())
+    """Raise CheckpointError if a class name has moved to another index. Renamed classes are accepted."""
+    trained = list((meta.get("dataset_meta") or {}).get("classes") or meta.get("CLASSES") or ())
     moved = [
         name for index, name in enumerate(classes) if name in trained and trained[index : index + 1] != [name]
     ]

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from mmseg_vbll.apis.demonstration.scenes import PALETTE, Scene, draw_scene
 from mmseg_vbll.apis.prediction import predict
+from mmseg_vbll.compat.process_state import restore_process_state
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.atomic import atomic_write, write_text
 from mmseg_vbll.loading.reading import packaged_config
@@ -64,7 +65,7 @@ def write_scenes(root: Path, split: str, rng: np.random.Generator) -> dict[str, 
 
 def _train(cfg: Config, checkpoint: Path) -> float:
     """Train, save the weights, and return the test mIoU."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work_dir:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work_dir, restore_process_state():
         cfg.merge_from_dict({"work_dir": work_dir, "log_level": "ERROR", "default_hooks.checkpoint": None})
         # mmengine reuses a visualiser by name, and a later run would write into this folder once it is gone.
         cfg.visualizer.name = work_dir

@@ -15,7 +15,7 @@ from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.loading.model_folder import ModelFolder
 from mmseg_vbll.loading.reading import build_model, choose_device, read_checkpoint, read_config
 from mmseg_vbll.models import UncertaintyEncoderDecoder
-from mmseg_vbll.models.novelty_update import NOVELTY_PIXELS
+from mmseg_vbll.models.feature_sampling import NOVELTY_PIXELS
 from mmseg_vbll.models.segmentors.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, unfit_entries
 
 # The features that are kept of each split: 512 and 256 MiB.

@@ -12,7 +12,7 @@ from torch.nn.functional import grid_sample
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.models import UncertaintyEncoderDecoder
-from mmseg_vbll.models.novelty_update import nearest_rows
+from mmseg_vbll.models.feature_sampling import nearest_rows
 from mmseg_vbll.models.tiling.windows import WindowGrid
 
 

@@ -1,4 +1,4 @@
-"""What the segmentation and depth heads share: a posterior around `conv_seg`, and its tie to the Runner."""
+"""The base class of the Bayesian segmentation and depth heads."""
 
 import warnings
 from abc import abstractmethod
@@ -8,11 +8,10 @@ from typing import Any
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from torch import Tensor, nn
 
-from mmseg_vbll.compat.runner import calling_runner, give_parameters_own_groups
+from mmseg_vbll.compat import legacy_runner
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.layers.posterior import Posterior
-from mmseg_vbll.models.training_setup import TrainingSetup
 
 
 class PosteriorHead(BaseDecodeHead):
@@ -20,7 +19,7 @@ class PosteriorHead(BaseDecodeHead):
 
     Args:
         effective_pixels: how many independent pixels a training image is worth.
-        dataset_size: |D|. By default it is `effective_pixels` times the length of the training set.
+        dataset_size: |D|. By default VBLLHook sets it to `effective_pixels` times the number of training images.
         **kwargs: the stock head's arguments.
     """
 
@@ -29,7 +28,7 @@ class PosteriorHead(BaseDecodeHead):
     def __init__(self, effective_pixels: float = 1000, dataset_size: float | None = None, **kwargs: Any) -> None:
         for name, value in (("effective_pixels", effective_pixels), ("dataset_size", dataset_size)):
             if value is not None and not value > 0:
-                raise ConfigError(f"{name}={value} counts no data. Choose a value above 0.")
+                raise ConfigError(f"{name}={value} is not positive. Choose a value above 0.")
         with warnings.catch_warnings():
             # mmseg would advise on a sigmoid, which no head here has, and warn of a call of its own.
             warnings.filterwarnings("ignore", "For binary segmentation|threshold is not defined|``build_loss``")
@@ -37,36 +36,29 @@ class PosteriorHead(BaseDecodeHead):
         self.effective_pixels = effective_pixels
         self.dataset_size = dataset_size
         self._runner_checked = False
-        give_parameters_own_groups(calling_runner())
+        legacy_runner.on_head_built()
 
     def init_weights(self) -> None:
         super().init_weights()
-        # The Runner calls this once it has a dataset and an optimiser, and before it loads a checkpoint.
-        runner = calling_runner()
-        if runner is not None:
-            TrainingSetup.attach(runner, self)
-            self._runner_checked = True
+        legacy_runner.on_head_initialised(self)
 
     def posterior_parameters(self) -> list[nn.Parameter]:
-        """The variational parameters, which their priors regularise in place of weight decay."""
+        """Return the variational parameters. Their priors regularise them, so they get no weight decay."""
         return [*self.conv_seg.parameters(), *self.posterior.parameters(), *self.loss_decode.parameters()]
 
     @abstractmethod
     def features(self, inputs: Sequence[Tensor]) -> Tensor:
-        """φ, the N×C×h×w input of the last layer."""
+        """Return φ, the N×C×h×w input of the last layer."""
 
     def distribution(self, features: Tensor) -> LogitDistribution:
-        """Dropout acts on the mean alone, so that the variances are learned on the features they will see."""
+        """Return the distribution of the logits. Dropout affects only the mean, not the variances."""
         return self.posterior(features, self.cls_seg(features))
 
     def _checked_dataset_size(self) -> float:
-        """|D|, for a training step."""
-        if not self._runner_checked and calling_runner() is not None:
-            raise ConfigError(
-                f"init_weights() was called before Runner.train(), so {type(self).__name__} could not set up "
-                "|D|, weight decay and clipping. Leave that call to the Runner."
-            )
-        self._runner_checked = True
+        """Return |D| for a training step, or raise ConfigError if nothing has set it."""
+        if not self._runner_checked:
+            legacy_runner.on_first_training_step()
+            self._runner_checked = True
         if self.dataset_size is None:
             raise ConfigError(
                 f"{type(self).__name__} is training outside mmengine's Runner, so it cannot see the training "

@@ -1,44 +1,35 @@
-"""Keeps a head's novelty in step with its features while they train. The head attaches this itself."""
+"""Refit a head's novelty score during training, as its features change."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from mmengine.dist import broadcast, is_main_process
-from mmengine.hooks import EMAHook, Hook
+from mmengine.hooks import EMAHook
 from mmengine.runner import Runner
 from torch import Tensor
-from torch.nn.functional import grid_sample
 
-#: How many pixels novelty learns from.
-NOVELTY_PIXELS = 2**15
-_MOST_STEPS = 200
+from mmseg_vbll.models.feature_sampling import NOVELTY_PIXELS, nearest_rows
 
-
-def nearest_rows(maps: Sequence[Tensor], grid: Tensor, align_corners: bool) -> Tensor:
-    """The maps' channels side by side, in a row for each point of an N×1×P×2 `grid_sample` grid."""
-    read = (grid_sample(values, grid.to(values), "nearest", "border", align_corners) for values in maps)
-    return torch.cat([values.float() for values in read], dim=1).movedim(1, -1).flatten(0, 2)
+_MAX_INTERVAL = 200
 
 
-class NoveltyUpdate(Hook):
-    """Collects features from the training batches, and refits novelty on each round of them.
+class NoveltyUpdate:
+    """Samples features from the training batches, and refits novelty on them at intervals.
 
-    A round is a twentieth of the schedule, and at most 200 steps. The last one ends with the last step.
+    An interval is a twentieth of the schedule, and at most 200 steps. The last one ends with the last step.
     """
 
-    def __init__(self, head: Any, name: str) -> None:
+    def __init__(self, runner: Runner, name: str, head: Any) -> None:
         self._head, self._name = head, name
         self._rows: list[Tensor] = []
         self._labelled: list[Tensor] = []
+        self._steps = min(max(runner.max_iters // 20, 1), _MAX_INTERVAL)
+        # A separate generator leaves the random numbers of training unchanged.
+        self._generator = torch.Generator(head.conv_seg.weight.device).manual_seed(runner.iter)
+        head.observer = self._observe
 
-    def before_train(self, runner: Runner) -> None:
-        self._steps = min(max(runner.max_iters // 20, 1), _MOST_STEPS)
-        # Its own generator, so that training draws the same random numbers with or without this.
-        self._generator = torch.Generator(self._head.conv_seg.weight.device).manual_seed(runner.iter)
-        self._head.observer = self._observe
-
-    def after_train(self, runner: Runner) -> None:
+    def close(self) -> None:
         self._head.observer = None
 
     @torch.no_grad()
@@ -49,7 +40,7 @@ class NoveltyUpdate(Hook):
         self._labelled.append(nearest_rows([labelled[:, None].float()], grid, False)[:, 0])
 
     @torch.no_grad()
-    def after_train_iter(self, runner: Runner, **kwargs: Any) -> None:
+    def step(self, runner: Runner) -> None:
         if not self._rows or (runner.iter > 0 and (runner.max_iters - runner.iter - 1) % self._steps):
             return
         rows = torch.cat(self._rows)
