@@ -20,6 +20,7 @@ SHARED = REPO.parent / "shared/data"
 VARIANTS = ("vbll", "t-vbll", "het-vbll")
 MAPS = ("total_entropy", "aleatoric_entropy", "epistemic_entropy", "confidence")
 SPLITS = dict(train=6, val=3, test=3)
+NO_VAL = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 NARROW = {
     "model.backbone.embed_dims": 8,
     "model.backbone.num_layers": [1, 1, 1, 1],
@@ -65,6 +66,25 @@ def tiny_config(data_root, work_dir, variant="het-vbll", steps="3k", **options):
         cfg.default_hooks.uncertainty.val_images = 0
         del cfg.model.decode_head["effective_pixels"]
     cfg.merge_from_dict(options)
+    return cfg
+
+
+def as_first_release(cfg):
+    """Take our hooks and loop out of a config, as they were absent from those of the first release."""
+    del cfg.default_hooks["vbll"]
+    cfg.default_hooks.checkpoint.type, cfg.train_cfg.type = "CheckpointHook", "IterBasedTrainLoop"
+    return cfg
+
+
+def with_stock_datasets(cfg):
+    """Read a `tiny_config`'s files with mmseg's own dataset class. Their void, 11, stays 11."""
+    classes = [str(label) for label in range(11)]
+    for split in SPLITS:
+        if loader := cfg[f"{split}_dataloader"]:
+            loader.dataset.update(type="BaseSegDataset", img_suffix=".png", metainfo=dict(classes=classes))
+        if split != "train" and cfg[f"{split}_evaluator"]:
+            cfg[f"{split}_evaluator"].ignore_index = 11
+    cfg.model.decode_head.ignore_index = 11
     return cfg
 
 

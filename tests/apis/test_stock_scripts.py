@@ -1,15 +1,21 @@
-"""The scripts and launchers, in processes of their own."""
+"""`train` and `test`, mmseg's own scripts, and the launchers."""
 
 import csv
+import logging
+import os
 import re
 import socket
+import sys
+import warnings
 from pathlib import Path
 
 import mmseg
 import numpy as np
 import pytest
 import torch
-from helpers import NARROW, REPO, run, tiny_config
+from helpers import NARROW, NO_VAL, REPO, as_first_release, run, tiny_config, with_stock_datasets
+from mmengine import Config
+from mmengine.logging import MMLogger
 
 from mmseg_vbll import apis
 
@@ -24,6 +30,54 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])
+
+
+def process_state():
+    current = MMLogger.get_current_instance()
+    logs = current, current.level, logging.root.level, logging.getLogRecordFactory(), dict(vars(MMLogger))
+    return dict(os.environ), list(sys.argv), list(warnings.filters), logs
+
+
+def test_train_and_test_complete_the_config_and_leave_the_process_as_it_was(trained, data_root, tmp_path, capsys):
+    """`trained` has already made torch import what it loads lazily, some of which adds warning filters."""
+    config = tmp_path / "old.py"
+    as_first_release(tiny_config(data_root, tmp_path / "work", **NO_VAL)).dump(config)
+    flags = [
+        "--cfg-options",
+        "default_hooks.uncertainty.test_images=0",
+        "model.data_preprocessor.bgr_to_rgb=False",
+    ]
+    before = process_state()
+    apis.train([str(config), "--cfg-options", "train_cfg.max_iters=1"])
+    apis.test([str(config), str(tmp_path / "work/iter_1.pth"), *flags])
+    assert process_state() == before
+    log = capsys.readouterr().out
+    assert log.count("added to the config: default_hooks.vbll.type=VBLLHook") == 2 and "does not name" not in log
+    assert "trained with bgr_to_rgb=True, but the config has False" in log
+    assert Config.fromfile(tmp_path / "work/old.py").train_cfg.type == "SafeIterBasedTrainLoop"
+
+
+IMPORT = """
+import logging, os, warnings
+from mmengine.logging import MMLogger
+import mmseg_vbll.apis, mmseg_vbll.cli
+
+assert "filter" not in vars(MMLogger) and logging.getLogRecordFactory() is logging.LogRecord
+assert "TORCH_FORCE_WEIGHTS_ONLY_LOAD" not in os.environ
+print([rule for rule in warnings.filters if "mm" in str(rule[3])])
+"""
+
+
+@pytest.mark.slow
+def test_the_import_hides_no_warnings():
+    assert run("-c", IMPORT).strip() == "[]"
+
+
+@pytest.mark.slow
+def test_spawned_workers_load_a_stock_dataset(data_root, tmp_path):
+    options = {"env_cfg.mp_cfg.mp_start_method": "spawn", "train_dataloader.num_workers": 1}
+    with_stock_datasets(tiny_config(data_root, tmp_path, **NO_VAL | options)).dump(tmp_path / "config.py")
+    assert "Saving checkpoint at 4" in run(STOCK / "train.py", tmp_path / "config.py")
 
 
 @pytest.mark.slow

@@ -60,17 +60,19 @@ def test_a_timm_backbone_without_timm_says_what_to_install(monkeypatch):
         MODELS.build(dict(type="TIMMBackbone", model_name="resnet18"))
 
 
-def test_only_the_routine_warnings_are_hidden(capsys):
-    with warnings.catch_warnings(record=True) as shown:
-        warnings.resetwarnings()
-        hide_routine_warnings()
-        for out_channels in (None, 1):
-            MODELS.build(dict(type="FCNHead", in_channels=4, channels=4, num_classes=2, out_channels=out_channels))
-    assert [str(warning.message)[:24] for warning in shown] == ["threshold is not defined"]
-
-    logger = MMLogger("quiet")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(MMLogger, "get_current_instance", lambda: logger)
+def test_only_the_routine_warnings_are_hidden_and_only_inside_the_block(capsys, monkeypatch):
+    def shown():
+        logger = MMLogger("quiet")
+        monkeypatch.setattr(MMLogger, "get_current_instance", lambda: logger)
+        caught.clear()
+        MODELS.build(dict(type="FCNHead", in_channels=4, channels=4, num_classes=2, out_channels=1))
         IoUMetric()
-    logger.log(logging.WARNING, "The model and loaded state dict do not match exactly")
-    assert [line.rpartition(" - ")[2][:9] for line in capsys.readouterr().out.splitlines()] == ["The model"]
+        logger.log(logging.WARNING, "The model and loaded state dict do not match exactly")
+        lines = [line.rpartition(" - ")[2] for line in capsys.readouterr().out.splitlines()]
+        return [text[:9] for text in (*(str(warning.message) for warning in caught), *lines)]
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.resetwarnings()
+        with hide_routine_warnings():
+            assert shown() == ["threshold", "The model"]
+        assert shown() == ["threshold", "``build_l", "Default `", "The prefi", "The model"]

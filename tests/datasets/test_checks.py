@@ -5,13 +5,16 @@ import pytest
 import torch
 from folder_helpers import init, quick_config, train, write_pairs
 from helpers import save_image
+from mmengine import Config
 from mmengine.runner import Runner
 from mmseg.registry import DATASETS
 from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli import main
+from mmseg_vbll.datasets.provenance import META_KEY, data_record, normalisation_changes
 from mmseg_vbll.datasets.survey import Survey
+from mmseg_vbll.datasets.validation import check_datasets
 from mmseg_vbll.errors import DataError
 
 
@@ -106,6 +109,81 @@ def test_check_says_what_a_stock_dataset_would_misread(root):
     report = apis.check(config).splits[0]
     assert "n1.png holds value 25" in report.problems[0] and "masks with channels" in report.problems[1]
     assert "leaves out" in report.warnings[0] and "n2.PNG" in report.warnings[0]
+    with pytest.raises(DataError, match=r"(?s)n1.png holds value 25.*masks with channels"):
+        train(config)
+    save_image(labels["n0"] + 3, root / "masks/val/n0.png")
+    with pytest.raises(DataError, match=r"val/n0.png holds value"):
+        Runner.from_cfg(quick_config(config)).test()
+
+
+class Relabel:
+    def __call__(self, results):
+        return results | dict(gt_seg_map=results["gt_seg_map"] % 3)
+
+
+def test_masks_that_a_custom_step_may_relabel_are_not_refused(root):
+    write_splits(root)
+    cfg = quick_config(edited(init(root).config, **on_datasets(type="BaseSegDataset", img_suffix=".png")))
+    write_splits(root, (3, 4, 5))
+    settings = cfg.val_dataloader.dataset
+    with pytest.raises(DataError, match="check_data=False"):
+        check_datasets(cfg, dict(val=DATASETS.build(settings)))
+    relabelled = DATASETS.build(dict(settings, pipeline=[*settings.pipeline[:2], Relabel()]))
+    assert "Relabel may change their labels" in check_datasets(cfg, dict(val=relabelled))[0]
+    cfg.default_hooks.vbll.check_data = False
+    assert check_datasets(cfg, dict(val=DATASETS.build(settings))) == []
+
+
+def test_joined_datasets_are_checked_as_one_and_each_image_once(root):
+    labels = write_splits(root)
+    config = init(root).config
+    write_pairs(root, "images/blank/{}.png", "masks/blank/{}.png", (0, 0))
+    labelled = quick_config(config).train_dataloader.dataset.to_dict()
+    blank = labelled | dict(data_prefix=dict(img_path="images/blank", seg_map_path="masks/blank"))
+    repeated = dict(type="RepeatDataset", times=3, dataset=dict(type="ConcatDataset", datasets=[blank, labelled]))
+    joined = {"train_dataloader.dataset": dict(_delete_=True, type="ConcatDataset", datasets=[repeated, labelled])}
+    quick_config(config, **joined).dump(root.parent / "joined.py")
+    result = apis.check(root.parent / "joined.py")
+    assert [(report.name, report.images, report.warnings) for report in result.splits[:-1]] == [
+        ("train", 4, [])
+    ] * 2
+    assert result.splits[1].pixels["class_1"] == sum((mask == 1).sum() for mask in labels.values())
+    head = train(config, **joined).model.decode_head
+    assert result.problems == [] and head.dataset_size == 8 * head.effective_pixels
+    with pytest.raises(DataError, match="fewer than two classes"):
+        check_datasets(quick_config(config), dict(train=DATASETS.build(blank)))
+
+
+def test_padding_must_be_void_only_where_the_segmentor_uses_seg_pad_val(root):
+    write_splits(root)
+    cfg = quick_config(init(root).config, **{"model.data_preprocessor.seg_pad_val": 0})
+    datasets = dict(train=DATASETS.build(cfg.train_dataloader.dataset))
+    assert check_datasets(cfg, datasets) == []
+    cfg.model.type = "EncoderDecoder"
+    with pytest.raises(DataError, match="seg_pad_val is 0"):
+        check_datasets(cfg, datasets)
+
+
+def test_changed_normalisation_is_found_in_each_kind_of_checkpoint_without_running_it(tmp_path):
+    def config(**changes):
+        preprocessor = dict(mean=[1.5, 2, 3], std=(4, 5, 6), bgr_to_rgb=True) | changes
+        return Config(dict(model=dict(data_preprocessor=preprocessor, limit=float("inf"))))
+
+    program = f"open({str(tmp_path / 'ran')!r}, 'w')\n"
+    for meta in (
+        dict(cfg=program + config().pretty_text),
+        dict(config="img_norm_cfg = dict(mean=[1.5, 2, 3], std=[4, 5, 6], to_rgb=True)"),
+        {META_KEY: data_record(None, cfg=config())},
+    ):
+        assert normalisation_changes(meta, config(std=[4.0, 5.0, 6.0])) == []
+        found = normalisation_changes(meta, config(mean=[0, 0, 0], std=None, bgr_to_rgb=False))
+        assert [text.split(". Restore")[0].removeprefix("The model was trained with ") for text in found] == [
+            "mean=[1.5, 2.0, 3.0], but the config has [0.0, 0.0, 0.0]",
+            "std=[4.0, 5.0, 6.0], but the config has None",
+            "bgr_to_rgb=True, but the config has False",
+        ]
+    assert normalisation_changes({}, config()) == normalisation_changes(dict(cfg="("), config()) == []
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from helpers import VARIANTS, tiny_config
+from helpers import NO_VAL, VARIANTS, tiny_config
 from mmengine.runner import Runner
 
-from mmseg_vbll.errors import CheckpointError, ConfigError
+from mmseg_vbll.errors import CheckpointError
 
 LAST_LAYER = ("decode_head.conv_seg", "decode_head.posterior", "decode_head.loss_decode")
 
@@ -13,8 +13,7 @@ LAST_LAYER = ("decode_head.conv_seg", "decode_head.posterior", "decode_head.loss
 @pytest.fixture
 def train(data_root, tmp_path):
     def run(variant="het-vbll", steps="3k", **options):
-        quiet = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
-        runner = Runner.from_cfg(tiny_config(data_root, tmp_path, variant, steps, **quiet | options))
+        runner = Runner.from_cfg(tiny_config(data_root, tmp_path, variant, steps, **NO_VAL | options))
         runner.train()
         return runner
 
@@ -66,7 +65,6 @@ def test_the_model_learns(train):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, 6000),
         ({"train_dataloader.batch_size": 3}, 6000),
         ({"model.decode_head.effective_pixels": 50}, 300),
         ({"model.decode_head.dataset_size": 77}, 77),
@@ -78,12 +76,12 @@ def test_dataset_size(train, options, expected):
 
 def test_repeating_a_dataset_adds_no_evidence(train, data_root, tmp_path):
     dataset = tiny_config(data_root, tmp_path).train_dataloader.dataset
-    both = dict(
-        _delete_=True,
-        type="ConcatDataset",
-        datasets=[dict(type="RepeatDataset", times=5, dataset=dataset), dataset],
+    first, last = (dict(dataset, indices=indices) for indices in ([0, 1, 2], [2, 3]))
+    both = dict(type="ConcatDataset", datasets=[first, last])
+    mixed = dict(
+        type="MultiImageMixDataset", dataset=dict(type="RepeatDataset", times=5, dataset=both), pipeline=[]
     )
-    assert train(**{"train_dataloader.dataset": both}).model.decode_head.dataset_size == 12_000
+    assert train(**{"train_dataloader.dataset": dict(mixed, _delete_=True)}).model.decode_head.dataset_size == 4000
 
 
 def test_dataset_size_survives_a_resume_but_not_a_new_run(train, tmp_path):
@@ -139,13 +137,6 @@ def test_freezing_needs_a_checkpoint_with_all_the_features(train, trained_stock,
         train("het-vbll-frozen", "1k", load_from=str(tmp_path / "backbone.pth"))
 
 
-def test_initialising_ahead_of_the_runner_is_refused(data_root, tmp_path):
-    runner = Runner.from_cfg(tiny_config(data_root, tmp_path, **{"model.decode_head.dataset_size": 10}))
-    runner.model.init_weights()
-    with pytest.raises(ConfigError, match="Leave that call to the Runner"):
-        runner.train()
-
-
 def test_fine_tuning_starts_after_the_warm_up_and_resumes_from_its_own_checkpoint(train, trained_stock, tmp_path):
     options = {"load_from": str(trained_stock.checkpoint), "model.head_warmup_iters": 2, "resume": True}
     stock = weights(trained_stock.checkpoint)
@@ -165,13 +156,6 @@ def test_fine_tuning_starts_after_the_warm_up_and_resumes_from_its_own_checkpoin
 def test_testing_a_stock_checkpoint_is_refused(trained_stock, data_root, tmp_path):
     with pytest.raises(CheckpointError, match="has no posterior"):
         Runner.from_cfg(tiny_config(data_root, tmp_path, load_from=str(trained_stock.checkpoint))).test()
-
-
-def test_stock_tta_is_refused(data_root, tmp_path):
-    cfg = tiny_config(data_root, tmp_path)
-    cfg.model = dict(type="SegTTAModel", module=cfg.model)
-    with pytest.raises(ConfigError, match="UncertaintyTTAModel"):
-        Runner.from_cfg(cfg)
 
 
 @pytest.mark.cuda

@@ -1,6 +1,7 @@
-"""Kills, full disks and spoiled steps, through the real Runner."""
+"""Saving and resuming through the real Runner, with kills, full disks and diverged steps."""
 
 import errno
+import re
 import shutil
 import signal
 import subprocess
@@ -9,13 +10,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import tiny_config
+from helpers import NO_VAL, as_first_release, tiny_config
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmseg_vbll import apis
 from mmseg_vbll.datasets import CamVidDataset
-from mmseg_vbll.errors import TrainingError
+from mmseg_vbll.errors import ConfigError, DataError, TrainingError
+from mmseg_vbll.files.locks import lock_folder
 
 KEEP_ONE = {"default_hooks.checkpoint.max_keep_ckpts": 1}
 KILLED_WHILE_SAVING = """
@@ -47,11 +50,23 @@ class Steps(Hook):
             self.act(runner)
 
 
-def train(data_root, work_dir, act=None, variant="het-vbll", **options):
-    runner, steps = Runner.from_cfg(tiny_config(data_root, work_dir, variant, **options)), Steps(act)
+def train(data_root, work_dir, act=None, variant="het-vbll", legacy=False, **options):
+    cfg = tiny_config(data_root, work_dir, variant, **options)
+    runner, steps = Runner.from_cfg(as_first_release(cfg) if legacy else cfg), Steps(act)
     runner.register_hook(steps)
     runner.train()
     return steps.images
+
+
+def rates(data_root, work_dir, **options):
+    """Train, and return the learning rate of each step."""
+    seen = {}
+
+    def note(runner):
+        seen[runner.iter] = runner.optim_wrapper.optimizer.param_groups[0]["lr"]
+
+    train(data_root, work_dir, note, **NO_VAL | options)
+    return seen
 
 
 def checkpoints(folder):
@@ -72,9 +87,9 @@ def test_a_kill_while_saving_leaves_the_last_checkpoint_and_resume_finds_it(data
     assert checkpoints(tmp_path) == ["iter_4.pth"]
 
 
-@pytest.mark.parametrize("variant", ["het-vbll", None])
+@pytest.mark.parametrize(("variant", "legacy"), [("het-vbll", False), (None, True)])
 @pytest.mark.parametrize("failing", ["iter_4", "best_mIoU_iter_4"])
-def test_a_failed_write_loses_no_checkpoint(failing, variant, data_root, tmp_path, monkeypatch):
+def test_a_failed_write_loses_no_checkpoint(failing, variant, legacy, data_root, tmp_path, monkeypatch):
     put = LocalBackend.put
 
     def fill_the_disk(self, data, path):
@@ -87,8 +102,10 @@ def test_a_failed_write_loses_no_checkpoint(failing, variant, data_root, tmp_pat
 
     monkeypatch.setattr(LocalBackend, "put", fill_the_disk)
     options = KEEP_ONE | {"default_hooks.checkpoint.save_best": "mIoU", "train_cfg.val_interval": 2}
+    # Turning off the data checks must leave safe saving on.
+    options |= {f"{split}_dataloader.dataset.check": False for split in ("train", "val")}
     with pytest.raises(TrainingError, match=f"{failing}.pth could not be written.*No space"):
-        train(data_root, tmp_path, make_the_best_easy_to_beat, variant, **options)
+        train(data_root, tmp_path, make_the_best_easy_to_beat, variant, legacy, **options)
     assert checkpoints(tmp_path) == ["best_mIoU_iter_2.pth", "iter_2.pth" if failing == "iter_4" else "iter_4.pth"]
     assert all(torch.load(path, weights_only=True)["state_dict"] for path in tmp_path.glob("*.pth"))
 
@@ -109,39 +126,75 @@ def test_a_step_that_is_not_finite_stops_training_and_is_not_saved(spoiled, data
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_resume_goes_on_with_the_images_that_were_next(workers, data_root, tmp_path):
+def test_resume_goes_on_with_the_images_that_were_next(workers, data_root, tmp_path, capsys):
     options = {"train_dataloader.num_workers": workers, "train_dataloader.persistent_workers": bool(workers)}
+    options |= NO_VAL
     straight = train(data_root, tmp_path, **options)
     (tmp_path / "iter_4.pth").unlink()
     assert train(data_root, tmp_path, resume=True, **options) == {step: straight[step] for step in (2, 3)}
+    assert not re.search("Nothing is trained|has changed|base learning rate", capsys.readouterr().out)
     assert train(data_root, tmp_path, resume=True, **options) == {}
+    assert re.search(r"Nothing is trained.*max_iters=4.*load_from=\S+iter_4.pth", capsys.readouterr().out)
 
 
 def test_a_lengthened_run_in_a_copied_folder_takes_the_new_schedule_and_its_own_checkpoint(data_root, tmp_path):
-    def rates(folder, steps, **options):
-        seen = {}
-        options |= {
-            "train_cfg.max_iters": steps,
-            "param_scheduler": [dict(type="PolyLR", end=steps, by_epoch=False)],
-        }
-        options |= dict.fromkeys(["val_cfg", "val_dataloader", "val_evaluator"])
-        train(
-            data_root,
-            tmp_path / folder,
-            lambda r: seen.update({r.iter: r.optim_wrapper.optimizer.param_groups[0]["lr"]}),
-            **options,
-        )
-        return seen
+    def poly(steps):
+        return {"train_cfg.max_iters": steps, "param_scheduler": [dict(type="PolyLR", end=steps, by_epoch=False)]}
 
-    rates("short", 2)
+    rates(data_root, tmp_path / "short", **poly(2))
     shutil.copytree(tmp_path / "short", tmp_path / "copy")
     (tmp_path / "short/iter_2.pth").write_text("another run's")
-    straight = rates("long", 4)
-    assert rates("copy", 4, resume=True) == pytest.approx({2: straight[2], 3: straight[3]}) and straight[2] > 0
+    expected = {step: 1e-3 * (1 - step / 3) for step in (2, 3)}
+    assert rates(data_root, tmp_path / "copy", resume=True, **poly(4)) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("sampler", ["InfiniteSampler", "DefaultSampler"])
-def test_resume_at_step_100000_loads_no_past_batch(sampler, trained, data_root, tmp_path, monkeypatch):
+@pytest.mark.parametrize("factor", [None, 0.5])
+def test_a_resumed_run_takes_a_changed_learning_rate_and_says_so(factor, data_root, tmp_path, capsys):
+    schedule = dict(param_scheduler=factor and [dict(type="ExponentialLR", gamma=factor, end=9, by_epoch=False)])
+    rates(data_root, tmp_path, **schedule, **{"train_cfg.max_iters": 2})
+    found = rates(data_root, tmp_path, resume=True, **schedule, **{"optim_wrapper.optimizer.lr": 0.008})
+    assert found == pytest.approx({step: 0.008 * (factor or 1) ** step for step in (2, 3)})
+    assert "base learning rate is 0.001, and the config's is 0.008" in capsys.readouterr().out
+
+
+def test_an_epoch_based_run_with_one_cycle_saves_and_resumes(data_root, tmp_path):
+    options = {
+        "default_hooks.checkpoint": dict(by_epoch=True, interval=1),
+        "param_scheduler": [dict(type="OneCycleLR", eta_max=0.01, total_steps=6, pct_start=0.5, by_epoch=False)],
+    }
+
+    def run(**more):
+        loop = dict(_delete_=True, type="SafeEpochBasedTrainLoop", max_epochs=2)
+        return rates(data_root, tmp_path, train_cfg=loop, **options | more)
+
+    with pytest.raises(ConfigError, match=r"never ends.*DefaultSampler"):
+        run()
+    options["train_dataloader.sampler.type"] = "DefaultSampler"
+    straight = run()
+    assert len(straight) == 6 and straight[2] == pytest.approx(0.01)
+    (tmp_path / "epoch_2.pth").unlink()
+    assert run(resume=True) == {step: straight[step] for step in (3, 4, 5)}
+    assert torch.load(tmp_path / "epoch_2.pth", weights_only=True)["meta"]["iter"] == 6
+
+
+def test_a_second_run_in_one_folder_is_refused_before_it_writes(data_root, tmp_path):
+    folder = tmp_path / "work"
+    tiny_config(data_root, folder).dump(tmp_path / "second.py")
+
+    def start_another(runner):
+        apis.train([str(tmp_path / "second.py")])
+
+    with pytest.raises(DataError, match="Another run is writing"):
+        train(data_root, folder, start_another, **NO_VAL)
+    assert not (folder / "second.py").exists()
+    # The failed run has released the lock.
+    with lock_folder(folder), pytest.raises(DataError, match="Another run is writing"):
+        train(data_root, folder, legacy=True, **NO_VAL)
+    assert checkpoints(folder) == []
+
+
+@pytest.mark.parametrize(("sampler", "legacy"), [("InfiniteSampler", True), ("DefaultSampler", False)])
+def test_resume_at_step_100000_loads_no_past_batch(sampler, legacy, trained, data_root, tmp_path, monkeypatch):
     saved, loads = torch.load(trained.checkpoint, weights_only=True), iter(range(4))
     saved["meta"]["iter"] = 100_000
     torch.save(saved, tmp_path / "iter_100000.pth")
@@ -149,5 +202,4 @@ def test_resume_at_step_100000_loads_no_past_batch(sampler, trained, data_root, 
     # A fifth load raises StopIteration.
     monkeypatch.setattr(CamVidDataset, "prepare_data", lambda self, index: (next(loads), prepare(self, index))[1])
     options = {"train_cfg.max_iters": 100_002, "train_dataloader.sampler.type": sampler, "resume": True}
-    options |= dict.fromkeys(["val_cfg", "val_dataloader", "val_evaluator"])
-    assert list(train(data_root, tmp_path, **options)) == [100_000, 100_001]
+    assert list(train(data_root, tmp_path, legacy=legacy, **NO_VAL | options)) == [100_000, 100_001]
