@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import adaptive_avg_pool2d
 
 from mmseg_vbll.functional import InverseGammaNoise
-from mmseg_vbll.functional.portable import _STAND_INS, TabulatedNoise
+from mmseg_vbll.functional.portable import _REPLACEMENTS, TabulatedNoise
 
 SMALL = torch.logspace(-30, -0.01, 500)
 
@@ -16,14 +16,14 @@ SMALL = torch.logspace(-30, -0.01, 500)
         (torch.special.ndtri, torch.cat([SMALL, torch.linspace(0.01, 1 - 1e-6, 500)]), dict(rtol=0, atol=3e-5)),
     ],
 )
-def test_stand_ins_keep_their_digits(function, values, tolerance):
-    torch.testing.assert_close(_STAND_INS[function](values), function(values), **tolerance)
+def test_replacements_are_accurate(function, values, tolerance):
+    torch.testing.assert_close(_REPLACEMENTS[function](values), function(values), **tolerance)
 
 
 @pytest.mark.parametrize("bins", [1, 6, (2, 3)])
 def test_pooling_has_torchs_bins(bins):
     maps = torch.randn(2, 3, 4, 13)
-    torch.testing.assert_close(_STAND_INS[adaptive_avg_pool2d](maps, bins), adaptive_avg_pool2d(maps, bins))
+    torch.testing.assert_close(_REPLACEMENTS[adaptive_avg_pool2d](maps, bins), adaptive_avg_pool2d(maps, bins))
 
 
 def test_tabulated_quantiles_are_the_computed_ones():
