@@ -63,8 +63,14 @@ def make(root):
 
     for variant in VARIANTS:
         _train(tiny_config(data, root / variant, variant), root / variant)
-    head = dict(STOCK_HEADS["UPerHead"], type="VBLLWrapperHead", head_type="UPerHead", _delete_=True)
-    _train(tiny_config(data, root / "wrapper", **{"model.decode_head": head}), root / "wrapper")
+    head = dict(STOCK_HEADS["FCNHead"], type="VBLLWrapperHead", head_type="FCNHead", _delete_=True)
+    # This model is also exported, which takes far longer with a transformer.
+    backbone = dict(type="ResNet", depth=18, stem_channels=8, base_channels=8, num_stages=1, _delete_=True)
+    backbone |= dict(strides=[1], dilations=[1], out_indices=[0])
+    _train(
+        tiny_config(data, root / "wrapper", **{"model.decode_head": head, "model.backbone": backbone}),
+        root / "wrapper",
+    )
     _train(tiny_depth_config(root / "scenes", root / "depth"), root / "depth")
     _train(tiny_config(data, root / "stock", None), root / "stock")
     last_layer_fit._STEPS, last_layer_fit._BATCH = 10, 512
@@ -76,4 +82,4 @@ def make(root):
     train_init_config(root, root / "init")
     predict(root, root / "run", labelled=False)
     predict(root, root / "labelled_run", labelled=True)
-    apis.export(root / "vbll/config.py", root / "vbll/model.pth", root / "model.onnx")
+    apis.export(root / "wrapper/config.py", root / "wrapper/model.pth", root / "model.onnx")

@@ -94,7 +94,7 @@ def test_predict_continues_a_run(stored, tmp_path, folder):
 
 
 def test_a_new_onnx_file_can_replace_the_released_one(stored, tmp_path):
-    apis.export(stored / "vbll/config.py", stored / "vbll/model.pth", tmp_path / "model.onnx")
+    apis.export(stored / "wrapper/config.py", stored / "wrapper/model.pth", tmp_path / "model.onnx")
     image = np.asarray(Image.open(stored / "data/test/0.png"))[None]
     new, old = (onnxruntime.InferenceSession(root / "model.onnx") for root in (tmp_path, stored))
     new_metadata, old_metadata = (session.get_modelmeta().custom_metadata_map for session in (new, old))
