@@ -28,8 +28,8 @@ class VBLLSurrogate(Model):
     Args:
         bounds: the search space's lower and upper corners, 2×d. The model takes their dtype and device.
         variant: 'vbll', 't-vbll' or 'het-vbll'.
-        widths: those of the hidden layers.
-        prior_scale: wider than the layer's default, which found optima more slowly.
+        widths: the hidden layers' widths.
+        prior_scale: larger than the layer's default, with which optima take more steps to find.
         **settings: the variant's other priors, and for Het-VBLL `faithful`.
     """
 
@@ -53,7 +53,9 @@ class VBLLSurrogate(Model):
             or not bounds.is_floating_point()
             or not bounds.diff(dim=0).gt(0).all()
         ):
-            raise ConfigError(f"bounds={bounds.tolist()} is no box. Give 2×d floats, with the lower corner first.")
+            raise ConfigError(
+                f"bounds={bounds.tolist()} is not a valid box. Give 2×d floats, with the lower corner first."
+            )
         sizes = [bounds.shape[1], *widths]
         self.hidden = nn.Sequential(*(part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ELU())))
         self.last = VBLLRegressor(sizes[-1], 1, variant, prior_scale=prior_scale, **settings)
@@ -79,7 +81,7 @@ class VBLLSurrogate(Model):
 
     @torch.enable_grad()
     def fit(self, train_X: Tensor, train_Y: Tensor, steps: int = 1000, learning_rate: float = 3e-3) -> None:
-        """Train on all the n×d points and n×1 values so far. A later call goes on from the last one."""
+        """Train on all the n×d points and n×1 values so far. A later call continues from these weights."""
         count, size = len(train_X), self.bounds.shape[1]
         if not count or train_X.shape != (count, size) or train_Y.shape != (count, 1):
             raise DataError(
@@ -101,11 +103,11 @@ class VBLLSurrogate(Model):
             nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
-        self.root = self._best_root(points)
+        self.root = self._optimal_covariance_root(points)
 
     @torch.no_grad()
-    def _best_root(self, points: Tensor) -> Tensor:
-        """The dense S that maximises the objective for these features: (ΦᵀΦ + prior⁻¹)⁻¹, with ΦᵀΦ/Σ for VBLL.
+    def _optimal_covariance_root(self, points: Tensor) -> Tensor:
+        """A root of the optimal dense S for these features: (ΦᵀΦ + prior⁻¹)⁻¹, with ΦᵀΦ/Σ for VBLL.
 
         A diagonal S cannot tell seen points from unseen ones, and a dense one is slow to learn by gradients.
         """
@@ -115,7 +117,8 @@ class VBLLSurrogate(Model):
         # On the CPU, since MPS has no float64.
         design, prior = design.cpu().double(), self.last.posterior.weights.prior_variance.cpu().double()
         precision = design.T @ design + prior.reciprocal().diag()
-        return torch.linalg.cholesky(precision, upper=True).inverse().to(points)
+        # Contiguous, as it is after loading, so that a saved model rounds in the same way.
+        return torch.linalg.cholesky(precision, upper=True).inverse().contiguous().to(points)
 
     def posterior(
         self,

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from mmseg_vbll import apis
 from mmseg_vbll.apis.fitting import last_layer
 from mmseg_vbll.evaluation import UncertaintyMetric
-from mmseg_vbll.functional import MonteCarloEstimator
+from mmseg_vbll.functional import AnalyticEstimator, MonteCarloEstimator
 
 DEVICE = "cpu:1"
 
@@ -67,7 +67,8 @@ def test_a_training_step_novelty_and_both_estimators(variant):
         head, images = model.to(DEVICE).decode_head, torch.randn(1, 3, 32, 32, device=DEVICE)
         model.loss(images, labelled_samples(torch.randint(11, (1, 32, 32), device=DEVICE)))
         head.fit_novelty(torch.rand(99, sum(head.novelty.widths), device=DEVICE), torch.ones(99, device=DEVICE))
-        for model.estimator in (model.estimator, MonteCarloEstimator(2, 2)):
+        for estimator in (AnalyticEstimator(), MonteCarloEstimator(2, 2)):
+            model.estimator = estimator
             (sample,) = model.predict(images)
             assert is_on_device(sample.epistemic_entropy.data) and is_on_device(sample.novelty.data)
 

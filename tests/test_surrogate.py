@@ -66,7 +66,7 @@ def test_a_saved_model_predicts_the_same_and_constant_values_stay_finite():
 
 
 def test_wrong_input_is_refused():
-    with pytest.raises(ConfigError, match="no box"):
+    with pytest.raises(ConfigError, match="not a valid box"):
         VBLLSurrogate(BOUNDS.flip(0))
     model = VBLLSurrogate(BOUNDS)
     with pytest.raises(ConfigError, match="no data"):

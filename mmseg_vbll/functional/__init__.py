@@ -1,4 +1,4 @@
-"""Stateless maths, on torch alone.
+"""Stateless maths that depends only on torch.
 
 Dimension letters: N rows or images, C feature channels, K classes, H×W or P pixels. Classes are always
 dimension 1.

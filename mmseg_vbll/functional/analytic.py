@@ -1,4 +1,4 @@
-"""The default estimator: a series where the variances are small, and quadrature on the other pixels."""
+"""The default estimator: a first-order series where the variances are small, and quadrature elsewhere."""
 
 import functools
 from collections.abc import Callable
@@ -15,39 +15,39 @@ from mmseg_vbll.functional.numerics import quick_exp
 
 # The series holds up to this logit variance, and up to this Var Σ / E[Σ]².
 _SERIES_VARIANCE = 0.5
-_SERIES_SPREAD = 0.15
-# Quadrature holds about 60 values for each logit. This many logits keep that near the cache.
+_SERIES_RELATIVE_VARIANCE = 0.15
+# Quadrature stores about 60 values for each logit. Chunks of this many logits roughly fit in the cache.
 _QUADRATURE_LOGITS = {"cpu": 2**13, "other": 2**19}
 
 
 class _Series(NamedTuple):
-    """The results to first order in the variances, and the terms that say whether they hold."""
+    """The results to first order in the variances, and the terms that decide whether they are accurate."""
 
     log_probs: Tensor
     epistemic: Tensor
-    contested: Tensor
+    class_variance: Tensor
     variance: Tensor
     from_weights: Tensor
-    spread: Tensor
+    relative_variance: Tensor
 
 
 def _series(logits: LogitDistribution) -> _Series:
-    # This runs on every logit of an image, so it works in place and spares every pass that it can.
-    noise_mean, spread = logits.noise.mean(), logits.noise.relative_variance()
+    # This runs on every logit of an image, so it works in place and makes as few passes as it can.
+    noise_mean, relative_variance = logits.noise.mean(), logits.noise.relative_variance()
     from_weights = logits.variance_from_weights(noise_mean)
     variance = from_weights + noise_mean
-    push = logits.mean.softmax(1).sub_(0.5).mul_(variance)
-    log_probs = (logits.mean - push).log_softmax(1)
+    shift = logits.mean.softmax(1).sub_(0.5).mul_(variance)
+    log_probs = (logits.mean - shift).log_softmax(1)
     probs = quick_exp(log_probs)
-    # p(1 − p). For a class above 0.6, 1 − p is the others' sum, which outlasts p's rounding to 1.
+    # p(1 − p). For a class above 0.6, 1 − p is the others' sum, which stays accurate when p rounds to 1.
     top = (probs + 0.4).floor_()
     others = torch.addcmul(probs, probs, top, value=-1).sum(1, keepdim=True)
-    contested = (1 - probs).lerp_(others, top).mul_(probs)
+    class_variance = (1 - probs).lerp_(others, top).mul_(probs)
 
-    reducible = torch.addcmul(from_weights, push.square_(), spread)
-    softening = (variance * contested).add_(0.25)
-    epistemic = reducible.mul_(contested).div_(softening).sum(1) / 8
-    return _Series(log_probs, epistemic, contested, variance, from_weights, spread)
+    reducible = torch.addcmul(from_weights, shift.square_(), relative_variance)
+    damping = (variance * class_variance).add_(0.25)
+    epistemic = reducible.mul_(class_variance).div_(damping).sum(1) / 8
+    return _Series(log_probs, epistemic, class_variance, variance, from_weights, relative_variance)
 
 
 @functools.cache
@@ -55,23 +55,23 @@ def _compiled_series() -> Callable[[LogitDistribution], _Series]:
     return torch.compile(_series)
 
 
-def _strain(variance: Tensor, from_weights: Tensor, spread: Tensor) -> Tensor:
-    """Above 1 where the series fails for a logit."""
-    strain = torch.maximum(variance / _SERIES_VARIANCE, spread / _SERIES_SPREAD).square_()
-    # The term for the spread of Σ is off by about v of itself. That matters where it outweighs the weights'.
-    return torch.maximum(strain, (variance**3).mul_(2 * spread).div_(from_weights.clamp(min=1e-30)))
+def _error_ratio(variance: Tensor, from_weights: Tensor, relative_variance: Tensor) -> Tensor:
+    """The series' estimated error for each logit, relative to what is allowed: above 1, it fails."""
+    ratio = torch.maximum(variance / _SERIES_VARIANCE, relative_variance / _SERIES_RELATIVE_VARIANCE).square_()
+    # The term for the variance of Σ has a relative error of about v, which matters where that term dominates.
+    return torch.maximum(ratio, (variance**3).mul_(2 * relative_variance).div_(from_weights.clamp(min=1e-30)))
 
 
 def _fails(series: _Series) -> Tensor:
     """Whether the series fails, for each pixel."""
-    # Classes count by how contested they are: a wide logit that is far behind does no harm.
-    excess = _strain(series.variance, series.from_weights, series.spread).sub_(1).mul_(series.contested).sum(1)
-    return ~(excess < 0)
+    # Classes are weighted by p(1 − p), since a high variance does no harm in an improbable class.
+    ratio = _error_ratio(series.variance, series.from_weights, series.relative_variance)
+    return ~(ratio.sub_(1).mul_(series.class_variance).sum(1) < 0)
 
 
-def _failures(series: _Series) -> Tensor:
+def _failing_pixels(series: _Series) -> Tensor:
     """The indices of the pixels where the series fails."""
-    if _strain(series.variance.amax(), series.from_weights.amin(), series.spread.amax()) < 1:
+    if _error_ratio(series.variance.amax(), series.from_weights.amin(), series.relative_variance.amax()) < 1:
         return series.epistemic.new_empty(0, 2, dtype=torch.long)
     return _fails(series).nonzero()
 
@@ -82,10 +82,10 @@ def _quadrature(logits: LogitDistribution) -> tuple[Tensor, Tensor]:
 
 
 def estimate_without_branches(logits: LogitDistribution) -> tuple[Tensor, Tensor]:
-    """What AnalyticEstimator gives for 1×K×P logits, in steps that do not depend on them, as a graph needs."""
+    """AnalyticEstimator's result for 1×K×P logits, without data-dependent control flow, for export."""
     series = _series(logits)
     fails = _fails(series)[0]
-    # Two pixels always go along, since a graph's operators may refuse empty tensors and broadcast single ones.
+    # Two pixels are always included, since ONNX operators may refuse a size of 0 and broadcast a size of 1.
     failures = fails.nonzero()[:, 0]
     places = torch.cat([failures.new_zeros(2), failures])
     hard = _quadrature(logits.map(lambda moment: moment.gather(2, places.expand(*moment.shape[:2], -1))))
@@ -99,7 +99,7 @@ def estimate_without_branches(logits: LogitDistribution) -> tuple[Tensor, Tensor
 
 @dataclass(frozen=True)
 class AnalyticEstimator:
-    """Deterministic and free of sampling. The choice of method is made for each pixel alone.
+    """A deterministic estimator. Each pixel takes the series or quadrature, independently of the others.
 
     Attributes:
         compiled: fuse the series with `torch.compile`.
@@ -111,7 +111,7 @@ class AnalyticEstimator:
     def __call__(self, logits: LogitDistribution) -> tuple[Tensor, Tensor]:
         """Log probabilities (N×K×P) and epistemic entropy (N×P) of an N×K×P distribution."""
         series = (_compiled_series() if self.compiled else _series)(logits)
-        log_probs, epistemic, pixels = series.log_probs, series.epistemic, _failures(series)
+        log_probs, epistemic, pixels = series.log_probs, series.epistemic, _failing_pixels(series)
         if len(pixels) == 0:
             return log_probs, epistemic
         budget = _QUADRATURE_LOGITS["cpu" if log_probs.is_cpu else "other"]

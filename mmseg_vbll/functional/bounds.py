@@ -1,7 +1,7 @@
 """Lower bounds on E log p(y), one value for each row or pixel.
 
-The paper's have the form μ_y − LSE(μ + offset) − penalty. The offset and the penalty do not involve the
-label, so they are computed where the moments are, and `resize` then brings them to the labels' resolution.
+The paper's bounds have the form μ_y − LSE(μ + offset) − penalty. The offset and the penalty do not involve the
+label, so they are computed on the feature map, and `resize` then brings them to the labels' resolution.
 """
 
 import math
@@ -47,7 +47,7 @@ def knowles_minka_bound(
 ) -> Tensor:
     """μ_y − LSE(μ + αk) − ½ Σᵢ (E[Σᵢ]/4 − αᵢ + αᵢ² E[1/Σᵢ]) kᵢ, with k = 1 + q (eq. 40).
 
-    It holds for any α, of one value or K. The penalty vanishes for a certain Σ = 2α.
+    It holds for any α, of one value or K. The penalty is 0 if Σ = 2α with certainty.
     """
     if not logits.noise.is_random:
         raise ValueError("The Knowles–Minka bound is for t-VBLL and Het-VBLL. Use the Jensen bound for VBLL.")
@@ -63,8 +63,8 @@ def marginal_bound(
 ) -> Tensor:
     """E_θ log E_ε softmax(z)_y, from one draw of θ and `samples` draws of the logit noise ε.
 
-    With the noise inside the log, a wide Σ makes a wrong label cheap, so Σ sees the label. The log of a mean
-    of draws is low on average, which keeps this a bound for any number of them.
+    With the noise inside the log, a large Σ lowers the cost of a wrong label, so Σ can learn label noise. The
+    log of a sample mean is biased low, so this is a lower bound for any number of draws.
     """
     logits = logits.map(resize)
     noise_variance = logits.noise.rsample(logits.mean.shape)

@@ -1,4 +1,4 @@
-"""The regularisers, one value for each class. D is the number of features with the bias's constant 1."""
+"""The regularisers, one value for each class. D is the number of features, plus 1 for the bias."""
 
 from torch import Tensor
 from torch.distributions import Gamma, kl_divergence
@@ -7,7 +7,7 @@ from torch.distributions import Gamma, kl_divergence
 def gaussian_kl(
     mean: Tensor, variance: Tensor, log_det: Tensor, prior_variance: Tensor, precision: Tensor | float = 1.0
 ) -> Tensor:
-    """E KL(N(mean, ΣS) ‖ N(0, Σ·diag(prior_variance))), in which Σ survives only as E[1/Σ].
+    """E KL(N(mean, ΣS) ‖ N(0, Σ·diag(prior_variance))), which depends on Σ only through E[1/Σ].
 
     Args:
         mean: K×D.
@@ -28,5 +28,5 @@ def inverse_gamma_kl(shape: Tensor, scale: Tensor, prior_shape: Tensor, prior_sc
 
 
 def wishart_penalty(log_variance: Tensor, dof: float, wishart_scale: float) -> Tensor:
-    """(ν + K + 1)/2 · log Σ + ½ · wishart_scale / Σ: the negative log prior of a point Σ, less a constant."""
+    """(ν + K + 1)/2 · log Σ + ½ · wishart_scale / Σ: the negative log prior of a point Σ, up to a constant."""
     return ((dof + len(log_variance) + 1) * log_variance + wishart_scale * (-log_variance).exp()) / 2

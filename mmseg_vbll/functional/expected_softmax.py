@@ -1,8 +1,8 @@
 """E softmax(z) for independent logits of any variance, by one integral over a threshold t.
 
-softmax(z)ᵢ is the chance that zᵢ plus Gumbel noise is the largest. Write exp(−Λᵢ(t)) for the chance that
-this sum stays under t. Then the largest sum stays under t with chance exp(−ΣΛ(t)), and where it falls
-between two thresholds, it is class i's in proportion to the change in Λᵢ. With no variance that is exact.
+By the Gumbel-max trick, softmax(z)ᵢ is the probability that zᵢ plus Gumbel noise is the largest. Write
+exp(−Λᵢ(t)) for the CDF of that sum, so that the CDF of the maximum is exp(−ΣΛ(t)). The maximum's mass between
+two thresholds is shared among the classes in proportion to the change in Λᵢ. At zero variance this is exact.
 """
 
 import functools
@@ -63,7 +63,7 @@ def predictive_probabilities(logits: LogitDistribution) -> Tensor:
     above = (weight * one_minus_exp(_hazard(margin[:, None], variance))).sum(1)
     hazard = -torch.log1p(-above.clamp(max=1 - 1e-7))
 
-    # The last interval runs to infinity, and the first takes in what lies below the grid.
+    # The last interval runs to infinity, and the first includes the mass below the grid.
     hazard = pad(hazard, (0, 0, 0, 0, 0, 0, 0, 1))
     share = (hazard[:-1] - hazard[1:]).clamp(min=1e-36)
     below = (-hazard[1:].sum(2, keepdim=True)).exp()

@@ -15,7 +15,7 @@ class LogitDistribution:
     Attributes:
         mean: μ = w̄ᵀφ, N×K or N×K×H×W.
         weight_variance: q = φᵀSφ, of the same shape.
-        noise: the belief about Σ.
+        noise: the distribution of Σ.
     """
 
     mean: Tensor
@@ -27,7 +27,7 @@ class LogitDistribution:
         return self.weight_variance * noise_variance if self.noise.is_random else self.weight_variance
 
     def variance(self, noise_variance: Tensor) -> Tensor:
-        """A logit's whole variance, given Σ."""
+        """A logit's total variance, given Σ."""
         return self.variance_from_weights(noise_variance) + noise_variance
 
     def moments(self) -> list[Tensor]:
@@ -36,7 +36,7 @@ class LogitDistribution:
         return [self.mean, self.weight_variance, *noise_moments]
 
     def with_moments(self, moments: Sequence[Tensor]) -> "LogitDistribution":
-        """The same noise model on other pixels, which may be rows where these are maps."""
+        """The same noise model with other `moments()`, which may have another number of dimensions."""
         mean, weight_variance, *noise_moments = moments
         noise_fields = dict(zip(self.noise.pixel_fields, noise_moments, strict=True)) or {
             field.name: per_class(getattr(self.noise, field.name), mean) for field in fields(self.noise)

@@ -14,7 +14,7 @@ _TAIL_SHIFT = 3.5
 
 
 class _NormalScores:
-    """A seeded stream of scrambled Sobol points, as standard normals. It leaves torch's own seed alone."""
+    """A seeded stream of scrambled Sobol points, as standard normals. It does not use torch's global seed."""
 
     def __init__(self, groups: int, seed: int, like: Tensor) -> None:
         self._shape = (groups, 1, like.shape[1])
@@ -87,7 +87,7 @@ class MonteCarloEstimator:
             weight_score, noise_score, choice = outer.draw(block)
             weight = probs_sum.new_ones(block, 1)
             if logits.noise.is_random:
-                noise_score, weight = _reach_into_tail(noise_score, choice)
+                noise_score, weight = _importance_sample_tail(noise_score, choice)
             noise_variance = logits.noise.quantile(noise_score)
             centre = logits.mean + logits.variance_from_weights(noise_variance).sqrt() * weight_score
             probs = self._average_over_noise(centre, noise_variance.sqrt(), inner)
@@ -103,14 +103,14 @@ class MonteCarloEstimator:
         probs = torch.zeros_like(centre)
         for block in _blocks((self.inner_samples + 1) // 2):
             for score in scores.draw(block)[0]:
-                # Mirrored pairs: a sample mean of 0.01 would move the logits more than a small Σ does.
+                # Antithetic pairs: a sample mean of 0.01 would move the logits more than a small Σ does.
                 probs += (centre + spread * score).softmax(2) + (centre - spread * score).softmax(2)
         probs = probs.cpu().double()
         return (probs / probs.sum(2, keepdim=True))[:, 0]
 
 
-def _reach_into_tail(scores: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
-    """Importance sampling: shift about one class in each draw into Σ's upper tail.
+def _importance_sample_tail(scores: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
+    """Shift about one class of each draw into Σ's upper tail. Returns the scores and importance weights.
 
     At ν = 2 and Ψ = 0.01, much of the epistemic entropy comes from values of Σ rarer than 1 in 10,000.
     """

@@ -1,4 +1,4 @@
-"""What the posterior believes about Σ, the variance of the noise on each logit.
+"""The posterior distributions of Σ, the variance of the noise on each logit.
 
 Every tensor here broadcasts against N×K rows or N×K×H×W maps. The three classes share one interface: E[Σ],
 E[1/Σ], E[log Σ], Var Σ / E[Σ]², quantiles and draws. Where Σ is random it also scales the weights' covariance.

@@ -1,4 +1,4 @@
-"""The delicate arithmetic, in one place."""
+"""Numerically stable or faster versions of basic functions."""
 
 import functools
 import math
@@ -21,12 +21,12 @@ def quick_exp(x: Tensor) -> Tensor:
 
 
 def one_minus_exp(x: Tensor) -> Tensor:
-    """1 − exp(−x) for x ≥ 0, to 2e-4 of itself. `expm1` is exact, and ten times slower."""
+    """1 − exp(−x) for x ≥ 0, with a relative error of 2e-4. `expm1` is exact, and ten times slower."""
     return torch.clamp(1 - quick_exp(-x), torch.addcmul(x, x, x, value=-0.5), x)
 
 
 def winner(values: Tensor) -> Tensor:
-    """`argmax` over dimension 1, which on a CPU is twenty times slower than these three passes."""
+    """`argmax` over dimension 1. On a CPU, torch's own is twenty times slower."""
     classes = values.shape[1]
     order = torch.arange(classes, 0, -1, dtype=values.dtype, device=values.device).view(
         -1, *[1] * (values.ndim - 2)

@@ -1,4 +1,4 @@
-"""From a logit distribution to probabilities and the three entropies."""
+"""Class probabilities and total, aleatoric and epistemic entropy, from a distribution over logits."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Estimator = Callable[[LogitDistribution], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Prediction:
-    """`log_probs` is N×K or N×K×H×W. The entropies lack the K, are in nats, and add up."""
+    """`log_probs` is N×K or N×K×H×W. The entropies are N or N×H×W, in nats; total is the others' sum."""
 
     log_probs: Tensor
     total: Tensor
@@ -40,7 +40,7 @@ def _split_entropy(log_probs: Tensor, epistemic: Tensor) -> Prediction:
     return Prediction(log_probs, total, total - epistemic, epistemic)
 
 
-def _with_winner(log_probs: Tensor, chosen: Tensor) -> Tensor:
+def _swap_to_top(log_probs: Tensor, chosen: Tensor) -> Tensor:
     """Swap the largest probability with that of `chosen`. The entropy stays as it is."""
     largest, holder = log_probs.amax(1, keepdim=True), winner(log_probs)[:, None]
     # Just below, so that a tie goes to `chosen` too.
@@ -59,11 +59,11 @@ def predict(
     """
     count, classes, *size = logits.mean.shape
     with torch.autocast(logits.mean.device.type, enabled=False):
-        # Sums over the classes are quick only where the pixels come after them.
+        # Sums over the classes are fast only if the pixels are the last dimension.
         flat = logits.map(lambda moment: moment.flatten(2) if size else moment.T[None].contiguous())
         log_probs, epistemic = (estimator or AnalyticEstimator())(flat)
         if keep_labels:
-            log_probs = _with_winner(log_probs, winner(flat.mean)[:, None])
+            log_probs = _swap_to_top(log_probs, winner(flat.mean)[:, None])
         log_probs = log_probs.reshape(count, classes, *size) if size else log_probs[0].T
         return _split_entropy(log_probs, epistemic.reshape(count, *size))
 

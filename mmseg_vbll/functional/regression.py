@@ -42,7 +42,7 @@ class RegressionPrediction:
     """Each tensor is N×K or N×K×H×W. The two variances add up to that of `distribution`.
 
     Attributes:
-        outputs: what the layer returned.
+        outputs: the layer's output distribution.
         std_scale: a factor on every standard deviation, which broadcasts against the outputs.
     """
 
@@ -106,5 +106,5 @@ def fit_std_scale(outputs: LogitDistribution, targets: Tensor) -> Tensor:
     squares = (targets - outputs.mean).square() / outputs.variance(outputs.noise.mean())
     scale = squares.transpose(0, 1).flatten(1).nanmean(1).sqrt()
     if not scale.isfinite().all():
-        raise DataError("An output has no target, or an infinite one, to fit its scale to. Give finite targets.")
+        raise DataError("An output has no targets, or an infinite one, so it has no scale. Give finite targets.")
     return scale

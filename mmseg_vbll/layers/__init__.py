@@ -1,4 +1,4 @@
-"""The Bayesian last layers and their bounds, on torch alone."""
+"""The Bayesian last layers and their bounds. They depend only on torch."""
 
 from mmseg_vbll.layers.bounds import JensenBound, KnowlesMinkaBound, MarginalBound, SemiMonteCarloBound
 from mmseg_vbll.layers.last_layers import VBLLClassifier, VBLLRegressor

@@ -1,4 +1,4 @@
-"""The bounds as modules, which gives α a home. Each returns one value for each row or pixel."""
+"""The bounds as modules, so that α can be a parameter. Each returns one value for each row or pixel."""
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from mmseg_vbll.functional.bounds import Resize, same_size
 
 def _checked_samples(samples: int) -> int:
     if samples < 1:
-        raise ConfigError(f"samples={samples} draws nothing. Choose 1 or more.")
+        raise ConfigError(f"samples={samples} is too few. Choose 1 or more.")
     return samples
 
 
@@ -43,7 +43,7 @@ class KnowlesMinkaBound(nn.Module):
 
     Args:
         alpha: one value for all classes, or a list with one for each.
-        learn_alpha: whether that is a starting value or stays fixed.
+        learn_alpha: whether to learn α from that value, or keep it fixed.
     """
 
     def __init__(self, alpha: float | list[float] = 0.1, learn_alpha: bool = True) -> None:

@@ -78,7 +78,7 @@ class DenseCovariance(DiagonalCovariance):
         return unit * self.log_std.exp()[:, None]
 
     def forward(self, features: Tensor, squares: Tensor) -> Tensor:
-        # One output at a time, redone in the backward pass: keeping them all is pixels × K × C.
+        # One output at a time, recomputed in the backward pass: storing them all takes pixels × K × C values.
         lengths = [checkpoint(_squared_length, features, root, use_reentrant=False) for root in self._root()]
         return torch.stack(lengths, dim=1)
 

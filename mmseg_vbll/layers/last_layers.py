@@ -1,4 +1,4 @@
-"""Whole Bayesian last layers, for use without mmseg."""
+"""Standalone Bayesian last layers, for use without mmseg."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class _LastLayer(nn.Module):
         return self.posterior(features, conv2d(features, self.mean.weight[:, :, None, None], self.mean.bias))
 
     def kl_terms(self, logits: LogitDistribution, mask: Tensor | None = None) -> dict[str, Tensor]:
-        """The regularisers, given this batch's logits and which of them have labels. Divide by |D|."""
+        """The KL terms, given this batch's logits and a mask of the labelled ones. Divide them by |D|."""
         return self.posterior.kl_terms(self.mean, logits, mask)
 
 
@@ -41,7 +41,7 @@ class VBLLClassifier(_LastLayer):
 
 
 class VBLLRegressor(_LastLayer):
-    """The same for real targets, which are the logits themselves. The default priors suit standardised ones.
+    """A Bayesian last layer for regression. The default priors suit standardised targets.
 
     Args:
         in_features: C.

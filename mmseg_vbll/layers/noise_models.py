@@ -1,4 +1,4 @@
-"""The three ways to learn Σ. Each gives a belief about Σ for some features, and its own regulariser."""
+"""The three ways to learn Σ. Each returns the distribution of Σ given the features, and has a KL term."""
 
 import math
 
@@ -44,7 +44,7 @@ class InverseGammaNoiseModel(nn.Module):
         self.register_buffer("prior", torch.tensor([shape, scale], dtype=torch.float32), persistent=False)
 
     def shape_and_scale(self) -> tuple[Tensor, Tensor]:
-        """ν and Ψ. They are learned as ν − 1 and E[Σ], so that Σ can grow certain without moving."""
+        """ν and Ψ. The parameters are ν − 1 and E[Σ], so that the variance of Σ can shrink at a fixed mean."""
         excess = self.log_excess_shape.exp()
         return 1 + excess, excess * self.log_mean.exp()
 

@@ -1,6 +1,6 @@
-"""How unlike the training data a pixel's features are.
+"""An out-of-distribution score, from the Mahalanobis distance of a pixel's features to the training pixels'.
 
-φᵀSφ cannot say so: ReLU features shrink on unseen things, and it falls with them. Their direction does tell.
+φᵀSφ is no such score, because ReLU features shrink on unknown objects. So the features are scaled to unit length.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch.nn.functional import avg_pool2d, interpolate
 
 from mmseg_vbll.functional.numerics import at_least_float32, entropy
 
-# Directions with a variance of their own. The others share one, which makes the distance cheap.
+# The number of principal components. All other directions share one variance, which makes the distance cheap.
 _DIRECTIONS = 64
 # Added to every variance, as a share of their mean, so that a dead channel cannot dominate.
 _RIDGE = 0.02
@@ -50,7 +50,7 @@ class _Distance(nn.Module):
         self.precisions.copy_((1 / kept).to(rows.dtype))
 
     def forward(self, rows: Tensor) -> Tensor:
-        """One value for each of …×C rows. Only their projections are scaled, which spares two passes."""
+        """One value for each of …×C rows. Scaling the projections, not the rows, saves two passes."""
         rows = at_least_float32(rows)
         length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
         scale = 1 / length.clamp(min=_TINY)
@@ -65,10 +65,10 @@ class _Distance(nn.Module):
 
 
 class Novelty(nn.Module):
-    """A sum of distances and of the mean's entropy, in standard deviations of the training pixels.
+    """A sum of feature distances and the mean logits' entropy, standardised over the training pixels.
 
-    The last layer's distance, the backbone's and the entropy count alike. Alone, the distances mostly say how
-    textured a pixel's class is, and the entropy outlines every boundary.
+    The last layer's distance, the backbone's and the entropy have equal weights. The distances alone mostly
+    measure how textured a pixel's class is, and the entropy alone marks every boundary.
 
     Args:
         widths: the channels of the last layer's features, and then of each backbone level.
@@ -88,7 +88,7 @@ class Novelty(nn.Module):
 
     @torch.no_grad()
     def fit(self, rows: Tensor, logits: Tensor, weights: Tensor) -> None:
-        """Learn from P training pixels: all their features side by side, their logits and their weights."""
+        """Fit to P training pixels, given their concatenated features, their logits and their sample weights."""
         weights = weights / weights.sum()
         parts = []
         for distance, part in zip(self.distances, rows.split(self.widths, dim=1), strict=True):
@@ -104,18 +104,18 @@ class Novelty(nn.Module):
         self.fitted.fill_(True)
 
     def of_last_layer(self, features: Tensor, logits: Tensor) -> Tensor:
-        """The N×1×h×w part that the last layer's N×C×h×w features and its logits give."""
+        """The last layer's N×1×h×w term of the score, from its N×C×h×w features and its logits."""
         with torch.autocast(features.device.type, enabled=False):
             distance = self.distances[0](features.movedim(1, -1))
-            doubt = entropy(logits.contiguous().log_softmax(1))
-            return (self.weights[0] * distance + self.weights[-1] * doubt + self.offset)[:, None]
+            uncertainty = entropy(logits.contiguous().log_softmax(1))
+            return (self.weights[0] * distance + self.weights[-1] * uncertainty + self.offset)[:, None]
 
     def forward(self, of_last_layer: Tensor, levels: Sequence[Tensor], align_corners: bool) -> Tensor:
-        """The whole map, from that part and the backbone's maps."""
+        """The N×1×h×w score, from `of_last_layer` and the backbone's feature maps."""
         total, size = of_last_layer, of_last_layer.shape[2:]
         with torch.autocast(total.device.type, enabled=False):
             for level, distance, weight in zip(levels, self.distances[1:], self.weights[1:-1], strict=True):
                 part = weight * distance(level.movedim(1, -1))[:, None]
                 total = total + interpolate(part, tuple(size), mode="bilinear", align_corners=align_corners)
-            # Thin lines of doubt along boundaries fade, and objects stay.
+            # Smoothing suppresses thin lines along class boundaries, and keeps objects.
             return avg_pool2d(total, 3, stride=1, padding=1, count_include_pad=False)

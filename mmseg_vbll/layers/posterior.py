@@ -1,4 +1,4 @@
-"""Everything that a Bayesian last layer adds to a plain linear one."""
+"""The variational posterior of a last layer: the weights' covariance, the noise model and their priors."""
 
 from dataclasses import replace
 from typing import Any
@@ -75,10 +75,10 @@ class Posterior(nn.Module):
 
 
 class FaithfulPosterior(Posterior):
-    """The same values, with the gradients of appendix D.2.
+    """A posterior with the gradients of faithful heteroscedastic regression (appendix D.2).
 
     The variances see detached features, and the mean's gradient is divided by E[1/Σ], which makes it a Newton
-    step. So the mean and the features train as ridge regression would, and a wide Σ cannot excuse a bad fit.
+    step. So the mean and the features train as ridge regression would, and a large Σ cannot hide a bad fit.
     """
 
     def forward(self, features: Tensor, mean: Tensor) -> LogitDistribution:
@@ -86,7 +86,7 @@ class FaithfulPosterior(Posterior):
         return replace(outputs, mean=_divide_gradient(outputs.mean, outputs.noise.mean_inverse()))
 
     def _weights_kl(self, mean: Tensor, precision: Any) -> Tensor:
-        # Left as it is, the prior would pull 100 times too hard against the data at Σ = 0.01.
+        # Without this, the prior's gradient would be 100 times too large against the data's at Σ = 0.01.
         return super()._weights_kl(_divide_gradient(mean, precision[:, None]), precision)
 
 

@@ -1,4 +1,4 @@
-"""A Gaussian over a linear layer's weights, less its mean."""
+"""The covariance of the weight posterior. The mean is the plain layer, such as `conv_seg`."""
 
 import torch
 from torch import Tensor, nn
@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from mmseg_vbll.functional import gaussian_kl
 from mmseg_vbll.layers.covariance import build_covariance
 
-# Wide, so that the bias is free to take up how common each class is.
+# Wide, so that the bias can learn the class frequencies.
 BIAS_PRIOR_VARIANCE = 100.0
 
 
 class GaussianWeights(nn.Module):
-    """A learned covariance, and the zero-mean isotropic prior that it is measured against."""
+    """A learned covariance, and the zero-mean isotropic prior of its KL term."""
 
     prior_variance: Tensor
 

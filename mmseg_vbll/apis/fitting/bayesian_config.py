@@ -92,7 +92,7 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     head = cfg.model.decode_head
     head.loss_decode = dict(type="MarginalBoundLoss" if marginal else default_loss(variant))
     if head.loss_decode.type == "KnowlesMinkaBoundLoss":
-        # Σ follows 2α. A learned α would grow to loosen the prior, and leave the range where prediction is quick.
+        # Σ follows 2α. A learned α would grow, which weakens the prior and needs the slow estimator.
         head.loss_decode.update(alpha=NOISE_VARIANCE / 2, learn_alpha=False)
     elif marginal and variant == "het-vbll":
         # The default would hold Σ nearly constant.
@@ -106,7 +106,7 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     for metric in (*metrics_of(cfg, "val"), *metrics_of(cfg, "test")):
         if METRICS.get(metric["type"]) is IoUMetric:
             metric["type"] = "UncertaintyMetric"
-    # These would send a later run into the stock model's folder, and resume its training.
+    # Otherwise a later run would write to the stock model's folder, and resume its training.
     cfg.pop("work_dir", None)
     cfg.resume = False
     return cfg

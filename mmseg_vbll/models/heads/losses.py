@@ -16,7 +16,7 @@ from mmseg_vbll.layers.posterior import VARIANTS
 
 
 class BoundLoss(nn.Module):
-    """Minus a bound, as a weighted mean over the labelled pixels.
+    """The negative of a bound, as a weighted mean over the labelled pixels.
 
     Args:
         bound: gives one value for each pixel.
@@ -40,7 +40,9 @@ class BoundLoss(nn.Module):
     ) -> None:
         super().__init__()
         if use_sigmoid:
-            raise ConfigError(f"{type(self).__name__} bounds a softmax. Set use_sigmoid=False.")
+            raise ConfigError(
+                f"{type(self).__name__} is a softmax loss, and has no sigmoid form. Set use_sigmoid=False."
+            )
         if "loss" not in loss_name:
             raise ConfigError(f"mmengine would not optimise {loss_name!r}. Put 'loss' in loss_name.")
         self.bound, self.loss_weight, self.loss_name = bound, loss_weight, loss_name
@@ -117,7 +119,7 @@ class SemiMonteCarloBoundLoss(BoundLoss):
 
 @MODELS.register_module()
 class KnowlesMinkaBoundLoss(BoundLoss):
-    """The sampling-free loss for t-VBLL and Het-VBLL. `alpha` is one value, or a list with one a class."""
+    """The sampling-free loss for t-VBLL and Het-VBLL. `alpha` is one value, or one for each class."""
 
     variants = ("t-vbll", "het-vbll")
     bound: KnowlesMinkaBound
@@ -143,7 +145,7 @@ class MarginalBoundLoss(BoundLoss):
         super().__init__(MarginalBound(samples), **kwargs)
 
     def _scored_pixels(self, logits: LogitDistribution, labels: Tensor) -> tuple:
-        """A randomly shifted grid as fine as the feature map: draws for every label would take gigabytes."""
+        """A randomly shifted grid at the feature map's resolution. Sampling at every pixel takes gigabytes."""
         sizes = zip(labels.shape[1:], logits.mean.shape[2:], strict=True)
         strides = [max(1, fine // coarse) for fine, coarse in sizes]
         return (..., *(slice(int(torch.randint(stride, ())), None, stride) for stride in strides))
