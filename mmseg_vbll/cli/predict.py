@@ -7,13 +7,19 @@ from mmseg_vbll import apis
 from mmseg_vbll.cli.options import add_device, add_value_range
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 def _run(options: argparse.Namespace) -> int:
     result = apis.predict(
         options.config,
         options.checkpoint,
         options.inputs,
         options.out,
-        outputs=[name for name in options.write.split(",") if name],
+        outputs=_names(options.write),
+        maps=_names(options.maps),
+        mask_values=options.mask_values,
         labels=options.labels,
         probs=options.probs,
         value_range=options.value_range,
@@ -23,7 +29,7 @@ def _run(options: argparse.Namespace) -> int:
         device=options.device,
         overwrite=options.overwrite,
     )
-    earlier = f" ({result.reused} of them before)" if result.reused else ""
+    earlier = f" ({result.reused} reused)" if result.reused else ""
     others = f"Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
     print(f"Images done: {result.images}{earlier}. {others}")
     if result.metrics:
@@ -44,6 +50,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--write", default="labels,maps,panels,review", metavar="LIST", help="(default: %(default)s)"
     )
+    parser.add_argument("--maps", default="", metavar="LIST", help="optional maps to add, such as max_logit")
+    parser.add_argument("--mask-values", action="store_true", help="save labels as the masks' values, not indices")
     parser.add_argument("--native-size", action="store_true", help="slide windows over images, unresized")
     parser.add_argument("--bfloat16", action="store_true", help="faster on recent hardware, and less exact")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, which needs a compiler")

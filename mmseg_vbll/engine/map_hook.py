@@ -4,16 +4,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 from mmseg.structures import SegDataSample
 
+from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.datasets.transforms import image_loader
-from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.datasets.wrappers import unwrap_datasets
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.loading.data import DataSettings
 from mmseg_vbll.models import UncertaintyDepthEstimator
-from mmseg_vbll.outputs.folder import OutputFolder, limits_of
+from mmseg_vbll.models.samples import arrays_of
+from mmseg_vbll.models.tiling.geometry import check_geometry
+from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import ImageRecord
 from mmseg_vbll.outputs.names import output_names
 
@@ -24,10 +30,9 @@ def _spread(count: int, limit: int | None) -> list[int]:
     return [index * count // chosen for index in range(chosen)]
 
 
-def _range_of(dataset: Any) -> Sequence[float] | None:
-    while not hasattr(dataset, "pipeline") and (hasattr(dataset, "dataset") or hasattr(dataset, "datasets")):
-        dataset = dataset.dataset if hasattr(dataset, "dataset") else dataset.datasets[0]
-    loader = image_loader(getattr(getattr(dataset, "pipeline", None), "transforms", ()))
+def _value_range_of(dataset: Any) -> Sequence[float] | None:
+    pipeline = getattr(unwrap_datasets(dataset)[0], "pipeline", None)
+    loader = image_loader(getattr(pipeline, "transforms", ()))
     return loader and loader.value_range
 
 
@@ -52,7 +57,7 @@ class UncertaintyMapHook(Hook):
         probs: bool = False,
     ) -> None:
         self.out_dir, self.probs = out_dir, probs
-        self._limits = dict(val=val_images, test=test_images)
+        self._counts = dict(val=val_images, test=test_images)
         self._backend_images = backend_images
         for name, count in dict(
             val_images=val_images, test_images=test_images, backend_images=backend_images
@@ -67,9 +72,11 @@ class UncertaintyMapHook(Hook):
         self._start(runner, "test", runner.test_dataloader.dataset, "test")
 
     def _start(self, runner: Runner, mode: str, dataset: Any, subfolder: str) -> None:
+        for settings in plain_datasets((runner.cfg.get(f"{mode}_dataloader") or {}).get("dataset", {})):
+            check_geometry(settings.get("pipeline"), runner.cfg.filename)
         paths = [Path(dataset.get_data_info(index)["img_path"]) for index in range(len(dataset))]
         names = output_names(paths)
-        self._pending = {paths[index]: names[paths[index]] for index in _spread(len(paths), self._limits[mode])}
+        self._pending = {paths[index]: names[paths[index]] for index in _spread(len(paths), self._counts[mode])}
         self._records: list[ImageRecord] = []
         self._dataset_length, self._seen = len(paths), 0
 
@@ -78,11 +85,18 @@ class UncertaintyMapHook(Hook):
         if mode == "val":
             settings |= dict(checkpoint=None, step=runner.iter)
         is_depth = any(isinstance(module, UncertaintyDepthEstimator) for module in runner.model.modules())
-        meta = {} if is_depth else dataset.metainfo
-        self._folder = OutputFolder(root, meta, settings, probs=self.probs, value_range=_range_of(dataset))
+        self._data = data = DataSettings({} if is_depth else dataset.metainfo, _value_range_of(dataset))
+        self._folder = OutputFolder(root, data.classes, data.palette, settings, probs=self.probs)
         if self._pending and is_main_process():
             self._folder.files.claim({name: str(path) for path, name in self._pending.items()}, overwrite=True)
         barrier()
+
+    def _picture(self, path: str) -> np.ndarray | None:
+        """None for what only the config's own loader can read, such as an array or a file in an object store."""
+        try:
+            return self._data.read(Path(path)).picture
+        except DataError:
+            return None
 
     def _after_iter(
         self,
@@ -100,7 +114,8 @@ class UncertaintyMapHook(Hook):
             self._seen += 1
             name = None if is_repeat else self._pending.pop(Path(sample.img_path), None)
             if name is not None:
-                self._records.append(self._folder.write(name, sample))
+                arrays, source = arrays_of(sample, self.probs), str(sample.img_path)
+                self._records.append(self._folder.write(name, source, arrays, self._picture(source)))
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         if mode == "train":
@@ -108,7 +123,7 @@ class UncertaintyMapHook(Hook):
         everyone = [record for records in all_gather_object(self._records) for record in records]
         if not everyone:
             return
-        limits = limits_of(everyone)
+        limits = self._folder.limits_for(everyone)
         shown = _spread(len(self._records), self._backend_images)
         for index, record in enumerate(self._records):
             panel = self._folder.write_panel(record.name, limits)

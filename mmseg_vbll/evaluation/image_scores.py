@@ -1,4 +1,4 @@
-"""One number for each image, to rank them by. Each rises with the need to look, except `mean_confidence`."""
+"""Image-level scores, for ranking. A higher score means more need of review."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,35 +10,36 @@ from scipy.stats import rankdata
 #: What each score means, for the page.
 MEANINGS = dict(
     error_rate="The share of labelled pixels that are predicted wrongly",
-    label_mistake="How strongly the model contradicts one region of the mask, against what is usual",
-    expected_error="The share of pixels that the model expects to have wrong",
-    interior_doubt="The doubt away from predicted boundaries",
+    label_mistake="How strongly the model disagrees with one region of the mask, relative to the run",
+    expected_error="The expected error rate: the mean of 1 − confidence",
+    interior_doubt="The mean of 1 − confidence away from predicted boundaries",
     interior_novelty="The novelty away from predicted boundaries",
-    class_doubt="The doubt, with every predicted class counting alike, whatever its size",
+    class_doubt="The mean of 1 − confidence, with equal weight for each predicted class",
     relative_std="The standard deviation as a share of the depth",
     region_epistemic="Epistemic uncertainty without thin lines",
 )
-#: Each ranking, and the scores whose ranks it averages, as far as a run has them.
+#: Each ranking, and the scores whose ranks it averages. Scores that a run lacks are left out.
 RANKINGS = dict(
     review_rank=("expected_error", "interior_novelty", "relative_std"),
     label_next_rank=("region_epistemic", "mean_novelty"),
     mistake_rank=("label_mistake",),
 )
-# A class of fewer pixels than this share is a speck, and all doubt.
-_SPECK = 5e-4
+# Classes with a smaller share of the image are stray pixels, whose confidence is always low.
+_MIN_CLASS_SHARE = 5e-4
 
 
-def _line_width(values: np.ndarray) -> np.ndarray:
+def _line_kernel(values: np.ndarray) -> np.ndarray:
     """A square of a fiftieth of the image's side, and at least 5 pixels."""
     side = max(round(np.sqrt(values.size) / 50) | 1, 5)
     return np.ones((side, side), np.uint8)
 
 
 def without_thin_lines(values: np.ndarray) -> np.ndarray:
-    return cv2.morphologyEx(np.ascontiguousarray(values), cv2.MORPH_OPEN, _line_width(values))
+    """Morphological opening, which removes the thin lines along class boundaries."""
+    return cv2.morphologyEx(np.ascontiguousarray(values), cv2.MORPH_OPEN, _line_kernel(values))
 
 
-def class_doubts(labels: np.ndarray, confidence: np.ndarray) -> dict[int, tuple[float, float]]:
+def class_uncertainties(labels: np.ndarray, confidence: np.ndarray) -> dict[int, tuple[float, float]]:
     """Each predicted class's share of the image, and its mean of 1 − confidence."""
     areas, sums = np.bincount(labels.ravel()), np.bincount(labels.ravel(), 1 - confidence.ravel())
     return {int(k): (float(areas[k] / labels.size), float(sums[k] / areas[k])) for k in areas.nonzero()[0]}
@@ -46,16 +47,17 @@ def class_doubts(labels: np.ndarray, confidence: np.ndarray) -> dict[int, tuple[
 
 def _interior(labels: np.ndarray) -> np.ndarray:
     """The pixels away from every predicted boundary, or all if there are none."""
-    inside = cv2.morphologyEx(labels.astype(np.uint16), cv2.MORPH_GRADIENT, _line_width(labels)) == 0
+    inside = cv2.morphologyEx(labels.astype(np.uint16), cv2.MORPH_GRADIENT, _line_kernel(labels)) == 0
     return inside if inside.any() else ~inside
 
 
 def region_scores(planes: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """The scores that look at where the values lie. `planes` has the maps, and any `labels`."""
+    """The scores other than plain means, from the H×W maps and any `labels`."""
     scores: dict[str, Any] = {}
     if "confidence" in planes:
-        doubt, classes = 1 - planes["confidence"], class_doubts(planes["labels"], planes["confidence"]).values()
-        least = min(_SPECK, max(share for share, _ in classes))
+        doubt = 1 - planes["confidence"]
+        classes = class_uncertainties(planes["labels"], planes["confidence"]).values()
+        least = min(_MIN_CLASS_SHARE, max(share for share, _ in classes))
         inside = _interior(planes["labels"])
         scores["expected_error"], scores["interior_doubt"] = doubt.mean(), doubt[inside].mean()
         scores["class_doubt"] = np.mean([value for share, value in classes if share >= least])

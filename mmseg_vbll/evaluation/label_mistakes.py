@@ -1,4 +1,4 @@
-"""Which masks are probably wrong: those that the model contradicts in a way that it seldom does."""
+"""Rank masks by probable label mistakes: regions where the model disagrees unusually strongly."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import cv2
 import numpy as np
 
-# The share of a run's images whose disputes count as usual, and the least that is assumed usual.
-_USUAL, _FLOOR = 0.9, 0.1
+# The baseline for a pair of classes is this quantile of its strength over the images, plus the floor.
+_QUANTILE, _FLOOR = 0.9, 0.1
 
 
-def disputes(planes: Mapping[str, np.ndarray]) -> list[list[float]]:
-    """For each class of the mask and each predicted in its place: the two, and their strongest region.
+def disagreements(planes: Mapping[str, np.ndarray]) -> list[list[float]]:
+    """Rows of (labelled class, predicted class, strength of their strongest connected region).
 
     A region's strength is its mean log odds times the root of its share of the image, as a z-score grows.
     """
@@ -28,9 +28,9 @@ def disputes(planes: Mapping[str, np.ndarray]) -> list[list[float]]:
 
 
 def mistake_scores(images: Sequence[Sequence[Sequence[float]]]) -> list[float]:
-    """Each image's strongest dispute, as a multiple of what is usual for those two classes in these images.
+    """Each image's strongest disagreement, divided by the baseline for that pair of classes.
 
-    A model that takes fences for buildings does so all through a run, and a slip in a mask happens once.
+    A model that confuses fences with buildings does so in many images, while a label mistake occurs once.
     """
     by_pair: dict[tuple[float, float], np.ndarray] = defaultdict(lambda: np.zeros(len(images)))
     for index, found in enumerate(images):
@@ -38,5 +38,5 @@ def mistake_scores(images: Sequence[Sequence[Sequence[float]]]) -> list[float]:
             by_pair[own, other][index] = strength
     scores = np.zeros(len(images))
     for strengths in by_pair.values():
-        scores = np.maximum(scores, strengths / (_FLOOR + np.quantile(strengths, _USUAL, method="lower")))
+        scores = np.maximum(scores, strengths / (_FLOOR + np.quantile(strengths, _QUANTILE, method="lower")))
     return scores.tolist()

@@ -14,16 +14,17 @@ from prettytable import PrettyTable
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.evaluation.pixels import read_pixels
 from mmseg_vbll.evaluation.plots import save_plots
-from mmseg_vbll.evaluation.report import calibration_scores, map_scores
+from mmseg_vbll.evaluation.report import calibration_scores, class_areas, map_scores
 from mmseg_vbll.evaluation.tally import Counter, Tally, merged
+from mmseg_vbll.models.tiling.geometry import check_not_padded
 
 
 @METRICS.register_module()
 class UncertaintyMetric(IoUMetric):
-    """Scores a Bayesian or a plain model over every pixel, in a state of fixed size.
+    """Scores a Bayesian or a plain model over every pixel, in constant memory.
 
     Args:
-        unknown_ids: labels of things that the model has no class for.
+        unknown_ids: labels of objects that the model has no class for.
         anomaly_masks: the masks hold 0 for known, 1 for unknown and `ignore_index`, and no classes.
         plot_dir: where to draw the reliability and risk–coverage plots.
         **kwargs: IoUMetric's arguments.
@@ -41,7 +42,7 @@ class UncertaintyMetric(IoUMetric):
     ) -> None:
         super().__init__(**kwargs)
         if anomaly_masks and unknown_ids:
-            raise ConfigError("Anomaly masks mark unknown things with 1. Remove unknown_ids, or anomaly_masks.")
+            raise ConfigError("Anomaly masks mark unknown objects with 1. Remove unknown_ids, or anomaly_masks.")
         if self.ignore_index in unknown_ids:
             raise ConfigError(f"{self.ignore_index} is both ignore_index and in unknown_ids. Change one of them.")
         self.unknown_ids = [1] if anomaly_masks else list(unknown_ids)
@@ -55,7 +56,7 @@ class UncertaintyMetric(IoUMetric):
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         if self.output_dir is not None:
-            # IoUMetric writes the labels. What it keeps for each image is not needed.
+            # IoUMetric writes the label files. Its per-image results are not needed.
             super().process(data_batch, data_samples)
             self.results.clear()
         if self.format_only:
@@ -63,14 +64,20 @@ class UncertaintyMetric(IoUMetric):
         for sample in data_samples:
             self._seen += 1
             if get_dist_info()[1] == 1:
-                self._add(sample)
+                self._add(sample, self._counter)
                 continue
             # The last image waits until `evaluate` knows whether the sampler repeated it.
             if self._last is not None:
-                self._add(self._last)
+                self._add(self._last, self._counter)
             self._last = sample
 
-    def _add(self, sample: Mapping[str, Any]) -> None:
+    def tally_of(self, sample: Mapping[str, Any]) -> Tally:
+        """One image's tally, for `compute_metrics`. The metric's own state is unchanged."""
+        counter = Counter()
+        self._add(sample, counter)
+        return counter.tally()
+
+    def _add(self, sample: Mapping[str, Any], counter: Counter) -> None:
         logits = sample["seg_logits"]["data"]
         labels = sample["gt_sem_seg"]["data"][0].to(logits.device, torch.long)
         mask = sample.get("seg_map_path", "A mask")
@@ -85,6 +92,8 @@ class UncertaintyMetric(IoUMetric):
                 f"The dataset has {classes} classes and the model {max(len(logits), 2)}. "
                 "Set the dataset's metainfo to the model's classes."
             )
+        if "total_entropy" not in sample:
+            check_not_padded(sample)
         unknown = torch.isin(labels, labels.new_tensor(self.unknown_ids))
         known = (labels != self.ignore_index) & ~unknown
         stray = labels[known & (labels >= (1 if self.anomaly_masks else classes))]
@@ -92,20 +101,20 @@ class UncertaintyMetric(IoUMetric):
             allowed = "0, 1" if self.anomaly_masks else f"0–{classes - 1}, unknown_ids"
             raise DataError(
                 f"{mask} holds label {int(stray[0])}, but only {allowed} and ignore_index={self.ignore_index} "
-                "mean anything. Correct the mask or those settings."
+                "are valid. Correct the mask or those settings."
             )
         for pixels in read_pixels(sample):
             if not self.anomaly_masks and known[pixels.rows].any():
-                self._counter.add_labelled(pixels, labels[pixels.rows], known[pixels.rows])
+                counter.add_labelled(pixels, labels[pixels.rows], known[pixels.rows])
             if self.unknown_ids:
-                self._counter.add_unknowns(pixels, known[pixels.rows], unknown[pixels.rows])
+                counter.add_unknowns(pixels, known[pixels.rows], unknown[pixels.rows])
 
     def evaluate(self, size: int) -> dict[str, float]:
         """Merge the processes' tallies. `size` is the length of the dataset."""
         rank, world_size = get_dist_info()
         # The sampler deals images to the ranks in turn, and evens them out with at most one repeat each.
         if self._last is not None and (self._seen - 1) * world_size + rank < size:
-            self._add(self._last)
+            self._add(self._last, self._counter)
         tallies = gather_object(self._counter.tally())
         self._reset()
         shared = [self.compute_metrics(tallies) if rank == 0 else {}]
@@ -121,8 +130,7 @@ class UncertaintyMetric(IoUMetric):
 
         metrics: dict[str, float] = {}
         if ("", "calibration") in tally:
-            predicted, correct, _ = torch.from_numpy(tally["", "calibration"].sum(2))
-            labelled = torch.from_numpy(tally["", "class areas"])
+            correct, predicted, labelled = map(torch.from_numpy, class_areas(tally))
             metrics |= super().compute_metrics([(correct, predicted + labelled - correct, predicted, labelled)])
             metrics |= calibration_scores(tally)
             if self.plot_dir is not None:

@@ -1,4 +1,4 @@
-"""What the metric reads from a data sample."""
+"""Turn a sample's logits into probabilities and maps, a band of rows at a time."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.functional.numerics import quick_exp
-from mmseg_vbll.models.samples import MAP_FIELDS
+from mmseg_vbll.maps import MAPS
+from mmseg_vbll.models.samples import class_logits
 
 PATCH = 4
 # Logits in one band: near the cache on a CPU, and enough to keep a GPU busy.
@@ -18,13 +19,12 @@ _BAND_LOGITS = {"cpu": 2**21, "other": 2**26}
 
 @dataclass(frozen=True)
 class Pixels:
-    """A band of an image's rows. `probs` is K×H×W and the rest H×W. Each of `maps` rises with uncertainty."""
+    """A band of an image's rows. `log_probs` and `probs` are K×H×W, and the rest H×W."""
 
     rows: slice
     log_probs: Tensor
     probs: Tensor
     predicted: Tensor
-    confidence: Tensor
     maps: dict[str, Tensor]
 
 
@@ -37,15 +37,18 @@ def _check_agreement(agree: Tensor | bool) -> None:
 
 
 def read_pixels(sample: Mapping[str, Any]) -> Iterator[Pixels]:
-    """Read a Bayesian model's prediction, or a plain one's, in bands that split no patch."""
+    """Read a Bayesian model's prediction, or a plain one's, in bands that split no patch.
+
+    `maps` has the sample's own and `confidence`. A plain model gets `total` and `max_logit` from its logits.
+    """
     logits, predicted = sample["seg_logits"]["data"], sample["pred_sem_seg"]["data"].long()
     thresholded = len(logits) == 1
     if thresholded:
-        # mmseg stores a one-channel head's output as a probability, and thresholds it for the labels.
         foreground, background = logits[predicted == 1], logits[predicted == 0]
         _check_agreement(not (len(foreground) and len(background) and foreground.min() < background.max()))
-        logits = torch.cat([1 - logits, logits]).float().clamp(min=1e-12).log()
-    given = {name: sample[field]["data"][0] for name, field in MAP_FIELDS.items() if field in sample}
+    logits = class_logits(logits)
+    fields = {name: sample.get(spec.sample_field) for name, spec in MAPS.items()}
+    given = {name: field["data"][0] for name, field in fields.items() if field is not None}
 
     budget = _BAND_LOGITS["cpu" if logits.is_cpu else "other"]
     step = PATCH * max(1, budget // (PATCH * logits[:, 0].numel()))
@@ -66,6 +69,5 @@ def read_pixels(sample: Mapping[str, Any]) -> Iterator[Pixels]:
         probs /= total
         if "total" not in maps:
             maps["total"] = -(probs * log_probs).sum(0)
-            maps |= {} if thresholded else dict(max_logit=-largest)
-        confidence = probs.gather(0, winner)[0]
-        yield Pixels(rows, log_probs, probs, winner[0], confidence, maps | dict(confidence=1 - confidence))
+            maps |= {} if thresholded else dict(max_logit=largest)
+        yield Pixels(rows, log_probs, probs, winner[0], maps | dict(confidence=probs.gather(0, winner)[0]))

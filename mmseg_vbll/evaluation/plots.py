@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from mmseg_vbll.evaluation.scores import risk_curve
 from mmseg_vbll.evaluation.tally import CALIBRATION_BINS, Tally
+from mmseg_vbll.files.atomic import atomic_write
 
 
 def _reliability(tally: Tally) -> Figure:
@@ -37,11 +38,7 @@ def _risk_coverage(tally: Tally) -> Figure:
     return figure
 
 
-def plots_of(tally: Tally) -> dict[str, Figure]:
-    return dict(reliability=_reliability(tally), risk_coverage=_risk_coverage(tally))
-
-
 def save_plots(tally: Tally, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, figure in plots_of(tally).items():
-        figure.savefig(folder / f"{name}.png", dpi=150)
+    for name, figure in dict(reliability=_reliability(tally), risk_coverage=_risk_coverage(tally)).items():
+        with atomic_write(folder / f"{name}.png") as file:
+            figure.savefig(file, format="png", dpi=150)

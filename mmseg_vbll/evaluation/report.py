@@ -1,5 +1,6 @@
-"""From a tally to named scores."""
+"""Compute the named metrics from a tally."""
 
+import numpy as np
 import torch
 
 from mmseg_vbll.evaluation.histograms import bin_of
@@ -11,6 +12,12 @@ from mmseg_vbll.evaluation.scores import (
     risk_curve,
 )
 from mmseg_vbll.evaluation.tally import CALIBRATION_BINS, Tally
+
+
+def class_areas(tally: Tally) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each class's correct, predicted and labelled pixels."""
+    predicted, correct, _ = tally["", "calibration"].sum(2)
+    return correct, predicted, tally["", "class areas"]
 
 
 def calibration_scores(tally: Tally) -> dict[str, float]:
@@ -44,7 +51,7 @@ def _error_scores(tally: Tally, name: str) -> dict[str, float]:
 
 
 def map_scores(tally: Tally) -> dict[str, dict[str, float]]:
-    """For each map, how well it finds errors and how well unknown things, as far as the tally tells."""
+    """Each map's scores for detecting errors and unknown objects, where the tally has them."""
     scores: dict[str, dict[str, float]] = {}
     for (name, kind), values in tally.items():
         if kind == "wrong":

@@ -5,6 +5,12 @@ import numpy as np
 _CURVE_STEPS = 10_000
 
 
+def class_iou(correct: np.ndarray, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    """Each class's IoU in percent, from its three areas. NaN where it is neither predicted nor labelled."""
+    with np.errstate(invalid="ignore"):
+        return 100 * correct / (predicted + labelled - correct)
+
+
 def detection_scores(negatives: np.ndarray, positives: np.ndarray) -> dict[str, float]:
     """AUROC, average precision, and the false positive rate at 95% recall. NaN if either kind is absent."""
     if not negatives.any() or not positives.any():

@@ -1,1 +1,1 @@
-"""Read and write images and masks; atomic writes."""
+"""Read and write images and masks; atomic writes and folder locks."""

@@ -1,10 +1,13 @@
-"""From a file to the values that it stores, upright.
+"""Decode an image file to its stored values, with any EXIF rotation applied.
 
 Pillow comes first, because it reports a truncated file where OpenCV fills in grey. OpenCV takes colour of more
 than 8 bits, which Pillow would cut to its high byte.
 """
 
 import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,9 @@ MAX_PIXELS = 250_000_000
 
 _Tag = ExifTags.Base
 _TIFF_JPEG = (6, 7)
+_LIMIT_LOCK = threading.Lock()
+# Pillow's size limit, as each running decoder found it. The first is the application's.
+_found_limits: list[int | None] = []
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,19 @@ def _check_size(path: Path, size: tuple[int, int] | None, pages: int = 1) -> Non
         raise DataError(f"{path} has {pages} pages or frames. Save each as a file of its own.")
 
 
+@contextmanager
+def _raised_size_limit() -> Iterator[None]:
+    """Pillow's limit is a global, so it is raised only while some thread is decoding."""
+    with _LIMIT_LOCK:
+        _found_limits.append(Image.MAX_IMAGE_PIXELS)
+        Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    try:
+        yield
+    finally:
+        with _LIMIT_LOCK:
+            Image.MAX_IMAGE_PIXELS = _found_limits.pop()
+
+
 def _tiff_tags(path: Path) -> dict[int, Any]:
     """The first page's tags, or none for another format. Pillow opens no float colour, but reads its tags."""
     with path.open("rb") as file:
@@ -67,7 +86,7 @@ def _tiff_tags(path: Path) -> dict[int, Any]:
             directory.load(file)
             pages[offset] = dict(directory)
     first, *others = pages.values()
-    # Thumbnails and the levels of a pyramid are no pages.
+    # Thumbnails and the levels of a pyramid are not pages.
     count = 1 + sum(not page.get(_Tag.NewSubfileType, 0) & 1 for page in others)
     _check_size(path, (first[_Tag.ImageWidth], first[_Tag.ImageLength]), count)
     channels, alphas = first.get(_Tag.SamplesPerPixel, 1), first.get(_Tag.ExtraSamples, ())
@@ -92,10 +111,8 @@ def _decode(path: Path) -> Decoded:
     if bits > 8 and tags.get(_Tag.SamplesPerPixel, 1) > 1:
         # OpenCV turns a TIFF upright itself.
         return Decoded(*_deep_colour(path, tags), None, tags.get(_Tag.Orientation, 1), False)
-    if Image.MAX_IMAGE_PIXELS is not None:
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-    # By name, Pillow would map an uncompressed TIFF into memory, where a rotated one comes out scrambled.
-    with path.open("rb") as file, Image.open(file) as image:
+    # Given a file name, Pillow would memory-map an uncompressed TIFF, which scrambles a rotated one.
+    with _raised_size_limit(), path.open("rb") as file, Image.open(file) as image:
         # A phone's JPEG may carry a preview or a depth map as a second frame.
         _check_size(path, image.size, 1 if image.format in ("TIFF", "MPO") else getattr(image, "n_frames", 1))
         deep = image.format == "PNG" and image.mode.startswith("RGB") and ";16" in str(image.tile[0][3])

@@ -1,4 +1,4 @@
-"""Images of any depth as 8-bit RGB."""
+"""Convert images of any bit depth to 8-bit RGB."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,10 +17,11 @@ def check_value_range(value_range: ValueRange) -> None:
     if value_range is not None and not (
         len(value_range) == 2 and -np.inf < value_range[0] < value_range[1] < np.inf
     ):
-        raise ConfigError(f"value_range={value_range} is no range. Give the low value, and then a higher one.")
+        raise ConfigError(f"value_range={value_range} is not a range. Give the low value, and then a higher one.")
 
 
 def is_deep(values: np.ndarray) -> bool:
+    """Whether the values have more than 8 bits."""
     return values.dtype not in (np.uint8, bool)
 
 

@@ -2,8 +2,8 @@
 
 import os
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,7 @@ SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".
 
 
 def list_images(root: Path) -> tuple[list[Path], int]:
-    """The images at any depth, but for the outputs of earlier runs; and the number of other files."""
+    """Search recursively for images, skipping earlier runs' outputs. Also returns the number of other files."""
     files: list[Path] = []
     visited = set()
 
@@ -34,13 +34,13 @@ def list_images(root: Path) -> tuple[list[Path], int]:
 
 
 def without_extension(name: str) -> str:
-    """In one Unicode form, since macOS writes é as two characters and other systems as one."""
+    """Strip an image suffix, and normalise to NFC, since macOS writes é as two characters."""
     name = unicodedata.normalize("NFC", name)
     return name[: name.rindex(".")] if name.lower().endswith(SUFFIXES) else name
 
 
 def by_name(files: Iterable[Path], root: Path, ending: str) -> dict[str, list[Path]]:
-    """The files whose stems have that ending, under their paths from `root` without it."""
+    """Group the files whose stems have that ending by their paths from `root`, without the ending."""
     ending, named = without_extension(ending), defaultdict(list)
     for file in files:
         stem = without_extension(file.relative_to(root).as_posix())
@@ -68,12 +68,12 @@ class Pairing:
 
 
 def masks_of(name: str, image: Path, masks: dict[str, list[Path]]) -> tuple[Path, ...]:
-    """a.jpg.png is the mask of a.jpg alone, and goes before a.png."""
+    """The masks named like the image. For a.jpg, a.jpg.png takes precedence over a.png."""
     return tuple(masks.get(name + image.suffix) or masks.get(name, ()))
 
 
 def groups_of(images: Path, masks: Path) -> dict[str, tuple[Path, Path]]:
-    """The two folders, under a prefix for their files' names. A `*` in both stands for each subfolder."""
+    """Expand a `*` in both folders to each subfolder. The keys are prefixes for their files' names."""
     if "*" not in images.parts:
         return {"": (images, masks)}
     place = images.parts.index("*")
@@ -86,7 +86,7 @@ def groups_of(images: Path, masks: Path) -> dict[str, tuple[Path, Path]]:
 
 
 def pair_files(images: Path, masks: Path, image_ending: str = "", mask_ending: str = "") -> Pairing:
-    """An image and its mask have the same path below their folders, but for the endings and extensions."""
+    """Pair images and masks that have the same path below their folders, apart from endings and extensions."""
     pairing = Pairing()
     for group, (image_root, mask_root) in groups_of(images, masks).items():
         (image_files, others), (mask_files, more) = (
@@ -108,3 +108,32 @@ def pair_files(images: Path, masks: Path, image_ending: str = "", mask_ending: s
         pairing.unused += sorted(unused - known)
         pairing.skipped += len(known) + others + more * (mask_root != image_root)
     return pairing
+
+
+def pair_by_path_ending(
+    names: Mapping[Path, str], folder: Path, image_ending: str, mask_ending: str, as_mask: Callable[[str], str]
+) -> list[Pair]:
+    """Pair images from anywhere with the masks in `folder`, by the matching rule of `pair_files`.
+
+    A mask's path below `folder` must be the end of its image's path, and long enough to tell the images apart.
+    `as_mask` swaps an image folder's name in a path for its mask folder's.
+    """
+    images = {os.path.abspath(image) for image in names}
+    files = [file for file in list_images(folder)[0] if os.path.abspath(file) not in images]
+    with_ending, plain = (by_name(files, folder, ending) for ending in (mask_ending, ""))
+    tails = {}
+    for image in names:
+        parts = without_extension(Path(os.path.abspath(image)).as_posix()).split("/")
+        tails[image] = tuple("/".join(parts[start:]) for start in range(1, len(parts)))
+    uses = Counter(tail for own in set(tails.values()) for tail in own)
+    pairs = []
+    for image, name in names.items():
+        found = (
+            masks_of(place.removesuffix(without_extension(image_ending)), image, with_ending)
+            or masks_of(place, image, plain)
+            for tail in tails[image]
+            if uses[tail] == 1 or tail.count("/") == name.count("/")
+            for place in (as_mask(tail), tail)
+        )
+        pairs.append(Pair(name, image, next(filter(None, found), ())))
+    return pairs

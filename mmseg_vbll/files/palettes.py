@@ -1,4 +1,4 @@
-"""A palette mask is read by its indices. These find the files whose colours say something else."""
+"""Find palette masks whose colours disagree with their indices, by which they are read."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +8,7 @@ BY_COLOUR = "To read masks by colour, list each class's in FolderSegDataset's `m
 
 
 def palette_clash(masks: Iterable[MaskContent]) -> tuple[MaskContent, MaskContent] | None:
-    """Two masks that show one index in different colours, as an optimiser or a palette for each file leaves."""
+    """Find two masks that show one index in different colours, as happens after PNG optimisation."""
     masks = list(masks)
     # Beside plain grey files, a grey palette must show each index as that grey.
     greys = {value: mask for mask in masks if mask.colours is None for value in mask.counts}
@@ -28,7 +28,7 @@ def palette_clash(masks: Iterable[MaskContent]) -> tuple[MaskContent, MaskConten
 
 
 def reordering(mask: MaskContent, labels: Sequence[int], palette: Sequence[Sequence[int]]) -> str | None:
-    """A problem, if the mask has the dataset's own colours, but at other indices than their classes'."""
+    """An error message, if the mask uses the dataset's class colours at the wrong indices."""
     ours = [as_value(colour) for colour in palette]
     shown = {
         label: colour

@@ -1,141 +1,188 @@
-"""A loaded model with its test pipeline: from an image to its labels and maps."""
+"""A loaded model, together with its config and the way its data is read."""
 
+import functools
 import hashlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import cv2
-import numpy as np
 import torch
-from mmengine import ConfigDict
-from mmengine.dataset import Compose
-from mmengine.structures import PixelData
+from mmengine import Config, ConfigDict
 from mmseg.structures import SegDataSample
 
-from mmseg_vbll.datasets.provenance import range_changes
-from mmseg_vbll.datasets.settings import is_mask_step, testing_steps
-from mmseg_vbll.datasets.transforms import as_loaded, image_loader, with_our_loaders
+from mmseg_vbll.datasets.provenance import normalisation_changes, range_changes
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.evaluation.pixels import read_pixels
-from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.images import ValueRange, check_value_range, to_rgb
-from mmseg_vbll.loading.reading import load_model
+from mmseg_vbll.files.images import ValueRange
+from mmseg_vbll.loading.class_names import dataset_meta_of
+from mmseg_vbll.loading.data import DataSettings
+from mmseg_vbll.loading.mask_format import MaskFormat
+from mmseg_vbll.loading.pipeline import ImagePipeline
+from mmseg_vbll.loading.reading import build_trained_model, choose_device, read_checkpoint, read_config
+from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.models.samples import set_fields
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
 # For a config that tests on whole images, and does not say what size it trained on.
 _WINDOW = (1024, 1024)
+_DEPTH_MAPS = ("depth", "aleatoric_std", "epistemic_std")
 
 
-def _with_softmax_maps(sample: SegDataSample) -> SegDataSample:
-    bands = [(pixels.maps["total"], pixels.confidence) for pixels in read_pixels(sample.to_dict())]
-    total, confidence = (torch.cat(parts)[None] for parts in zip(*bands, strict=True))
-    return set_fields(sample, dict(total_entropy=total, confidence=confidence))
+class LoadedModel:
+    """A model with its weights, and how its data is read. Predict with `predict(pipeline(data.read(path)))`.
 
+    Args:
+        model: a segmentor that holds its weights and is on its device.
+        cfg: the config that it was built from.
+        meta: its checkpoint's `meta`.
+        source: that checkpoint's name, for messages.
+        maps: optional maps to add, by name. This and the other options are those of `apis.predict`.
 
-class Predictor:
-    """`read` and `run` are apart so that they can work side by side. The options are those of `predict`."""
+    Attributes:
+        data: its classes, palette and value range.
+        pipeline: its test pipeline. This can run in another thread than `predict`.
+        is_plain: whether it has no Bayesian head.
+        added_maps: those of `maps` that it would not give anyway.
+    """
 
     def __init__(
         self,
-        config: str | Path,
-        checkpoint: str | Path,
+        model: Any,
+        cfg: Config,
+        meta: Mapping[str, Any],
+        source: object = "The checkpoint",
         *,
+        maps: Collection[str] = (),
         native_size: bool = False,
         value_range: ValueRange = None,
         bfloat16: bool = False,
         compiled: bool = False,
-        device: str | None = None,
     ) -> None:
-        check_value_range(value_range)
-        self.model = model = load_model(config, checkpoint, device, any_kind=True)
-        self.is_plain = not isinstance(model, UncertaintyEncoderDecoder | UncertaintyDepthEstimator)
+        self.model, self.cfg, self.meta = model, cfg, meta
+        is_depth = isinstance(model, UncertaintyDepthEstimator)
+        self.is_plain = not (is_depth or isinstance(model, UncertaintyEncoderDecoder))
+        self.pipeline = pipeline = ImagePipeline(cfg, native_size, value_range)
+        # NYU's classes are kinds of room, which a depth model does not predict.
+        classes = {} if is_depth else dataset_meta_of(cfg, meta, max(model.num_classes, 2), source)
+        self.data = DataSettings(classes, pipeline.value_range, pipeline.custom_loader)
+        changes = range_changes(meta, pipeline.value_range) if value_range is None else []
+        for change in changes + normalisation_changes(meta, cfg):
+            print(f"Warning: {change}", file=sys.stderr)
+
         if not self.is_plain:
             model.bfloat16, model.compiled = model.bfloat16 or bfloat16, model.compiled or compiled
         elif bfloat16 or compiled:
-            raise ConfigError(
-                f"{config} is a plain model, for which there is no bfloat16 or compiled path. Fit it."
-            )
+            raise ConfigError(f"{cfg.filename} is a plain model. For --bfloat16 or --compile, `fit` it first.")
         elif not model.data_preprocessor.test_cfg:
             model.data_preprocessor.test_cfg = dict(size=(LEAST_SIDE, LEAST_SIDE))
-        steps = [step for step in testing_steps(model.cfg) if not is_mask_step(step)]
-        if native_size:
-            steps = [step for step in steps if "Resize" not in str(step["type"])]
-            if (model.test_cfg or {}).get("mode") != "slide":
-                # Attention over a whole image would take time in proportion to the square of its pixels.
-                crop = getattr(model.data_preprocessor, "size", None) or _WINDOW
-                model.test_cfg = ConfigDict(mode="slide", crop_size=crop, stride=[3 * side // 4 for side in crop])
-        self._load, *others = Compose(with_our_loaders(steps)).transforms
-        self._prepare, self._our_loader = Compose(others), image_loader([self._load])
-        if value_range is not None:
-            self._need_our_loader("--value-range").value_range = value_range
-        self.value_range = self._our_loader.value_range if self._our_loader else None
-        self._settings = [model.cfg.model, steps, native_size, self.value_range, bfloat16, model.dataset_meta]
-        if value_range is None:
-            for change in range_changes(model.checkpoint_meta, self.value_range):
-                print(f"Warning: {change}", file=sys.stderr)
+        if native_size and (model.test_cfg or {}).get("mode") != "slide":
+            # Attention over a whole image takes time quadratic in its pixels.
+            crop = getattr(model.data_preprocessor, "size", None) or _WINDOW
+            model.test_cfg = ConfigDict(mode="slide", crop_size=crop, stride=[3 * side // 4 for side in crop])
+        self.added_maps = self._add_maps([maps] if isinstance(maps, str) else maps)
+        self._settings = [cfg.model, pipeline.steps, native_size, pipeline.value_range, bfloat16, classes]
 
-    def _need_our_loader(self, what: str) -> Any:
-        if self._our_loader is None:
-            raise ConfigError(
-                f"{self.model.cfg.filename} loads images in a way of its own, so {what} cannot be used. "
-                "Start its test pipeline with a plain LoadImageFromFile."
-            )
-        return self._our_loader
+    @classmethod
+    def load(
+        cls, config: str | Path | Config, checkpoint: str | Path, device: str | None = None, **options: Any
+    ) -> "LoadedModel":
+        """Build a config's model, Bayesian or plain, with a checkpoint's weights."""
+        cfg = config if isinstance(config, Config) else read_config(config)
+        saved = read_checkpoint(checkpoint)
+        model = build_trained_model(cfg, saved["state_dict"], checkpoint).to(choose_device(device))
+        return cls(model, cfg, saved["meta"], checkpoint, **options)
+
+    def _add_maps(self, names: Collection[str]) -> list[str]:
+        if isinstance(self.model, UncertaintyEncoderDecoder):
+            default = self.model.map_names()
+            self.model.add_maps(names)
+        else:
+            default = ["total", "confidence"] if self.is_plain else list(_DEPTH_MAPS)
+            offered = [*default, "max_logit"] if self.is_plain and self.model.out_channels > 1 else default
+            if lacking := [name for name in names if name not in offered]:
+                fix = " `mmseg-vbll fit` adds the others." if self.is_plain else ""
+                raise ConfigError(
+                    f"{self.cfg.filename} gives no `{lacking[0]}` map. Choose from {', '.join(offered)}.{fix}"
+                )
+        return sorted({*names} - {*default})
+
+    @functools.cached_property
+    def masks(self) -> MaskFormat:
+        """What its masks' values mean. Only this needs the config's dataset to be buildable."""
+        return MaskFormat.from_config(self.cfg, len(self.data.classes))
 
     def fingerprint(self, *more: Any) -> str:
-        """Changes with the weights, and with every setting that changes a result."""
-        digest = hashlib.sha256(json.dumps([self._settings, more], default=str).encode())
+        """A hash of the weights, and of every setting that changes a result.
+
+        Stored runs hold it, so a new setting may enter only where it is not at its default.
+        """
+        newer = self.added_maps + ["unpadded"] * self.pipeline.pads
+        digest = hashlib.sha256(json.dumps([self._settings + newer, more], default=str).encode())
         for values in self.model.state_dict().values():
             digest.update(values.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
-    def read(self, image: Path | np.ndarray, load_mask: Callable[[dict], dict] | None = None) -> dict[str, Any]:
-        """Takes a file, or H×W or H×W×3 RGB values."""
-        source = "The array" if isinstance(image, np.ndarray) else image
+    def _preprocess(self, packed: dict[str, Any]) -> dict[str, Any]:
+        batch = self.model.data_preprocessor({key: [packed.pop(key)] for key in list(packed)})
+        sample, size = batch["data_samples"][0], batch["inputs"].shape[2:]
+        if "unpadded_shape" in sample:
+            # Stock segmentors undo `img_padding_size` too. With no `pad_shape`, ours look for no other padding.
+            height, width = sample.unpadded_shape
+            sample.set_metainfo(dict(img_padding_size=(0, size[1] - width, 0, size[0] - height), pad_shape=None))
+        return batch
+
+    def _predict_plain(self, batch: dict[str, Any]) -> SegDataSample:
+        sample, names = self.model.predict(**batch)[0], ["total", "confidence", *self.added_maps]
+        bands = [pixels.maps for pixels in read_pixels(sample.to_dict())]
+        maps = {MAPS[name].sample_field: torch.cat([band[name] for band in bands])[None] for name in names}
+        return set_fields(sample, maps | dict(pred_sem_seg=sample.pred_sem_seg.data.long()))
+
+    def _predict_bayesian(self, batch: dict[str, Any], keep_logits: bool) -> SegDataSample:
         try:
-            if isinstance(image, np.ndarray):
-                as_floats = self._need_our_loader("an array").to_float32
-                loaded = as_loaded(to_rgb(image, self.value_range, source), as_floats)
-            else:
-                if self._our_loader is None:
-                    decode(image)  # OpenCV would fill in a truncated file, and drop later pages.
-                loaded = self._load(dict(img_path=str(image)))
-            mask = load_mask(loaded)["gt_seg_map"] if load_mask else None
-            packed: dict[str, Any] = self._prepare(loaded)
-        except AssertionError as error:  # mmcv's way to report a format that OpenCV lacks
-            raise DataError(f"{source} cannot be loaded by the config's pipeline. Save it as PNG.") from error
-        except cv2.error as error:
-            raise DataError(f"{source} fails in the config's pipeline ({error.err}). Check its size.") from error
-        if mask is not None:
-            packed["mask"] = torch.from_numpy(mask.astype(np.int32))[None]
-        return packed
+            return self.model.predict(**batch, keep_logits=keep_logits)[0]
+        except Exception as error:
+            if not self.model.compiled or isinstance(error, torch.OutOfMemoryError):
+                raise
+            # torch.compile's errors share no base class. It is at fault if the image works without it.
+            self.model.compiled = False
+            try:
+                self.model.predict(**batch, keep_logits=False)
+            finally:
+                self.model.compiled = True
+            cause = str(error).strip().partition("\n")[0]
+            raise ConfigError(
+                f"torch.compile failed ({cause}). It needs a C++ compiler, and on a GPU also Triton. "
+                "Install them, or leave out --compile."
+            ) from error
 
     @torch.no_grad()
-    def run(self, packed: dict[str, Any], keep_logits: bool = False) -> SegDataSample:
-        """Takes what `read` returned, and empties it to free the memory."""
+    def predict(self, packed: dict[str, Any], keep_logits: bool = False) -> SegDataSample:
+        """Predict on what `pipeline` returned, and empty that dict to free its memory."""
         mask, source = packed.pop("mask", None), packed["data_samples"].get("img_path", "The array")
-        batch = self.model.data_preprocessor({key: [packed.pop(key)] for key in list(packed)})
+        height, width = packed["inputs"].shape[1:]
         try:
-            if self.is_plain:
-                sample = _with_softmax_maps(self.model.predict(**batch)[0])
-            else:
-                sample = self.model.predict(**batch, keep_logits=keep_logits)[0]
-        except RuntimeError as error:
-            if getattr(self.model, "compiled", False) and isinstance(
-                error, torch._dynamo.exc.BackendCompilerFailed
-            ):
-                raise ConfigError(
-                    f"torch.compile failed ({error}). Install a C++ compiler, or do without."
-                ) from error
-            height, width = batch["inputs"].shape[2:]
+            batch = self._preprocess(packed)
+            sample = self._predict_plain(batch) if self.is_plain else self._predict_bayesian(batch, keep_logits)
+        except (RuntimeError, MemoryError) as error:
             raise DataError(
-                f"{source} fails in the model at {width}×{height} pixels ({error}). Resize it first."
+                f"{source} fails in the model at {width}×{height} pixels ({error!r}). Resize it first."
             ) from error
         if mask is not None:
-            sample.gt_sem_seg = PixelData(data=mask)
+            sample.gt_sem_seg = mask
         return sample
+
+
+def load_model(config: str | Path, checkpoint: str | Path, device: str | None, any_kind: bool = False) -> Any:
+    """Like mmseg's `init_model`, but refuses a checkpoint that does not fit, and downloads nothing.
+
+    With `any_kind`, the model may also be a plain segmentor, or our depth estimator.
+    """
+    loaded = LoadedModel.load(config, checkpoint, device)
+    if not (any_kind or isinstance(loaded.model, UncertaintyEncoderDecoder)):
+        raise ConfigError(f"{config} gives no entropy maps. Run `mmseg-vbll fit` on it.")
+    # mmseg's `inference_model` reads these.
+    loaded.model.cfg, loaded.model.dataset_meta = loaded.cfg, loaded.data.meta
+    return loaded.model

@@ -1,4 +1,4 @@
-"""The folder with `config.py` and `model.pth` that a command leaves."""
+"""The folder with `config.py` and `model.pth` that `fit`, `convert` and the demo write."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 from mmengine import Config
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.atomic import atomic_write
+from mmseg_vbll.files.atomic import atomic_write, write_text
 
 
 class ModelFolder:
@@ -23,14 +23,18 @@ class ModelFolder:
         if taken and not overwrite:
             raise DataError(f"{path} holds an earlier {command}. Choose another folder, or add --overwrite.")
 
-    def save(self, cfg: Config, saved: dict[str, Any]) -> None:
-        cfg.load_from = str(self.checkpoint.resolve())
+    def save_config(self, cfg: Config) -> None:
         # mmengine fills in `{{…}}` even inside a string, and writes float("inf") as a bare name.
         source = cfg.pretty_text.replace("{{", r"{\x7b")
         prelude = 'inf = float("inf")\n' if re.search(r"[=\s-]inf\b", source) else ""
-        # The checkpoint takes its name last: a failed write then leaves an earlier pair as it was.
+        write_text(self.config, f"{self._header}\n{prelude}{source}")
+
+    def save(self, cfg: Config, saved: dict[str, Any], load_from: bool = True) -> None:
+        """Write both files. With `load_from`, training with the config starts from the checkpoint."""
+        if load_from:
+            cfg.load_from = str(self.checkpoint.resolve())
+        # The checkpoint is renamed last, so that a failed write leaves an earlier pair as it was.
         with atomic_write(self.checkpoint) as weights:
             torch.save(saved, weights)
             weights.flush()
-            with atomic_write(self.config) as text:
-                text.write(f"{self._header}\n{prelude}{source}".encode())
+            self.save_config(cfg)

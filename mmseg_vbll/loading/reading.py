@@ -1,9 +1,11 @@
-"""Read configs and checkpoints, with errors that say what to do."""
+"""Read configs and checkpoints, and build a model from them."""
 
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
@@ -12,10 +14,10 @@ from mmengine.runner.checkpoint import load_state_dict
 from mmseg.models.segmentors import DepthEstimator, EncoderDecoder
 from mmseg.registry import MODELS
 
-from mmseg_vbll.datasets.provenance import check_class_order
-from mmseg_vbll.datasets.settings import plain_datasets
+from mmseg_vbll.compat.config_files import accepting_byte_order_marks
 from mmseg_vbll.errors import CheckpointError, ConfigError
-from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
+from mmseg_vbll.loading.lazy_configs import as_text_config
+from mmseg_vbll.models import UncertaintyDepthEstimator
 from mmseg_vbll.models.segmentors.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, unfit_entries
 
 
@@ -26,10 +28,12 @@ def packaged_config(name: str) -> Path:
 
 
 def read_config(path: str | Path, encoder_too: bool = False) -> Config:
+    """Read a text or pure-Python config as a text one. With `encoder_too`, it needs no decode head."""
     if not Path(path).is_file():
         raise ConfigError(f"{path} is not a file. Give the config that the model was trained with.")
     try:
-        cfg = Config.fromfile(path)
+        with accepting_byte_order_marks():
+            cfg = as_text_config(Config.fromfile(path))
     except Exception as error:  # A config is a program, and can fail in any way.
         raise ConfigError(f"{path} is not a config that mmengine can read ({error!r}). Correct it.") from error
     model = cfg.get("model") or {}
@@ -41,14 +45,24 @@ def read_config(path: str | Path, encoder_too: bool = False) -> Config:
     return cfg
 
 
+def _with_dataset_meta(meta: dict[str, Any]) -> dict[str, Any]:
+    """mmseg 0.x stored CLASSES and PALETTE, as tuples, arrays or None, where 1.x stores `dataset_meta`."""
+    if meta.get("dataset_meta") or meta.get("CLASSES") is None:
+        return meta
+    classes, palette = np.atleast_1d(meta["CLASSES"]).tolist(), meta.get("PALETTE")
+    colours = {} if palette is None else dict(palette=np.asarray(palette).astype(int).tolist())
+    return meta | dict(dataset_meta=dict(classes=classes, **colours))
+
+
 def read_checkpoint(path: str | Path) -> dict:
+    """The `state_dict` and `meta` of a checkpoint from mmseg 0.x or 1.x, or of a bare state dict."""
     if not Path(path).is_file():
         raise CheckpointError(f"{path} is not a file. Give a checkpoint from the training's work folder.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
         raise CheckpointError(
-            f"{path} is damaged, is no checkpoint, or holds more than weights and plain data. "
+            f"{path} is damaged, is not a checkpoint, or holds more than weights and plain data. "
             "Give a whole checkpoint that mmengine saved."
         ) from error
     if not isinstance(checkpoint, dict):
@@ -56,7 +70,7 @@ def read_checkpoint(path: str | Path) -> dict:
     state = checkpoint.get("state_dict", checkpoint)
     # Weights that were saved from inside a distributed wrapper have this prefix.
     state = {str(name).removeprefix("module."): value for name, value in state.items() if torch.is_tensor(value)}
-    return dict(state_dict=state, meta=checkpoint.get("meta") or {})
+    return dict(state_dict=state, meta=_with_dataset_meta(dict(checkpoint.get("meta") or {})))
 
 
 def choose_device(device: str | None) -> torch.device:
@@ -79,62 +93,27 @@ def remove_downloads(model: dict[str, Any]) -> None:
 
 
 def build_model(cfg: Config) -> Any:
-    """The config's model, for one process and for a checkpoint to fill."""
+    """Build the config's model for one process, in eval mode, without downloading weights."""
     remove_downloads(cfg.model)
     init_default_scope(cfg.get("default_scope") or "mmseg")
     return revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
 
 
-def _named_in(cfg: Config) -> dict[str, Any]:
-    """What the config itself says of the classes."""
-    loaders = (cfg.get(f"{split}_dataloader") or {} for split in ("test", "val", "train"))
-    datasets = (plain_datasets(loader["dataset"])[0] for loader in loaders if loader.get("dataset"))
-    return dict(next(datasets, {}).get("metainfo") or {})
-
-
-def _is_plain(model: Any) -> bool:
-    return isinstance(model, EncoderDecoder) and not isinstance(model, DepthEstimator)
-
-
-def load_model(config: str | Path, checkpoint: str | Path, device: str | None, any_kind: bool = False) -> Any:
-    """As mmseg's `init_model`, but it refuses a checkpoint that does not fit, and downloads nothing.
-
-    With `any_kind`, the model may also be a plain segmentor, or our depth estimator.
-    """
-    cfg, saved = read_config(config), read_checkpoint(checkpoint)
+def build_trained_model(cfg: Config, state: Mapping[str, torch.Tensor], source: object) -> Any:
+    """Build the config's model with these weights, and refuse them if they do not fit. `source` names them."""
     if "model" not in cfg:
-        raise ConfigError(f"{config} has no `model`. Give the config that the model was trained with.")
+        raise ConfigError(f"{cfg.filename} has no `model`. Give the config that the model was trained with.")
     model = build_model(cfg)
-    is_depth = isinstance(model, UncertaintyDepthEstimator)
-    if not (isinstance(model, UncertaintyEncoderDecoder) or (any_kind and (is_depth or _is_plain(model)))):
+    stock_depth = isinstance(model, DepthEstimator) and not isinstance(model, UncertaintyDepthEstimator)
+    if stock_depth or not isinstance(model, EncoderDecoder):
         raise ConfigError(
-            f"{config} builds {type(model).__name__}, which gives no uncertainty. "
-            "Run `mmseg-vbll fit` on it, or use a config with model.type='UncertaintyEncoderDecoder'."
+            f"{cfg.filename} builds {type(model).__name__}, which gives no uncertainty. "
+            "Use a config with model.type='UncertaintyEncoderDecoder', or 'EncoderDecoder'."
         )
-    # NYU's classes are kinds of room, which a depth model does not predict.
-    meta = {} if is_depth else saved["meta"].get("dataset_meta")
-    if meta is None or not (is_depth or meta.get("classes")):
-        raise CheckpointError(
-            f"{checkpoint} has no class names in meta.dataset_meta. Give one that mmengine saved."
-        )
-    if not hasattr(model.decode_head, "posterior") and any(
-        n.startswith(BAYESIAN_ENTRIES) for n in saved["state_dict"]
-    ):
-        raise CheckpointError(f"{checkpoint} is Bayesian, and does not fit the config {config}. Use its own.")
-    check_can_predict(unfit_entries(model.state_dict(), saved["state_dict"]), str(checkpoint))
-    load_state_dict(model, saved["state_dict"])
-    named = _named_in(cfg)
-    check_class_order(saved["meta"], named.get("classes", ()), checkpoint)
-    # Classes may be given better names and colours after training.
-    meta = meta | {
-        key: named[key]
-        for key in ("classes", "palette")
-        if 0 < len(named.get(key, ())) == len(meta.get("classes", ()))
-    }
-    model.cfg, model.dataset_meta, model.checkpoint_meta = cfg, meta, saved["meta"]
-    if not is_depth and len(model.dataset_meta["classes"]) != max(model.num_classes, 2):
-        raise CheckpointError(
-            f"{checkpoint} names {len(model.dataset_meta['classes'])} classes, but its head has "
-            f"{model.num_classes}. Train with num_classes equal to the number of the dataset's classes."
-        )
-    return model.to(choose_device(device))
+    expected = model.state_dict()
+    is_plain = not any(".posterior." in name for name in expected)
+    if is_plain and any(name.startswith(BAYESIAN_ENTRIES) for name in state):
+        raise CheckpointError(f"{source} is Bayesian, and does not fit the config {cfg.filename}. Use its own.")
+    check_can_predict(unfit_entries(expected, state), str(source))
+    load_state_dict(model, state)
+    return model

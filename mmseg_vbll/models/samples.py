@@ -1,29 +1,15 @@
-"""Where a prediction lives on a SegDataSample."""
+"""Read and write a prediction on a SegDataSample."""
 
 from collections.abc import Mapping
 
+import numpy as np
+import torch
 from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
-from mmseg_vbll.functional import Prediction
+from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.maps import MAPS
-
-#: Each map's name in exported files, and its field on a sample.
-MAP_FIELDS = {
-    "total": "total_entropy",
-    "aleatoric": "aleatoric_entropy",
-    "epistemic": "epistemic_entropy",
-    "confidence": "confidence",
-    "novelty": "novelty",
-}
-DEPTH_FIELDS = {"depth": "pred_depth_map", "aleatoric_std": "aleatoric_std", "epistemic_std": "epistemic_std"}
-
-
-def to_fields(prediction: Prediction) -> dict[str, Tensor]:
-    """The fields that a prediction gives, with its own shapes: all but novelty."""
-    maps = {field: getattr(prediction, name) for name, field in MAP_FIELDS.items() if name != "novelty"}
-    return dict(seg_logits=prediction.log_probs, pred_sem_seg=prediction.labels, **maps)
 
 
 def set_fields(sample: SegDataSample, fields: Mapping[str, Tensor]) -> SegDataSample:
@@ -36,6 +22,35 @@ def maps_of(sample: SegDataSample) -> dict[str, Tensor]:
     return {name: sample.get(spec.sample_field).data for name, spec in MAPS.items() if spec.sample_field in sample}
 
 
-def read_prediction(sample: SegDataSample) -> Prediction:
-    entropies = (sample.get(MAP_FIELDS[name]).data for name in ("total", "aleatoric", "epistemic"))
-    return Prediction(sample.seg_logits.data[None], *entropies)
+def class_logits(seg_logits: Tensor) -> Tensor:
+    """K×H×W logits with K ≥ 2. mmseg stores a one-channel head's output as a probability."""
+    if len(seg_logits) > 1:
+        return seg_logits
+    return torch.cat([1 - seg_logits, seg_logits]).float().clamp(min=1e-12).log()
+
+
+def arrays_of(sample: SegDataSample, probs: bool = False) -> dict[str, np.ndarray]:
+    """The sample's H×W maps and `labels`, and on request its K×H×W `probs`.
+
+    With a mask, also `truth`, in which void is K, and `suspect`: the log odds of the prediction over the mask.
+    """
+    arrays = {name: values[0].float().cpu().numpy() for name, values in maps_of(sample).items()}
+    if not arrays.keys() & {"total", "epistemic_std"}:
+        raise ConfigError("The model gives no entropy maps. Set model.type='UncertaintyEncoderDecoder'.")
+    for name, values in arrays.items():
+        if not np.isfinite(values.sum(dtype=np.float64)):
+            source = sample.get("img_path") or "the image"
+            raise DataError(f"The `{name}` map of {source} is not finite. Check the training log for a NaN loss.")
+    if "pred_sem_seg" not in sample:
+        return arrays
+    labels = sample.pred_sem_seg.data
+    arrays["labels"] = labels[0].cpu().numpy()
+    if probs:
+        arrays["probs"] = class_logits(sample.seg_logits.data).float().softmax(0).cpu().numpy()
+    if "gt_sem_seg" in sample and sample.gt_sem_seg.data.shape == labels.shape:
+        logits, truth = class_logits(sample.seg_logits.data), sample.gt_sem_seg.data.to(labels.device)
+        labelled = (truth >= 0) & (truth < len(logits))
+        odds = logits.gather(0, labels.long()) - logits.gather(0, truth.where(labelled, labels).long())
+        arrays["truth"] = truth.int().where(labelled, len(logits))[0].cpu().numpy()
+        arrays["suspect"] = odds[0].float().cpu().numpy()
+    return arrays

@@ -1,11 +1,11 @@
-"""Which files in an output folder are a run's own, and which of its images are done."""
+"""Track a run's files: run.json, each image's record, and whether a run can be continued."""
 
 import dataclasses
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 #: The outputs that a user chooses from, with the suffixes of each image's files.
 OUTPUTS = dict(labels=(".png",), maps=(".npz",), panels=(".png",), review=(".js", ".jpg"))
-#: What an image's panel will show waits under this suffix until the run's colour scales are known.
+#: The suffix of a panel's tiles, which are kept until the run's colour scales are known.
 TILES = ".tiles"
 _IMAGE_FILES = OUTPUTS | dict(panels=(".png", TILES), records=(".npz",))
 _SUMMARIES = ("scores.csv", "index.html", "metrics.json", "plots/reliability.png", "plots/risk_coverage.png")
@@ -32,7 +32,7 @@ _ADVICE = "Choose another folder, or add --overwrite."
 
 
 def stamp_of(path: str | Path) -> list[int]:
-    """Changes with the file."""
+    """The file's size and modification time, or nothing if it is missing."""
     return [(stat := os.stat(path)).st_size, stat.st_mtime_ns] if os.path.exists(path) else []
 
 
@@ -51,18 +51,28 @@ class RunFiles:
         for kind, suffixes in reversed(_IMAGE_FILES.items()):
             yield from (self.path(kind, name, suffix) for suffix in suffixes)
 
+    def check_name_length(self, name: str, source: Path) -> None:
+        if len(os.fsencode(name.rpartition("/")[2])) > LONGEST_NAME:
+            raise DataError(f"{source} has too long a name for its outputs. Shorten it.")
+
+    def check_no_collision(self, name: str, source: Path, folders: Collection[str]) -> None:
+        """The labels of sub.jpg are sub.png, which may be one of the `folders` of other images' names."""
+        for suffix in (suffix for suffixes in _IMAGE_FILES.values() for suffix in suffixes):
+            if name + suffix in folders:
+                raise DataError(f"The outputs of {source} collide with the folder {name}{suffix}. Rename one.")
+
     def remove(self, name: str) -> None:
         # An edited run.json must not reach outside the folder.
         if not Path(name).is_absolute() and ".." not in Path(name).parts:
-            for path in self._paths(name):
-                path.unlink(missing_ok=True)
+            for path in filter(os.path.isfile, self._paths(name)):
+                os.unlink(path)
 
     def labels_checksum(self, name: str) -> int | None:
         path = self.path("labels", name)
-        return zlib.crc32(path.read_bytes()) if path.exists() else None
+        return zlib.crc32(path.read_bytes()) if os.path.isfile(path) else None
 
     def check_unedited(self, name: str) -> None:
-        """People correct predicted labels in place."""
+        """Refuse to overwrite predicted labels that someone has corrected in place."""
         record = self.read_record(name)
         if record is not None and self.labels_checksum(name) not in (None, record.labels_checksum):
             path = self.path("labels", name)
@@ -80,11 +90,11 @@ class RunFiles:
             if not moved and (name in sources or os.path.exists(source)):
                 raise DataError(f"{self.root} holds an earlier run of other inputs, such as {source}. {_ADVICE}")
         for path in (path for name in sources.keys() - earlier["sources"].keys() for path in self._paths(name)):
-            if path.exists():
+            if os.path.isfile(path):
                 raise DataError(f"{path} exists and is not from the earlier run. {_ADVICE}")
 
     def claim(self, sources: Mapping[str, str], overwrite: bool) -> None:
-        """Go on with the same run, or with `overwrite` remove an earlier one. `sources` has each name's file."""
+        """Continue the same run, or with `overwrite` remove an earlier one. `sources` maps names to files."""
         taken = [name for name in (*FOLDERS, *_SUMMARIES, "run.json") if (self.root / name).exists()]
         earlier = read_run(self.root)
         if taken and not earlier:
@@ -107,7 +117,7 @@ class RunFiles:
         write_text(self.root / "run.json", json.dumps(self.run, indent=2) + "\n")
 
     def write_record(self, record: ImageRecord, tally: Tally) -> None:
-        """This marks the image as done. A tally is nearly all zeros, which are left out."""
+        """Mark the image as done. The tally is stored sparsely, since it is nearly all zeros."""
         arrays: dict[str, Any] = dict(record=json.dumps(dataclasses.asdict(record)))
         for (owner, kind), values in tally.items():
             used = np.flatnonzero(values != 0).astype(np.int32)

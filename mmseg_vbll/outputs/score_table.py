@@ -1,4 +1,4 @@
-"""`scores.csv`."""
+"""Rank a run's images, and format `scores.csv`."""
 
 import csv
 import io
@@ -30,8 +30,9 @@ def ranked_rows(records: Sequence[ImageRecord]) -> list[tuple[ImageRecord, dict[
 
 
 def columns_of(rows: Sequence[tuple[ImageRecord, dict[str, Any]]]) -> list[str]:
-    """An image whose mask is all void lacks some."""
-    return max((list(scores) for _, scores in rows), key=len, default=[])
+    """Every score that any image has. One whose mask is all void lacks some."""
+    longest_first = sorted((scores for _, scores in rows), key=len, reverse=True)
+    return list(dict.fromkeys(name for scores in longest_first for name in scores))
 
 
 def _as_text(cell: str) -> str:

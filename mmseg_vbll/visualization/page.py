@@ -1,4 +1,4 @@
-"""`index.html`: one static file, joined from the parts in `review/`, with the run's table inside."""
+"""Build `index.html`: one static file with the parts in `review/` and the run's table inside."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,9 +17,11 @@ _SCRIPTS = ("common.js", "summary.js", "planes.js", "stage.js", "viewer.js", "ga
 def render_page(
     run: Mapping[str, Any], classes: Sequence[str], palette: Sequence[Sequence[int]], limits: Mapping[str, float]
 ) -> str:
-    """The page's scripts put all of `run` into the document as text, and never as markup."""
+    """The page's HTML. Its scripts insert all of `run` as text, never as markup."""
     scales = {
-        name: vars(scale) | dict(colours=colormaps[scale.colours](range(256), bytes=True)[:, :3].tolist())
+        name: vars(scale.spec)
+        | dict(bottom=scale.bottom, top=scale.top)
+        | dict(colours=colormaps[scale.spec.colours](range(256), bytes=True)[:, :3].tolist())
         for name, scale in map_scales(len(classes), limits).items()
     }
     # Shorter numbers halve the file.

@@ -1,4 +1,4 @@
-"""One image, its prediction and its entropy maps side by side."""
+"""One image, its prediction and its maps side by side."""
 
 from collections.abc import Mapping, Sequence
 
@@ -25,7 +25,7 @@ def _shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
 
 
 def tiles_of(image: np.ndarray, planes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The `image`, and the labels and maps, at the size that a panel shows them."""
+    """Shrink the image, labels and maps to a panel's tile size."""
     return dict(image=_shrink(image, cv2.INTER_AREA)) | {
         name: _shrink(values, cv2.INTER_AREA)
         if values.dtype.kind == "f"
@@ -53,7 +53,7 @@ def draw_panel(
     palette: Sequence[Sequence[int]],
     limits: Mapping[str, float],
 ) -> np.ndarray:
-    """The panel as an RGB array.
+    """Draw the panel, and return it as an RGB array.
 
     Args:
         image: H×W×3 RGB.
@@ -61,13 +61,14 @@ def draw_panel(
             number of classes, the errors are drawn too.
         classes: the class names.
         palette: an RGB colour for each class.
-        limits: the tops of the `epistemic` and depth scales. On a scale up to log K, the epistemic map is black.
+        limits: the scale limits that a map's spec leaves open: the top under its name, the bottom under
+            `NAME.bottom`.
     """
     colours = np.asarray(palette, dtype=np.uint8)
     aspect = image.shape[0] / image.shape[1]
     tile_width, tile_height = max(_TILE / max(aspect, 1), _LEAST_TILE), _TILE * min(aspect, 1)
     scales, pictures = map_scales(len(classes), limits), dict(Image=image)
-    shown = [name for name in scales if name in maps and name not in ("confidence", "suspect")]
+    shown = [name for name in scales if name in maps and scales[name].spec.in_panel]
     if "labels" in maps:
         pictures["Prediction"] = colours[maps["labels"]]
     if "truth" in maps:
@@ -82,7 +83,7 @@ def draw_panel(
         return left / width, bottom / height, (tile_width - 2 * inset) / width, tall / height
 
     tiles = [figure.add_axes(box(column, _FOOT, tile_height)) for column in range(columns)]
-    titles = (*pictures, *(scales[name].title for name in shown))
+    titles = (*pictures, *(scales[name].spec.title for name in shown))
     for tile, title in zip(tiles, titles, strict=True):
         tile.set_axis_off()
         tile.set_title(title, fontsize=10, pad=4)

@@ -1,4 +1,7 @@
-"""What the review page loads for each image."""
+"""The files that the review page loads for each image: a thumbnail, and a script with its planes.
+
+A plane is an H×W array of labels or of a map, subsampled if the image is large.
+"""
 
 import base64
 import io
@@ -11,6 +14,8 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
+from mmseg_vbll.maps import MAPS
+
 _THUMBNAIL = 200, 150
 ERROR_COLOUR = 255, 40, 60
 
@@ -20,12 +25,6 @@ def _size(planes: Mapping[str, np.ndarray]) -> tuple[int, int]:
     return width, height
 
 
-def fitted_picture(picture: np.ndarray | None, planes: Mapping[str, np.ndarray]) -> np.ndarray:
-    """At the planes' size. No picture is a grey one."""
-    picture = np.full((1, 1, 3), 200, np.uint8) if picture is None else picture
-    return cv2.resize(picture, _size(planes), interpolation=cv2.INTER_AREA)
-
-
 def _jpeg(picture: np.ndarray, quality: int) -> bytes:
     file = io.BytesIO()
     Image.fromarray(picture).save(file, "JPEG", quality=quality, subsampling=0)
@@ -33,14 +32,15 @@ def _jpeg(picture: np.ndarray, quality: int) -> bytes:
 
 
 def _packed(name: str, values: np.ndarray) -> dict:
-    """A value is first + (last − first)·(code/255)^power. The square spends the codes near certainty."""
+    """Compress a plane. A map is quantised to bytes: value = first + (last − first)·(code/255)^power."""
     if values.dtype.kind != "f":
         codes, about = values.astype("<u2"), {}
     else:
         first, last = float(values.min()), float(values.max())
-        first, last = (last, first) if name == "confidence" else (first, last)
-        power = 1 if name in ("novelty", "depth") else 2
+        first, last = (last, first) if name in MAPS and MAPS[name].low_is_uncertain else (first, last)
         shares = ((values - first) / (last - first or 1)).clip(0, 1)
+        # Most maps crowd at their certain end, where squaring gives finer steps.
+        power = 2 if shares.mean() < 1 / 3 else 1
         codes = np.rint(255 * (shares if power == 1 else np.sqrt(shares))).astype(np.uint8)
         # Differences from the row above compress to about half.
         codes, about = np.diff(codes, axis=0, prepend=np.uint8(0)), dict(first=first, last=last, power=power)
@@ -66,7 +66,7 @@ def with_errors(picture: np.ndarray, labels: np.ndarray, truth: np.ndarray, clas
 
 
 def thumbnail(picture: np.ndarray, planes: Mapping[str, np.ndarray], palette: Sequence[Sequence[int]]) -> bytes:
-    """A JPEG of the image, its prediction, and its errors or else its doubt."""
+    """A JPEG of the image, its prediction, and its errors or else its uncertainty."""
     width, height = _size(planes)
     scale = min(_THUMBNAIL[0] / width, _THUMBNAIL[1] / height)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
@@ -78,8 +78,8 @@ def thumbnail(picture: np.ndarray, planes: Mapping[str, np.ndarray], palette: Se
         return colormaps[colours](shrunk(values), bytes=True)[..., :3]
 
     if "depth" in planes:
-        depth, doubt = planes["depth"], np.hypot(planes["aleatoric_std"], planes["epistemic_std"])
-        others = [heat(depth / depth.max(), "turbo"), heat(doubt / doubt.max(), "magma")]
+        depth, spread = planes["depth"], np.hypot(planes["aleatoric_std"], planes["epistemic_std"])
+        others = [heat(depth / depth.max(), "turbo"), heat(spread / spread.max(), "magma")]
     else:
         others = [shrunk(np.array(palette, np.uint8)[planes["labels"]])]
         if "truth" in planes:

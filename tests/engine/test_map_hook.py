@@ -21,9 +21,9 @@ def test_a_test_run_writes_what_predict_writes(trained, data_root, tmp_path):
     hook_dir, predict_dir = tmp_path / runner.timestamp / "uncertainty/test", tmp_path / "predicted"
     predict(trained.config, trained.checkpoint, data_root / "test", predict_dir, probs=True)
 
-    files = sorted(path.relative_to(hook_dir) for path in hook_dir.rglob("*.*"))
+    files = sorted(path.relative_to(hook_dir) for path in hook_dir.rglob("[!.]*.*"))
     assert len(files) == 3 * 6 + 3
-    assert files == sorted(path.relative_to(predict_dir) for path in predict_dir.rglob("*.*"))
+    assert files == sorted(path.relative_to(predict_dir) for path in predict_dir.rglob("[!.]*.*"))
     from_hook, from_predict = (np.load(folder / "maps/2.npz") for folder in (hook_dir, predict_dir))
     assert "error_rate" in (hook_dir / "scores.csv").read_text(encoding="utf-8")
     for name in ("total", "aleatoric", "epistemic", "confidence", "probs"):

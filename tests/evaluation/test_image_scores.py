@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mmseg_vbll.evaluation.image_scores import rankings, region_scores
-from mmseg_vbll.evaluation.label_mistakes import disputes, mistake_scores
+from mmseg_vbll.evaluation.label_mistakes import disagreements, mistake_scores
 
 
 def scores(doubt, labels=None):
@@ -31,10 +31,10 @@ def test_one_large_mistake_outranks_many_small_ones():
     evidence = np.zeros((10, 10), np.float32)
     evidence[::2, :6:2], evidence[:2, 8:] = 3, 2
     planes = dict(suspect=evidence, truth=np.full((10, 10), 4), labels=np.full((10, 10), 7))
-    assert disputes(planes) == [[4, 7, pytest.approx(2 * np.sqrt(4 / 100))]]
+    assert disagreements(planes) == [[4, 7, pytest.approx(2 * np.sqrt(4 / 100))]]
 
 
-def test_a_rare_dispute_outranks_a_stronger_one_that_the_model_always_has():
+def test_a_rare_disagreement_outranks_a_stronger_one_that_the_model_always_has():
     images = [[[4, 7, 2.0]] for _ in range(20)]
     images[3].append([1, 2, 0.5])
     assert np.argmax(mistake_scores(images)) == 3

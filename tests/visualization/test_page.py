@@ -165,7 +165,7 @@ def test_it_works_from_the_keyboard(visit, out):
 
 
 def test_5000_images_make_only_the_cards_in_view(visit, tmp_path):
-    folder = OutputFolder(tmp_path, dict(classes=["a", "b"], palette=[[0, 0, 0]] * 2), {}, outputs=[])
+    folder = OutputFolder(tmp_path, ["a", "b"], [[0, 0, 0]] * 2, {}, outputs=[])
     records = [
         ImageRecord(
             os.fsdecode(b"\xe9") * (index == 0) + f"i{index}",

@@ -16,8 +16,9 @@ from tqdm import tqdm
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.evaluation.image_scores import rankings
-from mmseg_vbll.evaluation.label_mistakes import disputes, mistake_scores
-from mmseg_vbll.loading.model import Predictor
+from mmseg_vbll.evaluation.label_mistakes import disagreements, mistake_scores
+from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.models.samples import arrays_of
 from mmseg_vbll.outputs.image_result import ImageResult
 from review.planting import plant
 
@@ -35,24 +36,23 @@ _SCORES = (
 _RANKS = ("review_rank", "label_next_rank")
 
 
-def measure(predictor: Predictor, data: Path, split: str) -> dict[str, list]:
+def measure(model: LoadedModel, data: Path, split: str) -> dict[str, list]:
     """Each score of each image, its `disputes`, and under a kind of mistake those that each planting gives."""
-    classes, rng = predictor.model.dataset_meta["classes"], np.random.default_rng(0)
-    labels = GivenLabels(data / f"{split}annot", predictor.model)
+    classes, rng = model.data.classes, np.random.default_rng(0)
     images = find_inputs([data / split]).images
-    labels.check({image: image.stem for image in images}, None)
+    labels = GivenLabels(data / f"{split}annot", {image: image.stem for image in images}, model)
     columns, rows = defaultdict(list), []
     for image in tqdm(images, split):
-        sample = predictor.run(predictor.read(image, labels.loader_for(image)), keep_logits=True)
-        result, mask = ImageResult(sample, len(classes), False), sample.gt_sem_seg.data[0].byte().numpy()
+        sample = model.predict(model.pipeline(labels.read(image)), keep_logits=True)
+        result, mask = ImageResult(arrays_of(sample), len(classes)), sample.gt_sem_seg.data[0].byte().numpy()
         rows.append(result.record("", "").scores)
-        predicted = result.arrays["labels"].astype(np.uint8)
+        predicted = sample.pred_sem_seg.data[0].byte().cpu().numpy()
         edges = cv2.morphologyEx(predicted, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0
-        for name, value in dict(rows[-1], boundaries=edges.mean(), disputes=disputes(result.planes)).items():
+        for name, value in dict(rows[-1], boundaries=edges.mean(), disputes=disagreements(result.planes)).items():
             columns[name].append(value)
         for kind in _KINDS * _PLANTINGS:
             sample.gt_sem_seg.data = torch.from_numpy(plant(mask, len(classes), kind, rng))[None]
-            columns[kind].append(disputes(ImageResult(sample, len(classes), False).planes))
+            columns[kind].append(disagreements(ImageResult(arrays_of(sample), len(classes)).planes))
     return columns | {name: [-place for place in rankings(rows)[name]] for name in _RANKS}
 
 
@@ -79,8 +79,8 @@ def main() -> None:
     for name in ("config", "checkpoint", "data"):
         parser.add_argument(name, type=Path)
     options = parser.parse_args()
-    predictor = Predictor(options.config, options.checkpoint)
-    splits = [measure(predictor, options.data, split) for split in ("val", "test")]
+    model = LoadedModel.load(options.config, options.checkpoint)
+    splits = [measure(model, options.data, split) for split in ("val", "test")]
 
     print("| Score | `val` | `test` | `val`, beyond boundaries | `test`, beyond boundaries |\n|---|" + "---:|" * 4)
     for name in (*_RANKS, *_SCORES, "boundaries"):

@@ -24,7 +24,7 @@ _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))
 def write_repeated(source: Path, target: Path) -> None:
     run, files = read_run(source), RunFiles(source, {})
     originals = list(filter(None, map(files.read_record, run["sources"])))
-    folder, records = OutputFolder(target, run, {}, ["review"]), []
+    folder, records = OutputFolder(target, run["classes"], run["palette"], {}, ["review"]), []
     (target / "review").mkdir()
     for index in range(_IMAGES):
         original = originals[index % len(originals)]

@@ -1,6 +1,5 @@
 """Turn a SegFormer in the format of `transformers` into an mmseg config and checkpoint."""
 
-import colorsys
 import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 from mmengine import Config
-from mmseg.utils import get_classes, get_palette
 from torch import Tensor
 
 from mmseg_vbll.apis.conversion.borrowed_data import check_same_classes, dataset_classes, remove_model, resize_as
@@ -16,10 +14,11 @@ from mmseg_vbll.apis.conversion.hub_segformer import HubSegformer, load_segforme
 from mmseg_vbll.apis.conversion.translation import backbone_settings, head_settings, translated_weights
 from mmseg_vbll.apis.fitting.bayesian_config import import_plugin, with_logit_for_each_class
 from mmseg_vbll.errors import CheckpointError, ConfigError
+from mmseg_vbll.loading.class_names import default_palette
 from mmseg_vbll.loading.model_folder import ModelFolder
 from mmseg_vbll.loading.reading import build_model, read_config
 
-# Of the outputs' size, or of 1 where they are smaller.
+# Relative to the largest output, or absolute if that is under 1.
 _TOLERANCE = 1e-4
 
 
@@ -32,7 +31,7 @@ class ConvertResult:
         checkpoint: its weights.
         has_decoder: False if the source is an encoder alone.
         has_processor: False if the source does not say how to prepare images, and defaults were taken.
-        difference: the largest from transformers on a test image, in the logits or else the encoder's features.
+        difference: the largest difference from transformers' logits, or encoder features, on a test image.
     """
 
     config: Path
@@ -52,16 +51,11 @@ def _own_classes(network: Any, source: str) -> dict[str, list]:
     names = [str(labels[index]) for index in range(len(labels))]
     # One logit is that of a foreground class.
     names = ["background", *names] if len(names) == 1 else names
-    for dataset in ("cityscapes", "ade"):
-        if [name.strip() for name in get_classes(dataset)] == [name.strip() for name in names]:
-            return dict(classes=names, palette=get_palette(dataset))
-    # Steps of the golden ratio keep neighbouring classes far apart in hue.
-    colours = (colorsys.hsv_to_rgb(0.618 * index % 1, 0.75, 1 - 0.2 * (index % 3)) for index in range(len(names)))
-    return dict(classes=names, palette=[[round(255 * value) for value in colour] for colour in colours])
+    return dict(classes=names, palette=default_palette(names))
 
 
 def _config(hub: HubSegformer, source: str, classes: int, data: Config | None, keep_pipelines: bool) -> Config:
-    """Its model has a decode head even where the source has none."""
+    """Build the config. It has a decode head even if the source has none."""
     preprocessor = dict(type="SegDataPreProcessor", bgr_to_rgb=True, mean=hub.mean, std=hub.std)
     backbone, head = backbone_settings(hub.network, source), head_settings(hub.network, classes)
     model: dict[str, Any] = dict(type="EncoderDecoder", backbone=backbone, decode_head=head, train_cfg={})
@@ -116,7 +110,7 @@ def convert(
     keep_pipelines: bool = False,
     overwrite: bool = False,
 ) -> ConvertResult:
-    """Leave `config.py` and `model.pth` in `out_dir`, once they are shown to compute what the source does.
+    """Write `config.py` and `model.pth` to `out_dir`, after checking that they give the source's outputs.
 
     Args:
         source: a name on the Hugging Face hub, or a folder that `save_pretrained` wrote.

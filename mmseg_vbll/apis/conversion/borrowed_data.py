@@ -34,7 +34,7 @@ def dataset_classes(cfg: Config) -> dict[str, list]:
 
 
 def check_same_classes(own: Sequence[str], theirs: Sequence[str], source: str, data: str) -> None:
-    """Case and punctuation aside. LABEL_3 is what transformers calls a class that nobody named."""
+    """Compare names, ignoring case and punctuation. transformers' placeholders, such as LABEL_3, match any."""
     advice = "For other classes, convert without --data and give the result to `mmseg-vbll init --backbone`."
     if len(own) != len(theirs):
         raise ConfigError(
@@ -72,18 +72,18 @@ def _resized(steps: Sequence[dict[str, Any]], resize: dict[str, Any], masks_too:
 
 
 def resize_as(cfg: Config, resize: dict[str, Any]) -> None:
-    """Put one step in the place of every pipeline's own resizing, cropping and padding."""
+    """Replace every pipeline's resizing, cropping and padding with this one step."""
     for split in _SPLITS:
         for dataset in _with_pipelines((cfg.get(f"{split}_dataloader") or {}).get("dataset", {})):
             dataset["pipeline"] = _resized(dataset["pipeline"], resize, masks_too=split == "train")
         if cfg.get(f"{split}_pipeline"):
             cfg[f"{split}_pipeline"] = _resized(cfg[f"{split}_pipeline"], resize, masks_too=split == "train")
-    # Its scales are of the files' size, not of the model's.
+    # Its scales are relative to the files' size, not to the model's input size.
     cfg.pop("tta_pipeline", None)
 
 
 def remove_model(cfg: Config) -> None:
-    """Take out the model, and what belongs to it alone: its folder, its views and its maps."""
+    """Remove the model, its work folder, its TTA model and the map hook from the config."""
     for name in ("model", "work_dir", "data_preprocessor"):
         cfg.pop(name, None)
     hooks = cfg.get("default_hooks") or {}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from mmengine import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -17,11 +16,10 @@ from mmseg_vbll.apis.demonstration.scenes import PALETTE, Scene, draw_scene
 from mmseg_vbll.apis.prediction import predict
 from mmseg_vbll.compat.process_state import restore_process_state
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.atomic import atomic_write, write_text
+from mmseg_vbll.loading.model_folder import ModelFolder
 from mmseg_vbll.loading.reading import packaged_config
 
 _SCENES = dict(train=200, test=12)
-_HEADER = "# Written by `mmseg-vbll demo`.\n"
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,8 @@ def write_scenes(root: Path, split: str, rng: np.random.Generator) -> dict[str, 
     return scenes
 
 
-def _train(cfg: Config, checkpoint: Path) -> float:
-    """Train, save the weights, and return the test mIoU."""
+def _train(cfg: Config) -> tuple[dict[str, Any], float]:
+    """Train, and return the checkpoint and the test mIoU."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work_dir, restore_process_state():
         cfg.merge_from_dict({"work_dir": work_dir, "log_level": "ERROR", "default_hooks.checkpoint": None})
         # mmengine reuses a visualiser by name, and a later run would write into this folder once it is gone.
@@ -74,9 +72,7 @@ def _train(cfg: Config, checkpoint: Path) -> float:
         runner.register_hook(_ProgressHook())
         model = runner.train()
         meta = dict(dataset_meta=runner.train_dataloader.dataset.metainfo)
-        with atomic_write(checkpoint) as file:
-            torch.save(dict(meta=meta, state_dict=model.state_dict()), file)
-        return float(runner.test()["mIoU"])
+        return dict(meta=meta, state_dict=model.state_dict()), float(runner.test()["mIoU"])
 
 
 def _region_means(scenes: dict[str, Scene], maps_dir: Path) -> dict[str, dict[str, float]]:
@@ -96,21 +92,22 @@ def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
     if steps < 1:
         raise ConfigError(f"{steps} steps train nothing. Choose 1 or more.")
     out_dir = Path(out_dir)
-    config, checkpoint, data_root = out_dir / "config.py", out_dir / "model.pth", out_dir / "data"
-    earlier_demo = config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode())
+    folder, data_root = ModelFolder(out_dir, "demo", overwrite=True), out_dir / "data"
     out_dir.mkdir(parents=True, exist_ok=True)
-    if any(out_dir.iterdir()) and not earlier_demo:
+    if any(out_dir.iterdir()) and not folder.config.exists():
         raise DataError(f"{out_dir} holds other files, which the demo might replace. Choose a new folder.")
     cfg = demo_config(data_root, steps)
-    write_text(config, _HEADER + cfg.pretty_text)
+    # Written first, so that an interrupted demo's folder is recognised.
+    folder.save_config(cfg)
 
     rng = np.random.default_rng(0)
     write_scenes(data_root, "train", rng)
     scenes = write_scenes(data_root, "test", rng)
-    miou = _train(cfg, checkpoint)
+    saved, miou = _train(demo_config(data_root, steps))
+    folder.save(cfg, saved, load_from=False)
     predict(
-        config,
-        checkpoint,
+        folder.config,
+        folder.checkpoint,
         [data_root / "images/test" / f"{name}.png" for name in scenes],
         out_dir,
         overwrite=True,

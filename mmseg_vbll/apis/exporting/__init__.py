@@ -13,7 +13,8 @@ from mmseg_vbll.datasets.settings import is_mask_step, testing_steps
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
 from mmseg_vbll.files.atomic import atomic_write
 from mmseg_vbll.functional import AnalyticEstimator
-from mmseg_vbll.loading.reading import load_model, read_config
+from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.loading.reading import read_config
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.version import __version__
 
@@ -44,17 +45,20 @@ class ExportResult:
     difference: float
 
 
-def _load(config: str | Path, checkpoint: str | Path) -> UncertaintyEncoderDecoder:
+def _load(config: str | Path, checkpoint: str | Path) -> LoadedModel:
     if "Depth" in str(read_config(config).get("model", {}).get("type")):
         raise ConfigError(f"{config} estimates depth, and `export` takes segmentation models. Use `predict`.")
-    model = load_model(config, checkpoint, "cpu")
+    loaded = LoadedModel.load(config, checkpoint, "cpu")
+    model = loaded.model
+    if not isinstance(model, UncertaintyEncoderDecoder):
+        raise ConfigError(f"{config} is a plain model, which gives no uncertainty. Run `mmseg-vbll fit` on it.")
     if not isinstance(model.estimator, AnalyticEstimator):
         raise ConfigError(
             f"{config} predicts with {type(model.estimator).__name__}, and a graph cannot. Remove model.estimator."
         )
     if type(model.data_preprocessor).__name__ != "SegDataPreProcessor":
         raise ConfigError(f"{config} has no SegDataPreProcessor, whose work the graph does. Give it one.")
-    return model
+    return loaded
 
 
 def _left_out(cfg: Config) -> list[dict[str, Any]]:
@@ -94,14 +98,14 @@ def export(
         raise DataError(f"{out} is no name for the graph's file. Give one that ends in .onnx.")
     if out.exists() and not overwrite:
         raise DataError(f"{out} exists. Choose another name, or add --overwrite.")
-    model = _load(config, checkpoint)
-    left_out = _left_out(model.cfg)
+    loaded = _load(config, checkpoint)
+    model, left_out = loaded.model, _left_out(loaded.cfg)
     model.test_cfg, model.bfloat16, model.compiled = ConfigDict(mode="whole"), False, False
     metadata = dict(
         format_version=FORMAT_VERSION,
         mmseg_vbll_version=__version__,
-        classes=list(model.dataset_meta["classes"]),
-        palette=[[int(value) for value in colour] for colour in model.dataset_meta.get("palette", ())],
+        classes=loaded.data.classes,
+        palette=loaded.data.palette,
         left_out=left_out,
     )
     # Opened first, so that a folder that cannot be written fails before the long work.

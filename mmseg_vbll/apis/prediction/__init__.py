@@ -2,33 +2,26 @@
 
 import os
 import sys
-import zlib
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from mmseg.structures import SegDataSample
-from tqdm import tqdm
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
+from mmseg_vbll.apis.prediction.run import PredictionRun
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.evaluation.plots import plots_of
-from mmseg_vbll.evaluation.tally import Tally
-from mmseg_vbll.files.run_folders import FOLDERS
-from mmseg_vbll.loading.model import Predictor
+from mmseg_vbll.files.locks import lock_folder
+from mmseg_vbll.files.run_folders import FOLDERS, read_run
+from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.reading import read_config
-from mmseg_vbll.outputs.folder import OutputFolder, limits_of
-from mmseg_vbll.outputs.image_result import ImageRecord
-from mmseg_vbll.outputs.names import output_names
-from mmseg_vbll.outputs.run_files import LONGEST_NAME, OUTPUTS, stamp_of
-from mmseg_vbll.version import __version__
+from mmseg_vbll.outputs.folder import OutputFolder
+from mmseg_vbll.outputs.names import keep_earlier_names, output_names
+from mmseg_vbll.outputs.run_files import OUTPUTS
 
-# A larger image is written before the next is predicted, since holding the maps of both would double the memory.
-_OVERLAP_PIXELS = 2**23
+# The last release that changed the results. Runs of that release or a later one can be continued.
+_RESULTS_VERSION = "0.1.0"
 
 
 @dataclass(frozen=True)
@@ -52,80 +45,11 @@ class PredictResult:
     metrics: dict[str, float | None] | None
 
 
-class _Run:
-    def __init__(self, predictor: Predictor, folder: OutputFolder, labels: GivenLabels | None) -> None:
-        self._predictor, self._folder, self._labels = predictor, folder, labels
-        self.records: list[ImageRecord] = []
-        self.failed: dict[str, str] = {}
-
-    def fail(self, path: Path, cause: object) -> None:
-        self.failed[str(path)] = str(cause)
-        tqdm.write(str(cause), file=sys.stderr)
-
-    def stamp(self, path: Path) -> list[int]:
-        if self._labels is None:
-            return stamp_of(path)
-        mask = self._labels.masks[path]
-        return [*stamp_of(path), zlib.crc32(mask.read_bytes())]
-
-    def _read(self, path: Path) -> dict[str, Any]:
-        return self._predictor.read(path, self._labels.loader_for(path) if self._labels else None)
-
-    def _write(self, name: str, sample: SegDataSample, stamp: list[int]) -> ImageRecord:
-        return self._folder.write(name, sample, stamp, self._labels.tally(sample) if self._labels else None)
-
-    def predict_all(self, names: Mapping[Path, str]) -> None:
-        """While the model works on one image, one thread reads the next and another writes the last."""
-        writing: list[tuple[Path, Future[ImageRecord]]] = []
-
-        def finish_writing() -> None:
-            if writing:
-                path, written = writing.pop()
-                try:
-                    self.records.append(written.result())
-                except DataError as error:
-                    self.fail(path, error)
-
-        paths, stamps = list(names), {path: self.stamp(path) for path in names}
-        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-            reading = [reader.submit(self._read, first) for first in paths[:1]]
-            for index, path in enumerate(tqdm(paths, "Predicting", unit="image", disable=not paths)):
-                reading += [reader.submit(self._read, following) for following in paths[index + 1 : index + 2]]
-                try:
-                    sample = self._predictor.run(reading.pop(0).result(), self._folder.probs or bool(self._labels))
-                except DataError as error:
-                    self.fail(path, error)
-                    continue
-                finish_writing()
-                writing.append((path, writer.submit(self._write, names[path], sample, stamps[path])))
-                if sample.ori_shape[0] * sample.ori_shape[1] > _OVERLAP_PIXELS:
-                    finish_writing()
-                del sample
-            finish_writing()
-
-    def finish(self) -> dict[str, Any] | None:
-        """Draw the panels, and write the summaries. Returns any metrics."""
-        folder, metrics = self._folder, None
-        # Once some panels are drawn, those of a continued run must take the same scales.
-        limits = folder.files.run.get("limits") or limits_of(self.records)
-        folder.files.save(limits=limits)
-        waiting = [record.name for record in self.records if folder.awaits_panel(record.name)]
-        for name in tqdm(waiting, "Drawing", unit="panel", disable=not waiting):
-            folder.write_panel(name, limits)
-        tally: Tally = {}
-        for record in self.records if self._labels else ():
-            folder.files.add_tally(record.name, tally)
-        if self._labels and ("", "calibration") in tally:
-            metrics = self._labels.metrics(tally)
-            folder.write_metrics(metrics, plots_of(tally))
-        folder.finish(self.records, self.failed, limits, metrics)
-        return metrics
-
-
-def _check_apart(paths: Sequence[Path], out_dir: Path) -> None:
-    written = [(out_dir / name).resolve() for name in FOLDERS]
+def _check_outside_outputs(paths: Sequence[Path], out_dir: Path) -> None:
+    # `Path.resolve` would raise for a link to itself.
+    written = [os.path.realpath(out_dir / name) for name in FOLDERS]
     for path in paths:
-        if any(map(path.resolve().is_relative_to, written)):
+        if any(map(Path(os.path.realpath(path)).is_relative_to, written)):
             raise DataError(f"{path} lies where the outputs would go. Choose another output folder.")
 
 
@@ -137,7 +61,9 @@ def predict(
     *,
     labels: str | Path | None = None,
     outputs: Collection[str] = tuple(OUTPUTS),
+    maps: Collection[str] = (),
     probs: bool = False,
+    mask_values: bool = False,
     native_size: bool = False,
     value_range: Sequence[float] | None = None,
     bfloat16: bool = False,
@@ -145,7 +71,7 @@ def predict(
     device: str | None = None,
     overwrite: bool = False,
 ) -> PredictResult:
-    """Write the output layout, or go on with the same run in `out_dir`. A bad image is named and left out.
+    """Predict on images, or continue the same run in `out_dir`. An unusable image is reported and skipped.
 
     Args:
         config: the model's config.
@@ -154,7 +80,9 @@ def predict(
         out_dir: where to write.
         labels: a folder of masks, to score and draw the errors.
         outputs: which of 'labels', 'maps', 'panels' and 'review' to write. The scores are always written.
+        maps: optional maps to add, such as 'max_logit'.
         probs: also store the K×H×W probabilities.
+        mask_values: save labels as the values that the dataset's masks use, and not as class indices.
         native_size: skip the test pipeline's resizing, and slide windows over each image.
         value_range: black and white in images of more than 8 bits, in place of the config's.
         bfloat16: run the network in bfloat16.
@@ -165,53 +93,42 @@ def predict(
     out_dir, masks = Path(out_dir), None if labels is None else Path(labels)
     if masks is not None and not masks.is_dir():
         raise DataError(f"{masks} is not a folder. Give --labels the folder of the masks.")
-    naming = MaskNaming.of(read_config(config))
+    cfg = read_config(config)
+    naming = MaskNaming.of(cfg)
 
     def is_mask(file: Path, root: Path) -> bool:
         between = (folder for folder in file.parents if root in folder.parents)
         return naming.is_mask(file, root) or (masks is not None and any(map(masks.samefile, between)))
 
     found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, is_mask)
-    _check_apart([*found.images, *filter(None, [masks])], out_dir)
-    options: dict[str, Any] = dict(native_size=native_size, bfloat16=bfloat16, compiled=compiled)
-    predictor = Predictor(config, checkpoint, device=device, value_range=value_range, **options)
-    meta = predictor.model.dataset_meta
-    if (probs or masks) and not meta.get("classes"):
-        raise ConfigError(f"{config} predicts depth, and no classes. Leave out --probs and --labels.")
-    if predictor.is_plain:
-        print(
-            f"{config} is a plain model, with only total entropy. `mmseg-vbll fit` adds the rest.", file=sys.stderr
-        )
-    given = None if masks is None else GivenLabels(masks, predictor.model)
+    _check_outside_outputs([*found.images, *filter(None, [masks])], out_dir)
+    options: dict[str, Any] = dict(native_size=native_size, bfloat16=bfloat16, compiled=compiled, maps=maps)
+    model = LoadedModel.load(cfg, checkpoint, device, value_range=value_range, **options)
+    data = model.data
+    if (probs or masks or mask_values) and not data.classes:
+        raise ConfigError(f"{config} predicts depth, not classes. Leave out --probs, --labels and --mask-values.")
+    if model.is_plain:
+        print(f"{config} is a plain model. `mmseg-vbll fit` adds the Bayesian maps.", file=sys.stderr)
 
     settings: dict[str, Any] = dict(
         command="predict", config=str(config), checkpoint=str(checkpoint), labels=labels and str(labels)
     )
-    settings |= options | dict(value_range=predictor.value_range)
-    fingerprint = predictor.fingerprint(__version__, sorted(outputs), probs, given and given.load)
-    folder = OutputFolder(out_dir, meta, settings, outputs, probs, predictor.value_range, fingerprint)
+    settings |= options | dict(maps=model.added_maps, value_range=data.value_range, mask_values=mask_values)
+    values = model.masks.class_values(len(data.classes)) if mask_values else None
+    hashed = [_RESULTS_VERSION, sorted(outputs), probs, masks and model.masks.fingerprint()]
+    fingerprint = model.fingerprint(*hashed, *(values or ()))
+    folder = OutputFolder(out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values)
     names = output_names(found.images, found.folders)
-    long = [path for path, name in names.items() if len(os.fsencode(name.rpartition("/")[2])) > LONGEST_NAME]
-    names = {path: name for path, name in names.items() if path not in long}
-    unusable = {path: f"{path} has too long a name for its outputs. Shorten it." for path in long}
-    unusable |= given.check(names, predictor.value_range) if given else {}
-    folder.files.claim({name: os.path.abspath(path) for path, name in names.items()}, overwrite)
+    given = None if masks is None else GivenLabels(masks, names, model)
+    if given:
+        given.check_usable()
 
-    run, pending = _Run(predictor, folder, given), {}
-    for path, name in names.items():
-        if path not in unusable and (record := folder.done(name, run.stamp(path))):
-            run.records.append(replace(record, source=str(path)))
-            continue
-        try:
-            folder.files.check_unedited(name)
-            folder.files.remove(name)
-            if path not in unusable:
-                pending[path] = name
-        except DataError as error:
-            unusable[path] = str(error)
-    for path, cause in unusable.items():
-        run.fail(path, cause)
-    reused = len(run.records)
-    run.predict_all(pending)
-    metrics = run.finish()
+    with lock_folder(out_dir):
+        names = keep_earlier_names(names, {} if overwrite else read_run(out_dir).get("sources", {}))
+        folder.files.claim({name: os.path.abspath(path) for path, name in names.items()}, overwrite)
+        run = PredictionRun(model, folder, given)
+        pending = run.select_pending(names)
+        reused = len(run.records)
+        run.predict_all(pending)
+        metrics = run.finish()
     return PredictResult(out_dir, len(run.records), reused, run.failed, found.skipped, metrics)

@@ -1,4 +1,4 @@
-"""Find the images that a user points at."""
+"""Find the input images of `predict`."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ def find_inputs(paths: Sequence[str | Path], is_mask: Callable[[Path, Path], boo
             images = [file for file in files if not is_mask(file, path)]
             inputs.skipped += others + len(files) - len(images)
             found += images
-        elif path.exists():
+        elif os.path.lexists(path):
             found.append(path)
         else:
             raise DataError(f"{path} does not exist. Give image files, or folders that hold them.")

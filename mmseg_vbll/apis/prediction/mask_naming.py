@@ -11,7 +11,7 @@ from mmseg_vbll.files.listing import without_extension
 
 @dataclass(frozen=True)
 class MaskNaming:
-    """`folders` has the name of the masks' folder under that of the images' folder beside it."""
+    """`folders` maps the name of an image folder to that of its sibling mask folder."""
 
     folders: dict[str, str]
     ending: str
@@ -34,7 +34,7 @@ class MaskNaming:
         return cls(folders, ending)
 
     def is_mask(self, file: Path, root: Path) -> bool:
-        """For a file that a search of `root` came upon."""
+        """Whether a file that was found under `root` is a mask."""
         if self.ending and without_extension(file.name).endswith(self.ending):
             return True
         between = (folder for folder in file.parents if root in folder.parents)

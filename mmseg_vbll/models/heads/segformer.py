@@ -18,7 +18,7 @@ from torch.nn.functional import conv2d, linear
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmseg_vbll.models.heads.bayesian import BayesianHead
-from mmseg_vbll.models.tiling.resampling import Sums, bilinear
+from mmseg_vbll.models.tiling.resampling import SparseMatrix, bilinear
 
 # Features in one band, which then stays in a CPU's cache from the fusion to the logits.
 _BAND_FEATURES = 2**20
@@ -41,14 +41,14 @@ def _folded(module: Any) -> tuple[Tensor, Tensor]:
 
 
 @functools.lru_cache(maxsize=4)
-def _upsampling(sizes: tuple[tuple[int, int], ...], align_corners: bool) -> Sums:
+def _upsampling(sizes: tuple[tuple[int, int], ...], align_corners: bool) -> SparseMatrix:
     """From the pixels of all levels but the first, laid end to end, to their sum at the first one's size."""
     (height, width), *coarse = sizes
     parts = [
         sparse.kron(bilinear(h, height, align_corners), bilinear(w, width, align_corners), "csr")
         for h, w in coarse
     ]
-    return Sums(sparse.hstack(parts, format="csr"), torch.empty(0, dtype=torch.float32))
+    return SparseMatrix(sparse.hstack(parts, format="csr"), torch.empty(0, dtype=torch.float32))
 
 
 def _linear_projections(head: SegformerHead) -> nn.ModuleList:

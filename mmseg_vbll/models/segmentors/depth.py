@@ -13,7 +13,7 @@ from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution, predict_regression
 from mmseg_vbll.functional.numerics import bounded_exp
 from mmseg_vbll.models.heads.depth import VBLLDepthHead
-from mmseg_vbll.models.samples import DEPTH_FIELDS, set_fields
+from mmseg_vbll.models.samples import set_fields
 from mmseg_vbll.models.segmentors.base import CheckedModel
 from mmseg_vbll.models.segmentors.checkpoint_checks import (
     check_can_predict,
@@ -81,7 +81,8 @@ class UncertaintyDepthEstimator(CheckedModel, DepthEstimator):
 
         grid = WindowGrid(image, sample, self.test_cfg)
         size = (1, grid.rows.original, grid.columns.original)
-        fields = {name: image.new_empty(size, dtype=torch.float32) for name in DEPTH_FIELDS.values()}
+        names = ("pred_depth_map", "aleatoric_std", "epistemic_std")
+        fields = {name: image.new_empty(size, dtype=torch.float32) for name in names}
         for rows, band in grid.bands(coarse_moments, 1, self.align_corners):
             log_depth = predict_regression(templates[0].with_moments(band.split(1, dim=1)), self.std_scale)
             # The median, and its spread to first order. Under t-VBLL, depth itself has no mean or variance.

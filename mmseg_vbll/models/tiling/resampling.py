@@ -1,7 +1,7 @@
-"""From the coarse maps of windows to the image's own pixels, a band of rows at a time.
+"""Resample the windows' low-resolution outputs to the original image, a band of rows at a time.
 
 Upsampling, averaging overlaps, unpadding, unflipping and resizing are all linear, and act on rows and columns
-apart. So each axis has one sparse matrix for all of them, and nothing in between is ever computed.
+separately. So one sparse matrix for each axis does them all, with no intermediate result.
 """
 
 import functools
@@ -34,7 +34,7 @@ def bilinear(source: int, target: int, align_corners: bool) -> sparse.csr_array:
     return matrix
 
 
-class Sums:
+class SparseMatrix:
     """A sparse matrix, ready to multiply tensors on one device."""
 
     def __init__(self, matrix: sparse.csr_array, like: Tensor) -> None:
@@ -54,12 +54,12 @@ class Sums:
 
 @dataclass(frozen=True)
 class Axis:
-    """What happened along one axis of an image on its way into the network.
+    """How one axis of an image was resized, flipped, padded and cut into windows.
 
     Attributes:
         original: the length in the file.
         flipped: whether the pipeline mirrored it.
-        padding: what the preprocessor added before and after.
+        padding: the pixels added before and after.
         starts: where each window begins. The last one ends at the edge.
         extent: the length of a window.
     """
@@ -72,17 +72,17 @@ class Axis:
 
     @property
     def length(self) -> int:
-        """As the network gets it."""
+        """The length after resizing and padding."""
         return self.starts[-1] + self.extent
 
     def to_input(self, shares: Tensor) -> Tensor:
-        """From shares of the original length to pixels of the network's input."""
+        """Convert positions from 0 to 1 in the original image to pixels of the network's input."""
         return self.padding[0] + (1 - shares if self.flipped else shares) * (self.length - sum(self.padding))
 
 
 @functools.lru_cache(maxsize=32)
-def _undo(axis: Axis, coarse: int, align_corners: bool) -> sparse.csr_array:
-    """From the windows' `coarse` values, laid end to end, to the original pixels."""
+def _resampling_matrix(axis: Axis, coarse: int, align_corners: bool) -> sparse.csr_array:
+    """The matrix from the windows' outputs, each `coarse` long and concatenated, to the original pixels."""
     length = axis.length
     placed = sparse.hstack([sparse.eye(length, axis.extent, -start) for start in axis.starts], format="csr")
     averaged = sparse.diags(1 / (placed @ np.ones(placed.shape[1]))) @ placed
@@ -96,15 +96,17 @@ def _undo(axis: Axis, coarse: int, align_corners: bool) -> sparse.csr_array:
 def resampled_bands(
     strip: Callable[[int], Tensor], rows: Axis, columns: Axis, align_corners: bool, band_rows: int
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Each band's place among the image's rows, and its values as rows×C×columns.
+    """Yield each band's slice of the image's rows, and its values as rows×C×columns.
 
     `strip(top)` computes the windows that start at that row, side by side, as columns×rows×C. A strip is
     dropped once the bands have passed it, so memory does not grow with the image's height.
     """
     strips = {0: strip(0)}
     coarse_width, coarse_height, channels = strips[0].shape
-    across = Sums(_undo(columns, coarse_width // len(columns.starts), align_corners), strips[0])
-    down = _undo(rows, coarse_height, align_corners)
+    across = SparseMatrix(
+        _resampling_matrix(columns, coarse_width // len(columns.starts), align_corners), strips[0]
+    )
+    down = _resampling_matrix(rows, coarse_height, align_corners)
     block_rows = band_rows * max(1, _BLOCK_ROWS // band_rows)
     for first in range(0, rows.original, block_rows):
         block = down[first : first + block_rows]
@@ -121,7 +123,7 @@ def resampled_bands(
             if not rows.flipped and -3 * own[0] < strips[owner].shape[1]:
                 strips[owner] = strips[owner][:, own[0] :].clone()
         wide = across(torch.cat(pieces, dim=1).flatten(1))
-        table, sums = wide.T.contiguous().view(len(used), -1), Sums(block[:, used], wide)
+        table, sums = wide.T.contiguous().view(len(used), -1), SparseMatrix(block[:, used], wide)
         for start in range(0, block.shape[0], band_rows):
             band = sums(table, start, start + band_rows).unflatten(1, (channels, -1))
             yield slice(first + start, first + start + len(band)), band

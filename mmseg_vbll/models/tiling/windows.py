@@ -1,4 +1,4 @@
-"""The windows in which the network sees an image, and the way back from them to the image's own pixels."""
+"""Cut an image into sliding windows, and resample their outputs to the original image."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.models.tiling.geometry import pipeline_padding
 from mmseg_vbll.models.tiling.resampling import Axis, resampled_bands
 
 #: Smaller inputs are padded to this many pixels a side. MiT fails under 29.
@@ -28,7 +29,7 @@ def _starts(length: int, crop: int, stride: int) -> tuple[int, ...]:
 
 
 class WindowGrid:
-    """Takes one preprocessed 1×C×H×W image, its sample, and the model's `test_cfg`."""
+    """The windows of one image. Takes the preprocessed 1×C×H×W image, its sample, and the model's `test_cfg`."""
 
     def __init__(self, image: Tensor, sample: SegDataSample, settings: Mapping[str, Any] | None) -> None:
         settings = settings or {}
@@ -38,6 +39,8 @@ class WindowGrid:
         size = image.shape[2:]
         left, right, top, bottom = sample.get("img_padding_size", sample.get("padding_size", (0, 0, 0, 0)))
         original = sample.get("ori_shape", (size[0] - top - bottom, size[1] - left - right))
+        added = pipeline_padding(image[0, :, top : size[0] - bottom, left : size[1] - right], sample.metainfo)
+        bottom, right = bottom + added[0], right + added[1]
         if min(size) < LEAST_SIDE:
             lacking = [max(LEAST_SIDE - side, 0) for side in size]
             image, bottom, right = (
@@ -68,7 +71,7 @@ class WindowGrid:
     def bands(
         self, network: Callable[[Tensor], Tensor], classes: int, align_corners: bool
     ) -> Iterator[tuple[slice, Tensor]]:
-        """What `network` gives for batches of windows, at the image's own pixels, as rows×C×columns.
+        """Run `network` on batches of windows, and yield bands of the original image as rows×C×columns.
 
         Overlaps are averaged, and the padding, flip and resizing undone, as mmseg does for plain logits.
         """

@@ -2,8 +2,8 @@
 
 const BATCH = 60;
 const RANK_MEANINGS = {
-  review_rank: "The images that the model most likely has wrong",
-  label_next_rank: "The images that are newest to the model, by epistemic uncertainty and novelty",
+  review_rank: "The images most likely to be predicted wrongly",
+  label_next_rank: "The images least familiar to the model, by epistemic uncertainty and novelty",
   mistake_rank: "The masks that most likely hold a mistake",
 };
 let shown = [];
@@ -14,7 +14,7 @@ function measures() {
     name,
     title: spoken(name),
     of: (image) => image.scores[name],
-    lowFirst: name.endsWith("_rank") || name === "mean_confidence",
+    lowFirst: name.endsWith("_rank") || run.scales[name.replace(/^mean_/, "")]?.low_is_uncertain,
     meaning: run.meanings[name] ?? RANK_MEANINGS[name] ?? "The mean of that map over the image",
   }));
   if (byId("class").value === "") return all;
@@ -22,7 +22,7 @@ function measures() {
   return [
     ...all,
     { name: "share", title: `share of ${name}`, of: (image) => own(image)?.share, meaning: "Its predicted area" },
-    { name: "doubt", title: `doubt in ${name}`, of: (image) => own(image)?.doubt, meaning: "1 − confidence on it" },
+    { name: "doubt", title: `uncertainty in ${name}`, of: (image) => own(image)?.doubt, meaning: "1 − confidence on it" },
   ];
 }
 
@@ -76,7 +76,7 @@ function refresh() {
     measure ? isNaN(key(a)) - isNaN(key(b)) || key(a) - key(b) || 0 : direction * collator.compare(a.name, b.name),
   );
   byId("count").textContent = `${shown.length} of ${images.length} images`;
-  const third = run.columns.includes("error_rate") ? "errors" : "doubt";
+  const third = run.columns.includes("error_rate") ? "errors" : "uncertainty";
   const about = measure ? `${measure.meaning}${direction > 0 ? ", worst first" : ""}. ` : "";
   byId("meaning").textContent = `${about}Each card shows the image, its prediction and its ${third}.`;
   byId("gallery").replaceChildren();

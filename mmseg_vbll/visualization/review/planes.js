@@ -28,9 +28,10 @@ async function loadPlanes(image) {
   return { width, height, planes, picture: await createImageBitmap(new Blob([bytesOf(picture)])) };
 }
 
-// The share of a scale at which a value lies, and the way back.
-const shareOf = (scale, value) => Math.min(Math.max(value / scale.top, 0), 1) ** (scale.square_root ? 0.5 : 1);
-const valueAt = (scale, share) => scale.top * share ** (scale.square_root ? 2 : 1);
+// A value's position on a colour scale, from 0 to 1, and the inverse.
+const shareOf = ({ bottom, top, square_root }, value) =>
+  Math.min(Math.max((value - bottom) / (top - bottom), 0), 1) ** (square_root ? 0.5 : 1);
+const valueAt = ({ bottom, top, square_root }, share) => bottom + (top - bottom) * share ** (square_root ? 2 : 1);
 
 function coloursOf(layer, plane) {
   if (layer === "errors") return [null, run.errorColour];
@@ -50,7 +51,7 @@ function painted({ width, height }, codes, colours) {
   return canvas;
 }
 
-// What is left once the pixels whose codes are marked in `rejected` are taken out.
+// The share and the error rate of the pixels whose codes are not marked in `rejected`.
 function keptOf({ planes }, codes, rejected) {
   let kept = 0, labelled = 0, wrong = 0;
   const truth = planes.truth?.codes, errors = planes.errors?.codes, ignored = run.classes.length;

@@ -26,7 +26,7 @@ function showLegend() {
   if (scale) {
     const stops = scale.colours.filter((_, index) => index % 15 === 0).map(cssColour);
     const bar = element("span", { className: "bar", style: `background:linear-gradient(to right,${stops})` });
-    parts = [bar, ...["0", scale.unit, figure(scale.top)].map((text) => element("span", {}, text))];
+    parts = [bar, ...[figure(scale.bottom), scale.unit, figure(scale.top)].map((text) => element("span", {}, text))];
   } else if (layer === "errors") {
     parts = [key(run.errorColour, "The prediction differs from the mask")];
   } else if (layer !== "image") {
@@ -47,7 +47,8 @@ function redraw() {
 function applyThreshold() {
   const { content } = viewer, slider = byId("threshold"), layer = byId("reject").value;
   if (!content) return;
-  const share = slider.value / slider.max, below = layer === "confidence", { codes, values } = content.planes[layer];
+  const share = slider.value / slider.max, below = run.scales[layer].low_is_uncertain;
+  const { codes, values } = content.planes[layer];
   const limit = valueAt(run.scales[layer], below ? 1 - share : share);
   const rejected = values.map((value) => share < 1 && (below ? value < limit : value > limit));
   viewer.rejection = share < 1 ? painted(content, codes, rejected.map((is) => is && REJECTED)) : null;
@@ -74,11 +75,18 @@ function chooseLayer(layer) {
   showLayer(layer);
 }
 
+function stepLayer(step) {
+  if (!viewer.content) return;
+  const layers = layersOf(viewer.content);
+  chooseLayer(layers.at((layers.indexOf(viewer.layer) + step) % layers.length));
+}
+
 function showControls(content) {
   const layers = layersOf(content), maps = layers.filter(isMap), rejectBy = byId("reject").value;
   if (layers.join() !== [...byId("layers").children].map((button) => button.value).join()) {
+    const digit = (index) => (index < 10 ? `${(index + 1) % 10} ` : "");
     const button = (value, index) =>
-      element("button", { value, onclick: () => chooseLayer(value) }, `${(index + 1) % 10} ${titleOf(value)}`);
+      element("button", { value, onclick: () => chooseLayer(value) }, digit(index) + titleOf(value));
     byId("layers").replaceChildren(...layers.map(button));
     byId("reject").replaceChildren(...maps.map((layer) => new Option(titleOf(layer), layer)));
     byId("reject").value = maps.includes(rejectBy) ? rejectBy : maps[0];
@@ -130,6 +138,8 @@ function move(right, down) {
 const VIEWER_KEYS = {
   arrowleft: () => showImage(viewer.index - 1),
   arrowright: () => showImage(viewer.index + 1),
+  "[": () => stepLayer(-1),
+  "]": () => stepLayer(1),
   "+": () => stage.zoomBy(1.5),
   "=": () => stage.zoomBy(1.5),
   "-": () => stage.zoomBy(1 / 1.5),

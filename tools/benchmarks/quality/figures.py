@@ -9,7 +9,7 @@ from mmengine import Config
 from PIL import Image
 
 from mmseg_vbll.loading.reading import read_checkpoint
-from mmseg_vbll.models.samples import MAP_FIELDS
+from mmseg_vbll.models.samples import arrays_of
 from mmseg_vbll.visualization.scales import map_scales
 from quality.networks import Network, load_image
 from quality.street_scenes import StreetScenes
@@ -50,8 +50,9 @@ def draw_comparison(stock: Network, image: Path, path: Path) -> None:
     cfg, models = Config.fromfile(stock.config), (stock.load(), bayesian.load())
     plain, ours = (model.predict(**load_image(model, cfg, image))[0] for model in models)
     palette = np.array(read_checkpoint(bayesian.checkpoint)["meta"]["dataset_meta"]["palette"], np.uint8)
-    maps = {name: ours.get(field).data[0].numpy() for name, field in MAP_FIELDS.items()}
+    maps = arrays_of(ours)
     scales = map_scales(len(palette), dict(epistemic=float(np.quantile(maps["epistemic"], 0.999))))
+    scales = {name: scale for name, scale in scales.items() if name in maps and scale.spec.in_panel}
     picture = np.asarray(Image.open(image).convert("RGB"))
 
     tall = 2.2 * picture.shape[0] / picture.shape[1]
@@ -67,7 +68,7 @@ def draw_comparison(stock: Network, image: Path, path: Path) -> None:
     for column, (name, scale) in enumerate(scales.items(), start=2):
         scale.draw(maps[name], below[column], bars[column])
     for tile, title in zip(
-        above, ("Image", "Prediction", *(scale.title for scale in scales.values())), strict=True
+        above, ("Image", "Prediction", *(scale.spec.title for scale in scales.values())), strict=True
     ):
         tile.set_title(title, fontsize=10)
     for tile in above[3:]:

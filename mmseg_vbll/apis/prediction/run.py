@@ -1,0 +1,136 @@
+"""The loop of `predict`: choose the images that are still to do, predict them, and write the summaries."""
+
+import os
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from mmseg.structures import SegDataSample
+from tqdm import tqdm
+
+from mmseg_vbll.apis.prediction.given_labels import GivenLabels
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.evaluation.plots import save_plots
+from mmseg_vbll.evaluation.tally import Tally
+from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.models.samples import arrays_of
+from mmseg_vbll.outputs.folder import OutputFolder
+from mmseg_vbll.outputs.image_result import ImageRecord, view_picture
+from mmseg_vbll.outputs.run_files import stamp_of
+
+# A larger image is written before the next is predicted, since holding the maps of both would double the memory.
+_OVERLAP_PIXELS = 2**23
+
+
+class PredictionRun:
+    """Writes to a claimed folder. `records` are the finished images, and `failed` says why each other is not."""
+
+    def __init__(self, model: LoadedModel, folder: OutputFolder, labels: GivenLabels | None) -> None:
+        self._model, self._folder, self._labels = model, folder, labels
+        self._stamps: dict[Path, list[int]] = {}
+        self.records: list[ImageRecord] = []
+        self.failed: dict[str, str] = {}
+
+    @contextmanager
+    def _skip_on_error(self, path: Path) -> Iterator[None]:
+        """Report an error that concerns only this image, and go on. A full disk still ends the run."""
+        try:
+            yield
+            return
+        except DataError as error:
+            cause = str(error)
+        except (MemoryError, RuntimeError, cv2.error) as error:  # how NumPy, torch and OpenCV run out of memory
+            cause = f"{path} failed ({error!r}). If it is too large for the memory, cut it into tiles."
+        except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+            cause = f"The outputs of {path} collide with {error.filename2 or error.filename}. Rename one of them."
+        self.failed[str(path)] = cause
+        tqdm.write(cause, file=sys.stderr)
+
+    def _stamp(self, path: Path) -> list[int]:
+        masks = self._labels.pairs[path].masks[:1] if self._labels else ()
+        for file in (path, *masks):
+            if not os.path.exists(file):
+                raise DataError(f"{file} is a broken link. Restore its target, or remove it.")
+        try:
+            return stamp_of(path) + [zlib.crc32(mask.read_bytes()) for mask in masks]
+        except OSError as error:
+            raise DataError(f"{masks[0]} cannot be read ({error.strerror}). Replace it or remove it.") from error
+
+    def select_pending(self, names: Mapping[Path, str]) -> dict[Path, str]:
+        """Reuse the images that are done, clear the stale outputs of the others, and return those."""
+        files, pending = self._folder.files, {}
+        folders = {parent.as_posix() for name in names.values() for parent in Path(name).parents}
+        for path, name in names.items():
+            with self._skip_on_error(path):
+                files.check_name_length(name, path)
+                # Before anything is removed, so that an input on an unmounted disk keeps its outputs.
+                self._stamps[path] = self._stamp(path)
+                if record := self._folder.done(name, self._stamps[path]):
+                    self.records.append(replace(record, source=str(path)))
+                    continue
+                files.check_no_collision(name, path, folders)
+                files.check_unedited(name)
+                files.remove(name)
+                pending[path] = name
+        return pending
+
+    def _read(self, path: Path) -> tuple[dict[str, Any], np.ndarray | None]:
+        image = self._labels.read(path) if self._labels else self._model.data.read(path)
+        # Shrunk now, so that a large image is not held while the model runs.
+        return self._model.pipeline(image), view_picture(image.picture) if self._folder.draws else None
+
+    def _write(self, path: Path, name: str, sample: SegDataSample, picture: np.ndarray | None) -> ImageRecord:
+        tally = self._labels.tally(sample) if self._labels else None
+        arrays = arrays_of(sample, self._folder.probs)
+        return self._folder.write(name, str(path), arrays, picture, self._stamps[path], tally)
+
+    def predict_all(self, names: Mapping[Path, str]) -> None:
+        """While the model works on one image, one thread reads the next and another writes the last."""
+        paths, keep_logits = list(names), self._folder.probs or bool(self._labels)
+        writing: list[tuple[Path, Future[ImageRecord]]] = []
+
+        def finish_writing() -> None:
+            if writing:
+                path, written = writing.pop()
+                with self._skip_on_error(path):
+                    self.records.append(written.result())
+
+        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+            reading = [reader.submit(self._read, first) for first in paths[:1]]
+            for index, path in enumerate(tqdm(paths, "Predicting", unit="image", disable=not paths)):
+                reading += [reader.submit(self._read, following) for following in paths[index + 1 : index + 2]]
+                with self._skip_on_error(path):
+                    packed, picture = reading.pop(0).result()
+                    sample = self._model.predict(packed, keep_logits)
+                    finish_writing()
+                    writing.append((path, writer.submit(self._write, path, names[path], sample, picture)))
+                    if sample.ori_shape[0] * sample.ori_shape[1] > _OVERLAP_PIXELS:
+                        finish_writing()
+                    del sample
+            finish_writing()
+
+    def finish(self) -> dict[str, Any] | None:
+        """Draw the panels, and write the summaries. Returns any metrics."""
+        folder, metrics = self._folder, None
+        limits = folder.limits_for(self.records)
+        folder.files.save(limits=limits)
+        waiting = [record.name for record in self.records if folder.awaits_panel(record.name)]
+        for name in tqdm(waiting, "Drawing", unit="panel", disable=not waiting):
+            folder.write_panel(name, limits)
+        if self._labels:
+            self._labels.print_warnings()
+            tally: Tally = {}
+            for record in self.records:
+                folder.files.add_tally(record.name, tally)
+            if ("", "calibration") in tally:
+                metrics = self._labels.metrics(tally)
+                save_plots(tally, folder.root / "plots")
+        folder.finish(self.records, self.failed, limits, metrics)
+        return metrics

@@ -1,0 +1,23 @@
+"""mmengine cannot parse a config that starts with a byte order mark, as Notepad and PowerShell write one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from mmengine.config import config
+
+
+def _open_without_mark(file: Any, mode: str = "r", **options: Any) -> IO[Any]:
+    return open(file, mode, **options | (dict(encoding="utf-8-sig") if mode == "r" else {}))
+
+
+@contextmanager
+def accepting_byte_order_marks() -> Iterator[None]:
+    """Inside, `Config.fromfile` skips the mark, in `_base_` files too. It has no argument for the encoding."""
+    nested = hasattr(config, "open")
+    config.open = _open_without_mark
+    try:
+        yield
+    finally:
+        if not nested:
+            vars(config).pop("open", None)

@@ -1,0 +1,67 @@
+"""Class names and colours, from a checkpoint's meta and a config."""
+
+import colorsys
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmengine import Config
+from mmseg.registry import DATASETS
+from mmseg.utils import dataset_aliases, get_classes, get_palette
+
+from mmseg_vbll.datasets.provenance import check_class_order
+from mmseg_vbll.datasets.settings import plain_datasets
+from mmseg_vbll.errors import CheckpointError
+
+
+def first_dataset(cfg: Config) -> dict[str, Any]:
+    """The settings of the config's test dataset, or else its validation or training one. Empty for none."""
+    loaders = (cfg.get(f"{split}_dataloader") or {} for split in ("test", "val", "train"))
+    return next((plain_datasets(loader["dataset"])[0] for loader in loaders if loader.get("dataset")), {})
+
+
+def default_palette(classes: Sequence[str]) -> list[list[int]]:
+    """The usual colours of Cityscapes' or ADE20K's classes, and distinct hues for any others."""
+    for dataset in ("cityscapes", "ade"):
+        if [name.strip() for name in get_classes(dataset)] == [name.strip() for name in classes]:
+            return get_palette(dataset)
+    # Steps of the golden ratio keep neighbouring classes far apart in hue.
+    colours = (colorsys.hsv_to_rgb(0.618 * k % 1, 0.75, 1 - 0.2 * (k % 3)) for k in range(len(classes)))
+    return [[round(255 * value) for value in colour] for colour in colours]
+
+
+def _missing_meta(cfg: Config, count: int, source: object) -> dict[str, Any]:
+    """For a checkpoint without names: those of the config's dataset, or else a guess as in `init_model`."""
+    dataset = first_dataset(cfg)
+    stock = getattr(DATASETS.get(dataset["type"]), "METAINFO", {}) if dataset else {}
+    named = {**stock, **(dataset.get("metainfo") or {})}
+    if len(named.get("classes") or ()) == count:
+        return named
+    alike = next((name for name in dataset_aliases if len(get_classes(name)) == count), None)
+    guess = f"taken to be those of {alike}, which has as many" if alike else "numbered"
+    print(
+        f"Warning: neither {source} nor its config names the {count} classes, so they are {guess}. "
+        "To name them, give the config's test dataset metainfo=dict(classes=[…]).",
+        file=sys.stderr,
+    )
+    if alike:
+        return dict(classes=get_classes(alike), palette=get_palette(alike))
+    return dict(classes=[f"class_{index}" for index in range(count)])
+
+
+def dataset_meta_of(cfg: Config, meta: Mapping[str, Any], count: int, source: object) -> dict[str, Any]:
+    """The `classes` and `palette` of a model with `count` classes, whose checkpoint `source` has this `meta`."""
+    saved = meta.get("dataset_meta") or {}
+    found = dict(saved if saved.get("classes") else _missing_meta(cfg, count, source))
+    if len(found["classes"]) != count:
+        raise CheckpointError(
+            f"{source} names {len(found['classes'])} classes, but its head has {count}. "
+            "Train with num_classes equal to the number of the dataset's classes."
+        )
+    named = first_dataset(cfg).get("metainfo") or {}
+    check_class_order(meta, named.get("classes", ()), source)
+    # Classes may be renamed and recoloured after training.
+    found |= {key: named[key] for key in ("classes", "palette") if len(named.get(key, ())) == count}
+    if len(found.get("palette") or ()) < count:
+        found["palette"] = default_palette(found["classes"])
+    return found

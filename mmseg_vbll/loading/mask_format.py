@@ -1,0 +1,84 @@
+"""What the values in a config's mask files mean."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mmengine import Config
+from mmseg.datasets import CityscapesDataset
+from mmseg.registry import DATASETS
+
+from mmseg_vbll.datasets import CityscapesLabelIdsDataset, FolderSegDataset
+from mmseg_vbll.datasets.settings import is_mask_step
+from mmseg_vbll.datasets.stock import stock_encoding
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.files.masks import REST, MaskEncoding
+from mmseg_vbll.loading.class_names import first_dataset
+
+
+def _check_mask_loader(step: dict[str, Any], dataset: Any, config: object) -> None:
+    """We read masks ourselves, so a step that would give other labels must not be skipped silently."""
+    if not str(step["type"]).endswith("LoadAnnotations"):
+        raise ConfigError(f"{config} loads masks with {step['type']}. Use LoadAnnotations, or `mmseg-vbll test`.")
+    if step.get("reduce_zero_label") not in (None, dataset.reduce_zero_label):
+        raise ConfigError(
+            f"{config} has reduce_zero_label={step['reduce_zero_label']} on LoadAnnotations, but not on its "
+            "dataset. Set it on the dataset."
+        )
+
+
+@dataclass(frozen=True)
+class MaskFormat:
+    """The masks of a config's test dataset, or plain class indices if it has no dataset.
+
+    Attributes:
+        encoding: the label of each value.
+        orientation: FolderSegDataset's `mask_orientation`.
+        endings: what the names of images and of masks end in.
+        cityscapes: whether the dataset is Cityscapes, whose download holds raw ids.
+    """
+
+    encoding: MaskEncoding
+    orientation: str | None = None
+    endings: tuple[str, str] = ("", "")
+    cityscapes: bool = False
+
+    @classmethod
+    def from_config(cls, cfg: Config, classes: int) -> "MaskFormat":
+        """The dataset's own files need not exist."""
+        settings = first_dataset(cfg)
+        if not settings:
+            void = 255 if classes <= 255 else 65535
+            return cls(MaskEncoding.of(range(classes), [void], (), void))
+        dataset = DATASETS.build(settings | dict(lazy_init=True, pipeline=[]))
+        if len(dataset.metainfo["classes"]) != classes:
+            raise ConfigError(f"The dataset of {cfg.filename} has other classes than the model. Set its metainfo.")
+        for step in filter(is_mask_step, settings.get("pipeline") or ()):
+            _check_mask_loader(step, dataset, cfg.filename)
+        endings = getattr(dataset, "img_suffix", ""), getattr(dataset, "seg_map_suffix", "")
+        if isinstance(dataset, FolderSegDataset):
+            return cls(dataset.load_mask.encoding, dataset.load_mask.orientation, endings)
+        cityscapes = type(dataset) is CityscapesDataset and "labelTrainIds" in endings[1]
+        return cls(stock_encoding(dataset), None, endings, cityscapes)
+
+    def class_values(self, classes: int) -> list[Any]:
+        """Each class's value in the masks: all numbers, or all RGB colours."""
+        labels = self.encoding.labels
+        unlisted = next(value for value in (*range(255, -1, -1), 2**16 - 1) if value not in labels)
+        first = {label: unlisted if value == REST else value for value, label in reversed(list(labels.items()))}
+        values: list[Any] = [first.get(index, -1) for index in range(classes)]
+        if self.cityscapes:
+            return [CityscapesLabelIdsDataset.SETTINGS["mask_values"][train_id] for train_id in values]
+        if self.encoding.by_colour:
+            values = [np.broadcast_to(value, 3).tolist() for value in values]
+        if np.min(values) < 0 or np.max(values) >= 2 ** (8 if self.encoding.by_colour else 16):
+            raise ConfigError("A class has no mask value that a PNG can hold. Leave out --mask-values.")
+        return values
+
+    def fingerprint(self) -> str:
+        """Stored runs were hashed with this text, so its form must not change."""
+        own = self.encoding
+        return (
+            f"LoadMask(encoding=MaskEncoding(labels={own.labels}, by_colour={own.by_colour}, ignore_index="
+            f"{own.ignore_index}, void_is_stated={own.void_is_stated}), orientation={self.orientation!r})"
+        )

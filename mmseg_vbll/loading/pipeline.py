@@ -1,0 +1,81 @@
+"""Run a config's test pipeline on an image that is already decoded."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmcv.transforms import Pad
+from mmengine import Config
+from mmengine.dataset import Compose
+from mmengine.structures import PixelData
+
+from mmseg_vbll.datasets.settings import is_mask_step, testing_steps
+from mmseg_vbll.datasets.transforms import as_loaded, image_loader, with_our_loaders
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.images import ValueRange, check_value_range
+from mmseg_vbll.loading.data import InputImage
+from mmseg_vbll.models.tiling.geometry import check_geometry
+
+
+def _rescales(step: dict[str, Any]) -> bool:
+    # ResizeToMultiple only rounds the size up to one that the backbone accepts.
+    return "Resize" in str(step["type"]) and not str(step["type"]).endswith("ResizeToMultiple")
+
+
+class ImagePipeline:
+    """The test pipeline without its mask steps. The options are those of `predict`.
+
+    Attributes:
+        steps: the settings of the steps.
+        value_range: the one given, or else the config's.
+        custom_loader: whether the first step is one that we cannot stand in for.
+    """
+
+    def __init__(self, cfg: Config, native_size: bool = False, value_range: ValueRange = None) -> None:
+        check_value_range(value_range)
+        self._config = cfg.filename
+        steps = [step for step in testing_steps(cfg) if not is_mask_step(step)]
+        self.steps = [step for step in steps if not (native_size and _rescales(step))]
+        check_geometry(self.steps, cfg.filename)
+        self._load, *self._transforms = Compose(with_our_loaders(self.steps)).transforms
+        self.custom_loader = image_loader([self._load]) is None
+        if value_range is not None:
+            self._need_our_loader("--value-range")
+        self.value_range = None if self.custom_loader else value_range or self._load.value_range
+        self.pads = any(isinstance(step, Pad) for step in self._transforms)
+
+    def _need_our_loader(self, what: str) -> None:
+        if self.custom_loader:
+            raise ConfigError(
+                f"{self._config} has a custom image loader, so {what} cannot be used. "
+                "Start its test pipeline with a plain LoadImageFromFile."
+            )
+
+    def _loaded(self, image: InputImage) -> dict[str, Any]:
+        if image.path is None:
+            self._need_our_loader("an array")
+        source = {} if image.path is None else dict(img_path=str(image.path))
+        if self.custom_loader or image.picture is None:
+            return self._load(source)
+        return source | as_loaded(image.picture, self._load.to_float32)
+
+    def __call__(self, image: InputImage) -> dict[str, Any]:
+        """The `inputs` and `data_samples` of one image. After `Pad`, the sample has its `unpadded_shape`."""
+        source, meta = image.path or "The array", {}
+        try:
+            results = self._loaded(image)
+            for transform in self._transforms:
+                # Taken here, since PackSegInputs' `meta_keys` may leave them out.
+                meta |= {key: results[key] for key in ("ori_shape", "flip", "flip_direction") if key in results}
+                if isinstance(transform, Pad):
+                    meta["unpadded_shape"] = results["img"].shape[:2]
+                results = transform(results)
+        except AssertionError as error:  # how mmcv reports a format that OpenCV lacks, or a size that Pad exceeds
+            raise DataError(f"{source} fails in the config's pipeline. Check its format and size.") from error
+        except cv2.error as error:
+            raise DataError(f"{source} fails in the config's pipeline ({error.err}). Check its size.") from error
+        results["data_samples"].set_metainfo(meta)
+        if image.mask is not None:
+            results["mask"] = PixelData(data=torch.from_numpy(image.mask.astype(np.int32))[None])
+        return results
