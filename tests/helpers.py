@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from PIL import Image
 
 REPO = Path(__file__).parents[1]
 SHARED = REPO.parent / "shared/data"
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 VARIANTS = ("vbll", "t-vbll", "het-vbll")
 MAPS = ("total_entropy", "aleatoric_entropy", "epistemic_entropy", "confidence")
 SPLITS = dict(train=6, val=3, test=3)

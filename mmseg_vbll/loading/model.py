@@ -129,9 +129,9 @@ class LoadedModel:
         batch = self.model.data_preprocessor({key: [packed.pop(key)] for key in list(packed)})
         sample, size = batch["data_samples"][0], batch["inputs"].shape[2:]
         if "unpadded_shape" in sample:
-            # Stock segmentors undo `img_padding_size` too. With no `pad_shape`, ours look for no other padding.
+            # Stock segmentors undo `img_padding_size` too.
             height, width = sample.unpadded_shape
-            sample.set_metainfo(dict(img_padding_size=(0, size[1] - width, 0, size[0] - height), pad_shape=None))
+            sample.set_metainfo(dict(img_padding_size=(0, size[1] - width, 0, size[0] - height)))
         return batch
 
     def _predict_plain(self, batch: dict[str, Any]) -> SegDataSample:

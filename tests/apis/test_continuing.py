@@ -13,6 +13,7 @@ from helpers import save_image, table_of
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.outputs.folder import OutputFolder
 
 KILLED_WHILE_WRITING = """
@@ -134,3 +135,30 @@ def test_inputs_may_move_or_go_and_edited_labels_are_kept(again, images, tmp_pat
     (moved / "1.png").touch()
     assert "has been edited" in again(inputs=moved, outputs=["labels"]).failed[str(moved / "1.png")]
     assert (tmp_path / "out/labels/1.png").read_bytes() == edited
+
+
+def test_a_second_run_in_the_folder_is_refused_while_the_first_writes(again, tmp_path, monkeypatch):
+    finish = OutputFolder.finish
+
+    def start_another(*arguments):
+        with pytest.raises(DataError, match="Another run is writing"):
+            again(overwrite=True)
+        monkeypatch.undo()
+        finish(*arguments)
+
+    monkeypatch.setattr(OutputFolder, "finish", start_another)
+    assert again().images == len(list(tmp_path.glob("out/maps/*"))) == 3
+    with lock_folder(tmp_path / "out"):
+        assert OutputFolder.finish is finish
+
+
+def test_outputs_outlast_a_broken_link_and_one_more_folder_continues_the_run(again, images, data_root, tmp_path):
+    target = (images / "0.png").rename(tmp_path / "target.png")
+    (images / "0.png").symlink_to(target)
+    again()
+    away = target.rename(tmp_path / "away.png")
+    assert "broken link" in again().failed[str(images / "0.png")] and (tmp_path / "out/maps/0.npz").exists()
+    away.rename(target)
+    result = again(inputs=[images, shutil.copytree(data_root / "val", tmp_path / "more")])
+    assert (result.images, result.reused) == (6, 3)
+    assert set(table_of(tmp_path / "out")) == {"'0", "'1", "'2", "more/0", "more/1", "more/2"}

@@ -2,16 +2,20 @@
 
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import save_image, table_of
+from helpers import save_image, table_of, tiny_model
 from mmengine import Config
 from mmengine.runner import Runner
 from PIL import Image
 
 from mmseg_vbll.apis import predict
+from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files import decoding
+from mmseg_vbll.loading.model import LoadedModel
 
 
 def test_the_metrics_are_those_of_a_test_run(trained, data_root, tmp_path):
@@ -89,3 +93,29 @@ def test_a_mask_serves_only_the_image_whose_path_ends_like_its_own(trained, data
     for inputs, masks in (("in", "flat"), ("in/b", "masks"), ("in", "in")):
         with pytest.raises(DataError, match="is named like an input"):
             failed(inputs, masks)
+
+
+def test_each_file_is_decoded_once(trained, data_root, tmp_path, monkeypatch):
+    decode, counts = decoding._decode, Counter()
+    monkeypatch.setattr(decoding, "_decode", lambda path: counts.update([path]) or decode(path))
+    masks = data_root / "testannot"
+    predict(trained.config, trained.checkpoint, data_root / "test", tmp_path, labels=masks, outputs=["review"])
+    assert counts == Counter(data_root.glob("test*/*.png")) and len(counts) == 6
+
+
+def test_masks_that_are_all_unusable_are_refused_before_anything_is_written(trained, data_root, tmp_path):
+    for index in range(3):
+        save_image(np.full((48, 64), 26, np.uint8), tmp_path / f"masks/{index}.png")
+    with pytest.raises(DataError, match=r"3 problems:\n.*value 26"):
+        predict(
+            trained.config, trained.checkpoint, data_root / "test", tmp_path / "out", labels=tmp_path / "masks"
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_foreground_of_255_is_not_scored_as_void(data_root, tmp_path):
+    cfg = Config(dict(model={}, test_pipeline=[dict(type="LoadImageFromFile"), dict(type="PackSegInputs")]))
+    model = LoadedModel(tiny_model(None, dict(num_classes=2)), cfg, dict(dataset_meta=dict(classes=["a", "b"])))
+    save_image(255 * np.eye(48, 64, dtype=np.uint8), tmp_path / "0.png")
+    with pytest.raises(DataError, match="255 is read as void"):
+        GivenLabels(tmp_path, {data_root / "test/0.png": "0"}, model).check_usable()

@@ -13,6 +13,8 @@ from scipy.stats import entropy, rankdata
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
+from mmseg_vbll.files import decoding
+from mmseg_vbll.models import UncertaintyEncoderDecoder
 
 
 def noise_image(height=40, width=56):
@@ -207,3 +209,37 @@ def test_unusable_arguments_are_refused_before_anything_is_written(trained, trai
         with pytest.raises(error, match=message):
             predict(**good | change)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_input_that_is_too_large_loops_or_collides_stops_no_other(trained, images, tmp_path, monkeypatch):
+    decode, extract = decoding._decode, UncertaintyEncoderDecoder.extract_feat
+    # No machine has 2^60 bytes, so NumPy and torch raise their real errors.
+    monkeypatch.setattr(decoding, "_decode", lambda p: np.empty(2**60, bool) if p.stem == "huge" else decode(p))
+    monkeypatch.setattr(
+        UncertaintyEncoderDecoder,
+        "extract_feat",
+        lambda self, inputs: torch.empty(2**58) if inputs.shape[2] == 64 else extract(self, inputs),
+    )
+    for name in ("huge.png", "sub.jpg", "sub.png/b.png"):
+        save_image(noise_image(), images / name)
+    save_image(noise_image(64), images / "big.png")
+    (images / "loop.png").symlink_to("loop.png")
+    result = predict(trained.config, trained.checkpoint, images, tmp_path / "out", outputs=["labels"])
+    causes = {"huge.png": "MemoryError", "big.png": "allocate", "sub.jpg": "collide", "loop.png": "broken link"}
+    assert result.images == 2 and len(result.failed) == 4 and (tmp_path / "out/labels/sub.png/b.png").exists()
+    assert all(cause in result.failed[str(images / name)] for name, cause in causes.items())
+    assert Image.MAX_IMAGE_PIXELS < decoding.MAX_PIXELS
+
+
+def test_a_missing_compiler_ends_the_run_with_one_message(trained, data_root, tmp_path, monkeypatch):
+    def no_compiler(*arguments):
+        raise RuntimeError("No working C++ compiler found\nSet TORCH_LOGS for more")
+
+    predict_bayesian = UncertaintyEncoderDecoder.predict
+    monkeypatch.setattr(
+        UncertaintyEncoderDecoder,
+        "predict",
+        lambda self, **batch: no_compiler() if self.compiled else predict_bayesian(self, **batch),
+    )
+    with pytest.raises(ConfigError, match=r"failed \(No working C\+\+ compiler found\).*leave out --compile"):
+        predict(trained.config, trained.checkpoint, data_root / "test", tmp_path, compiled=True)

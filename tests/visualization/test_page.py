@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import table_of
+from helpers import CHROMIUM, table_of
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -16,7 +16,6 @@ from mmseg_vbll.apis import predict
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import ImageRecord
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 ODD = "=1+1 <img src=x onerror=alert(1)> é #2 %41?"
 ODD_CLASS = "</script><b>=sky & /* scripts */"
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")

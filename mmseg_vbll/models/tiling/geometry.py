@@ -43,7 +43,8 @@ def pipeline_padding(image: Tensor, meta: Mapping[str, Any]) -> tuple[int, int]:
 
     mmcv records no amount, so it is inferred from the size, and confirmed by the border being constant.
     """
-    if meta.get("pad_shape") is None or "ori_shape" not in meta:
+    # With `unpadded_shape`, LoadedModel has already counted Pad's padding with the preprocessor's.
+    if meta.get("pad_shape") is None or "ori_shape" not in meta or "unpadded_shape" in meta:
         return 0, 0
     height, width = _resized_shape(meta)
     added = image.shape[1] - height, image.shape[2] - width

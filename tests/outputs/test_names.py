@@ -1,9 +1,12 @@
+import ntpath
 import random
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 
 import pytest
 
-from mmseg_vbll.outputs.names import output_names
+from mmseg_vbll.outputs import names
+from mmseg_vbll.outputs.names import keep_earlier_names, output_names
 
 
 @pytest.mark.parametrize(
@@ -30,3 +33,21 @@ def test_different_files_never_share_a_name():
             for _ in range(8)
         }
         assert len(set(output_names(list(images)).values())) == len(images)
+
+
+@pytest.mark.parametrize(
+    ("images", "expected"),
+    [
+        ([r"C:\in\a.png", r"D:\in\a.png", r"\\nas\scans\a.png"], ["C/in/a", "D/in/a", "nas_scans/a"]),
+        ([r"C:\in\a.png", r"c:\IN\deep\b.png"], ["a", "deep/b"]),
+    ],
+)
+def test_windows_drives(images, expected, monkeypatch):
+    monkeypatch.setattr(names, "os", SimpleNamespace(path=ntpath))
+    monkeypatch.setattr(names, "Path", PureWindowsPath)
+    assert list(output_names(list(map(PureWindowsPath, images))).values()) == expected
+
+
+def test_a_new_image_never_takes_an_earlier_ones_name():
+    old, new = Path("/in/x/a.png"), Path("/in/a.png")
+    assert keep_earlier_names(output_names([new, old]), dict(a=str(old))) == {new: "a~2", old: "a"}
