@@ -15,6 +15,7 @@ from mmengine.device import get_device
 from mmengine.runner import Runner
 from mmseg.registry import RUNNERS
 
+from mmseg_vbll.compat.config_files import accepting_byte_order_marks
 from mmseg_vbll.compat.cpu_distributed import CPUDistributedDataParallel, cpu_process_group
 from mmseg_vbll.compat.process_state import restore_process_state
 from mmseg_vbll.engine import add_training_hooks
@@ -63,7 +64,7 @@ def _run(script: str, arguments: Sequence[str]) -> None:
     spec: Any = importlib.util.spec_from_file_location(f"mmseg_{path.stem}", path)
     module: Any = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    with restore_process_state(), cpu_process_group() as cpu_processes:
+    with restore_process_state(), accepting_byte_order_marks(), cpu_process_group() as cpu_processes:
         # This copy of the script is private to the call.
         module.Runner = module.RUNNERS = _RunnerBuilder(script == "train.py", cpu_processes)
         sys.argv = [str(path), *arguments]

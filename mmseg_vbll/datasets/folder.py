@@ -14,6 +14,7 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.legacy_runner import on_dataset_built
 from mmseg_vbll.datasets.checks import Split
+from mmseg_vbll.datasets.settings import check_mask_options
 from mmseg_vbll.datasets.transforms import LoadMask, image_loader, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.listing import Pair, pair_files, without_extension
@@ -64,6 +65,7 @@ class FolderSegDataset(BaseSegDataset):
         super().__init__(img_suffix=img_suffix, seg_map_suffix=seg_map_suffix, lazy_init=True, **kwargs)
         self.holdout, self.check = holdout, check
         self.load_mask = LoadMask(self._encoding(mask_values, void_values, unknown_values), mask_orientation)
+        check_mask_options(pipeline, self.reduce_zero_label)
         self.pipeline = Compose(with_our_loaders(pipeline, self.load_mask))
         self.needs_masks = any(map(_loads_mask, pipeline))
         if not lazy_init:

@@ -19,6 +19,16 @@ def is_mask_step(step: Mapping[str, Any]) -> bool:
     return "Annotation" in str(step["type"])
 
 
+def check_mask_options(steps: Sequence[Any], reduce_zero_label: bool) -> None:
+    """We read masks in place of LoadAnnotations, so an option that would change the labels must be refused."""
+    for step in steps:
+        if isinstance(step, Mapping) and step.get("reduce_zero_label") not in (None, reduce_zero_label):
+            raise ConfigError(
+                f"LoadAnnotations has reduce_zero_label={step['reduce_zero_label']}, but its dataset has not. "
+                "Set it on the dataset."
+            )
+
+
 def testing_steps(cfg: Config, splits: Sequence[str] = ("test", "val")) -> list[dict[str, Any]]:
     """The pipeline of the first of `splits` that the config has."""
     for split in splits:

@@ -9,22 +9,11 @@ from mmseg.datasets import CityscapesDataset
 from mmseg.registry import DATASETS
 
 from mmseg_vbll.datasets import CityscapesLabelIdsDataset, FolderSegDataset
-from mmseg_vbll.datasets.settings import is_mask_step
+from mmseg_vbll.datasets.settings import check_mask_options, is_mask_step
 from mmseg_vbll.datasets.stock import stock_encoding
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.files.masks import REST, MaskEncoding
 from mmseg_vbll.loading.class_names import first_dataset
-
-
-def _check_mask_loader(step: dict[str, Any], dataset: Any, config: object) -> None:
-    """We read masks ourselves, so a step that would give other labels must not be skipped silently."""
-    if not str(step["type"]).endswith("LoadAnnotations"):
-        raise ConfigError(f"{config} loads masks with {step['type']}. Use LoadAnnotations, or `mmseg-vbll test`.")
-    if step.get("reduce_zero_label") not in (None, dataset.reduce_zero_label):
-        raise ConfigError(
-            f"{config} has reduce_zero_label={step['reduce_zero_label']} on LoadAnnotations, but not on its "
-            "dataset. Set it on the dataset."
-        )
 
 
 @dataclass(frozen=True)
@@ -53,8 +42,10 @@ class MaskFormat:
         dataset = DATASETS.build(settings | dict(lazy_init=True, pipeline=[]))
         if len(dataset.metainfo["classes"]) != classes:
             raise ConfigError(f"The dataset of {cfg.filename} has other classes than the model. Set its metainfo.")
-        for step in filter(is_mask_step, settings.get("pipeline") or ()):
-            _check_mask_loader(step, dataset, cfg.filename)
+        steps = list(filter(is_mask_step, settings.get("pipeline") or ()))
+        check_mask_options(steps, dataset.reduce_zero_label)
+        if custom := [step["type"] for step in steps if not str(step["type"]).endswith("LoadAnnotations")]:
+            raise ConfigError(f"{cfg.filename} loads masks with {custom[0]}. Use LoadAnnotations, or `test`.")
         endings = getattr(dataset, "img_suffix", ""), getattr(dataset, "seg_map_suffix", "")
         if isinstance(dataset, FolderSegDataset):
             return cls(dataset.load_mask.encoding, dataset.load_mask.orientation, endings)

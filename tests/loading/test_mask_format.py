@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from mmengine import Config
+from mmseg.registry import DATASETS
 from PIL import Image
 
 from mmseg_vbll.apis import predict
@@ -41,6 +42,13 @@ def test_each_class_has_its_value_in_the_masks(dataset, values):
 def test_a_mask_loader_that_would_give_other_labels_is_refused(step, cause):
     with pytest.raises(ConfigError, match=cause):
         mask_format(dict(TWO, pipeline=[step]), 2)
+
+
+def test_our_dataset_does_not_drop_an_option_of_load_annotations():
+    settings = dict(TWO, lazy_init=True, pipeline=[dict(type="LoadAnnotations", reduce_zero_label=True)])
+    assert DATASETS.build(dict(settings, reduce_zero_label=True)).load_mask.encoding.labels[1] == 0
+    with pytest.raises(ConfigError, match="Set it on the dataset"):
+        DATASETS.build(settings)
 
 
 def test_labels_are_saved_as_indices_or_mask_values_and_run_json_says_which(trained, data_root, tmp_path):

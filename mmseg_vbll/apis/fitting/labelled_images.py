@@ -11,6 +11,7 @@ from mmseg_vbll.datasets import FolderSegDataset
 from mmseg_vbll.datasets.checks import check_split, refuse
 from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_steps
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.models.tiling.geometry import check_geometry
 
 # More add little to a sample of pixels, and the time grows with them.
 _MOST_IMAGES = 8192
@@ -33,6 +34,7 @@ class LabelledImages:
         steps = testing_steps(cfg)
         if not any(map(is_mask_step, steps)):
             steps = testing_steps(cfg, ("val", "test"))
+        check_geometry(steps, cfg.filename)
         for settings in plain_datasets(cfg[f"{split}_dataloader"]["dataset"]):
             settings["pipeline"] = _with_masks(steps, settings.get("pipeline", ()))
             advice = f"Put the data there, or correct {split}_dataloader.dataset in {cfg.filename}."
