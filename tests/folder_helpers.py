@@ -25,7 +25,7 @@ def init(root, **options):
 
 
 def quick_config(config, **options):
-    cfg = Config.fromfile(config)
+    cfg = Config.fromfile(config, format_python_code=False)
     work_dir = str(config.parent / "work")
     narrow = NARROW if cfg.model.backbone.type == "MixVisionTransformer" else {}
     cfg.merge_from_dict(narrow | dict(work_dir=work_dir, visualizer=dict(type="Visualizer", name=work_dir)))

@@ -15,5 +15,5 @@ model = dict(
 tta_model = dict(type="UncertaintyTTAModel")
 default_hooks = dict(uncertainty=dict(type="UncertaintyMapHook"))
 
-# The log variances have several units to travel, and only 3,000 steps.
+# The log variances must change by several units within 3,000 steps.
 optim_wrapper = dict(paramwise_cfg=dict(custom_keys={".log_": dict(lr_mult=10.0)}))

@@ -29,7 +29,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--out", required=True, metavar="CONFIG", help="the .py file to write")
     parser.add_argument("--overwrite", action="store_true", help="replace CONFIG")
 
-    data = parser.add_argument_group("the data, where it is not plain from the files")
+    data = parser.add_argument_group("the data, where it cannot be inferred from the files")
     data.add_argument(
         "--classes",
         nargs="+",
@@ -40,11 +40,13 @@ def add_parser(commands: Any) -> None:
     data.add_argument("--void", nargs="+", metavar="VALUE", help="mask values that mean no label, or `none`")
     data.add_argument("--images", metavar="FOLDER", help="the images' folder, inside DATA or each split")
     data.add_argument("--masks", metavar="FOLDER", help="the masks' folder")
-    data.add_argument("--mask-suffix", metavar="END", help="what masks have at the end of their names")
-    data.add_argument("--mask-orientation", choices=ORIENTATIONS, help="how masks of EXIF-rotated photos lie")
+    data.add_argument("--mask-suffix", metavar="END", help="the suffix of the masks' names, such as _mask")
+    data.add_argument("--mask-orientation", choices=ORIENTATIONS, help="for photos with an EXIF rotation")
     add_value_range(data)
-    data.add_argument("--val-share", type=float, default=0.2, help="to hold out (default: %(default)s)")
-    data.add_argument("--seed", type=int, default=0, help="of the split and the training (default: %(default)s)")
+    data.add_argument(
+        "--val-share", type=float, default=0.2, help="the share held out for validation (default: %(default)s)"
+    )
+    data.add_argument("--seed", type=int, default=0, help="for the split and the training (default: %(default)s)")
 
     model = parser.add_argument_group("the model and its training")
     model.add_argument("--head", choices=VARIANTS, default="het-vbll", help="(default: %(default)s)")
@@ -59,5 +61,7 @@ def add_parser(commands: Any) -> None:
     model.add_argument("--scale", type=float, default=1.0, help="resize images by this (default: %(default)s)")
     model.add_argument("--crop", type=int, metavar="PIXELS", help="the side of the training crops")
     model.add_argument("--steps", type=int, help="training steps")
-    model.add_argument("--hardware", choices=("cpu", "gpu"), help="what will train it (default: this machine)")
+    model.add_argument(
+        "--hardware", choices=("cpu", "gpu"), help="the hardware to plan the schedule for (default: this machine)"
+    )
     parser.set_defaults(run=_run)

@@ -7,7 +7,7 @@ from mmseg_vbll.datasets.checks import SplitReport
 
 
 def print_reports(reports: Sequence[SplitReport]) -> None:
-    """Each class's share of the pixels and its number of masks, and then the warnings."""
+    """Print each class's share of the pixels and its number of masks, and then the warnings."""
     names = list(dict.fromkeys(name for report in reports for name in report.pixels))
     width = max(map(len, [*names, "other files skipped"])) + 2
 

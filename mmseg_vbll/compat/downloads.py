@@ -1,4 +1,4 @@
-"""A failed download of pretrained weights ends in a network library's traceback."""
+"""Turn a failed download of pretrained weights into an error that says what to do."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ def _is_from_network(error: BaseException | None) -> bool:
 
 @contextmanager
 def explaining_downloads(backbone: Mapping[str, Any]) -> Iterator[None]:
-    """Takes the backbone's settings."""
+    """Raise CheckpointError for a network error inside the block. `backbone` is the backbone's settings."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""mmcv's builds and the fork share their import names, and pip lets one overwrite another without a word."""
+"""Diagnose broken installs. mmcv's builds and the fork share import names, so pip lets them collide."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,14 +7,14 @@ from importlib import metadata
 
 from mmseg_vbll.errors import InstallError
 
-# The distributions that give one import name. Users choose the earlier ones, and our install adds the last.
-_RIVALS = (
+# Distributions that share an import name. The last is our dependency; any other is the user's choice.
+_SAME_IMPORT_NAME = (
     ("onedl-mmcv", "mmcv", "mmcv-full", "mmcv-lite"),
     ("onedl-mmengine", "mmengine"),
     ("onedl-mmsegmentation", "mmsegmentation"),
 )
 _TO_LITE = "pip uninstall -y {mmcv} && pip install 'mmcv-lite>=2.1,<2.2'"
-# What an error says, and then its cause and its fix.
+# Fragments of an error message, and its cause and fix.
 _FAILURES = {
     ("libGL.so", "libgthread", "libglib", "libxcb"): (
         "OpenCV needs system libraries that slim containers lack. Run: apt-get install libgl1 libglib2.0-0"
@@ -36,10 +36,10 @@ def _installed(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def _clash() -> str | None:
-    groups = [group for group in map(_installed, _RIVALS) if len(group) > 1]
+    groups = [group for group in map(_installed, _SAME_IMPORT_NAME) if len(group) > 1]
     if not groups:
         return None
-    # Removing one takes the other's files along, so both go and one comes back.
+    # Uninstalling one also deletes the other's files, so remove both and reinstall one.
     names = " ".join(name for group in groups for name in group)
     kept = " ".join("==".join(next(iter(group.items()))) for group in groups)
     return (
@@ -50,7 +50,7 @@ def _clash() -> str | None:
 
 @contextmanager
 def explaining_broken_installs() -> Iterator[None]:
-    """Around the import of mmseg. A clash that it survives is only a warning."""
+    """Explain a failed import of mmseg. If it succeeds despite colliding packages, only warn."""
     clash = _clash()
     try:
         yield
@@ -58,7 +58,7 @@ def explaining_broken_installs() -> Iterator[None]:
         advice = next((text for signs, text in _FAILURES.items() if any(s in str(error) for s in signs)), None)
         if advice is None and clash is None:
             raise
-        mmcv = " ".join(_installed(_RIVALS[0])) or "mmcv"
+        mmcv = " ".join(_installed(_SAME_IMPORT_NAME[0])) or "mmcv"
         raise InstallError(f"mmseg cannot be imported: {clash or str(advice).format(mmcv=mmcv)}") from error
     if clash:
         warnings.warn(clash, stacklevel=1)

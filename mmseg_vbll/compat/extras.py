@@ -7,7 +7,7 @@ from mmseg_vbll.errors import InstallError
 
 
 def require(purpose: str, *packages: str) -> None:
-    """The command names the packages, since installing our extra would bring mmcv-lite back with it."""
+    """Raise InstallError for missing packages. It names them, as our extra would reinstall mmcv-lite."""
     missing = [name for name in packages if importlib.util.find_spec(name) is None]
     if missing:
         raise InstallError(
@@ -23,7 +23,7 @@ class _AbsentTimm:
 
 
 def explain_absent_timm() -> None:
-    """mmseg's TIMMBackbone ends in a traceback that names no fix."""
+    """Make mmseg's TIMMBackbone say what to install when timm is missing."""
     module: Any = importlib.import_module("mmseg.models.backbones.timm_backbone")
     if module.timm is None:
         module.timm = _AbsentTimm()

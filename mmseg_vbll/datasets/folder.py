@@ -37,7 +37,7 @@ class FolderSegDataset(BaseSegDataset):
         mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
         holdout: `dict(part='train' or 'val', share=…, seed=…)`, to split one folder in two.
         check: whether `train`, `test` and `fit` check every file before they start.
-        img_suffix: what images have at the end of their names and masks do not. An extension is ignored.
+        img_suffix: a suffix of the images' names that the masks' lack. An extension in it is ignored.
         seg_map_suffix: the same for masks.
         **kwargs: BaseSegDataset's arguments.
     """
@@ -59,7 +59,9 @@ class FolderSegDataset(BaseSegDataset):
         if mask_orientation not in (None, *ORIENTATIONS):
             raise ConfigError(f"mask_orientation={mask_orientation!r} is unknown. Choose 'upright' or 'stored'.")
         if holdout and not (holdout.get("part") in ("train", "val") and 0 < holdout.get("share", 0) < 1):
-            raise ConfigError(f"holdout={holdout} splits nothing. Give part='train' or 'val', and 0 < share < 1.")
+            raise ConfigError(
+                f"holdout={holdout} is not a valid split. Give part='train' or 'val', and 0 < share < 1."
+            )
         if not (kwargs.get("metainfo") or {}).get("classes", self.METAINFO.get("classes")):
             raise ConfigError("FolderSegDataset has no class names. Set metainfo=dict(classes=[…]).")
         super().__init__(img_suffix=img_suffix, seg_map_suffix=seg_map_suffix, lazy_init=True, **kwargs)

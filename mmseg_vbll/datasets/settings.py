@@ -10,7 +10,7 @@ from mmseg_vbll.errors import ConfigError
 
 
 def plain_datasets(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The settings of the datasets inside wrappers that repeat, join or mix them."""
+    """Return copies of the settings of the datasets inside any nesting of wrappers."""
     inner = [dataset["dataset"]] if "dataset" in dataset else dataset.get("datasets")
     return [part for child in inner for part in plain_datasets(child)] if inner else [copy.deepcopy(dict(dataset))]
 
@@ -30,7 +30,7 @@ def check_mask_options(steps: Sequence[Any], reduce_zero_label: bool) -> None:
 
 
 def testing_steps(cfg: Config, splits: Sequence[str] = ("test", "val")) -> list[dict[str, Any]]:
-    """The pipeline of the first of `splits` that the config has."""
+    """Return the pipeline of the first of `splits` that the config has."""
     for split in splits:
         dataset = (cfg.get(f"{split}_dataloader") or {}).get("dataset")
         if dataset and (steps := plain_datasets(dataset)[0].get("pipeline")):

@@ -1,4 +1,4 @@
-"""Read every image and mask once, and keep the little that checks and `init` need."""
+"""Read every image and mask once, and keep the summary that the checks and `init` need."""
 
 import os
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ from mmseg_vbll.files.images import ValueRange, is_deep, picture_of
 from mmseg_vbll.files.listing import Pair
 from mmseg_vbll.files.masks import MaskContent, check_same_size, read_mask
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 @dataclass
 class Finding:
-    """What a pair of files holds. A field stays None if its file could not be read.
+    """The summary of an image and its mask. A field stays None if its file could not be read.
 
     Attributes:
         pair: the files.
         size: the upright image's height and width.
         rotated: whether the image has an EXIF rotation or mirroring.
-        deep_range: for more than 8 bits, the values without the darkest and brightest thousandth.
+        deep_range: for more than 8 bits, the 0.1% and 99.9% quantiles of the values.
         mask: the mask's values.
         problems: a message for each thing that stops these files from being used.
     """
@@ -40,7 +40,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Survey:
-    """How to read. Without `scaled`, a deep image needs no `value_range` yet."""
+    """Reads pairs of files. With `scaled=False`, images of more than 8 bits need no `value_range`."""
 
     masks: bool = True
     orientation: str | None = None
@@ -73,5 +73,5 @@ class Survey:
         return finding
 
     def of_all(self, pairs: Sequence[Pair], title: str) -> list[Finding]:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
             return list(tqdm(pool.map(self.of, pairs), title, len(pairs), unit="image", delay=1))

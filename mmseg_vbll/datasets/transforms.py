@@ -8,6 +8,7 @@ import numpy as np
 from mmcv.transforms import BaseTransform
 from mmseg.registry import TRANSFORMS
 
+from mmseg_vbll.compat.configs import type_name
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.images import ValueRange, check_value_range, picture_of
@@ -15,14 +16,14 @@ from mmseg_vbll.files.masks import MaskEncoding, check_same_size, read_mask
 
 
 def as_loaded(picture: np.ndarray, to_float32: bool = False) -> dict[str, Any]:
-    """RGB bytes as the entries that mmseg's loader leaves, whose colours are BGR."""
+    """Turn H×W×3 RGB bytes into the BGR `img` and the shapes that LoadImageFromFile would give."""
     image = np.ascontiguousarray(picture[..., ::-1], np.float32 if to_float32 else np.uint8)
     return dict(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
 
 
 @TRANSFORMS.register_module()
 class LoadScaledImage(BaseTransform):
-    """LoadImageFromFile for files of any depth, which refuses what it cannot read whole.
+    """LoadImageFromFile for any bit depth. It refuses truncated files, and those with extra pages or bands.
 
     Args:
         value_range: the values that become 0 and 255, in files of more than 8 bits.
@@ -41,7 +42,7 @@ class LoadScaledImage(BaseTransform):
 
 @dataclass(frozen=True)
 class LoadMask:
-    """What FolderSegDataset runs in place of LoadAnnotations."""
+    """The pipeline step that FolderSegDataset runs in place of LoadAnnotations."""
 
     encoding: MaskEncoding
     orientation: str | None
@@ -55,25 +56,21 @@ class LoadMask:
         return results | dict(gt_seg_map=self.encoding.apply(mask), seg_fields=["gt_seg_map"])
 
 
-def _name(step: Mapping[str, Any]) -> str:
-    return str(getattr(step["type"], "__name__", step["type"])).rpartition(".")[2]
-
-
 def with_our_loaders(steps: Any, load_mask: Callable[[dict], dict] | None = None) -> Any:
-    """Replace the stock loaders at any depth. One with options of its own, such as a storage backend, stays."""
+    """Replace the stock loaders, nested ones too. An image loader with options, such as a backend, stays."""
     if isinstance(steps, list | tuple):
         return [with_our_loaders(step, load_mask) for step in steps]
     if not isinstance(steps, Mapping):
         return steps
     options = {key: value for key, value in steps.items() if key != "type" and value is not None}
-    if _name(steps) == "LoadImageFromFile" and options.keys() <= {"to_float32"}:
+    if type_name(steps) == "LoadImageFromFile" and options.keys() <= {"to_float32"}:
         return dict(type="LoadScaledImage", **options)
-    if _name(steps) == "LoadAnnotations" and load_mask is not None:
+    if type_name(steps) == "LoadAnnotations" and load_mask is not None:
         return load_mask
     nested = {"transforms": with_our_loaders(steps["transforms"], load_mask)} if "transforms" in steps else {}
     return {**steps, **nested}
 
 
 def image_loader(steps: Any) -> LoadScaledImage | None:
-    """Our loader among built pipeline steps, if they have it."""
+    """Return the LoadScaledImage among built pipeline steps, if there is one."""
     return next((step for step in steps if isinstance(step, LoadScaledImage)), None)

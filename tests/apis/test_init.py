@@ -127,7 +127,7 @@ def test_palettes_that_differ_from_file_to_file_are_read_by_colour(root):
         (range(200), None, {}, "--classes"),
         ((0, 1), dict(masks="labels/{}.png"), {}, "--masks"),
         ((0, 1), dict(masks="masks/{}_edge.png"), {}, "--mask-suffix"),
-        ((5,), None, {}, "nothing to tell apart"),
+        ((5,), None, {}, "fewer than two classes"),
     ],
 )
 def test_what_is_ambiguous_names_the_flag_that_settles_it(values, extra, options, flag, root):

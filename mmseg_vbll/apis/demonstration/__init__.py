@@ -88,9 +88,9 @@ def _region_means(scenes: dict[str, Scene], maps_dir: Path) -> dict[str, dict[st
 
 
 def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
-    """Leave the scenes, `config.py`, `model.pth` and the output layout in a new folder, or an earlier demo's."""
+    """Write the scenes, `config.py`, `model.pth` and the predictions to a new folder, or an earlier demo's."""
     if steps < 1:
-        raise ConfigError(f"{steps} steps train nothing. Choose 1 or more.")
+        raise ConfigError(f"{steps} steps are too few. Choose 1 or more.")
     out_dir = Path(out_dir)
     folder, data_root = ModelFolder(out_dir, "demo", overwrite=True), out_dir / "data"
     out_dir.mkdir(parents=True, exist_ok=True)

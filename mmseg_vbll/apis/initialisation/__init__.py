@@ -1,4 +1,4 @@
-"""From a folder of images and masks to a config."""
+"""Write a config for a folder of images and masks."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 
 from mmseg_vbll.apis.initialisation.backbones import choose_backbone
 from mmseg_vbll.apis.initialisation.classes import Classes, find_classes, parse_classes, parse_void
-from mmseg_vbll.apis.initialisation.layout import Layout, find_layout, oddities
+from mmseg_vbll.apis.initialisation.layout import Layout, find_layout, layout_warnings
 from mmseg_vbll.apis.initialisation.plan import Plan
 from mmseg_vbll.apis.initialisation.schedule import choose_schedule
 from mmseg_vbll.apis.initialisation.source import config_source
@@ -32,7 +32,7 @@ class InitResult:
     Attributes:
         config: the config.
         checkpoint: where `train` will leave the last checkpoint.
-        decisions: a sentence for each choice, under its subject.
+        decisions: a sentence for each choice, by subject, such as "classes".
         splits: each split's class frequencies and warnings.
     """
 
@@ -42,18 +42,19 @@ class InitResult:
     splits: list[SplitReport]
 
 
-def _share_that_holds_out(findings: Sequence[Finding], share: float, seed: int) -> float:
-    """A short number under which the lots of that share of these very images fall."""
-    lots = sorted({hash_to_unit_interval(finding.pair.name, seed) for finding in findings})
-    if len(lots) < 2:
+def _holdout_threshold(findings: Sequence[Finding], share: float, seed: int) -> float:
+    """Return a number with few digits, such that `share` of these images have a name hash below it."""
+    hashes = sorted({hash_to_unit_interval(finding.pair.name, seed) for finding in findings})
+    if len(hashes) < 2:
         raise DataError(f"{findings[0].pair.image} cannot serve for both training and validation. Add images.")
-    count = min(max(round(share * len(lots)), 1), len(lots) - 1)
-    low, high = lots[count - 1 : count + 1]
+    count = min(max(round(share * len(hashes)), 1), len(hashes) - 1)
+    low, high = hashes[count - 1 : count + 1]
     options = [share, *(round((low + high) / 2, digits) for digits in range(1, 17))]
     return next(option for option in options if low < option < high)
 
 
-def _found_range(findings: Sequence[Finding]) -> tuple[float, float] | None:
+def _infer_value_range(findings: Sequence[Finding]) -> tuple[float, float] | None:
+    """Return the value range that covers all images of more than 8 bits, or None if there are none."""
     deep = [finding for finding in findings if finding.deep_range and not finding.problems]
     if not deep:
         return None
@@ -82,7 +83,7 @@ def _check_options(out: Path, overwrite: bool, choices: dict[str, tuple], limits
             raise ConfigError(f"{flag} {value} is out of range. Choose a value above {above} and under {below}.")
 
 
-def _without_blank_test(layout: Layout) -> Layout:
+def _drop_unlabelled_test(layout: Layout) -> Layout:
     """Cityscapes and many contests publish test images without their labels."""
     blank = "test" in layout.splits and not any(pair.masks for pair in layout.pairing("test").pairs)
     if blank or layout.mask_ending.startswith("_gtFine"):
@@ -118,7 +119,7 @@ def init(
     hardware: str | None = None,
     overwrite: bool = False,
 ) -> InitResult:
-    """Write a config for the data in a folder, which stays as it is. Each argument is a flag of the command."""
+    """Write a config for a folder of images and masks, which is only read. The arguments are `init`'s flags."""
     out, hardware = Path(out), hardware or ("gpu" if torch.cuda.is_available() else "cpu")
     _check_options(
         out,
@@ -139,7 +140,7 @@ def init(
     check_value_range(value_range)
     named = None if classes is None else parse_classes([classes] if isinstance(classes, str) else classes)
     void_values = parse_void([void] if isinstance(void, str | int) else void)
-    layout = _without_blank_test(find_layout(Path(data), images, masks, mask_suffix))
+    layout = _drop_unlabelled_test(find_layout(Path(data), images, masks, mask_suffix))
     network = choose_backbone(backbone, None if weights is None else Path(weights))
 
     survey = Survey(True, mask_orientation, value_range, scaled=value_range is not None)
@@ -150,7 +151,7 @@ def init(
     if empty or not any(finding.size and finding.mask for finding in everything):
         refuse([*(f"{folder} has no images." for folder in empty), *(p for f in everything for p in f.problems)])
 
-    share = None if "val" in findings else _share_that_holds_out(findings["train"], val_share, seed)
+    share = None if "val" in findings else _holdout_threshold(findings["train"], val_share, seed)
     if share is not None:
         whole = findings["train"]
         findings["train"] = [
@@ -165,7 +166,7 @@ def init(
     else:
         found = find_classes(contents, named, void_values, str(layout.root), like_camvid)
 
-    deep_range = (value_range[0], value_range[1]) if value_range else _found_range(everything)
+    deep_range = (value_range[0], value_range[1]) if value_range else _infer_value_range(everything)
     encoding = MaskEncoding.of(found.in_files(found.values), found.void, (), 255)
     reading = dataclasses.replace(encoding, void_is_stated=True), mask_orientation, deep_range, found.palette
     reports = [
@@ -174,11 +175,11 @@ def init(
         if split in findings
     ]
     refuse([problem for report in reports for problem in report.problems])
-    reports[0].warnings += oddities(layout)
+    reports[0].warnings += layout_warnings(layout)
 
     sizes = [[scale * side for side in finding.size or ()] for finding in findings["train"]]
-    if network.only_size and crop not in (None, network.only_size):
-        raise ConfigError(f"{backbone} takes only crops of {network.only_size}. Leave out --crop.")
+    if network.fixed_size and crop not in (None, network.fixed_size):
+        raise ConfigError(f"{backbone} takes only crops of {network.fixed_size}. Leave out --crop.")
     plan = Plan(
         layout,
         share,
@@ -188,11 +189,11 @@ def init(
         network,
         head,
         scale,
-        choose_schedule(sizes, hardware, network.only_size or crop, steps),
+        choose_schedule(sizes, hardware, network.fixed_size or crop, steps),
         hardware,
         len(sizes),
         seed,
     )
     write_text(out, config_source(plan.template_values()))
     checkpoint = Path("work_dirs", out.stem, f"iter_{plan.schedule.steps}.pth")
-    return InitResult(out, checkpoint, plan.sentences(), reports)
+    return InitResult(out, checkpoint, plan.summary(), reports)

@@ -1,4 +1,4 @@
-"""The backbone that `init` is asked for, tried out before it goes into a config."""
+"""Choose the backbone for `init`, and build it once to check its weights and find its channels."""
 
 import copy
 import logging
@@ -30,7 +30,7 @@ _MIT = {
 
 @dataclass(frozen=True)
 class Backbone:
-    """`only_size` is the side of the one input that it takes, if it takes no other."""
+    """A backbone's settings. `fixed_size` is the input's side in pixels, if the model accepts only one size."""
 
     description: str
     settings: dict[str, Any]
@@ -38,10 +38,10 @@ class Backbone:
     pretrained: bool = True
     mean: list[float] = field(default_factory=lambda: [123.675, 116.28, 103.53])
     std: list[float] = field(default_factory=lambda: [58.395, 57.12, 57.375])
-    only_size: int | None = None
+    fixed_size: int | None = None
 
 
-def _built(settings: dict[str, Any], initialised: bool = False) -> Any:
+def _build(settings: dict[str, Any], initialised: bool = False) -> Any:
     init_default_scope("mmseg")
     logger = MMLogger.get_current_instance()
     level = logger.level
@@ -49,7 +49,7 @@ def _built(settings: dict[str, Any], initialised: bool = False) -> Any:
     logger.setLevel(logging.ERROR)
     try:
         with torch.random.fork_rng([]):
-            # Not a seed that a real file of weights is likely to have started from.
+            # An unusual seed, so that these random weights cannot equal those of a real file.
             torch.manual_seed(827_364)
             backbone = MODELS.build(copy.deepcopy(settings))
             if initialised and settings.get("init_cfg"):
@@ -60,18 +60,18 @@ def _built(settings: dict[str, Any], initialised: bool = False) -> Any:
 
 
 def _check_loads(settings: dict[str, Any], without: dict[str, Any], weights: Path, name: str) -> None:
-    """Both mmengine and timm go on with random values where a file's names do not match."""
+    """Raise CheckpointError unless every weight loads. mmengine and timm silently skip names that differ."""
     error = CheckpointError(f"{weights} does not hold the weights of {name}. Give a file that does.")
     try:
-        loaded = _built(settings, initialised=True)
+        loaded = _build(settings, initialised=True)
     except Exception as cause:  # Each library and file format has errors of its own.
         raise error from cause
-    pairs = zip(loaded.parameters(), _built(without).parameters(), strict=True)
+    pairs = zip(loaded.parameters(), _build(without).parameters(), strict=True)
     if any(torch.equal(ours, random) for ours, random in pairs if ours.ndim > 1 and ours.any()):
         raise error
 
 
-def _local(settings: dict[str, Any], weights: Path, name: str) -> dict[str, Any]:
+def _with_local_weights(settings: dict[str, Any], weights: Path, name: str) -> dict[str, Any]:
     prefixed = any(key.startswith("backbone.") for key in read_checkpoint(weights)["state_dict"])
     source = dict(type="Pretrained", checkpoint=str(weights.resolve())) | (
         dict(prefix="backbone.") if prefixed else {}
@@ -91,7 +91,7 @@ def _mit(name: str, weights: Path | None, pretrained: bool) -> Backbone:
     )
     source = "from random weights"
     if weights is not None:
-        settings, source = _local(settings, weights, name), f"from {weights}"
+        settings, source = _with_local_weights(settings, weights, name), f"from {weights}"
     elif pretrained:
         settings["init_cfg"] = dict(type="Pretrained", checkpoint=_MIT_URL.format(name[-2:], digest))
         source = "with ImageNet weights, which `train` downloads from OpenMMLab"
@@ -101,11 +101,13 @@ def _mit(name: str, weights: Path | None, pretrained: bool) -> Backbone:
 
 def _converted(folder: Path) -> Backbone:
     model = read_config(folder / "config.py", encoder_too=True).to_dict()["model"]
-    settings = _local(model["backbone"], folder / "model.pth", f"the backbone in {folder / 'config.py'}")
+    settings = _with_local_weights(
+        model["backbone"], folder / "model.pth", f"the backbone in {folder / 'config.py'}"
+    )
     with torch.no_grad():
-        levels = _built(settings)(torch.zeros(1, 3, 2 * LEAST_SIDE, 2 * LEAST_SIDE))
+        levels = _build(settings)(torch.zeros(1, 3, 2 * LEAST_SIDE, 2 * LEAST_SIDE))
     mean, std = (list(model["data_preprocessor"][key]) for key in ("mean", "std"))
-    return Backbone(f"that of {folder}", settings, [level.shape[1] for level in levels], True, mean, std)
+    return Backbone(f"the backbone of {folder}", settings, [level.shape[1] for level in levels], True, mean, std)
 
 
 def _timm(name: str, weights: Path | None) -> Backbone:
@@ -120,11 +122,11 @@ def _timm(name: str, weights: Path | None) -> Backbone:
         )
     settings: dict[str, Any] = dict(type="TIMMBackbone", model_name=name, pretrained=False)
     try:
-        model = _built(settings).timm_model
+        model = _build(settings).timm_model
         about, levels = model.pretrained_cfg, model.feature_info.out_indices
-        only_size = about["input_size"][1] if about.get("fixed_input_size") else None
+        fixed_size = about["input_size"][1] if about.get("fixed_input_size") else None
         with torch.no_grad():
-            model(torch.zeros(1, 3, only_size or 97, only_size or 75))
+            model(torch.zeros(1, 3, fixed_size or 97, fixed_size or 75))
     except (RuntimeError, AssertionError, AttributeError) as error:
         raise ConfigError(f"timm's {name} gives no feature maps here ({error}). Choose another model.") from error
     # The decoder works at the first level's resolution, and stride 2 would take four times as long.
@@ -138,7 +140,7 @@ def _timm(name: str, weights: Path | None) -> Backbone:
     mean, std = ([round(255 * value, 3) for value in about[key]] for key in ("mean", "std"))
     source = f"from {weights}" if weights else "with its trained weights, which `train` downloads"
     return Backbone(
-        f"timm's {name}, {source}", chosen, model.feature_info.channels()[-4:], True, mean, std, only_size
+        f"timm's {name}, {source}", chosen, model.feature_info.channels()[-4:], True, mean, std, fixed_size
     )
 
 

@@ -1,4 +1,4 @@
-"""Find the classes, and which mask value is which."""
+"""Infer the classes and the void values from the masks and the flags."""
 
 import itertools
 import re
@@ -19,8 +19,8 @@ from mmseg_vbll.files.palettes import palette_clash
 
 _USUAL_VOID = (255, 65535, -1)
 # More values than this are more often instances or smoothed edges than classes.
-_MOST_UNNAMED = 40
-_MOST_CLASSES = 255
+_MAX_UNNAMED = 40
+_MAX_CLASSES = 255
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Classes:
 
 
 def _parse_value(text: str) -> Value | None:
-    """A grey stays a colour here, so that it is not taken for a palette index."""
+    """Parse a number, R,G,B or #RRGGBB. A grey stays a colour, so that it is not taken for a palette index."""
     text = text.strip().strip("()[]")
     if text == REST:
         return REST
@@ -60,12 +60,12 @@ def parse_void(given: Sequence[object] | None) -> list[Value] | None:
 
 
 def _entries(given: Sequence[str]) -> list[str]:
-    """One word is a file with a line for each class, a count, or a list with commas."""
+    """List the entries of --classes. A single word is a count, a file name or a comma-separated list."""
     if len(given) != 1:
         return [entry.strip() for entry in given]
     (word,) = given
     if word.isdecimal():
-        return [f"class_{index}" for index in range(min(int(word), _MOST_CLASSES + 1))]
+        return [f"class_{index}" for index in range(min(int(word), _MAX_CLASSES + 1))]
     if not Path(word).is_file():
         return [entry.strip() for entry in word.split(",")]
     try:
@@ -76,7 +76,7 @@ def _entries(given: Sequence[str]) -> list[str]:
 
 
 def parse_classes(given: Sequence[str]) -> dict[str, Value | None]:
-    """Each name, with its value if it is written NAME=VALUE."""
+    """Map each class name to its mask value, or to None unless it is written NAME=VALUE."""
     classes: dict[str, Value | None] = {}
     for entry in _entries(given):
         name, _, text = entry.rpartition("=")
@@ -85,9 +85,9 @@ def parse_classes(given: Sequence[str]) -> dict[str, Value | None]:
         if not name or name in classes or not name.isprintable():
             raise ConfigError(f"--classes has {name!r}, which is empty, repeated or unprintable. Name each once.")
         classes[name] = value
-    if not 2 <= len(classes) <= _MOST_CLASSES:
+    if not 2 <= len(classes) <= _MAX_CLASSES:
         raise ConfigError(
-            f"--classes {some_of(given)} does not give 2 to {_MOST_CLASSES} classes. "
+            f"--classes {some_of(given)} does not give 2 to {_MAX_CLASSES} classes. "
             "Name them all, the background too, or give a file that exists and has one on each line."
         )
     if len({value is None for value in classes.values()}) > 1:
@@ -100,7 +100,7 @@ def colour_of(value: Any) -> list[int]:
 
 
 def _palette(values: Sequence[Value], shown: dict[Value, Value]) -> list[list[int]]:
-    """The masks' own colours, if they tell the classes apart."""
+    """Return the masks' own colours if they are distinct, and otherwise colours from a colour map."""
     own = [None if value == REST else shown.get(value) for value in values]
     if None not in own and len(set(own)) == len(own) and any(isinstance(colour, tuple) for colour in own):
         return [colour_of(colour) for colour in own if colour is not None]
@@ -116,13 +116,13 @@ def _guess_void(numbers: list[int], masks: Sequence[MaskContent], count: int | N
     rest = [value for value in numbers if value not in top]
     if not top or (len(rest) < 2 and count in (None, 2)):
         return []
-    two_spellings = rest == [0, 1] and not any(1 in mask.counts and top[0] in mask.counts for mask in masks)
-    if two_spellings and count in (None, 2):
+    mixed_foreground = rest == [0, 1] and not any(1 in mask.counts and top[0] in mask.counts for mask in masks)
+    if mixed_foreground and count in (None, 2):
         raise DataError(
             f"Some masks in {where} hold 1, others {top[0]}, and none both. If they mean one class, save all "
             f"masks alike. Otherwise add --void {top[0]}, or --void none."
         )
-    small = max(rest, default=0) < (count or max(4 * len(rest), _MOST_UNNAMED))
+    small = max(rest, default=0) < (count or max(4 * len(rest), _MAX_UNNAMED))
     if count != len(numbers) and (small or count == len(rest)):
         return list(top)
     if count == len(numbers) and not small:
@@ -134,14 +134,14 @@ def _guess_void(numbers: list[int], masks: Sequence[MaskContent], count: int | N
 
 
 def _look_like_instances(masks: Sequence[MaskContent]) -> bool:
-    """Each mask counts from 0 with no gap, and they count to different numbers."""
+    """Return whether the masks seem to number objects: each holds 0 to n, and n varies from mask to mask."""
     lengths = {len(mask.counts) for mask in masks}
     return len(lengths) > 2 and all(list(mask.counts) == list(range(len(mask.counts))) for mask in masks)
 
 
 def _assign(found: list[Value], void: list[Value], count: int, by_colour: bool, where: str) -> list[Value]:
-    """The value of each of `count` classes that were given by name alone."""
-    listed = "; ".join(map(spelled, found[:_MOST_UNNAMED]))
+    """Choose the mask value of each of `count` classes that were given by name only."""
+    listed = "; ".join(map(spelled, found[:_MAX_UNNAMED]))
     if by_colour:
         if count == len(found) == 2 and found[0] == 0:
             return found
@@ -168,7 +168,7 @@ def find_classes(
     where: str,
     like_camvid: bool,
 ) -> Classes:
-    """`named` and `void` are what the user gave. `where` is for messages."""
+    """Infer the classes. `named` and `void` come from the flags, and `where` names the folder in messages."""
     asked = [*(named or {}).values(), *(void or ())]
     values_seen = [value for mask in masks for value in mask.counts]
     by_index = any(isinstance(value, int) for value in (named or {}).values())
@@ -183,14 +183,14 @@ def find_classes(
     if like_camvid and found == list(range(12)) and named is None and void in (None, [11]):
         names, palette = (list(CamVidDataset.METAINFO[key]) for key in ("classes", "palette"))
         return Classes(names, found[:11], [11], palette, remark="The folders and values are CamVid's.")
-    if named is None and (len(found) > _MOST_UNNAMED or _look_like_instances(masks)):
+    if named is None and (len(found) > _MAX_UNNAMED or _look_like_instances(masks)):
         raise DataError(
             f"The masks in {where} hold {len(found)} different values. If they number objects, add --classes "
             "background=0 object=rest. If they are classes, give their names or their number with --classes. "
             "If edges were smoothed, save the masks again without that."
         )
     if absent := [value for value in void or () if value not in found and (by_colour or value not in _USUAL_VOID)]:
-        listed = "; ".join(map(spelled, found[:_MOST_UNNAMED]))
+        listed = "; ".join(map(spelled, found[:_MAX_UNNAMED]))
         raise DataError(f"No mask in {where} holds {spelled(absent[0])}, only {listed}. Correct --void.")
 
     given = [as_value(value) for value in (named or {}).values() if value is not None]
@@ -204,8 +204,8 @@ def find_classes(
     values = given or (_assign(found, void, len(named), by_colour, where) if named else found)
     if len(values) < 2:
         raise DataError(
-            f"The masks in {where} hold only {some_of(map(spelled, values)) or 'void'}, which leaves nothing to "
-            "tell apart. Check the masks, and --void."
+            f"The masks in {where} hold only {some_of(map(spelled, values)) or 'void'}, so there are fewer "
+            "than two classes. Check the masks, and --void."
         )
     names = list(named or (f"class_{spelled(value).replace(',', '_')}" for value in values))
     if named is None and len(values) == 2 and values[0] == 0:

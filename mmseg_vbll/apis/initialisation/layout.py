@@ -27,7 +27,7 @@ class Folders:
 
 @dataclass(frozen=True)
 class Layout:
-    """`splits` always has 'train'. The endings are what only images, or only masks, have in their names."""
+    """The folders of each split, always with 'train', and the suffixes of the images' and masks' names."""
 
     root: Path
     splits: dict[str, Folders]
@@ -41,8 +41,8 @@ class Layout:
         )
 
 
-def oddities(layout: Layout) -> Iterator[str]:
-    """Warnings about splits that the user may have meant, and that the layout does not have."""
+def layout_warnings(layout: Layout) -> Iterator[str]:
+    """Yield warnings about unused image folders, and about val or test folders that would go into training."""
     used = [
         folder
         for own in layout.splits.values()
@@ -51,14 +51,14 @@ def oddities(layout: Layout) -> Iterator[str]:
     ]
     folders = sorted({file.parent for file in list_images(layout.root)[0]})
     if unused := [folder for folder in folders if not any(map(folder.is_relative_to, used))]:
-        yield f"These folders hold pictures, and are not used: {some_of(unused)}."
+        yield f"These folders hold images, and are not used: {some_of(unused)}."
     inner = {pair.name.rpartition("/")[0] for pair in layout.pairing("train").pairs}
     if pooled := sorted(name for name in inner if re.search(r"(?<![a-z])(val|test|eval)", name.lower())):
         yield f"These folders go into training: {some_of(pooled)}. Splits must be named train, val and test."
 
 
 def _child(root: Path, parent: Path, names: Sequence[str], flag: str) -> Path | None:
-    """The subfolder whose name fits one of these patterns, in any case."""
+    """Return the subfolder whose name matches one of the patterns, ignoring case."""
     children = (root / parent).iterdir() if (root / parent).is_dir() else ()
     found = sorted(
         child.name for child in children if re.fullmatch("|".join(names), child.name, re.I) and child.is_dir()
@@ -85,7 +85,7 @@ class _Finder:
         return _child(self._root, parent, [_SPLITS[split] + r"([_\- ]?(set|data|\d+))?"], "--images and --masks")
 
     def _beside(self, images: Path | None) -> Folders | None:
-        """CamVid's way: train and trainannot."""
+        """Find a mask folder next to the images, as CamVid's `trainannot` is next to `train`."""
         endings = ("annot", *(joint + name for joint in "_-" for name in _MASKS))
         masks = images and _child(self._root, Path(), [re.escape(images.name) + end for end in endings], "--masks")
         return Folders(images, masks) if images and masks else None
@@ -104,7 +104,7 @@ class _Finder:
 
 
 def _endings(stems: Sequence[str]) -> list[str]:
-    """No ending, and then those that are common, such as _mask."""
+    """List candidate name suffixes: the empty one, and then those that are common, such as _mask."""
     found = Counter(stem[joint.start() :] for stem in stems for joint in re.finditer(r"[_.\- ][^/]", stem))
     # An ending that starts with a number, such as nnU-Net's _0000, counts only if every name has it.
     least = {ending: max(len(stems), 2) if ending[1].isdigit() else len(stems) / 8 for ending in found}
@@ -112,7 +112,7 @@ def _endings(stems: Sequence[str]) -> list[str]:
 
 
 def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tuple[str, str]:
-    """The endings that pair the most files."""
+    """Return the image suffix and the mask suffix that pair the most files."""
     groups = groups_of(root / folders.images, root / folders.masks)
     image_stems, mask_stems = (
         [
@@ -150,7 +150,7 @@ def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tupl
 
 
 def find_layout(root: Path, images: str | None, masks: str | None, mask_ending: str | None) -> Layout:
-    """`images` and `masks` name the two folders, where they have unusual names."""
+    """Detect the layout. `images` and `masks` name the two folders, if their names are unusual."""
     if not root.is_dir():
         raise DataError(f"{root} is not a folder. Give the one that holds the images and the masks.")
     for candidate in _Finder(root, images, masks).candidates():

@@ -1,4 +1,4 @@
-"""What `init` has decided, as the values of the config's template and as sentences."""
+"""The choices that `init` has made, as values for the config template and as a summary for the user."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -62,9 +62,9 @@ class Plan:
 
     def template_values(self) -> dict[str, Any]:
         backbone, schedule, steps = self.backbone, self.schedule, self.schedule.steps
-        window = backbone.only_size or max(_WINDOW, *schedule.crop)
+        window = backbone.fixed_size or max(_WINDOW, *schedule.crop)
         resize = [dict(type="Resize", scale_factor=self.scale)] * (self.scale != 1)
-        padded = dict(test_cfg=dict(size=Code("crop_size"))) if backbone.only_size else {}
+        padded = dict(test_cfg=dict(size=Code("crop_size"))) if backbone.fixed_size else {}
         own_test = {Code("val_dataloader"): None, "dataset": self._split("test")}
         return dict(
             crop=schedule.crop,
@@ -97,7 +97,7 @@ class Plan:
             channels=backbone.channels,
             levels=list(range(len(backbone.channels))),
             width=256 if self.hardware == "gpu" else 128,
-            # |D| near three million suited CamVid, and is what the default gives on Cityscapes.
+            # |D| near three million works well on CamVid, and is what the default gives on Cityscapes.
             effective_pixels=int(min(max(round(3e6 / self.images, -3), 1000), 10_000)),
             test_cfg=dict(mode="slide", crop_size=(window, window), stride=(window * 3 // 4,) * 2),
             backbone_rate=0.1 if backbone.pretrained else 1.0,
@@ -107,27 +107,27 @@ class Plan:
             seed=self.seed,
         )
 
-    def sentences(self) -> dict[str, str]:
-        """Each decision under its subject, with the flags that change it."""
+    def summary(self) -> dict[str, str]:
+        """Describe each choice by subject, with the flags that change it."""
         classes, layout, (height, width) = self.classes, self.layout, self.schedule.crop
-        said = {split: f"{folders.images} with {folders.masks}" for split, folders in layout.splits.items()}
+        lines = {split: f"{folders.images} with {folders.masks}" for split, folders in layout.splits.items()}
         if layout.mask_ending or layout.image_ending:
-            said["train"] += f", as NAME{layout.image_ending} with NAME{layout.mask_ending} (--mask-suffix)"
+            lines["train"] += f", as NAME{layout.image_ending} with NAME{layout.mask_ending} (--mask-suffix)"
         if "*" in layout.splits["train"].images.parts:
-            said["train"] += ", of all subfolders together. To use one alone, give it as DATA"
-        said.setdefault("val", "held out of train, by name (--val-share, --seed)")
-        said.setdefault("test", "the same as val")
-        said = {split: said[split] for split in ("train", "val", "test")}
+            lines["train"] += ", of all subfolders together. To use one alone, give it as DATA"
+        lines.setdefault("val", "held out of train, by name (--val-share, --seed)")
+        lines.setdefault("test", "the same as val")
+        lines = {split: lines[split] for split in ("train", "val", "test")}
         pairs = (f"{name}={spelled(value)}" for name, value in zip(classes.names, classes.values, strict=True))
-        said["classes"] = f"{' '.join(pairs)} (--classes). {classes.remark}".strip()
-        said["void"] = f"{some_of(map(spelled, classes.void)) or 'none'} (--void)"
+        lines["classes"] = f"{' '.join(pairs)} (--classes). {classes.remark}".strip()
+        lines["void"] = f"{some_of(map(spelled, classes.void)) or 'none'} (--void)"
         if self.value_range:
             low, high = self.value_range
-            said["range"] = f"in images of more than 8 bits, {low:g} is black and {high:g} white (--value-range)"
-        said["model"] = f"{self.variant} (--head) on {self.backbone.description} (--backbone)"
-        said["schedule"] = (
+            lines["range"] = f"in images of more than 8 bits, {low:g} is black and {high:g} white (--value-range)"
+        lines["model"] = f"{self.variant} (--head) on {self.backbone.description} (--backbone)"
+        lines["schedule"] = (
             f"{self.schedule.steps:,} steps (--steps) of {self.schedule.batch_size} crops "
             f"of {width}×{height} (--crop) at scale {self.scale:g} (--scale), "
             f"for a {self.hardware.upper()} (--hardware)"
         )
-        return said
+        return lines

@@ -1,4 +1,4 @@
-"""A crop and a number of steps that suit the images."""
+"""Choose the crop size and the number of training steps from the images' sizes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
 @dataclass(frozen=True)
 class _Budget:
-    largest_crop: int
+    max_crop: int
     batch_size: int
-    passes: int
-    least_steps: int
-    most_steps: int
+    epochs: int
+    min_steps: int
+    max_steps: int
 
 
 # A CPU's run should end within about an hour.
@@ -33,10 +33,10 @@ class Schedule:
 def choose_schedule(
     sizes: Sequence[Sequence[float]], hardware: str, crop: int | None, steps: int | None
 ) -> Schedule:
-    """Takes the training images' sizes as the network sees them. `crop` and `steps` are the user's, if given."""
+    """`sizes` are the training images' heights and widths after scaling. `crop` and `steps` override."""
     budget = _BUDGETS[hardware]
     typical = np.median(sizes, axis=0) // LEAST_SIDE * LEAST_SIDE
-    height, width = (crop, crop) if crop else typical.clip(LEAST_SIDE, budget.largest_crop).astype(int).tolist()
+    height, width = (crop, crop) if crop else typical.clip(LEAST_SIDE, budget.max_crop).astype(int).tolist()
     crops = np.maximum(np.prod(sizes, axis=1) / (height * width), 1).sum()
-    enough = np.clip(round(budget.passes * crops / budget.batch_size, -2), budget.least_steps, budget.most_steps)
+    enough = np.clip(round(budget.epochs * crops / budget.batch_size, -2), budget.min_steps, budget.max_steps)
     return Schedule((height, width), budget.batch_size, steps or int(enough))

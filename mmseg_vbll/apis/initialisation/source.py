@@ -1,4 +1,4 @@
-"""Fill in the config's template, with values written as a person would write them."""
+"""Fill in the config template, formatting each value as readable Python source."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ _WIDTH = 110
 
 
 class Code(str):
-    """Source text, which is written as it is. As a dict's key, it is the dict to build on."""
+    """Source text that is written unquoted. As a dict's key, it becomes the first argument of `dict(…)`."""
 
 
 def _quoted(text: str) -> str:
