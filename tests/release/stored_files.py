@@ -64,7 +64,7 @@ def make(root):
     for variant in VARIANTS:
         _train(tiny_config(data, root / variant, variant), root / variant)
     head = dict(STOCK_HEADS["FCNHead"], type="VBLLWrapperHead", head_type="FCNHead", _delete_=True)
-    # This model is also exported, which takes far longer with a transformer.
+    # This model is also exported, which takes longer with a transformer.
     backbone = dict(type="ResNet", depth=18, stem_channels=8, base_channels=8, num_stages=1, _delete_=True)
     backbone |= dict(strides=[1], dilations=[1], out_indices=[0])
     _train(
