@@ -25,7 +25,7 @@ def one_minus_exp(x: Tensor) -> Tensor:
     return torch.clamp(1 - quick_exp(-x), torch.addcmul(x, x, x, value=-0.5), x)
 
 
-def winner(values: Tensor) -> Tensor:
+def fast_argmax(values: Tensor) -> Tensor:
     """`argmax` over dimension 1. On a CPU, torch's own is twenty times slower."""
     classes = values.shape[1]
     order = torch.arange(classes, 0, -1, dtype=values.dtype, device=values.device).view(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmseg_vbll.functional.analytic import AnalyticEstimator
 from mmseg_vbll.functional.logits import LogitDistribution
-from mmseg_vbll.functional.numerics import entropy, winner
+from mmseg_vbll.functional.numerics import entropy, fast_argmax
 
 #: Takes N×K×P logits, and returns log probabilities (N×K×P) and epistemic entropy (N×P).
 Estimator = Callable[[LogitDistribution], tuple[Tensor, Tensor]]
@@ -26,7 +26,7 @@ class Prediction:
 
     @property
     def labels(self) -> Tensor:
-        return winner(self.log_probs)
+        return fast_argmax(self.log_probs)
 
     @property
     def confidence(self) -> Tensor:
@@ -42,7 +42,7 @@ def _split_entropy(log_probs: Tensor, epistemic: Tensor) -> Prediction:
 
 def _swap_to_top(log_probs: Tensor, chosen: Tensor) -> Tensor:
     """Swap the largest probability with that of `chosen`. The entropy stays as it is."""
-    largest, holder = log_probs.amax(1, keepdim=True), winner(log_probs)[:, None]
+    largest, holder = log_probs.amax(1, keepdim=True), fast_argmax(log_probs)[:, None]
     # Just below, so that a tie goes to `chosen` too.
     own = torch.minimum(log_probs.gather(1, chosen), largest.nextafter(largest - 1))
     return log_probs.scatter(1, holder, own).scatter(1, chosen, largest)
@@ -63,7 +63,7 @@ def predict(
         flat = logits.map(lambda moment: moment.flatten(2) if size else moment.T[None].contiguous())
         log_probs, epistemic = (estimator or AnalyticEstimator())(flat)
         if keep_labels:
-            log_probs = _swap_to_top(log_probs, winner(flat.mean)[:, None])
+            log_probs = _swap_to_top(log_probs, fast_argmax(flat.mean)[:, None])
         log_probs = log_probs.reshape(count, classes, *size) if size else log_probs[0].T
         return _split_entropy(log_probs, epistemic.reshape(count, *size))
 

@@ -5,7 +5,7 @@ from torch.distributions import InverseGamma, LogNormal
 
 from mmseg_vbll.functional import InverseGammaNoise, LogNormalNoise
 from mmseg_vbll.functional.information import SmoothedSigmoid
-from mmseg_vbll.functional.numerics import bounded_exp, gamma_quantile, one_minus_exp, quick_exp, winner
+from mmseg_vbll.functional.numerics import bounded_exp, fast_argmax, gamma_quantile, one_minus_exp, quick_exp
 
 
 def test_bounded_exp_is_exp_in_range_and_keeps_a_gradient_beyond():
@@ -49,4 +49,4 @@ def test_the_quick_forms_agree_with_torch():
     torch.testing.assert_close(one_minus_exp(x), -torch.expm1(-x), atol=0, rtol=2e-4)
     torch.testing.assert_close(quick_exp(-x[x < 80]), torch.exp(-x[x < 80]), atol=0, rtol=1e-5)
     for values in (torch.randn(9, 300, 7), torch.randint(3, (50, 5)).float(), 1 + 2e-7 * torch.randn(4, 19, 3, 5)):
-        assert torch.equal(winner(values), values.argmax(1))
+        assert torch.equal(fast_argmax(values), values.argmax(1))

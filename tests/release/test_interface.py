@@ -12,7 +12,21 @@ from mmseg_vbll.compat.released_imports import MOVED, RENAMED
 
 RELEASED = json.loads(interface.SNAPSHOT.read_text(encoding="utf-8"))
 #: Internals that the manual never named, and that were removed outright.
-REMOVED = {}
+REMOVED = {
+    "apis.predictor": "Predictor",
+    "compat.checkpoints": "save_checkpoints_whole",
+    "compat.resuming": "QuickResume",
+    "compat.runner": "calling_runner give_parameters_own_groups start_cpu_processes",
+    "compat.safe_training": "FiniteLoss guard_training",
+    "datasets.run_check": "DataCheck",
+    "datasets.stock": "check_stock",
+    "engine.output_folder": "limits_of",
+    "evaluation.plots": "plots_of",
+    "models.novelty_update": "NoveltyUpdate",
+    "models.samples": "MAP_FIELDS DEPTH_FIELDS to_fields read_prediction",
+    "models.training_setup": "count_images TrainingSetup",
+    "visualization.review_files": "fitted_picture",
+}
 #: The same for members of public classes.
 REMOVED_MEMBERS = (".coarse_maps",)
 

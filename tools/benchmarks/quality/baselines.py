@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.nn.functional import cross_entropy, dropout2d, interpolate, normalize
 
-from mmseg_vbll.functional.numerics import winner
+from mmseg_vbll.functional.numerics import fast_argmax
 
 Method = Callable[[dict[str, Any]], dict[str, Tensor]]
 #: An image's batch, and its H×W mask.
@@ -32,7 +32,7 @@ def _enlarged(values: Tensor, batch: dict[str, Any]) -> Tensor:
 
 
 def _plain(logits: Tensor) -> dict[str, Tensor]:
-    return dict(seg_logits=logits, pred_sem_seg=winner(logits[None]))
+    return dict(seg_logits=logits, pred_sem_seg=fast_argmax(logits[None]))
 
 
 def _mixture(members: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mmseg_vbll.evaluation import UncertaintyMetric
-from mmseg_vbll.functional.numerics import winner
+from mmseg_vbll.functional.numerics import fast_argmax
 from mmseg_vbll.models.tiling.windows import WindowGrid
 from speed.measuring import Row, gibibytes, in_new_process, in_turns
 from speed.subjects import Subjects
@@ -34,7 +34,7 @@ def _labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
     def logits(views: torch.Tensor) -> torch.Tensor:
         return torch.cat([head.cls_seg(band) for band in head.feature_bands(model.extract_feat(views))], dim=2)
 
-    return torch.cat([winner(band) for _, band in grid.bands(logits, model.num_classes, model.align_corners)])
+    return torch.cat([fast_argmax(band) for _, band in grid.bands(logits, model.num_classes, model.align_corners)])
 
 
 def inference_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
