@@ -19,7 +19,7 @@ def _run(options: argparse.Namespace) -> int:
     if not result.has_processor:
         print(
             f"Warning: {options.source} has no preprocessor_config.json, so transformers' defaults were taken: "
-            f"ImageNet's normalisation, and 512×512 pixels. If it learned on others, correct {result.config}.",
+            f"ImageNet's normalisation, and 512×512 pixels. If it was trained otherwise, correct {result.config}.",
             file=sys.stderr,
         )
     compared = "logits" if result.has_decoder else "encoder's features"

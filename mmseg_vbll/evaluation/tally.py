@@ -1,4 +1,4 @@
-"""Sums over pixels, of a size that does not depend on how many there are. Tallies merge by addition."""
+"""Fixed-size histograms and sums over pixels. Tallies merge by addition."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Masks, and what their values mean."""
+"""Read masks, and map their values to labels."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ REST = "rest"
 
 ORIENTATIONS = ("upright", "stored")
 _SHOWN_VALUES = 4
-_SAY_WHICH_WAY = (
+_ORIENTATION_ADVICE = (
     "The photo has an EXIF rotation. Say whether masks lie 'upright' or as 'stored', with the dataset's "
     "`mask_orientation` or init's --mask-orientation."
 )
@@ -31,12 +31,13 @@ def as_value(given: Any) -> Value:
 
 
 def spelled(value: Value) -> str:
+    """Format a value as `7` or `128,64,0`."""
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 @dataclass(frozen=True)
 class MaskContent:
-    """How many pixels have each value. `colours` is what a palette shows each of them as."""
+    """A mask's pixel count for each value. For a palette image, `colours` has each value's colour."""
 
     path: Path
     size: tuple[int, ...]
@@ -93,7 +94,7 @@ def read_mask(path: str | Path, image_orientation: int = 1) -> Mask:
 def check_same_size(mask: MaskContent, image: object, size: Sequence[int], rotated: bool) -> None:
     if mask.size != tuple(size):
         turned = rotated and mask.size == tuple(size)[::-1]
-        fix = _SAY_WHICH_WAY if turned else "Give them one size."
+        fix = _ORIENTATION_ADVICE if turned else "Give them one size."
         raise DataError(f"{mask.path} is {mask.size[1]}×{mask.size[0]}, but {image} is {size[1]}×{size[0]}. {fix}")
 
 
@@ -101,7 +102,7 @@ def check_same_size(mask: MaskContent, image: object, size: Sequence[int], rotat
 class MaskEncoding:
     """The label of each value in the files. With `by_colour`, a palette image is read by its colours.
 
-    `void_is_stated` is false where 255 is void only by mmseg's custom.
+    `void_is_stated` is false where 255 is void only by mmseg's convention.
     """
 
     labels: Mapping[Value, int]

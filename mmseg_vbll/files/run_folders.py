@@ -9,7 +9,7 @@ FOLDERS = ("labels", "maps", "panels", "review", "records", "plots")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
-    """The folder's run.json, or nothing if it has none of ours."""
+    """The folder's run.json, or {} if it has none that we wrote."""
     try:
         run = json.loads((folder / "run.json").read_bytes())
         return run if run["format"] == FORMAT else {}

@@ -270,7 +270,7 @@ def test_a_hub_name_is_looked_up_in_the_hub_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert apis.convert("someone/segformer", tmp_path / "out").has_processor
-    with pytest.raises(CheckpointError, match="no folder, and the Hugging Face hub did not give it"):
+    with pytest.raises(CheckpointError, match="not a folder, and could not be downloaded"):
         apis.convert("someone/else", tmp_path / "other")
 
 

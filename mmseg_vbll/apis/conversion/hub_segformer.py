@@ -12,7 +12,7 @@ import torch
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError
 
-# What SegformerImageProcessor does where its file is silent.
+# SegformerImageProcessor's defaults.
 _PROCESSOR = dict(
     do_resize=True,
     size=512,
@@ -57,8 +57,9 @@ def _settings_folder(source: str) -> Path:
         return Path(snapshot_download(source, allow_patterns="*config.json"))
     except (OSError, ValueError) as error:
         raise CheckpointError(
-            f"{source} is no folder, and the Hugging Face hub did not give it ({str(error).splitlines()[0]}). "
-            "Check the name and the connection. A private model needs `hf auth login`."
+            f"{source} is not a folder, and could not be downloaded from the Hugging Face hub "
+            f"({str(error).splitlines()[0]}). Check the name and the connection. "
+            "A private model needs `hf auth login`."
         ) from error
 
 

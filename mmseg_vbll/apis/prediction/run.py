@@ -20,6 +20,7 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.samples import arrays_of
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import ImageRecord, view_picture
@@ -57,7 +58,7 @@ class PredictionRun:
         masks = self._labels.pairs[path].masks[:1] if self._labels else ()
         for file in (path, *masks):
             if not os.path.exists(file):
-                raise DataError(f"{file} is a broken link. Restore its target, or remove it.")
+                raise DataError(f"{file} is missing, or is a broken link. Restore its target, or remove it.")
         try:
             return stamp_of(path) + [zlib.crc32(mask.read_bytes()) for mask in masks]
         except OSError as error:
@@ -129,6 +130,9 @@ class PredictionRun:
             tally: Tally = {}
             for record in self.records:
                 folder.files.add_tally(record.name, tally)
+            # Images from an earlier release may lack a map, whose scores would then cover only some images.
+            shared = [name for name in MAPS if all(f"mean_{name}" in record.scores for record in self.records)]
+            tally = {key: values for key, values in tally.items() if key[0] in ("", *shared)}
             if ("", "calibration") in tally:
                 metrics = self._labels.metrics(tally)
                 save_plots(tally, folder.root / "plots")
