@@ -8,7 +8,9 @@ from mmengine.config import config
 
 
 def _open_without_mark(file: Any, mode: str = "r", **options: Any) -> IO[Any]:
-    return open(file, mode, **options | (dict(encoding="utf-8-sig") if mode == "r" else {}))
+    if mode == "r":
+        options["encoding"] = "utf-8-sig"
+    return open(file, mode, **options)
 
 
 @contextmanager

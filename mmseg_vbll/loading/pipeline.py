@@ -62,7 +62,8 @@ class ImagePipeline:
 
     def __call__(self, image: InputImage) -> dict[str, Any]:
         """The `inputs` and `data_samples` of one image. After `Pad`, the sample has its `unpadded_shape`."""
-        source, meta = image.path or "The array", {}
+        source = image.path or "The array"
+        meta: dict[str, Any] = {}
         try:
             results = self._loaded(image)
             for transform in self._transforms:

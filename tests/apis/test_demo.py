@@ -17,6 +17,6 @@ def test_scenes_have_coin_toss_labels_and_an_animal_only_when_asked():
 
 def test_the_demo_leaves_other_peoples_folders_alone(tmp_path):
     (tmp_path / "config.py").write_text("mine")
-    with pytest.raises(DataError, match="Choose a new folder"):
+    with pytest.raises(DataError, match="Choose another folder"):
         demo(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

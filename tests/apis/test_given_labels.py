@@ -13,9 +13,11 @@ from PIL import Image
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
+from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files import decoding
 from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.outputs.names import output_names
 
 
 def test_the_metrics_are_those_of_a_test_run(trained, data_root, tmp_path):
@@ -77,11 +79,12 @@ def test_a_mask_serves_only_the_image_whose_path_ends_like_its_own(trained, data
         (tmp_path / path).parent.mkdir(parents=True)
         shutil.copy(data_root / ("test" if path.startswith("in") else "testannot") / "0.png", tmp_path / path)
 
+    model = LoadedModel.load(trained.config, trained.checkpoint)
+
     def failed(inputs, masks):
-        options = dict(labels=tmp_path / masks, outputs=[], overwrite=True)
-        return list(
-            predict(trained.config, trained.checkpoint, tmp_path / inputs, tmp_path / "out", **options).failed
-        )
+        found = find_inputs([tmp_path / inputs])
+        pairs = GivenLabels(tmp_path / masks, output_names(found.images, found.folders), model).pairs
+        return [str(image) for image, pair in pairs.items() if not pair.masks]
 
     assert failed("in", "masks") == [str(tmp_path / "in/b/0.png")]
     shutil.copy(tmp_path / "flat/0.png", tmp_path / "masks")

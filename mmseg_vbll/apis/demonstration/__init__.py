@@ -95,7 +95,7 @@ def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
     folder, data_root = ModelFolder(out_dir, "demo", overwrite=True), out_dir / "data"
     out_dir.mkdir(parents=True, exist_ok=True)
     if any(out_dir.iterdir()) and not folder.config.exists():
-        raise DataError(f"{out_dir} holds other files, which the demo might replace. Choose a new folder.")
+        raise DataError(f"{out_dir} holds other files, which the demo might replace. Choose another folder.")
     cfg = demo_config(data_root, steps)
     # Written first, so that an interrupted demo's folder is recognised.
     folder.save_config(cfg)

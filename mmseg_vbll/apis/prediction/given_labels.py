@@ -92,7 +92,7 @@ class GivenLabels:
             if len(self._findings) == 1:
                 self._read_early[path] = image
                 print(f"Masks are paired as {path} is with {self.pairs[path].masks[0]}", file=sys.stderr)
-            seen |= {label for label in needed if (image.mask == label).any()}
+            seen |= {label for label in needed if np.any(image.mask == label)}
             if seen == needed:
                 return
         if not self._findings:
