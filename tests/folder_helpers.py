@@ -1,8 +1,7 @@
 """Folders of images and masks, and quick runs of the configs that `init` writes for them."""
 
 import numpy as np
-from helpers import NARROW, blocky_pair, save_image
-from mmengine import Config
+from helpers import NARROW, blocky_pair, save_image, unformatted_config
 from mmengine.runner import Runner
 
 from mmseg_vbll import apis
@@ -25,7 +24,7 @@ def init(root, **options):
 
 
 def quick_config(config, **options):
-    cfg = Config.fromfile(config, format_python_code=False)
+    cfg = unformatted_config(config)
     work_dir = str(config.parent / "work")
     narrow = NARROW if cfg.model.backbone.type == "MixVisionTransformer" else {}
     cfg.merge_from_dict(narrow | dict(work_dir=work_dir, visualizer=dict(type="Visualizer", name=work_dir)))

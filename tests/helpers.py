@@ -37,10 +37,14 @@ STOCK_HEADS = {
 }
 
 
+def unformatted_config(path):
+    """A Runner prints its config five times, and formatting it with yapf would take half of a tiny run's time."""
+    return Config(Config.fromfile(path).to_dict(), filename=str(path), format_python_code=False)
+
+
 def camvid_config(variant=None, steps="3k"):
     name = f"segformer_mit-b0{f'-{variant}' if variant else ''}_1xb4-{steps}_camvid-180x240.py"
-    # A Runner prints its config five times, and formatting it would take half of a tiny run's time.
-    return Config.fromfile(REPO / "configs/segformer" / name, format_python_code=False)
+    return unformatted_config(REPO / "configs/segformer" / name)
 
 
 def tiny_config(data_root, work_dir, variant="het-vbll", steps="3k", **options):
