@@ -37,8 +37,8 @@ def _rebuild(constructor: Callable[..., Any], arguments: tuple) -> Any:
 
 def _reduce_dataset(dataset: object, protocol: int) -> tuple:
     """Pickle through `_rebuild`, so that a spawned DataLoader worker imports this package before mmseg."""
-    constructor, arguments, *state = object.__reduce_ex__(dataset, protocol)
-    return _rebuild, (constructor, arguments), *state
+    recipe = object.__reduce_ex__(dataset, protocol)
+    return _rebuild, recipe[:2], *recipe[2:]
 
 
 def import_mmseg() -> None:

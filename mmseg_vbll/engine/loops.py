@@ -10,7 +10,7 @@ from mmengine.dist import is_main_process
 from mmengine.registry import LOOPS
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch import nn
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader
 
 from mmseg_vbll.files.locks import lock_folder
 
@@ -20,7 +20,7 @@ def lock_work_dir(work_dir: str) -> AbstractContextManager[None]:
     return lock_folder(Path(work_dir)) if is_main_process() else nullcontext()
 
 
-def sampler_of(loader: DataLoader) -> Sampler:
+def sampler_of(loader: DataLoader) -> Any:
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 
