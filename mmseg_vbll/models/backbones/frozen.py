@@ -1,0 +1,61 @@
+"""A frozen general-purpose network, with image filters beside it."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from mmseg.registry import MODELS
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from mmseg_vbll.models.backbones.dinov2 import Dinov2
+from mmseg_vbll.models.backbones.filter_bank import filter_bank
+
+#: ImageNet's, for RGB values from 0 to 255. DINOv2 was trained with them.
+MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+# From this many pixels a patch, the filters run at half resolution.
+_COARSE_PATCH = 20
+
+
+@MODELS.register_module()
+class FrozenDinov2(nn.Module):
+    """Gives two levels: the filter bank's responses, and DINOv2's last patch tokens. Nothing in it trains.
+
+    Args:
+        architecture: the arguments of Dinov2.
+        pixels_per_patch: how many of the input's pixels one patch spans. The image is resized to make it so.
+        source: the hub name or folder from which `fit` takes the weights. A fitted model does not read it.
+        input_mean: what the preprocessor subtracted from each channel.
+        input_std: what it divided each by.
+        input_is_rgb: False if it left the channels in BGR order.
+    """
+
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(
+        self,
+        architecture: Mapping[str, int],
+        pixels_per_patch: int = 14,
+        source: str | None = None,
+        input_mean: Sequence[float] = MEAN,
+        input_std: Sequence[float] = STD,
+        input_is_rgb: bool = True,
+    ) -> None:
+        super().__init__()
+        self.network = Dinov2(**architecture).requires_grad_(False)
+        self.pixels_per_patch, self.input_is_rgb = pixels_per_patch, input_is_rgb
+        order = slice(None, None, 1 if input_is_rgb else -1)
+        mean, std, own_mean, own_std = torch.tensor([input_mean[order], input_std[order], MEAN, STD])[..., None, None]
+        self.register_buffer("gain", std / own_std, persistent=False)
+        self.register_buffer("offset", (mean - own_mean) / own_std, persistent=False)
+
+    def forward(self, inputs: Tensor) -> list[Tensor]:
+        images = (inputs if self.input_is_rgb else inputs.flip(1)) * self.gain + self.offset
+        span, patch, sides = self.pixels_per_patch, self.network.patch, images.shape[2:]
+        size = [torch.sym_max((side + span // 2) // span, 2) * patch for side in sides]
+        tokens = self.network(interpolate(images, size, mode="bicubic" if span <= patch else "bilinear"))
+        if span >= _COARSE_PATCH:
+            images = interpolate(images, [(side + 1) // 2 for side in sides], mode="bilinear")
+        # Differences of neighbouring pixels are lost in half precision.
+        with torch.autocast(images.device.type, enabled=False):
+            return [filter_bank(images), tokens]

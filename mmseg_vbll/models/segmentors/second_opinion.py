@@ -1,0 +1,54 @@
+"""A segmentor that pools its own prediction with that of a second network."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmseg.registry import MODELS
+
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.functional import Prediction, mix_predictions, predict
+from mmseg_vbll.functional.prediction import Estimator, with_labels
+from mmseg_vbll.models.segmentors.encoder_decoder import NetworkOutputs, UncertaintyEncoderDecoder
+
+
+@MODELS.register_module()
+class SecondOpinionEncoderDecoder(UncertaintyEncoderDecoder):
+    """Predicts with a mixture of two networks, so that their disagreement counts as epistemic entropy.
+
+    Args:
+        second_opinion: the settings of an UncertaintyEncoderDecoder, which gets this model's preprocessed
+            input and has a `test_cfg` of its own.
+        second_weight: its weight in the mixture.
+        keep_first_labels: predict the first network's labels. The entropies stay the mixture's.
+        **kwargs: the arguments of UncertaintyEncoderDecoder, for the first network.
+    """
+
+    def __init__(
+        self,
+        second_opinion: Mapping[str, Any],
+        second_weight: float = 0.5,
+        keep_first_labels: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if not 0 < second_weight < 1:
+            raise ConfigError(f"second_weight={second_weight} leaves one network out. Choose one between 0 and 1.")
+        super().__init__(**kwargs)
+        self.second_opinion = MODELS.build(dict(second_opinion))
+        self.second_weight, self.keep_first_labels = second_weight, keep_first_labels
+
+    def networks(self) -> list[UncertaintyEncoderDecoder]:
+        return [self, self.second_opinion]
+
+    def loss(self, *args: Any, **kwargs: Any) -> Any:
+        raise ConfigError(
+            "A model with a second opinion cannot be trained further. Train the first network's own config, "
+            "and then run `mmseg-vbll fit --second-opinion` again."
+        )
+
+    def pool(self, outputs: Sequence[NetworkOutputs], estimator: Estimator) -> Prediction:
+        first, second = super().pool(outputs, estimator), predict(outputs[1][0], estimator)
+        return self.mix(first, second)
+
+    def mix(self, first: Prediction, second: Prediction) -> Prediction:
+        mixture = mix_predictions([first, second], [1 - self.second_weight, self.second_weight])
+        return with_labels(mixture, first.labels) if self.keep_first_labels else mixture
