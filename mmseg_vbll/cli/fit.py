@@ -20,17 +20,28 @@ def _run(options: argparse.Namespace) -> int:
         keep_labels=options.keep_labels,
         device=options.device,
         overwrite=options.overwrite,
+        second_opinion=options.second_opinion,
     )
-    how = "chosen on val" if result.split == "val" else "the default, since the config has no validation images"
-    print(f"\nEffective pixels an image: {result.effective_pixels:,} ({how})")
-    if result.scale_only and not options.keep_labels:
-        print("The stock last layer was only rescaled, since fitting all of it did no better.")
-    print(f"\n{f'On a sample of {result.split} pixels':<28}{'before':>9}{'after':>9}")
+    how = {"val": "chosen on val", "train": "the default, since the config has no validation images"}
+    if result.second_weight is not None:
+        print(f"\nThe second opinion has a weight of {result.second_weight:.2f} in the mixture.")
+    elif result.before is result.after:
+        print("\nThe model is Bayesian already, so only the scale of `unknown` was set.")
+    else:
+        print(
+            f"\nEffective pixels an image: {result.effective_pixels:,} ({how.get(result.split, 'cross-validated')})"
+        )
+        if result.scale_only and not options.keep_labels:
+            print("The plain last layer was only rescaled, since fitting all of it did no better.")
+    pixels = "held-out" if result.split == "cross-validation" else result.split
+    print(f"\n{f'On a sample of {pixels} pixels':<32}{'before':>9}{'after':>9}")
     worse = []
     for name, digits, better in (("mIoU", 2, max), ("NLL", 4, min), ("ECE", 4, min)):
         before, after = (round(getattr(scores, name.lower()), digits) for scores in (result.before, result.after))
-        print(f"{name:<28}{before:>9.{digits}f}{after:>9.{digits}f}")
+        print(f"{name:<32}{before:>9.{digits}f}{after:>9.{digits}f}")
         worse += [name] if better(before, after) != after else []
+    for warning in result.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
     if worse:
         advice = (
             "--keep-labels keeps mIoU as it was" if "mIoU" in worse else "`mmseg-vbll test` scores every pixel"
@@ -43,11 +54,19 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("fit", help="give a trained stock model uncertainty, without training it again")
-    parser.add_argument("config", metavar="CONFIG", help="a stock config, whose data is at hand")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT")
+    parser = commands.add_parser("fit", help="give a model uncertainty maps, without training its backbone")
+    parser.add_argument("config", metavar="CONFIG", help="a config, whose data is at hand")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", nargs="?", help="none is needed for a frozen backbone")
     parser.add_argument("--out", required=True, metavar="DIR", help="where to write config.py and model.pth")
-    parser.add_argument("--keep-labels", action="store_true", help="predict the labels that the stock model does")
+    parser.add_argument(
+        "--second-opinion",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="HUB_NAME_OR_FOLDER",
+        help="pool the model with a frozen DINOv2 (default: facebook/dinov2-small)",
+    )
+    parser.add_argument("--keep-labels", action="store_true", help="predict the labels that the given model does")
     parser.add_argument("--variant", choices=VARIANTS, default="het-vbll", help="(default: %(default)s)")
     parser.add_argument("--marginal", action="store_true", help="learn where labels are noisy; slower to predict")
     add_device(parser)

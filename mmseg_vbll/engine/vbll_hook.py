@@ -21,6 +21,7 @@ from mmseg_vbll.engine.head_setup import set_dataset_size, set_up_optimizer
 from mmseg_vbll.engine.loops import sampler_of
 from mmseg_vbll.engine.novelty_update import NoveltyUpdate
 from mmseg_vbll.engine.resuming import apply_changed_schedule, resume_from_latest, warn_if_finished
+from mmseg_vbll.engine.unknown_scale import add_unknown_scale, forget_unknown_scale
 from mmseg_vbll.errors import ConfigError, TrainingError
 from mmseg_vbll.models.heads.base import PosteriorHead
 
@@ -47,7 +48,8 @@ def _refuse_unusable_settings(runner: Runner) -> None:
 class VBLLHook(Hook):
     """Checks the data and the checkpoint before a run, and sets up any Bayesian head for training.
 
-    For a Bayesian head it sets |D|, exempts the posterior from weight decay, clips gradients and refits novelty.
+    For a Bayesian head it sets |D|, exempts the posterior from weight decay, clips gradients, refits novelty,
+    and sets the scale of `unknown` in each checkpoint.
     For any model it resumes from the latest checkpoint, and stops at a loss that is not finite.
 
     Args:
@@ -103,6 +105,7 @@ class VBLLHook(Hook):
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if heads := _bayesian_heads(runner):
             checkpoint["meta"][_SIZES_KEY] = {name: head.dataset_size for name, head in heads.items()}
+        add_unknown_scale(runner, checkpoint)
         for split in self._splits:
             if split.name == "train":
                 record = provenance.data_record(split.value_range, split.encoding, runner.cfg)
@@ -114,6 +117,7 @@ class VBLLHook(Hook):
             set_dataset_size(runner, name, head, self._saved_sizes.get(name))
             set_up_optimizer(runner, head)
         self._novelty = [NoveltyUpdate(runner, *item) for item in heads.items() if hasattr(item[1], "observer")]
+        forget_unknown_scale(runner)
         warn_if_finished(runner)
 
     def after_train_iter(self, runner: Runner, outputs: dict | None = None, **kwargs: Any) -> None:

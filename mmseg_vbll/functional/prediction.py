@@ -1,7 +1,7 @@
 """Class probabilities and total, aleatoric and epistemic entropy, from a distribution over logits."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat, starmap
 
 import torch
@@ -46,6 +46,11 @@ def _swap_to_top(log_probs: Tensor, chosen: Tensor) -> Tensor:
     # Just below, so that a tie goes to `chosen` too.
     own = torch.minimum(log_probs.gather(1, chosen), largest.nextafter(largest - 1))
     return log_probs.scatter(1, holder, own).scatter(1, chosen, largest)
+
+
+def with_labels(prediction: Prediction, labels: Tensor) -> Prediction:
+    """The same prediction, in which each of `labels` has swapped probabilities with the most probable class."""
+    return replace(prediction, log_probs=_swap_to_top(prediction.log_probs, labels[:, None]))
 
 
 @torch.no_grad()

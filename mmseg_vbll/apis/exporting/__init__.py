@@ -100,7 +100,9 @@ def export(
         raise DataError(f"{out} exists. Choose another name, or add --overwrite.")
     loaded = _load(config, checkpoint)
     model, left_out = loaded.model, _left_out(loaded.cfg)
-    model.test_cfg, model.bfloat16, model.compiled = ConfigDict(mode="whole"), False, False
+    model.bfloat16 = model.compiled = False
+    for network in model.networks():
+        network.test_cfg = ConfigDict(mode="whole")
     metadata = dict(
         format_version=FORMAT_VERSION,
         mmseg_vbll_version=__version__,

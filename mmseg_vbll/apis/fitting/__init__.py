@@ -1,25 +1,36 @@
-"""Give a trained stock model a Bayesian last layer, without training its features again."""
+"""Give a model calibrated uncertainty maps, without training its backbone."""
 
+import copy
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine import Config
 from tqdm import tqdm
 
-from mmseg_vbll.apis.fitting.bayesian_config import bayesian_config, bayesian_weights, threshold_logit
+from mmseg_vbll.apis.fitting.bayesian_config import threshold_logit
+from mmseg_vbll.apis.fitting.first_network import FirstNetwork, load_first_network
+from mmseg_vbll.apis.fitting.frozen_network import fit_frozen_network
 from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.pixel_sample import sample_pixels
-from mmseg_vbll.apis.fitting.size_search import Scores, fit_at_best_size
-from mmseg_vbll.errors import CheckpointError, ConfigError
+from mmseg_vbll.apis.fitting.second_opinion import choose_weight, second_opinion_settings
+from mmseg_vbll.apis.fitting.size_search import Choice, Scores, fit_at_best_size, score
+from mmseg_vbll.engine import add_training_hooks
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.model_folder import ModelFolder
-from mmseg_vbll.loading.reading import build_model, choose_device, read_checkpoint, read_config
-from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.loading.reading import build_model, choose_device
+from mmseg_vbll.models import SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder
+from mmseg_vbll.models.backbones.published import DEFAULT_SOURCE
 from mmseg_vbll.models.feature_sampling import NOVELTY_PIXELS
-from mmseg_vbll.models.segmentors.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, unfit_entries
+from mmseg_vbll.models.segmentors.held_out import calibrate_unknown, sample_outputs
 
 # The features that are kept of each split: 512 and 256 MiB.
 _TRAIN_VALUES, _VAL_VALUES = 2**27, 2**26
+# The most images that a frozen network learns from, and that the pooling weight and `unknown` are set on.
+_FROZEN_IMAGES, _HELD_OUT_IMAGES = 512, 128
 
 
 @dataclass(frozen=True)
@@ -29,11 +40,14 @@ class FitResult:
     Attributes:
         config: the Bayesian model's config.
         checkpoint: its weights.
-        effective_pixels: |D| for each training image.
-        scale_only: whether the mean is just a multiple of the stock last layer.
-        split: 'val', or 'train' if the config has no validation images.
-        before: the stock model's scores on a sample of that split's pixels.
-        after: the Bayesian model's, on the same sample.
+        effective_pixels: |D| for each training image, in the first network.
+        scale_only: whether its mean is just a multiple of the plain last layer.
+        split: what the scores are on: 'val', 'cross-validation', or 'train' if the config has no validation images.
+        before: the scores on a sample of pixels of the plain last layer or, with a second opinion or a Bayesian
+            checkpoint, of the first network.
+        after: those of the written model, on the same sample.
+        second_weight: the second opinion's weight in the mixture, if there is one.
+        warnings: what to know of the result.
     """
 
     config: Path
@@ -43,20 +57,11 @@ class FitResult:
     split: str
     before: Scores
     after: Scores
+    second_weight: float | None = None
+    warnings: tuple[str, ...] = ()
 
 
-def _load_stock_weights(model: UncertaintyEncoderDecoder, state: dict[str, torch.Tensor], source: str) -> None:
-    if any(name.startswith(BAYESIAN_ENTRIES) for name in state):
-        raise CheckpointError(f"{source} is Bayesian already. Give the checkpoint of a stock model.")
-    own = model.state_dict()
-    check_can_predict(
-        [name for name in unfit_entries(own, state) if not name.startswith(BAYESIAN_ENTRIES)], source
-    )
-    fitting = {name: values for name, values in state.items() if name in own and own[name].shape == values.shape}
-    model.load_state_dict(own | fitting)
-
-
-def _class_names(images: LabelledImages, classes: int, source: str) -> dict[str, Any]:
+def _class_names(images: LabelledImages, classes: int, source: object) -> dict[str, Any]:
     names = images.metainfo.get("classes") or ()
     if len(names) != classes:
         raise ConfigError(
@@ -68,9 +73,32 @@ def _class_names(images: LabelledImages, classes: int, source: str) -> dict[str,
     )
 
 
+def _fit_stock_head(
+    first: FirstNetwork, train_images: LabelledImages, val_images: LabelledImages | None
+) -> Choice:
+    model, head, val = first.model, first.model.decode_head, None
+    if val_images is not None:
+        with tqdm(val_images, "Reading val", unit="image") as images:
+            val, _ = sample_pixels(model, images, _VAL_VALUES // head.channels)
+    with tqdm(train_images, "Reading train", unit="image") as images:
+        train, novelty = sample_pixels(model, images, _TRAIN_VALUES // head.channels, NOVELTY_PIXELS)
+    choice = fit_at_best_size(model, train, val, train_images.total, threshold_logit(first.stock_head))
+    head.fit_novelty(novelty.features, novelty.weights)
+    return choice
+
+
+def _with_second_opinion(cfg: Config, first: UncertaintyEncoderDecoder) -> SecondOpinionEncoderDecoder:
+    """Build the config's pooled model, with the weights of `first` and of the published frozen network."""
+    model = build_model(copy.deepcopy(cfg))
+    model.second_opinion.backbone.init_weights()
+    model.load_state_dict(model.state_dict() | first.state_dict())
+    del cfg.model.second_opinion.backbone["source"]
+    return model.to(first.decode_head.conv_seg.weight.device)
+
+
 def fit(
     config: str | Path,
-    checkpoint: str | Path,
+    checkpoint: str | Path | None,
     out_dir: str | Path,
     *,
     variant: str = "het-vbll",
@@ -78,54 +106,71 @@ def fit(
     keep_labels: bool = False,
     device: str | None = None,
     overwrite: bool = False,
+    second_opinion: str | Path | bool = False,
 ) -> FitResult:
     """Leave `config.py` and `model.pth` in `out_dir`.
 
     Args:
-        config: a stock config, whose training and validation images are at hand.
-        checkpoint: its trained weights.
+        config: a stock or Bayesian config, whose training and validation images are at hand.
+        checkpoint: its trained weights, or None if its backbone is FrozenDinov2.
         out_dir: where to write.
-        variant: 'vbll', 't-vbll' or 'het-vbll'.
-        marginal: use the marginal bound, with which Σ learns where labels are noisy.
-        keep_labels: predict the labels that the stock model does.
+        variant: 'vbll', 't-vbll' or 'het-vbll', for the last layers that this adds.
+        marginal: give a stock model the marginal bound, with which Σ learns where labels are noisy.
+        keep_labels: predict the labels that the given model does.
         device: by default a GPU, if there is one.
         overwrite: replace an earlier fit in `out_dir`.
+        second_opinion: add a frozen DINOv2: its name on the Hugging Face hub, its folder, or True for the small one.
     """
-    folder = ModelFolder(out_dir, "fit", overwrite)
-    stock = read_config(config)
-    cfg = bayesian_config(stock, variant, marginal)
-    cfg.model.keep_labels = keep_labels
-    model = build_model(cfg)
-    state = bayesian_weights(read_checkpoint(checkpoint)["state_dict"], stock.model.decode_head, model.decode_head)
-    _load_stock_weights(model, state, str(checkpoint))
-    head = model.to(choose_device(device)).decode_head
+    folder, place = ModelFolder(out_dir, "fit", overwrite), choose_device(device)
+    with torch.random.fork_rng([place] if place.type == "cuda" else []):
+        torch.manual_seed(0)
+        first = load_first_network(config, checkpoint, variant, marginal, keep_labels, bool(second_opinion))
+        cfg, model = first.cfg, first.model.to(place)
+        train = LabelledImages(cfg, "train")
+        val = LabelledImages(cfg, "val") if cfg.get("val_dataloader") else None
+        meta = first.meta | dict(dataset_meta=_class_names(train, model.num_classes, config))
+        # This refuses a checkpoint of other classes, and warns of data settings that have changed since training.
+        LoadedModel(model, cfg, meta if checkpoint is None else first.saved_meta, checkpoint)
+        if second_opinion:
+            source = DEFAULT_SOURCE if second_opinion is True else str(second_opinion)
+            settings = second_opinion_settings(cfg, model, source, train, variant)
+        Path(out_dir).mkdir(parents=True, exist_ok=True)
 
-    if not cfg.get("train_dataloader"):
-        raise ConfigError(
-            f"{config} has no train_dataloader. Add one, with the images that the model learned from."
+        split, choice, weight = "train" if val is None else "val", None, None
+        learned, held_out = (train, val) if val is not None else train.every_fifth_held_out()
+        if first.stock_head is not None:
+            choice = _fit_stock_head(first, train, val)
+        elif checkpoint is None:
+            choice = fit_frozen_network(model, model, learned.spread(_FROZEN_IMAGES), learned.total)
+            split = "cross-validation"
+        if choice is not None:
+            cfg.model.decode_head.effective_pixels = choice.effective_pixels
+        if second_opinion:
+            cfg.model.update(
+                type="SecondOpinionEncoderDecoder", second_opinion=settings, keep_first_labels=keep_labels
+            )
+            model = _with_second_opinion(cfg, model)
+            own = fit_frozen_network(model, model.second_opinion, learned.spread(_FROZEN_IMAGES), learned.total)
+            cfg.model.second_opinion.decode_head.effective_pixels = own.effective_pixels
+
+        with tqdm(held_out.spread(_HELD_OUT_IMAGES), "Calibrating", unit="image") as images:
+            sample = sample_outputs(model, images)
+        calibrate_unknown(model, sample)
+    if choice is None:
+        scores = score(model.pool(sample.outputs, model.estimator).log_probs, sample.labels, sample.areas)
+        choice = Choice(round(model.decode_head.effective_pixels), False, scores, scores)
+    if isinstance(model, SecondOpinionEncoderDecoder):
+        before, after = choose_weight(model, sample, search=val is not None)
+        choice = dataclasses.replace(choice, before=before, after=after)
+        weight = cfg.model.second_weight = model.second_weight
+
+    warnings = [*train.warnings, *(val.warnings if val else ())]
+    if val is None and checkpoint is not None:
+        warnings.append(
+            f"{config} has no validation images, so `unknown` is scaled on images that the model has learned, and "
+            f"will raise more false alarms than it says.{' Both networks count alike.' * bool(second_opinion)}"
         )
-    train_images = LabelledImages(cfg, "train")
-    val_images = LabelledImages(cfg, "val") if cfg.get("val_dataloader") else None
-    meta = dict(dataset_meta=_class_names(train_images, head.num_classes, str(config)))
-    Path(out_dir).mkdir(parents=True, exist_ok=True)
-    val = None
-    if val_images is not None:
-        with tqdm(val_images, "Reading val", unit="image") as images:
-            val, _ = sample_pixels(model, images, _VAL_VALUES // head.channels)
-    with tqdm(train_images, "Reading train", unit="image") as images:
-        train, novelty = sample_pixels(model, images, _TRAIN_VALUES // head.channels, NOVELTY_PIXELS)
-
-    choice = fit_at_best_size(model, train, val, train_images.total, threshold_logit(stock.model.decode_head))
-    head.fit_novelty(novelty.features, novelty.weights)
-    cfg.model.decode_head.effective_pixels = choice.effective_pixels
+    add_training_hooks(cfg)
     folder.save(cfg, dict(meta=meta, state_dict=model.cpu().state_dict()))
-    split = "train" if val is None else "val"
-    return FitResult(
-        folder.config,
-        folder.checkpoint,
-        choice.effective_pixels,
-        choice.scale_only,
-        split,
-        choice.before,
-        choice.after,
-    )
+    chosen = (choice.effective_pixels, choice.scale_only, split, choice.before, choice.after)
+    return FitResult(folder.config, folder.checkpoint, *chosen, weight, tuple(warnings))

@@ -35,8 +35,6 @@ HeadSettings = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 def _check_is_stock(model: Mapping[str, Any], source: str) -> None:
     name = model.get("type")
-    if name == "UncertaintyEncoderDecoder":
-        raise ConfigError(f"{source} is Bayesian already. Give the config and checkpoint of a stock model.")
     expected = CascadeEncoderDecoder if isinstance(model.get("decode_head"), list) else EncoderDecoder
     if not isinstance(name, str) or MODELS.get(name) is not expected:
         raise ConfigError(
@@ -78,10 +76,18 @@ def import_plugin(cfg: Config) -> None:
     cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}
 
 
-def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
-    """The same network, data and schedule with a Bayesian last layer, and no weights to download."""
+def fitting_loss(variant: str) -> dict[str, Any]:
+    """The settings of the paper's bound for a last layer that `fit` adds."""
     if variant not in SEGFORMER_HEADS:
         raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(SEGFORMER_HEADS)}.")
+    # Σ follows 2α. A learned α would grow to loosen the prior, and leave the range where prediction is quick.
+    fixed_alpha = {} if variant == "vbll" else dict(alpha=NOISE_VARIANCE / 2, learn_alpha=False)
+    return dict(type=default_loss(variant), **fixed_alpha)
+
+
+def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
+    """The same network, data and schedule with a Bayesian last layer, and no weights to download."""
+    loss = fitting_loss(variant)
     cfg = Config(copy.deepcopy(stock.to_dict()), filename=stock.filename)
     _check_is_stock(cfg.get("model", {}), stock.filename)
     remove_downloads(cfg.model)
@@ -90,11 +96,8 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     cfg.model.pop("num_stages", None)
     cfg.model.decode_head = _bayesian_head(cfg.model.decode_head, variant)
     head = cfg.model.decode_head
-    head.loss_decode = dict(type="MarginalBoundLoss" if marginal else default_loss(variant))
-    if head.loss_decode.type == "KnowlesMinkaBoundLoss":
-        # Σ follows 2α. A learned α would grow, which weakens the prior and needs the slow estimator.
-        head.loss_decode.update(alpha=NOISE_VARIANCE / 2, learn_alpha=False)
-    elif marginal and variant == "het-vbll":
+    head.loss_decode = dict(type="MarginalBoundLoss") if marginal else loss
+    if marginal and variant == "het-vbll":
         # The default would hold Σ nearly constant.
         head.noise_prior_scale = 10.0
 

@@ -1,5 +1,6 @@
 """A config's training or validation images with their masks, as the model sees images when it is tested."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,9 +8,9 @@ from mmengine import Config
 from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.configs import metrics_of
-from mmseg_vbll.datasets import FolderSegDataset
-from mmseg_vbll.datasets.checks import check_split, refuse
 from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_steps
+from mmseg_vbll.datasets.validation import check_datasets
+from mmseg_vbll.datasets.wrappers import unique_images
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.models.tiling.geometry import check_geometry
 
@@ -22,6 +23,11 @@ def _with_masks(steps: Sequence[dict[str, Any]], own_steps: Sequence[dict[str, A
     loader = next(filter(is_mask_step, [*own_steps, *steps]), dict(type="LoadAnnotations"))
     place = next((index for index, step in enumerate(steps) if is_mask_step(step)), None)
     return [*steps[:-1], loader, steps[-1]] if place is None else [*steps[:place], loader, *steps[place + 1 :]]
+
+
+def _evenly_spaced(entries: list[Any], most: int) -> list[Any]:
+    count = min(len(entries), most)
+    return [entries[index * len(entries) // count] for index in range(count)]
 
 
 class LabelledImages:
@@ -44,13 +50,24 @@ class LabelledImages:
                 raise DataError(f"{error.filename} does not exist. {advice}") from error
             except ValueError as error:  # mmengine's way to report an empty folder
                 raise DataError(f"The {split} images cannot be listed ({error}). {advice}") from error
-        ours = [dataset for dataset in datasets if isinstance(dataset, FolderSegDataset) and dataset.check]
-        refuse([problem for dataset in ours for problem in check_split(dataset.as_split(split)).problems])
+        self.warnings = check_datasets(cfg, {split: datasets})
         self.metainfo = datasets[0].metainfo
-        everything = [(dataset, index) for dataset in datasets for index in range(len(dataset))]
-        self.total = len(everything)
-        count = min(self.total, _MOST_IMAGES)
-        self._chosen = [everything[index * self.total // count] for index in range(count)]
+        everything = list(unique_images(datasets))
+        self.total, self._chosen = len(everything), _evenly_spaced(everything, _MOST_IMAGES)
+
+    def _with(self, chosen: list[tuple[Any, int]], total: int) -> "LabelledImages":
+        part = copy.copy(self)
+        part._chosen, part.total = chosen, total
+        return part
+
+    def spread(self, count: int) -> "LabelledImages":
+        """At most `count` of the images, evenly spaced."""
+        return self._with(_evenly_spaced(self._chosen, count), self.total)
+
+    def every_fifth_held_out(self) -> tuple["LabelledImages", "LabelledImages"]:
+        """The rest and the held-out images, for a config with no validation split."""
+        rest, held_out = [entry for index, entry in enumerate(self._chosen) if index % 5], self._chosen[::5]
+        return self._with(rest, self.total * len(rest) // len(self)), self._with(held_out, len(held_out))
 
     def __len__(self) -> int:
         return len(self._chosen)

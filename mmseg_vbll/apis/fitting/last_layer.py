@@ -36,13 +36,26 @@ class _Mean(nn.Module):
         return self.free_bias * self.log_scale.exp()
 
 
+def plain_logits(head: BayesianHead, features: Tensor) -> Tensor:
+    """The mean logits of P×C features."""
+    return linear(features, head.conv_seg.weight.flatten(1), head.conv_seg.bias)
+
+
 def logits_of(head: BayesianHead, features: Tensor) -> LogitDistribution:
     """The head's distribution for P×C features."""
-    return head.posterior(features, linear(features, head.conv_seg.weight.flatten(1), head.conv_seg.bias))
+    return head.posterior(features, plain_logits(head, features))
 
 
-def fit_last_layer(head: BayesianHead, sample: PixelSample, dataset_size: float, scale_only: bool) -> None:
+def fit_last_layer(
+    head: BayesianHead,
+    sample: PixelSample,
+    dataset_size: float,
+    scale_only: bool,
+    steps: int | None = None,
+    batch_size: int = _BATCH,
+) -> None:
     """Minimise the head's own objective over `conv_seg` and the posterior, in place."""
+    steps = steps or _STEPS
     mean, posterior, bound = _Mean(head.conv_seg, scale_only), head.posterior, head.loss_decode.bound
     # Steps that move a logit alike, whatever the number and size of the features.
     unit = 1 / float(sample.features[:_BATCH].abs().sum(1).mean().clamp(min=1e-6))
@@ -57,10 +70,10 @@ def fit_last_layer(head: BayesianHead, sample: PixelSample, dataset_size: float,
         posterior.noise.mean.data[:, -1] = 0 if isinstance(bound, MarginalBound) else math.log(NOISE_VARIANCE)
         groups.append(dict(params=[posterior.noise.mean], lr=unit))
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, _STEPS)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
 
-    for _ in range(_STEPS):
-        batch = sample[torch.randint(len(sample), (min(_BATCH, len(sample)),), device=sample.labels.device)]
+    for _ in range(steps):
+        batch = sample[torch.randint(len(sample), (min(batch_size, len(sample)),), device=sample.labels.device)]
         logits = posterior(batch.features, linear(batch.features, mean.weight, mean.bias))
         kl = sum(posterior.kl_terms(mean, logits, batch.weights).values(), torch.zeros(()))
         optimizer.zero_grad()

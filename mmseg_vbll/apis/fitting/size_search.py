@@ -1,17 +1,22 @@
 """Choose |D| by fitting the last layer at several sizes and scoring each on held-out pixels."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mmseg_vbll.apis.fitting.last_layer import fit_last_layer, logits_of
+from mmseg_vbll.apis.fitting.last_layer import fit_last_layer, logits_of, plain_logits
 from mmseg_vbll.apis.fitting.pixel_sample import PixelSample
+from mmseg_vbll.evaluation.scores import class_iou
 from mmseg_vbll.evaluation.tally import CALIBRATION_BINS
 from mmseg_vbll.functional import predict
+from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models.heads.bayesian import BayesianHead
 
 # Effective pixels an image, and the one that is taken where there are no validation images.
 _LADDER = (1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000)
@@ -31,19 +36,29 @@ class Scores:
     ece: float
 
 
-def score(log_probs: Tensor, sample: PixelSample, predicted: Tensor | None = None) -> Scores:
-    """Of P×K log probabilities. The most probable class is the one predicted, unless `predicted` says."""
-    classes, weights = log_probs.shape[1], sample.weights.double() / sample.weights.sum()
-    predicted = log_probs.max(1).indices if predicted is None else predicted
-    right, confidence = predicted == sample.labels, log_probs.gather(1, predicted[:, None])[:, 0].exp()
-    both = torch.bincount(predicted, weights * right, classes)
-    either = torch.bincount(predicted, weights, classes) + torch.bincount(sample.labels, weights, classes) - both
+def score(log_probs: Tensor, labels: Tensor, weights: Tensor, predicted: Tensor | None = None) -> Scores:
+    """Score P×K log probabilities. The most probable class is the one predicted, unless `predicted` says."""
+    log_probs, labels, weights = log_probs.cpu(), labels.cpu(), weights.cpu().double()
+    classes, weights = log_probs.shape[1], weights / weights.sum()
+    predicted = log_probs.max(1).indices if predicted is None else predicted.cpu()
+    right, confidence = predicted == labels, log_probs.gather(1, predicted[:, None])[:, 0].exp()
+    counted = ((predicted, weights * right), (predicted, weights), (labels, weights))
     bins = (confidence * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
     return Scores(
-        miou=100 * float((both / either).nanmean()),
-        nll=-float(weights @ log_probs.gather(1, sample.labels[:, None])[:, 0].double()),
+        miou=float(np.nanmean(class_iou(*(torch.bincount(*pair, classes).numpy() for pair in counted)))),
+        nll=-float(weights @ log_probs.gather(1, labels[:, None])[:, 0].double()),
         ece=float(torch.bincount(bins, weights * (right.float() - confidence)).abs().sum()),
     )
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A head with a plain last layer, the pixels to fit it on and to score it on, and the images behind the first."""
+
+    head: BayesianHead
+    train: PixelSample
+    held_out: PixelSample
+    images: float
 
 
 @dataclass(frozen=True)
@@ -56,43 +71,49 @@ class Choice:
     after: Scores
 
 
+def _last_layer(fold: Fold) -> torch.nn.Module:
+    return torch.nn.ModuleList([fold.head.conv_seg, fold.head.posterior])
+
+
 class _Search:
+    """Fits and scores every fold at the sizes that are asked for, by their index in `_LADDER`."""
+
     def __init__(
         self,
-        model: UncertaintyEncoderDecoder,
-        train: PixelSample,
-        judge: PixelSample,
-        images: int,
+        folds: Sequence[Fold],
+        estimator: Estimator,
+        keep_labels: bool,
         threshold: float,
+        schedule: dict[str, int],
     ) -> None:
-        self._model, self._train, self._judge, self._images = model, train, judge, images
-        self._start = copy.deepcopy(self._layer().state_dict())
+        self._folds, self._estimator, self._keep_labels, self._schedule = folds, estimator, keep_labels, schedule
+        self._layers = torch.nn.ModuleList(map(_last_layer, folds))
+        self._start = copy.deepcopy(self._layers.state_dict())
+        self._truth = [
+            torch.cat([getattr(fold.held_out, name) for fold in folds]) for name in ("labels", "weights")
+        ]
         self._fits: dict[tuple[int, bool], tuple[Scores, dict[str, Tensor]]] = {}
         self.progress = tqdm(desc="Fitting", unit=" layers")
         with torch.no_grad():
-            plain = model.decode_head.conv_seg
-            logits = judge.features @ plain.weight.flatten(1).T + plain.bias
+            logits = torch.cat([plain_logits(fold.head, fold.held_out.features) for fold in folds])
             predicted = logits.max(1).indices
             logits[:, -1] += threshold
-            self.before = score(logits.log_softmax(1), judge, predicted)
+            self.before = score(logits.log_softmax(1), self._truth[0], self._truth[1], predicted)
 
-    def _layer(self) -> torch.nn.Module:
-        return torch.nn.ModuleList([self._model.decode_head.conv_seg, self._model.decode_head.posterior])
+    def _held_out_log_probs(self, fold: Fold, rung: int, scale_only: bool) -> Tensor:
+        # The same batches for every size, so that only the size differs.
+        with torch.random.fork_rng([fold.train.labels.device] if fold.train.labels.is_cuda else []):
+            torch.manual_seed(0)
+            fit_last_layer(fold.head, fold.train, fold.images * _LADDER[rung], scale_only, **self._schedule)
+        with torch.no_grad():
+            chunks = (logits_of(fold.head, features) for features in fold.held_out.features.split(_CHUNK))
+            return torch.cat([predict(part, self._estimator, self._keep_labels).log_probs for part in chunks])
 
     def scores(self, rung: int, scale_only: bool) -> Scores:
         if (rung, scale_only) not in self._fits:
-            head, model = self._model.decode_head, self._model
-            self._layer().load_state_dict(self._start)
-            # The same batches for every size, so that only the size differs.
-            with torch.random.fork_rng([] if self._train.labels.is_cpu else [self._train.labels.device]):
-                torch.manual_seed(0)
-                fit_last_layer(head, self._train, self._images * _LADDER[rung], scale_only)
-            with torch.no_grad():
-                chunks = (logits_of(head, features) for features in self._judge.features.split(_CHUNK))
-                log_probs = torch.cat(
-                    [predict(part, model.estimator, model.keep_labels).log_probs for part in chunks]
-                )
-            self._fits[rung, scale_only] = score(log_probs, self._judge), copy.deepcopy(self._layer().state_dict())
+            self._layers.load_state_dict(self._start)
+            log_probs = torch.cat([self._held_out_log_probs(fold, rung, scale_only) for fold in self._folds])
+            self._fits[rung, scale_only] = score(log_probs, *self._truth), copy.deepcopy(self._layers.state_dict())
             self.progress.update()
         return self._fits[rung, scale_only][0]
 
@@ -120,8 +141,26 @@ class _Search:
 
     def take(self, rung: int, scale_only: bool) -> Choice:
         after = self.scores(rung, scale_only)
-        self._layer().load_state_dict(self._fits[rung, scale_only][1])
+        self._layers.load_state_dict(self._fits[rung, scale_only][1])
         return Choice(_LADDER[rung], scale_only, self.before, after)
+
+
+def choose_size(
+    folds: Sequence[Fold], estimator: Estimator, keep_labels: bool = False, threshold: float = 0, **schedule: int
+) -> Choice:
+    """Choose |D| on the folds' held-out pixels, and leave each fold's head fitted at it.
+
+    A free mean must keep mIoU, which it may not after training with class weights, and must beat the plain
+    layer rescaled. One that only ties on held-out images tends to lose on others.
+    """
+    search = _Search(folds, estimator, keep_labels, threshold, schedule)
+    with search.progress:
+        rung, scale_only = search.lowest_rung(True), True
+        if not keep_labels:
+            free = search.lowest_rung(False)
+            if search.keeps_miou(free, False) and search.nll(free, False) < search.nll(rung, True):
+                rung, scale_only = free, False
+        return search.take(search.stronger_rung(rung, scale_only), scale_only)
 
 
 def fit_at_best_size(
@@ -130,16 +169,10 @@ def fit_at_best_size(
     """Leave the chosen last layer in the model. `images` is the length of the training set.
 
     `threshold` was taken off a one-channel head's logit, and is put back to score that head's probabilities.
-    A free mean must keep mIoU, which it may not after training with class weights, and must beat the plain
-    layer rescaled. One that only ties on validation images tends to lose on others.
     """
-    search = _Search(model, train, val or train, images, threshold)
+    folds = [Fold(model.decode_head, train, val or train, images)]
+    if val is not None:
+        return choose_size(folds, model.estimator, model.keep_labels, threshold)
+    search = _Search(folds, model.estimator, model.keep_labels, threshold, {})
     with search.progress:
-        if val is None:
-            return search.take(_DEFAULT, model.keep_labels or not search.keeps_miou(_DEFAULT, False))
-        rung, scale_only = search.lowest_rung(True), True
-        if not model.keep_labels:
-            free = search.lowest_rung(False)
-            if search.keeps_miou(free, False) and search.nll(free, False) < search.nll(rung, True):
-                rung, scale_only = free, False
-        return search.take(search.stronger_rung(rung, scale_only), scale_only)
+        return search.take(_DEFAULT, model.keep_labels or not search.keeps_miou(_DEFAULT, False))

@@ -7,8 +7,10 @@ from mmseg.registry import MODELS
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from mmseg_vbll.errors import CheckpointError
 from mmseg_vbll.models.backbones.dinov2 import Dinov2
 from mmseg_vbll.models.backbones.filter_bank import filter_bank
+from mmseg_vbll.models.backbones.published import read_weights
 
 #: ImageNet's, for RGB values from 0 to 255. DINOv2 was trained with them.
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -23,7 +25,7 @@ class FrozenDinov2(nn.Module):
     Args:
         architecture: the arguments of Dinov2.
         pixels_per_patch: how many of the input's pixels one patch spans. The image is resized to make it so.
-        source: the hub name or folder from which `fit` takes the weights. A fitted model does not read it.
+        source: the hub name or folder from which `init_weights` loads. `fit` removes it from the config.
         input_mean: what the preprocessor subtracted from each channel.
         input_std: what it divided each by.
         input_is_rgb: False if it left the channels in BGR order.
@@ -44,10 +46,23 @@ class FrozenDinov2(nn.Module):
         super().__init__()
         self.network = Dinov2(**architecture).requires_grad_(False)
         self.pixels_per_patch, self.input_is_rgb = pixels_per_patch, input_is_rgb
+        self.source = source
         order = slice(None, None, 1 if input_is_rgb else -1)
-        mean, std, own_mean, own_std = torch.tensor([input_mean[order], input_std[order], MEAN, STD])[..., None, None]
+        mean, std, own_mean, own_std = torch.tensor([input_mean[order], input_std[order], MEAN, STD])[
+            ..., None, None
+        ]
         self.register_buffer("gain", std / own_std, persistent=False)
         self.register_buffer("offset", (mean - own_mean) / own_std, persistent=False)
+
+    def init_weights(self) -> None:
+        if self.source is None:
+            return
+        try:
+            self.network.load_published_weights(read_weights(self.source))
+        except (KeyError, RuntimeError) as error:
+            raise CheckpointError(
+                f"The weights of {self.source} do not fit its architecture ({str(error)[:200]}). Download them again."
+            ) from error
 
     def forward(self, inputs: Tensor) -> list[Tensor]:
         images = (inputs if self.input_is_rgb else inputs.flip(1)) * self.gain + self.offset

@@ -11,17 +11,16 @@ from mmseg_vbll.models.scorers.fitted import FittedScorer
 from mmseg_vbll.models.scorers.patch_distance import PATCH_TERMS
 
 # A checkpoint has a weight for each, in this order.
-_TERMS = ("negative_max_logit", "total", "novelty", *PATCH_TERMS)
+_TERMS = ("negative_max_logit", "novelty", *PATCH_TERMS)
 # How much each standardised term counts, without and with a frozen network.
-_SHARES = dict(negative_max_logit=1.0, total=0.0, novelty=1.0)
+_SHARES = dict(negative_max_logit=1.0, novelty=1.0)
 _FROZEN_SHARES = dict.fromkeys(PATCH_TERMS, 1.0)
 # The values of the map at which the score's quantiles are stored. Beyond the last, the last slope goes on.
 _LEVELS = (0.0, 0.1, 0.3, 0.6, 1.0, 1.5, 2.0, 3.0)
 
 
-def _terms(logits: LogitDistribution, prediction: Prediction, maps: Maps) -> Maps:
-    own = dict(negative_max_logit=-logits.mean.amax(1), total=prediction.total)
-    return own | {name: maps[name] for name in _TERMS if name in maps}
+def _terms(logits: LogitDistribution, maps: Maps) -> Maps:
+    return dict(negative_max_logit=-logits.mean.amax(1)) | {name: maps[name] for name in _TERMS if name in maps}
 
 
 @MODELS.register_module()
@@ -34,9 +33,9 @@ class UnknownScorer(FittedScorer):
     quantiles: Tensor
 
     @torch.no_grad()
-    def fit(self, logits: LogitDistribution, prediction: Prediction, maps: Maps, areas: Tensor) -> None:
+    def fit(self, logits: LogitDistribution, maps: Maps, areas: Tensor) -> None:
         """Learn from the outputs at P held-out pixels of known classes, each of which stands for `areas`."""
-        terms, areas = _terms(logits, prediction, maps), areas / areas.sum()
+        terms, areas = _terms(logits, maps), areas / areas.sum()
         shares = _FROZEN_SHARES if PATCH_TERMS[0] in terms else _SHARES
         weights = areas.new_zeros(len(_TERMS))
         for name, values in terms.items():
@@ -49,7 +48,7 @@ class UnknownScorer(FittedScorer):
         self.set_state(weights=weights, quantiles=scores[places] + 1e-3 * torch.arange(len(_LEVELS)))
 
     def score_pixels(self, logits: LogitDistribution, prediction: Prediction, maps: Maps) -> Maps:
-        score = _weighted_sum(_terms(logits, prediction, maps), self.weights)
+        score = _weighted_sum(_terms(logits, maps), self.weights)
         widths, steps = self.quantiles.diff(), score.new_tensor(_LEVELS).diff()
         unknown = (score - self.quantiles[-2]).clamp(min=0) * (steps[-1] / widths[-1])
         for index in range(len(_LEVELS) - 2):

@@ -26,7 +26,11 @@ def unfit_entries(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) 
     """The entries that prediction needs and that are missing, extra or of another shape."""
     wrong = [name for name, value in expected.items() if name not in loaded or loaded[name].shape != value.shape]
     # A dense posterior has all the entries of a diagonal one, and more.
-    wrong += [name for name in loaded if name not in expected and name.startswith(("backbone.", "decode_head."))]
+    wrong += [
+        name
+        for name in loaded
+        if name not in expected and name.startswith(("backbone.", "decode_head.", "second_opinion.backbone."))
+    ]
     return [name for name in wrong if not any(part in name for part in _TRAINING_ONLY)]
 
 

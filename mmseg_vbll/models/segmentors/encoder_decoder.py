@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmengine.logging import MessageHub
@@ -17,7 +17,7 @@ from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.heads.bayesian import BayesianHead
 from mmseg_vbll.models.samples import set_fields
-from mmseg_vbll.models.scorers import Maps, NoveltyScorer, Scorer
+from mmseg_vbll.models.scorers import FittedScorer, Maps, NoveltyScorer, Scorer, UnknownScorer
 from mmseg_vbll.models.scorers.base import build_scorer_for
 from mmseg_vbll.models.segmentors.base import CheckedModel
 from mmseg_vbll.models.segmentors.checkpoint_checks import (
@@ -29,6 +29,8 @@ from mmseg_vbll.models.tiling.windows import WindowGrid
 
 #: The maps that a Prediction has, without any scorer.
 PREDICTION_MAPS = ("total", "aleatoric", "epistemic", "confidence")
+#: One network's logits, and its scorers' maps so far, at the same pixels.
+NetworkOutputs = tuple[LogitDistribution, Maps]
 _ESTIMATORS = {estimator.__name__: estimator for estimator in (AnalyticEstimator, MonteCarloEstimator)}
 
 
@@ -71,7 +73,20 @@ class UncertaintyEncoderDecoder(CheckedModel):
         self.estimator = _build_estimator(**(estimator or {}))
         self.keep_labels = keep_labels
         self.freeze_features, self.head_warmup_iters = freeze_features, head_warmup_iters
-        self.scorers = nn.ModuleList([NoveltyScorer(), *(MODELS.build(dict(settings)) for settings in scorers)])
+        built = [NoveltyScorer(), *(MODELS.build(dict(settings)) for settings in scorers), UnknownScorer()]
+        # By name, so that a checkpoint's entries do not depend on the order in the config.
+        self.scorers = nn.ModuleDict({type(scorer).__name__: scorer for scorer in built})
+
+    @property
+    def unknown_scorer(self) -> UnknownScorer:
+        return cast(UnknownScorer, self.scorers["UnknownScorer"])
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        # What these have now is not expected of the checkpoint.
+        for module in self.modules():
+            if isinstance(module, FittedScorer):
+                module.reset()
+        super()._load_from_state_dict(*args)
 
     def add_maps(self, names: Iterable[str]) -> None:
         """Add the scorers that give these maps, unless the model has them."""
@@ -80,10 +95,10 @@ class UncertaintyEncoderDecoder(CheckedModel):
                 scorer = build_scorer_for(name).to(self.decode_head.conv_seg.weight.device).eval()
                 if not scorer.is_ready(self.decode_head):
                     raise ConfigError(f"This model has no `{name}` map yet. Run `mmseg-vbll fit` on it.")
-                self.scorers.append(scorer)
+                self.scorers[type(scorer).__name__] = scorer
 
     def ready_scorers(self) -> list[Scorer]:
-        return [s for s in self.scorers if isinstance(s, Scorer) and s.is_ready(self.decode_head)]
+        return [s for s in self.scorers.values() if isinstance(s, Scorer) and s.is_ready(self.decode_head)]
 
     def map_names(self) -> list[str]:
         """The maps that `predict` gives, in the order of `MAPS`."""
@@ -122,30 +137,35 @@ class UncertaintyEncoderDecoder(CheckedModel):
         """The networks whose outputs `predict_pixels` takes."""
         return [self]
 
+    def pool(self, outputs: Sequence[NetworkOutputs], estimator: Estimator) -> Prediction:
+        """The prediction from each network's outputs at the same pixels."""
+        return predict(outputs[0][0], estimator, self.keep_labels)
+
     def predict_pixels(
-        self, outputs: Sequence[tuple[LogitDistribution, Maps]], scorers: Sequence[Scorer], estimator: Estimator
+        self, outputs: Sequence[NetworkOutputs], scorers: Sequence[Scorer], estimator: Estimator
     ) -> tuple[Prediction, Maps]:
-        """The prediction and the scorers' maps, from each network's outputs at the same pixels."""
-        logits, maps = outputs[0]
-        prediction = predict(logits, estimator, self.keep_labels)
+        """That prediction and the scorers' maps. The scorers get the first network's logits."""
+        logits, prediction, maps = outputs[0][0], self.pool(outputs, estimator), merge_maps(outputs)
         for scorer in scorers:
             maps = maps | scorer.score_pixels(logits, prediction, maps)
         return prediction, maps
 
-    def output_bands(self, grid: WindowGrid) -> Iterator[tuple[slice, tuple[LogitDistribution, Maps]]]:
-        """This network's logits and coarse maps at the image's own pixels, a band of rows at a time."""
-        scorers = self.ready_scorers()
+    def _output_bands(
+        self, network: "UncertaintyEncoderDecoder", grid: WindowGrid
+    ) -> Iterator[tuple[slice, NetworkOutputs]]:
+        """A network's logits and coarse maps at the image's own pixels, a band of rows at a time."""
+        scorers, extract = network.ready_scorers(), network.extract_feat
         channels: list[Channels] = []
 
         def run(views: Tensor) -> Tensor:
             # On a CPU, the compiled network is slower than the plain one.
-            extract = torch.compile(self.extract_feat) if self.compiled and not views.is_cpu else self.extract_feat
+            backbone = torch.compile(extract) if self.compiled and not views.is_cpu else extract
             with torch.autocast(views.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-                stack, found = coarse_outputs(self.decode_head, scorers, extract(views))
+                stack, found = coarse_outputs(network.decode_head, scorers, backbone(views))
             channels[:] = [found]
             return stack
 
-        for rows, band in grid.bands(run, self.num_classes, self.align_corners):
+        for rows, band in grid.bands(run, self.num_classes, network.align_corners):
             yield rows, channels[0].split(band)
 
     def _fields(self, image: Tensor, sample: SegDataSample, keep_logits: bool) -> dict[str, Tensor]:
@@ -154,9 +174,10 @@ class UncertaintyEncoderDecoder(CheckedModel):
             estimator = AnalyticEstimator(compiled=True)
         # Aleatoric entropy is computed last, when the windows' memory is free.
         names = [name for name in self.map_names() if name != "aleatoric"]
-        grid = WindowGrid(image, sample, self.test_cfg)
+        grids = {network: WindowGrid(image, sample, network.test_cfg) for network in self.networks()}
+        size = grids[self].rows.original, grids[self].columns.original
         fields: dict[str, Tensor] = {}
-        for bands in zip(*(network.output_bands(grid) for network in self.networks()), strict=True):
+        for bands in zip(*(self._output_bands(*item) for item in grids.items()), strict=True):
             prediction, maps = self.predict_pixels([outputs for _, outputs in bands], scorers, estimator)
             found = {
                 MAPS[name].sample_field: values for name, values in select_maps(names, prediction, maps).items()
@@ -168,9 +189,14 @@ class UncertaintyEncoderDecoder(CheckedModel):
                 # A band has its rows where a batch has its images.
                 planes = values.transpose(0, 1) if values.ndim == 3 else values[None]
                 if name not in fields:
-                    fields[name] = planes.new_empty(len(planes), grid.rows.original, grid.columns.original)
+                    fields[name] = planes.new_empty(len(planes), *size)
                 fields[name][:, bands[0][0]] = planes
         return fields | dict(aleatoric_entropy=fields["total_entropy"] - fields["epistemic_entropy"])
+
+
+def merge_maps(outputs: Sequence[NetworkOutputs]) -> Maps:
+    """Every network's maps. Where two have the same name, the first network's is kept."""
+    return {name: values for _, maps in reversed(outputs) for name, values in maps.items()}
 
 
 def select_maps(names: Iterable[str], prediction: Prediction, maps: Maps) -> Maps:

@@ -73,7 +73,7 @@ def folder_config(root: Path, classes: Sequence[str], steps: int) -> Config:
         dict(type="PhotoMetricDistortion", brightness_delta=16),
     ]
     cfg.test_pipeline = [load, masks, pack]
-    del cfg["tta_pipeline"], cfg["train_pipeline"]
+    del cfg.tta_pipeline, cfg.train_pipeline
     for split in ("train", "val", "test"):
         cfg[f"{split}_dataloader"].dataset = dict(
             type="FolderSegDataset",

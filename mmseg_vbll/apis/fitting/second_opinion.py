@@ -1,0 +1,58 @@
+"""Add a frozen network to a Bayesian model, and choose how much each counts."""
+
+from typing import Any
+
+import torch
+from mmengine import Config
+
+from mmseg_vbll.apis.fitting.bayesian_config import fitting_loss
+from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
+from mmseg_vbll.apis.fitting.size_search import Scores, score
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.functional import predict
+from mmseg_vbll.models import SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder
+from mmseg_vbll.models.frozen_settings import frozen_model_settings
+from mmseg_vbll.models.segmentors.held_out import HeldOutSample
+
+# Neither network is ever left out: their disagreement is what finds errors on unlike images.
+_WEIGHTS = [step / 20 for step in range(1, 20)]
+
+
+def second_opinion_settings(
+    cfg: Config, first: UncertaintyEncoderDecoder, source: str, images: LabelledImages, variant: str
+) -> dict[str, Any]:
+    """The settings of a frozen network that takes the first network's preprocessed input."""
+    shapes = [packed["inputs"].shape for packed in images.spread(16)]
+    if shapes[0][0] != 3:
+        raise ConfigError(
+            f"{cfg.filename} loads {shapes[0][0]} channels, and a second opinion takes three colours."
+        )
+    settings = frozen_model_settings(source, [shape[1:] for shape in shapes], first.num_classes)
+    preprocessor = first.data_preprocessor
+    mean, std = getattr(preprocessor, "mean", torch.zeros(1)), getattr(preprocessor, "std", torch.ones(1))
+    settings["backbone"].update(
+        input_mean=[round(value, 5) for value in mean.flatten().expand(3).tolist()],
+        input_std=[round(value, 5) for value in std.flatten().expand(3).tolist()],
+        # mmseg loads BGR.
+        input_is_rgb=bool(getattr(preprocessor, "channel_conversion", False)),
+    )
+    settings["decode_head"].update(variant=variant, loss_decode=fitting_loss(variant))
+    return dict(type="UncertaintyEncoderDecoder", **settings)
+
+
+def choose_weight(
+    model: SecondOpinionEncoderDecoder, sample: HeldOutSample, search: bool
+) -> tuple[Scores, Scores]:
+    """With `search`, set the weight with the lowest NLL. Returns the first network's scores and the mixture's."""
+    first = predict(sample.outputs[0][0], model.estimator, model.keep_labels)
+    second = predict(sample.outputs[1][0], model.estimator)
+    if search:
+        own, other = (each.log_probs.gather(1, sample.labels[:, None])[:, 0].exp() for each in (first, second))
+        model.second_weight = max(
+            _WEIGHTS,
+            key=lambda weight: float(sample.areas @ torch.lerp(own, other, weight).clamp(min=1e-30).log()),
+        )
+    before, after = (
+        score(each.log_probs, sample.labels, sample.areas) for each in (first, model.mix(first, second))
+    )
+    return before, after

@@ -1,0 +1,55 @@
+"""A model's outputs at a sample of held-out pixels, on which the scale of `unknown` is set."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmseg_vbll.models.pixel_sampling import ImagePoints, Window, draw_points
+from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
+from mmseg_vbll.models.segmentors.encoder_decoder import NetworkOutputs, UncertaintyEncoderDecoder, merge_maps
+
+# The sample has this many pixels, or fewer where they would have more than this many logits.
+_PIXELS, _LOGITS = 2**17, 2**22
+
+
+@dataclass(frozen=True)
+class HeldOutSample:
+    """Each network's outputs at P pixels, their labels, and how many pixels each stands for."""
+
+    outputs: list[NetworkOutputs]
+    labels: Tensor
+    areas: Tensor
+
+
+def _read(network: UncertaintyEncoderDecoder, image: ImagePoints) -> tuple[Tensor, Channels]:
+    channels = []
+
+    def rows_of(window: Window) -> Tensor:
+        stack, found = coarse_outputs(
+            network.decode_head, network.ready_scorers(), network.extract_feat(window.inputs)
+        )
+        channels.append(found)
+        return window.rows(stack)
+
+    return image.read(network, rows_of), channels[0]
+
+
+@torch.no_grad()
+def sample_outputs(model: UncertaintyEncoderDecoder, images: Collection[dict[str, Any]]) -> HeldOutSample:
+    """Run the model on images that a test pipeline has packed with their masks."""
+    each = max(1, min(_PIXELS, _LOGITS // model.num_classes) // len(images))
+    reads, labels, areas = [], [], []
+    for image in draw_points(model, images, each):
+        reads.append([_read(network, image) for network in model.networks()])
+        labels.append(image.labels)
+        areas.append(image.areas)
+    outputs = [own[0][1].split(torch.cat([rows for rows, _ in own])) for own in zip(*reads, strict=True)]
+    return HeldOutSample(outputs, torch.cat(labels), torch.cat(areas))
+
+
+def calibrate_unknown(model: UncertaintyEncoderDecoder, sample: HeldOutSample) -> None:
+    """Fit the model's UnknownScorer, after which it predicts the `unknown` map."""
+    model.unknown_scorer.fit(sample.outputs[0][0], merge_maps(sample.outputs), sample.areas)
