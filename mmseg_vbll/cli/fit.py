@@ -28,9 +28,8 @@ def _run(options: argparse.Namespace) -> int:
     elif result.before is result.after:
         print("\nThe model is Bayesian already, so only the scale of `unknown` was set.")
     else:
-        print(
-            f"\nEffective pixels an image: {result.effective_pixels:,} ({how.get(result.split, 'cross-validated')})"
-        )
+        reason = how.get(result.split, "cross-validated")
+        print(f"\nEffective pixels an image: {result.effective_pixels:,} ({reason})")
         if result.scale_only and not options.keep_labels:
             print("The plain last layer was only rescaled, since fitting all of it did no better.")
     pixels = "held-out" if result.split == "cross-validation" else result.split

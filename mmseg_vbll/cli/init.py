@@ -18,8 +18,10 @@ def _run(options: argparse.Namespace) -> int:
     print()
     print_reports(result.splits)
     config, checkpoint = (shlex.quote(str(path)) for path in (result.config, result.checkpoint))
-    print(f"\nWrote {config}. Next:\n  mmseg-vbll train {config}")
-    print(f"  mmseg-vbll predict {config} {checkpoint} IMAGES --out review")
+    step, model = f"train {config}", f"{config} {checkpoint}"
+    if result.frozen:
+        step, model = f"fit {config} --out fitted", "fitted/config.py fitted/model.pth"
+    print(f"\nWrote {config}. Next:\n  mmseg-vbll {step}\n  mmseg-vbll predict {model} IMAGES --out review")
     return 0
 
 
@@ -54,8 +56,8 @@ def add_parser(commands: Any) -> None:
         "--backbone",
         default="mit-b0",
         metavar="NAME",
-        help="mit-b0 to mit-b5, a timm model such as resnet18, a folder from `convert`, or `none` for MiT-B0 "
-        "with random weights (default: %(default)s)",
+        help="dinov2-small (frozen, for few images), mit-b0 to mit-b5, a timm model such as resnet18, a folder "
+        "from `convert`, or `none` for MiT-B0 with random weights (default: %(default)s)",
     )
     model.add_argument("--weights", metavar="FILE", help="the backbone's weights, in place of a download")
     model.add_argument("--scale", type=float, default=1.0, help="resize images by this (default: %(default)s)")

@@ -3,6 +3,13 @@
 from mmseg_vbll.datasets.camvid import CamVidDataset
 from mmseg_vbll.datasets.cityscapes import CityscapesLabelIdsDataset
 from mmseg_vbll.datasets.folder import FolderSegDataset
+from mmseg_vbll.datasets.segment_me_if_you_can import SegmentMeIfYouCanDataset
 from mmseg_vbll.datasets.transforms import LoadScaledImage
 
-__all__ = ["CamVidDataset", "CityscapesLabelIdsDataset", "FolderSegDataset", "LoadScaledImage"]
+__all__ = [
+    "CamVidDataset",
+    "CityscapesLabelIdsDataset",
+    "FolderSegDataset",
+    "LoadScaledImage",
+    "SegmentMeIfYouCanDataset",
+]

@@ -67,8 +67,9 @@ def _left_out(cfg: Config) -> list[dict[str, Any]]:
         for step in testing_steps(cfg)
         if not is_mask_step(step) and not (step["type"] in _PLAIN_STEPS and step.keys() <= {"type", "meta_keys"})
     ]
-    windows = cfg.model.get("test_cfg") or {}
-    return [*steps, dict(windows, type="test_cfg")] if windows.get("mode") == "slide" else steps
+    networks = {"test_cfg": cfg.model, "second_opinion.test_cfg": cfg.model.get("second_opinion", {})}
+    windows = (dict(network.get("test_cfg") or {}, type=name) for name, network in networks.items())
+    return [*steps, *(settings for settings in windows if settings.get("mode") == "slide")]
 
 
 def export(

@@ -42,7 +42,7 @@ class FitResult:
         checkpoint: its weights.
         effective_pixels: |D| for each training image, in the first network.
         scale_only: whether its mean is just a multiple of the plain last layer.
-        split: what the scores are on: 'val', 'cross-validation', or 'train' if the config has no validation images.
+        split: what the scores are on: 'val', 'cross-validation', or 'train' if there is no validation split.
         before: the scores on a sample of pixels of the plain last layer or, with a second opinion or a Bayesian
             checkpoint, of the first network.
         after: those of the written model, on the same sample.
@@ -119,7 +119,7 @@ def fit(
         keep_labels: predict the labels that the given model does.
         device: by default a GPU, if there is one.
         overwrite: replace an earlier fit in `out_dir`.
-        second_opinion: add a frozen DINOv2: its name on the Hugging Face hub, its folder, or True for the small one.
+        second_opinion: add a frozen DINOv2: its Hugging Face name, its folder, or True for the small one.
     """
     folder, place = ModelFolder(out_dir, "fit", overwrite), choose_device(device)
     with torch.random.fork_rng([place] if place.type == "cuda" else []):

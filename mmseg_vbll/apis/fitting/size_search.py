@@ -53,7 +53,7 @@ def score(log_probs: Tensor, labels: Tensor, weights: Tensor, predicted: Tensor 
 
 @dataclass(frozen=True)
 class Fold:
-    """A head with a plain last layer, the pixels to fit it on and to score it on, and the images behind the first."""
+    """A head with a plain last layer, and pixels to fit and to score it on. `train` comes from `images` images."""
 
     head: BayesianHead
     train: PixelSample

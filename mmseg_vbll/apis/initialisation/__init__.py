@@ -34,12 +34,14 @@ class InitResult:
         checkpoint: where `train` will leave the last checkpoint.
         decisions: a sentence for each choice, by subject, such as "classes".
         splits: each split's class frequencies and warnings.
+        frozen: whether the backbone is frozen, so that `fit` takes the place of `train`.
     """
 
     config: Path
     checkpoint: Path
     decisions: dict[str, str]
     splits: list[SplitReport]
+    frozen: bool = False
 
 
 def _holdout_threshold(findings: Sequence[Finding], share: float, seed: int) -> float:
@@ -191,9 +193,9 @@ def init(
         scale,
         choose_schedule(sizes, hardware, network.fixed_size or crop, steps),
         hardware,
-        len(sizes),
+        sizes,
         seed,
     )
     write_text(out, config_source(plan.template_values()))
     checkpoint = Path("work_dirs", out.stem, f"iter_{plan.schedule.steps}.pth")
-    return InitResult(out, checkpoint, plan.summary(), reports)
+    return InitResult(out, checkpoint, plan.summary(), reports, network.frozen_source is not None)

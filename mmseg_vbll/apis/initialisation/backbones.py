@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from mmseg.registry import MODELS
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.loading.reading import read_checkpoint, read_config
+from mmseg_vbll.models.backbones.published import read_architecture
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
 _MIT_URL = "https://download.openmmlab.com/mmsegmentation/v0.5/pretrain/segformer/mit_{}_20220624-{}.pth"
@@ -30,7 +32,12 @@ _MIT = {
 
 @dataclass(frozen=True)
 class Backbone:
-    """A backbone's settings. `fixed_size` is the input's side in pixels, if the model accepts only one size."""
+    """A backbone's settings.
+
+    Attributes:
+        fixed_size: the input's side in pixels, if the model accepts only one size.
+        frozen_source: a DINOv2's hub name or folder. Its settings depend on the data, so they are made later.
+    """
 
     description: str
     settings: dict[str, Any]
@@ -39,6 +46,7 @@ class Backbone:
     mean: list[float] = field(default_factory=lambda: [123.675, 116.28, 103.53])
     std: list[float] = field(default_factory=lambda: [58.395, 57.12, 57.375])
     fixed_size: int | None = None
+    frozen_source: str | None = None
 
 
 def _build(settings: dict[str, Any], initialised: bool = False) -> Any:
@@ -144,7 +152,18 @@ def _timm(name: str, weights: Path | None) -> Backbone:
     )
 
 
+def _dinov2(name: str, weights: Path | None) -> Backbone:
+    if weights is not None:
+        raise ConfigError("For DINOv2, give --backbone the folder that holds its files, and leave out --weights.")
+    source = name if "/" in name or Path(name).is_dir() else f"facebook/{name.lower().replace('_', '-')}"
+    read_architecture(source)
+    return Backbone(f"a frozen {source}, with image filters for detail", {}, [], frozen_source=source)
+
+
 def choose_backbone(name: str, weights: Path | None) -> Backbone:
+    # timm's names for it start with vit_, and a folder from `convert` has config.py.
+    if re.match(r"([\w.-]+/)?dinov2", name, re.I) or (Path(name) / "config.json").is_file():
+        return _dinov2(name, weights)
     if weights is not None and not weights.is_file():
         raise CheckpointError(f"{weights} is not a file. Give the backbone's weights, or leave out --weights.")
     key = name.lower().replace("_", "-")

@@ -11,6 +11,7 @@ from mmseg_vbll.apis.initialisation.schedule import Schedule
 from mmseg_vbll.apis.initialisation.source import Code
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.files.masks import spelled
+from mmseg_vbll.models.frozen_settings import frozen_model_settings
 from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
 
 _WINDOW = 512
@@ -18,7 +19,7 @@ _WINDOW = 512
 
 @dataclass(frozen=True)
 class Plan:
-    """`val_share` is set if validation images are held out of the training folder."""
+    """`val_share` is set if validation images are held out of the training folder. `sizes` are after scaling."""
 
     layout: Layout
     val_share: float | None
@@ -30,7 +31,7 @@ class Plan:
     scale: float
     schedule: Schedule
     hardware: str
-    images: int
+    sizes: list[list[float]]
     seed: int
 
     def _dataset(self) -> dict[str, Any]:
@@ -60,9 +61,27 @@ class Plan:
             settings["holdout"] = dict(part=split, share=self.val_share, seed=self.seed)
         return settings | dict(pipeline=Code("train_pipeline" if split == "train" else "test_pipeline"))
 
+    def _model(self) -> dict[str, Any]:
+        # |D| near three million works well on CamVid, and is what the default gives on Cityscapes.
+        effective_pixels = int(min(max(round(3e6 / len(self.sizes), -3), 1000), 10_000))
+        common = dict(num_classes=Code("len(classes)"), effective_pixels=effective_pixels)
+        backbone = self.backbone
+        if backbone.frozen_source:
+            settings = frozen_model_settings(backbone.frozen_source, self.sizes, len(self.classes.names))
+            return settings | dict(head=settings["decode_head"] | dict(variant=self.variant, **common))
+        head = dict(
+            type=SEGFORMER_HEADS[self.variant],
+            in_channels=backbone.channels,
+            in_index=list(range(len(backbone.channels))),
+            channels=256 if self.hardware == "gpu" else 128,
+            norm_cfg=dict(type="SyncBN"),
+        )
+        window = backbone.fixed_size or max(_WINDOW, *self.schedule.crop)
+        test_cfg = dict(mode="slide", crop_size=(window, window), stride=(window * 3 // 4,) * 2)
+        return dict(backbone=backbone.settings, head=head | common, scorers=[], test_cfg=test_cfg)
+
     def template_values(self) -> dict[str, Any]:
         backbone, schedule, steps = self.backbone, self.schedule, self.schedule.steps
-        window = backbone.fixed_size or max(_WINDOW, *schedule.crop)
         resize = [dict(type="Resize", scale_factor=self.scale)] * (self.scale != 1)
         padded = dict(test_cfg=dict(size=Code("crop_size"))) if backbone.fixed_size else {}
         own_test = {Code("val_dataloader"): None, "dataset": self._split("test")}
@@ -92,14 +111,7 @@ class Plan:
                 std=backbone.std,
                 **padded,
             ),
-            backbone=backbone.settings,
-            head=SEGFORMER_HEADS[self.variant],
-            channels=backbone.channels,
-            levels=list(range(len(backbone.channels))),
-            width=256 if self.hardware == "gpu" else 128,
-            # |D| near three million works well on CamVid, and is what the default gives on Cityscapes.
-            effective_pixels=int(min(max(round(3e6 / self.images, -3), 1000), 10_000)),
-            test_cfg=dict(mode="slide", crop_size=(window, window), stride=(window * 3 // 4,) * 2),
+            **self._model(),
             backbone_rate=0.1 if backbone.pretrained else 1.0,
             val_interval=max(steps // (10 if self.hardware == "gpu" else 2), 1),
             save_interval=max(steps // 10, 1),
@@ -125,6 +137,8 @@ class Plan:
             low, high = self.value_range
             lines["range"] = f"in images of more than 8 bits, {low:g} is black and {high:g} white (--value-range)"
         lines["model"] = f"{self.variant} (--head) on {self.backbone.description} (--backbone)"
+        if self.backbone.frozen_source:
+            return lines | dict(scale=f"{self.scale:g} (--scale). `fit` chooses the rest by cross-validation")
         lines["schedule"] = (
             f"{self.schedule.steps:,} steps (--steps) of {self.schedule.batch_size} crops "
             f"of {width}×{height} (--crop) at scale {self.scale:g} (--scale), "

@@ -61,7 +61,8 @@ class FrozenDinov2(nn.Module):
             self.network.load_published_weights(read_weights(self.source))
         except (KeyError, RuntimeError) as error:
             raise CheckpointError(
-                f"The weights of {self.source} do not fit its architecture ({str(error)[:200]}). Download them again."
+                f"The weights of {self.source} do not fit its config.json ({str(error)[:200]}). "
+                "Download them again."
             ) from error
 
     def forward(self, inputs: Tensor) -> list[Tensor]:

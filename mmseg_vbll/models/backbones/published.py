@@ -25,7 +25,7 @@ def _find(source: str, name: str) -> Path:
     except Exception as error:  # The hub's client raises the errors of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(
-            f"{source} is not a folder, and its {name} could not be downloaded from the Hugging Face hub ({cause}). "
+            f"{source} is not a folder, and its {name} could not be downloaded from Hugging Face ({cause}). "
             f"With no connection, copy its {_SETTINGS} and {_WEIGHTS} into a folder, and give that folder instead."
         ) from error
 

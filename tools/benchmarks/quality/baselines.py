@@ -40,7 +40,10 @@ def _mixture(members: Sequence[Tensor]) -> dict[str, Tensor]:
     probs = [logits.softmax(0) for logits in members]
     mean = torch.stack(probs).mean(0).clamp(min=1e-30)
     total, *each = (-(values * values.clamp(min=1e-30).log()).sum(0, keepdim=True) for values in (mean, *probs))
-    return _plain(mean.log()) | dict(total_entropy=total, epistemic_entropy=total - torch.stack(each).mean(0))
+    aleatoric = torch.stack(each).mean(0)
+    return _plain(mean.log()) | dict(
+        total_entropy=total, aleatoric_entropy=aleatoric, epistemic_entropy=total - aleatoric
+    )
 
 
 def feature_grid(model: Any, frames: Sequence[Frame]) -> tuple[Tensor, Tensor]:
@@ -58,10 +61,10 @@ def softmax(model: Any, temperature: float = 1.0) -> Method:
     return lambda batch: _plain(_enlarged(model(batch["inputs"]) / temperature, batch))
 
 
-def best_temperature(model: Any, val: Sequence[Frame]) -> float:
-    """That with the lowest NLL."""
-    logits = torch.stack([softmax(model)(batch)["seg_logits"] for batch, _ in val])
-    labels = torch.stack([mask for _, mask in val]).long()
+def temperature_for(val: Sequence[tuple[Tensor, Tensor]]) -> float:
+    """The temperature with the lowest NLL, from each image's K×H×W logits and its mask."""
+    logits = torch.cat([own.flatten(1) for own, _ in val], dim=1)[None]
+    labels = torch.cat([mask.flatten() for _, mask in val])[None].long()
     return float(minimize_scalar(lambda t: _nll(logits / t, labels), bounds=(0.3, 4), options=dict(xatol=0.005)).x)
 
 

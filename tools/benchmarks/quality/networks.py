@@ -40,7 +40,8 @@ class Network:
     def fitted(self, name: str = "het-vbll", **options: Any) -> "Network":
         folder = self.config.parent / name
         if not (folder / "model.pth").exists():
-            apis.fit(self.config, self.checkpoint, folder, **options)
+            with torch.enable_grad():
+                apis.fit(self.config, self.checkpoint, folder, **options)
         return Network(folder / "config.py", folder / "model.pth")
 
 
@@ -73,7 +74,7 @@ def folder_config(root: Path, classes: Sequence[str], steps: int) -> Config:
         dict(type="PhotoMetricDistortion", brightness_delta=16),
     ]
     cfg.test_pipeline = [load, masks, pack]
-    del cfg.tta_pipeline, cfg.train_pipeline
+    cfg.tta_pipeline = cfg.train_pipeline = None
     for split in ("train", "val", "test"):
         cfg[f"{split}_dataloader"].dataset = dict(
             type="FolderSegDataset",

@@ -1,8 +1,6 @@
 """Score every method on CamVid, with pedestrians and bicyclists left out of training."""
 
-import copy
 import functools
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from mmseg_vbll.evaluation.tally import Tally
 from quality import baselines
 from quality.baselines import Frame, Method
 from quality.networks import CLASSES, THIN, Network, cached, camvid_files, load_image, thinned
+from quality.scoring import milliseconds, predicted_by
 
 LEFT_OUT = CLASSES[-2:]
 FITS: dict[str, dict[str, Any]] = {
@@ -55,13 +54,6 @@ class _MetricWithCurves(UncertaintyMetric):
         return {name: float(value) for name, value in super().compute_metrics(results).items()} | curves
 
 
-def _bayesian(model: Any) -> Method:
-    def method(batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-        return {name: field.data for name, field in model.predict(**copy.deepcopy(batch))[0].items()}
-
-    return method
-
-
 class StreetScenes:
     """Each of the `networks` is a seed, and together they are the ensemble."""
 
@@ -82,13 +74,14 @@ class StreetScenes:
         model = self._models[seed]
         if name in FITS:
             with torch.enable_grad():
-                return _bayesian(self._networks[seed].fitted(name, **FITS[name]).load())
+                return predicted_by(self._networks[seed].fitted(name, **FITS[name]).load())
         if name == "ensemble":
             return baselines.ensemble(self._models)
         if name == "softmax":
             return baselines.softmax(model)
         if name == "temperature":
-            return baselines.softmax(model, baselines.best_temperature(model, self.frames("val")))
+            logits = [(baselines.softmax(model)(batch)["seg_logits"], mask) for batch, mask in self.frames("val")]
+            return baselines.softmax(model, baselines.temperature_for(logits))
         val = baselines.feature_grid(model, self.frames("val")[::3])
         if name == "dropout":
             return baselines.mc_dropout(model, baselines.best_dropout_rate(model, val))
@@ -108,25 +101,13 @@ class StreetScenes:
 
         return cached(self._networks[seed].config.parent / f"{name}.json", compute)
 
-    @torch.no_grad()
-    def _milliseconds(self, names: Sequence[str]) -> dict[str, float]:
-        """The median for a whole frame, with the methods taking turns."""
-        methods = {name: self.method(name, 0) for name in names}
-        times: dict[str, list[float]] = {name: [] for name in names}
-        cfg = Config.fromfile(self._networks[0].config)
-        for frame, _ in camvid_files(self._data, "test")[::20]:
-            batch = load_image(self._models[0], cfg, frame)
-            for name, method in methods.items():
-                start = time.perf_counter()
-                method(batch)
-                times[name].append(time.perf_counter() - start)
-        return {name: 1000 * float(np.median(values)) for name, values in times.items()}
-
     def table(self) -> list[list[Any]]:
         names = list(dict.fromkeys(name for name, _, _ in _ROWS.values()))
         seeds = {name: range(1 if name == "ensemble" else len(self._models)) for name in names}
         runs = {name: [self.scores(name, seed) for seed in seeds[name]] for name in names}
-        costs = self._milliseconds(names)
+        cfg, timed = Config.fromfile(self._networks[0].config), camvid_files(self._data, "test")[::20]
+        batches = [load_image(self._models[0], cfg, frame) for frame, _ in timed]
+        costs = milliseconds({name: self.method(name, 0) for name in names}, batches)
         table: list[list[Any]] = [
             ["Method", "mIoU", "NLL", "ECE", "Error AUROC", "Unseen AUROC", "Unseen AP", "ms"]
         ]
