@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from dinov2_helpers import save_tiny_dinov2
 from helpers import SPLITS, blocky_pair, save_image, tiny_config
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
@@ -68,3 +69,9 @@ def learned(data_root, tmp_path_factory):
         "default_hooks.checkpoint.interval": 50,
     }
     return _train(data_root, tmp_path_factory.mktemp("learned"), None, **options)
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dinov2")
+    return SimpleNamespace(folder=folder, network=save_tiny_dinov2(folder))

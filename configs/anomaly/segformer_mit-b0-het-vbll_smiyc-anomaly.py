@@ -18,4 +18,4 @@ test_dataloader = dict(
 )
 test_evaluator = dict(_delete_=True, type="UncertaintyMetric", anomaly_masks=True)
 # The hook would draw the model's labels with the dataset's two classes. Use `predict` for pictures.
-default_hooks = dict(uncertainty=None)
+default_hooks = dict(uncertainty=dict(type="UncertaintyMapHook", test_images=0))

@@ -172,7 +172,3 @@ def build_split_report(split: Split, findings: Sequence[Finding]) -> SplitReport
     report = report_files(split, findings)
     check_class_counts([split], [report])
     return report
-
-
-def check_split(split: Split) -> SplitReport:
-    return build_split_report(split, split.survey.of_all(split.pairing.pairs, f"Checking {split.name}"))

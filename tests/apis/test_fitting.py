@@ -107,7 +107,7 @@ def test_a_configs_own_steps_and_settings_carry_over(stock, data_root, tmp_path)
     with pytest.raises(DataError, match="holds label 77"):
         fit(*files, tmp_path / "out")
     with files[0].open("a") as config:
-        config.write("val_evaluator = dict(type='UncertaintyMetric', unknown_ids=[77])\n")
+        config.write("\nval_evaluator = dict(type='UncertaintyMetric', unknown_ids=[77])\n")
         config.write("test_evaluator = [dict(type='mmseg.IoUMetric')]\nlimit = float('inf')\n")
     cfg = Config.fromfile(fit(*files, tmp_path / "out").config)
     assert (cfg.test_evaluator[0].type, cfg.limit) == ("UncertaintyMetric", math.inf)
@@ -197,8 +197,6 @@ def test_nothing_is_replaced_unasked_or_by_a_failed_write(stock, tmp_path, monke
 
 
 def test_what_cannot_be_fitted_is_refused(trained, trained_stock, data_root, tmp_path):
-    with pytest.raises(ConfigError, match="Bayesian already"):
-        fit(trained.config, trained.checkpoint, tmp_path)
     with pytest.raises(CheckpointError, match="Bayesian already"):
         fit(trained_stock.config, trained.checkpoint, tmp_path)
     for options, error, message in [

@@ -12,7 +12,8 @@ from torch import Tensor
 from mmseg_vbll.apis.conversion.borrowed_data import check_same_classes, dataset_classes, remove_model, resize_as
 from mmseg_vbll.apis.conversion.hub_segformer import HubSegformer, load_segformer
 from mmseg_vbll.apis.conversion.translation import backbone_settings, head_settings, translated_weights
-from mmseg_vbll.apis.fitting.bayesian_config import import_plugin, with_logit_for_each_class
+from mmseg_vbll.apis.fitting.bayesian_config import with_logit_for_each_class
+from mmseg_vbll.engine.config_setup import import_plugin
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.loading.class_names import default_palette
 from mmseg_vbll.loading.model_folder import ModelFolder

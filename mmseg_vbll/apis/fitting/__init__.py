@@ -17,6 +17,8 @@ from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.pixel_sample import sample_pixels
 from mmseg_vbll.apis.fitting.second_opinion import choose_weight, second_opinion_settings
 from mmseg_vbll.apis.fitting.size_search import Choice, Scores, fit_at_best_size, score
+from mmseg_vbll.datasets.provenance import META_KEY, data_record
+from mmseg_vbll.datasets.validation import check_datasets
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.loading.model import LoadedModel
@@ -128,9 +130,11 @@ def fit(
         cfg, model = first.cfg, first.model.to(place)
         train = LabelledImages(cfg, "train")
         val = LabelledImages(cfg, "val") if cfg.get("val_dataloader") else None
-        meta = first.meta | dict(dataset_meta=_class_names(train, model.num_classes, config))
-        # This refuses a checkpoint of other classes, and warns of data settings that have changed since training.
-        LoadedModel(model, cfg, meta if checkpoint is None else first.saved_meta, checkpoint)
+        meta = dict(dataset_meta=_class_names(train, model.num_classes, config))
+        warnings = check_datasets(cfg, dict(train=train.datasets, val=val.datasets if val else []))
+        # This warns of data settings that have changed since training.
+        loaded = LoadedModel(model, cfg, first.saved_meta | meta)
+        meta[META_KEY] = data_record(loaded.data.value_range, train.encoding, cfg)
         if second_opinion:
             source = DEFAULT_SOURCE if second_opinion is True else str(second_opinion)
             settings = second_opinion_settings(cfg, model, source, train, variant)
@@ -164,7 +168,6 @@ def fit(
         choice = dataclasses.replace(choice, before=before, after=after)
         weight = cfg.model.second_weight = model.second_weight
 
-    warnings = [*train.warnings, *(val.warnings if val else ())]
     if val is None and checkpoint is not None:
         warnings.append(
             f"{config} has no validation images, so `unknown` is scaled on images that the model has learned, and "

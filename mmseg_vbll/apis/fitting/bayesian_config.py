@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from mmseg_vbll.apis.fitting.last_layer import NOISE_VARIANCE
 from mmseg_vbll.compat.configs import metrics_of
+from mmseg_vbll.engine.config_setup import import_plugin
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.loading.reading import remove_downloads
 from mmseg_vbll.models.heads.added_layer import VBLLAddedLayerHead, needs_added_layer
@@ -66,14 +67,6 @@ def _bayesian_head(decode_head: HeadSettings, variant: str) -> dict[str, Any]:
     if _has_one_logit(head):
         head.update(num_classes=2, out_channels=2, threshold=None)
     return head
-
-
-def import_plugin(cfg: Config) -> None:
-    """Add this package to the config's `custom_imports`."""
-    settings = cfg.get("custom_imports") or {}
-    imports = settings.get("imports") or []
-    imports = [imports] if isinstance(imports, str) else imports
-    cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}
 
 
 def fitting_loss(variant: str) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from mmengine import Config
 from torch import Tensor
 
 from mmseg_vbll.apis.fitting.bayesian_config import bayesian_config, bayesian_weights, fitting_loss
-from mmseg_vbll.datasets.provenance import META_KEY
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.loading.reading import build_model, build_trained_model, read_checkpoint, read_config
 from mmseg_vbll.models import UncertaintyEncoderDecoder
@@ -24,11 +23,6 @@ class FirstNetwork:
     model: UncertaintyEncoderDecoder
     saved_meta: dict[str, Any]
     stock_head: Any = None
-
-    @property
-    def meta(self) -> dict[str, Any]:
-        """The part of its checkpoint's `meta` that stays true."""
-        return {key: value for key, value in self.saved_meta.items() if key == META_KEY}
 
 
 def _load_stock_weights(model: UncertaintyEncoderDecoder, state: dict[str, Tensor], source: str) -> None:

@@ -9,7 +9,7 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_steps
-from mmseg_vbll.datasets.validation import check_datasets
+from mmseg_vbll.datasets.validation import describe_dataset
 from mmseg_vbll.datasets.wrappers import unique_images
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.models.tiling.geometry import check_geometry
@@ -50,7 +50,9 @@ class LabelledImages:
                 raise DataError(f"{error.filename} does not exist. {advice}") from error
             except ValueError as error:  # mmengine's way to report an empty folder
                 raise DataError(f"The {split} images cannot be listed ({error}). {advice}") from error
-        self.warnings = check_datasets(cfg, {split: datasets})
+        self.datasets = datasets
+        described = describe_dataset(cfg, split, datasets[0])
+        self.encoding = described and described.encoding
         self.metainfo = datasets[0].metainfo
         everything = list(unique_images(datasets))
         self.total, self._chosen = len(everything), _evenly_spaced(everything, _MOST_IMAGES)

@@ -52,10 +52,10 @@ def fit_last_layer(
     dataset_size: float,
     scale_only: bool,
     steps: int | None = None,
-    batch_size: int = _BATCH,
+    batch_size: int | None = None,
 ) -> None:
     """Minimise the head's own objective over `conv_seg` and the posterior, in place."""
-    steps = steps or _STEPS
+    steps, batch_size = steps or _STEPS, batch_size or _BATCH
     mean, posterior, bound = _Mean(head.conv_seg, scale_only), head.posterior, head.loss_decode.bound
     # Steps that move a logit alike, whatever the number and size of the features.
     unit = 1 / float(sample.features[:_BATCH].abs().sum(1).mean().clamp(min=1e-6))

@@ -54,6 +54,8 @@ class Dinov2(nn.Module):
 
     def load_published_weights(self, saved: Mapping[str, Tensor]) -> None:
         """Load the tensors of a Hugging Face `model.safetensors`. Each LayerScale joins the layer before it."""
+        if f"encoder.layer.{len(self.blocks)}.norm1.weight" in saved:
+            raise RuntimeError(f"they have more than {len(self.blocks)} blocks")
         positions = saved["embeddings.position_embeddings"]
         state = dict(
             class_token=saved["embeddings.cls_token"] + positions[:, :1],

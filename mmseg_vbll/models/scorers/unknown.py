@@ -39,8 +39,11 @@ class UnknownScorer(FittedScorer):
         shares = _FROZEN_SHARES if PATCH_TERMS[0] in terms else _SHARES
         weights = areas.new_zeros(len(_TERMS))
         for name, values in terms.items():
-            std = (areas @ (values - areas @ values).square()).sqrt()
-            weights[_TERMS.index(name)] = shares.get(name, 0) / std.clamp(min=1e-6)
+            mean = areas @ values
+            std = (areas @ (values - mean).square()).sqrt()
+            # A term that barely varies would be all rounding error once standardised.
+            if std > 1e-3 * mean.abs() + 1e-9:
+                weights[_TERMS.index(name)] = shares.get(name, 0) / std
         scores, order = _weighted_sum(terms, weights).cpu().sort(descending=True)
         rates = 10 ** -torch.tensor(_LEVELS, dtype=torch.float64)
         places = torch.searchsorted(areas.cpu().double()[order].cumsum(0), rates).clamp(max=len(scores) - 1)
