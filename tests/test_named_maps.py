@@ -126,8 +126,8 @@ def test_the_page(run):
         page.goto((out / "index.html").as_uri())
         page.click(".card")
         page.wait_for_selector("#viewer[aria-busy=false]")
-        # The eleventh of twelve layers has no digit.
-        for key in "0]":
+        # The twelfth of thirteen layers has no digit.
+        for key in "0]]":
             page.keyboard.press(key)
         assert page.inner_text("[aria-pressed=true]") == "Toy map" and "toys" in page.inner_text("#legend")
         page.mouse.move(15 * 50 + 7, 15 * 10 + 7)

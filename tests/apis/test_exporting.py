@@ -31,7 +31,7 @@ def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_r
     assert "320×128, 160×192, 97×131, 45×19" in capsys.readouterr().out
     graph, model = onnx.load(tmp_path / "model.onnx"), load_model(trained.config, trained.checkpoint, "cpu")
     onnx.checker.check_model(graph)
-    assert [value.name for value in graph.graph.output] == ["labels", *MAPS, "novelty"]
+    assert [value.name for value in graph.graph.output] == ["labels", *MAPS, "novelty", "unknown"]
     metadata = {entry.key: json.loads(entry.value) for entry in graph.metadata_props}
     assert (metadata["format_version"], metadata["left_out"]) == (1, [])
     assert metadata["classes"] == list(model.dataset_meta["classes"])
@@ -61,8 +61,8 @@ def test_onnxruntime_agrees_with_torch_where_the_series_fails(variant, wrapped):
 
 def graph_of_grey_levels(model):
     """The right inputs and outputs, and the wrong values."""
-    size, names = ["batch", "height", "width"], ["labels", *MAPS, "novelty"]
-    kinds = [TensorProto.INT64, *[TensorProto.FLOAT] * 5]
+    size, names = ["batch", "height", "width"], ["labels", *MAPS, "novelty", "unknown"]
+    kinds = [TensorProto.INT64, *[TensorProto.FLOAT] * 6]
     nodes = [helper.make_node("ReduceMax", ["image"], ["grey"], axes=[3], keepdims=0)]
     nodes += [helper.make_node("Cast", ["grey"], [name], to=kind) for name, kind in zip(names, kinds, strict=True)]
     outputs = [helper.make_tensor_value_info(name, kind, size) for name, kind in zip(names, kinds, strict=True)]

@@ -34,7 +34,7 @@ def test_the_files_hold_what_inference_model_gives(trained, images, tmp_path):
     sample = inference_model(model, str(images / "a.png"))
 
     maps, labels = np.load(out / "maps/a.npz"), Image.open(out / "labels/a.png")
-    assert set(maps) == {"total", "aleatoric", "epistemic", "confidence", "novelty", "probs"}
+    assert set(maps) == {"total", "aleatoric", "epistemic", "confidence", "novelty", "unknown", "probs"}
     np.testing.assert_array_equal(maps["epistemic"], sample.epistemic_entropy.data[0])
     np.testing.assert_array_equal(labels, sample.pred_sem_seg.data[0])
     np.testing.assert_array_equal(labels, maps["probs"].argmax(0))

@@ -243,7 +243,9 @@ def test_an_image_with_no_labelled_pixel_adds_nothing(root):
     without = quick_config(
         config, load_from=str(root.parent / "work/iter_5.pth"), **{"val_dataloader.dataset.indices": 3}
     )
-    assert runner.val() == pytest.approx(Runner.from_cfg(without).val())
+    # Only the checkpoint has the scale of `unknown`.
+    saved = {name: value for name, value in Runner.from_cfg(without).val().items() if "unknown." not in name}
+    assert runner.val() == pytest.approx(saved)
 
 
 @pytest.mark.parametrize("turns", [1, 2])

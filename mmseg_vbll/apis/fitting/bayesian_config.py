@@ -111,7 +111,7 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
 def _has_one_logit(head: Mapping[str, Any]) -> bool:
     # Segmenter gives a logit for each class, whatever its out_channels.
     one = 1 in (head.get("out_channels"), head.get("num_classes"))
-    return one and not needs_added_layer(MODELS.get(head["type"]))
+    return one and not ("type" in head and needs_added_layer(MODELS.get(head["type"])))
 
 
 def threshold_logit(decode_head: HeadSettings) -> float:
