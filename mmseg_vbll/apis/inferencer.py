@@ -7,7 +7,7 @@ from typing import overload
 import numpy as np
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.images import to_rgb
+from mmseg_vbll.files.decoded import Decoded
 from mmseg_vbll.loading.data import InputImage
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.models.samples import arrays_of
@@ -73,7 +73,7 @@ class Inferencer:
         if isinstance(images, str | Path):
             image = self._model.data.read(Path(images))
         else:
-            image = InputImage(to_rgb(_checked(images), self._model.data.value_range, "The array"))
+            image = InputImage(self._model.data.image_format.read(Decoded(_checked(images)), "The array"))
         packed = self._model.pipeline(image)
         del image
         return arrays_of(self._model.predict(packed, probs), probs)

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from mmseg_vbll import apis
-from mmseg_vbll.cli.options import add_value_range
+from mmseg_vbll.cli.options import add_image_options
 from mmseg_vbll.cli.reports import print_reports
 from mmseg_vbll.files.masks import ORIENTATIONS
 from mmseg_vbll.layers.posterior import VARIANTS
@@ -44,7 +44,7 @@ def add_parser(commands: Any) -> None:
     data.add_argument("--masks", metavar="FOLDER", help="the masks' folder")
     data.add_argument("--mask-suffix", metavar="END", help="the suffix of the masks' names, such as _mask")
     data.add_argument("--mask-orientation", choices=ORIENTATIONS, help="for photos with an EXIF rotation")
-    add_value_range(data)
+    add_image_options(data)
     data.add_argument(
         "--val-share", type=float, default=0.2, help="the share held out for validation (default: %(default)s)"
     )

@@ -8,11 +8,18 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU, if there is one)")
 
 
-def add_value_range(parser: Any) -> None:
+def add_image_options(parser: Any) -> None:
     parser.add_argument(
         "--value-range",
         nargs=2,
         type=float,
         metavar=("LOW", "HIGH"),
         help="black and white in images of more than 8 bits",
+    )
+    parser.add_argument("--bands", nargs="+", type=int, metavar="N", help="the bands to read, counted from 1")
+    parser.add_argument(
+        "--picture-bands", nargs=3, type=int, metavar=("R", "G", "B"), help="the bands that pictures show"
+    )
+    parser.add_argument(
+        "--no-data", type=float, metavar="VALUE", help="what marks missing pixels, where the files do not say"
     )

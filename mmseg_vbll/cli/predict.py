@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from mmseg_vbll import apis
-from mmseg_vbll.cli.options import add_device, add_value_range
+from mmseg_vbll.cli.options import add_device, add_image_options
 
 
 def _names(text: str) -> list[str]:
@@ -23,6 +23,9 @@ def _run(options: argparse.Namespace) -> int:
         labels=options.labels,
         probs=options.probs,
         value_range=options.value_range,
+        bands=options.bands,
+        picture_bands=options.picture_bands,
+        no_data=options.no_data,
         native_size=options.native_size,
         bfloat16=options.bfloat16,
         compiled=options.compile,
@@ -56,7 +59,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--bfloat16", action="store_true", help="faster on recent hardware, and less exact")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, which needs a compiler")
     parser.add_argument("--probs", action="store_true", help="also store each class's probability")
-    add_value_range(parser)
+    add_image_options(parser)
     add_device(parser)
     parser.add_argument("--overwrite", action="store_true", help="start again, in place of an earlier run in DIR")
     parser.set_defaults(run=_run)

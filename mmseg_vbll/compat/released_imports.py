@@ -43,7 +43,7 @@ MOVED = {
     "compat.safe_training": "",
     "datasets.decoding": "files.decoding",
     "datasets.earlier_runs": "files.run_folders",
-    "datasets.images": "files.images",
+    "datasets.images": "files.images files.image_format",
     "datasets.listing": "files.listing",
     "datasets.masks": "files.masks",
     "datasets.palettes": "files.palettes",
@@ -80,6 +80,7 @@ MOVED = {
 #: A released "module:name" whose name has changed, and what it is now.
 RENAMED = {
     "apis.starter.layout:oddities": "apis.initialisation.layout:layout_warnings",
+    "cli.options:add_value_range": "cli.options:add_image_options",
     "compat.checkpoints:KEPT": "engine.checkpoint_hook:CHECKPOINTS_KEPT",
     "datasets.checks:judge": "datasets.checks:build_split_report",
     "datasets.folder:lot_of": "datasets.folder:hash_to_unit_interval",

@@ -1,5 +1,6 @@
 """Datasets registered with mmseg, and the readers and checks behind them."""
 
+from mmseg_vbll.datasets.band_jitter import RandomBandJitter
 from mmseg_vbll.datasets.camvid import CamVidDataset
 from mmseg_vbll.datasets.cityscapes import CityscapesLabelIdsDataset
 from mmseg_vbll.datasets.folder import FolderSegDataset
@@ -11,5 +12,6 @@ __all__ = [
     "CityscapesLabelIdsDataset",
     "FolderSegDataset",
     "LoadScaledImage",
+    "RandomBandJitter",
     "SegmentMeIfYouCanDataset",
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mmseg_vbll.datasets.survey import Finding, Survey
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.images import ValueRange
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.listing import Pairing
 from mmseg_vbll.files.masks import MaskContent, MaskEncoding
 from mmseg_vbll.files.palettes import BY_COLOUR, palette_clash, reordering
@@ -26,7 +26,7 @@ class Split:
     classes: list[str]
     encoding: MaskEncoding | None
     orientation: str | None = None
-    value_range: ValueRange = None
+    image_format: ImageFormat = field(default_factory=ImageFormat)
     palette: Sequence[Sequence[int]] = ()
     stock_class: str | None = None
     warnings: Sequence[str] = ()
@@ -41,7 +41,7 @@ class Split:
 
     @property
     def survey(self) -> Survey:
-        return Survey(self.encoding is not None, self.orientation, self.value_range)
+        return Survey(self.encoding is not None, self.orientation, self.image_format)
 
 
 @dataclass
@@ -132,12 +132,16 @@ def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
     report = SplitReport(split.name, len(findings), split.pairing.skipped, zeros, dict(zeros))
     report.warnings += split.warnings
     report.problems += [problem for finding in findings for problem in finding.problems]
-    if split.value_range and (span := split.value_range[1] - split.value_range[0]):
-        flat = [f.pair.image for f in findings if f.deep_range and f.deep_range[1] - f.deep_range[0] < span / 10]
-        if flat:
-            report.warnings.append(
-                f"These images span under a tenth of the value range, and will look flat: {some_of(flat)}."
-            )
+    summaries = {finding.pair.image: finding.bands for finding in findings if finding.bands}
+    if flat := [image for image, bands in summaries.items() if bands.looks_flat(split.image_format)]:
+        report.warnings.append(
+            f"These images span under a tenth of the value range, and will look flat: {some_of(flat)}."
+        )
+    if split.stock_class and (holed := [image for image, bands in summaries.items() if bands.missing]):
+        report.warnings.append(
+            f"{split.stock_class} takes the labels of pixels with no data, in {some_of(holed)}. "
+            "FolderSegDataset makes them void."
+        )
     if split.encoding is None:
         return report
     masks = [finding.mask for finding in findings if finding.mask is not None]

@@ -15,7 +15,7 @@ from mmseg.registry import DATASETS
 from mmseg_vbll.compat.legacy_runner import on_dataset_built
 from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.settings import check_mask_options
-from mmseg_vbll.datasets.transforms import LoadMask, image_loader, with_our_loaders
+from mmseg_vbll.datasets.transforms import LoadMask, image_format_of, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.listing import Pair, pair_files, without_extension
 from mmseg_vbll.files.masks import ORIENTATIONS, MaskEncoding
@@ -128,14 +128,13 @@ class FolderSegDataset(BaseSegDataset):
         """Describe the files and how they are read, for a check."""
         used = {self.get_data_info(index)["img_path"] for index in range(len(self))}
         pairs = [pair for pair in self._pairing.pairs if str(pair.image) in used]
-        loader = image_loader(self.pipeline.transforms)
         return Split(
             name,
             dataclasses.replace(self._pairing, pairs=pairs),
             list(self.metainfo["classes"]),
             self.load_mask.encoding if self.needs_masks else None,
             self.load_mask.orientation,
-            loader.value_range if loader else None,
+            image_format_of(self.pipeline.transforms),
             self.metainfo["palette"],
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from mmseg_vbll.compat.configs import parse_config_text, segmentor_of
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import CheckpointError
-from mmseg_vbll.files.images import ValueRange
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.masks import MaskEncoding, spelled
 
 META_KEY = "vbll_data"
@@ -24,22 +24,31 @@ def _normalisation(cfg: Mapping[str, Any]) -> dict[str, Any]:
     return numbers | dict(bgr_to_rgb=any(found.get(key) for key in ("bgr_to_rgb", "rgb_to_bgr", "to_rgb")))
 
 
+def _image_settings(own: ImageFormat) -> dict[str, Any]:
+    bands = dict(bands=[*map(int, own.band_numbers)], mean=[*map(float, own.mean)], std=[*map(float, own.std)])
+    return dict(value_range=own.value_range and [*map(float, own.value_range)]) | (
+        bands if own.band_numbers else {}
+    )
+
+
 def data_record(
-    value_range: ValueRange, encoding: MaskEncoding | None = None, cfg: Mapping[str, Any] | None = None
+    image_format: ImageFormat | None, encoding: MaskEncoding | None = None, cfg: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Return the plain data to store in a checkpoint as `meta[META_KEY]`."""
-    return dict(
-        value_range=value_range and [float(value) for value in value_range],
+    return _image_settings(image_format or ImageFormat()) | dict(
         labels={spelled(value): label for value, label in encoding.labels.items()} if encoding else {},
         normalisation=_normalisation(cfg or {}),
     )
 
 
-def range_changes(meta: Mapping[str, Any], value_range: ValueRange) -> list[str]:
-    """Return a warning if `value_range` has changed. It is no error: other images may need another range."""
-    then, now = meta.get(META_KEY, {}).get("value_range"), data_record(value_range)["value_range"]
-    changed = then not in (None, now)
-    return [f"The model was trained with value_range={then}, but the config has {now}."] if changed else []
+def range_changes(meta: Mapping[str, Any], image_format: ImageFormat) -> list[str]:
+    """Return a warning for each change to the bands or their scaling, which other images may need."""
+    then, now = meta.get(META_KEY, {}), _image_settings(image_format)
+    return [
+        f"The model was trained with {key}={then[key]}, but the config has {now.get(key)}."
+        for key in ("value_range", "bands", "mean", "std")
+        if then.get(key) and then[key] != now.get(key)
+    ]
 
 
 def normalisation_changes(meta: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]:

@@ -8,7 +8,7 @@ from mmcv.transforms import LoadImageFromFile
 from mmseg.datasets import LoadAnnotations
 
 from mmseg_vbll.datasets.checks import Split, some_of
-from mmseg_vbll.datasets.transforms import image_loader
+from mmseg_vbll.datasets.transforms import image_format_of, image_loader
 from mmseg_vbll.files.listing import Pair, Pairing, list_images
 from mmseg_vbll.files.masks import MaskEncoding, Value
 
@@ -63,5 +63,5 @@ def stock_split(dataset: Any, name: str, ignore_index: int, unknown: Sequence[in
                 "reads every format."
             )
     encoding = stock_encoding(dataset, unknown, ignore_index) if has_masks and not custom else None
-    value_range = loader.value_range if loader else None
-    return Split(name, Pairing(pairs), classes, encoding, None, value_range, stock_class=kind, warnings=warnings)
+    reading = image_format_of(steps)
+    return Split(name, Pairing(pairs), classes, encoding, None, reading, stock_class=kind, warnings=warnings)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import numpy as np
 from tqdm import tqdm
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.band_summary import BandSummary, summarise_bands
 from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.images import ValueRange, is_deep, picture_of
+from mmseg_vbll.files.geotiff import check_same_grid
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.listing import Pair
 from mmseg_vbll.files.masks import MaskContent, check_same_size, read_mask
 
@@ -25,7 +26,7 @@ class Finding:
         pair: the files.
         size: the upright image's height and width.
         rotated: whether the image has an EXIF rotation or mirroring.
-        deep_range: for more than 8 bits, the 0.1% and 99.9% quantiles of the values.
+        bands: the image's bands and their values.
         mask: the mask's values.
         problems: a message for each thing that stops these files from being used.
     """
@@ -33,18 +34,18 @@ class Finding:
     pair: Pair
     size: tuple[int, ...] | None = None
     rotated: bool = False
-    deep_range: tuple[float, float] | None = None
+    bands: BandSummary | None = None
     mask: MaskContent | None = None
     problems: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Reads pairs of files. With `scaled=False`, images of more than 8 bits need no `value_range`."""
+    """Reads pairs of files. With `scaled=False`, images need not suit `image_format`."""
 
     masks: bool = True
     orientation: str | None = None
-    value_range: ValueRange = None
+    image_format: ImageFormat = field(default_factory=ImageFormat)
     scaled: bool = True
 
     def of(self, pair: Pair) -> Finding:
@@ -52,11 +53,10 @@ class Survey:
         try:
             file = decode(pair.image)
             turn, finding.size, finding.rotated = file.orientation, file.values.shape[:2], file.orientation != 1
-            if is_deep(file.values):
-                low, high = np.quantile(file.values[::2, ::2], (0.001, 0.999)).tolist()
-                finding.deep_range = low, high
-                if self.scaled or not np.isfinite(file.values).all():
-                    picture_of(file, self.value_range, pair.image)
+            finding.bands, _ = summarise_bands(file, self.image_format)
+            # A plain 8-bit picture has no moments, and suits any format that names no bands.
+            if self.scaled and (finding.bands.moments is not None or self.image_format.band_numbers):
+                self.image_format.read(file, pair.image)
         except DataError as error:
             finding.problems.append(str(error))
         if not self.masks:
@@ -68,6 +68,8 @@ class Survey:
             finding.mask = read_mask(pair.masks[0], turn if self.orientation == "stored" else 1).content
             if finding.size is not None:
                 check_same_size(finding.mask, pair.image, finding.size, finding.rotated)
+            if finding.bands is not None and finding.bands.georeferenced:
+                check_same_grid(pair.image, pair.masks[0])
         except DataError as error:
             finding.problems.append(str(error))
         return finding

@@ -1,6 +1,6 @@
 """Pipeline steps that load files through our readers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,33 +11,55 @@ from mmseg.registry import TRANSFORMS
 from mmseg_vbll.compat.configs import type_name
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.images import ValueRange, check_value_range, picture_of
+from mmseg_vbll.files.image_format import Bands, ImageFormat, Raster
+from mmseg_vbll.files.images import ValueRange
 from mmseg_vbll.files.masks import MaskEncoding, check_same_size, read_mask
 
 
-def as_loaded(picture: np.ndarray, to_float32: bool = False) -> dict[str, Any]:
-    """Turn H×W×3 RGB bytes into the BGR `img` and the shapes that LoadImageFromFile would give."""
-    image = np.ascontiguousarray(picture[..., ::-1], np.float32 if to_float32 else np.uint8)
+def as_loaded(raster: Raster, to_float32: bool = False) -> dict[str, Any]:
+    """Return the `img` and the shapes that LoadImageFromFile would give. Colours become BGR; bands keep order."""
+    image = raster.values
+    if image.dtype == np.uint8:
+        image = np.ascontiguousarray(image[..., ::-1], np.float32 if to_float32 else np.uint8)
     return dict(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
 
 
 @TRANSFORMS.register_module()
 class LoadScaledImage(BaseTransform):
-    """LoadImageFromFile for any bit depth. It refuses truncated files, and those with extra pages or bands.
+    """LoadImageFromFile for any bit depth and any bands. It refuses truncated files, and those with extra pages.
+
+    It gives BGR bytes or, with `mean` and `std`, standardised bands as floats. Bands are numbered from 1.
 
     Args:
-        value_range: the values that become 0 and 255, in files of more than 8 bits.
+        value_range: the values that become 0 and 255, in grey or RGB files of more than 8 bits.
         to_float32: as in LoadImageFromFile.
+        bands: the bands to read, in this order. By default all.
+        band_count: how many bands each file must have, where `bands` takes only some.
+        mean: each band's mean, in the files' own units.
+        std: each band's standard deviation.
+        picture_bands: the three of `bands` that pictures show as red, green and blue. By default the first.
+        no_data: the value that marks missing pixels, in place of each file's own.
     """
 
-    def __init__(self, value_range: ValueRange = None, to_float32: bool = False) -> None:
-        check_value_range(value_range)
+    def __init__(
+        self,
+        value_range: ValueRange = None,
+        to_float32: bool = False,
+        bands: Bands = None,
+        band_count: int | None = None,
+        mean: Sequence[float] = (),
+        std: Sequence[float] = (),
+        picture_bands: Bands = None,
+        no_data: float | None = None,
+    ) -> None:
+        self.format = ImageFormat(value_range, bands, band_count, mean, std, picture_bands, no_data)
         self.value_range, self.to_float32 = value_range, to_float32
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         file = decode(results["img_path"])
-        picture = picture_of(file, self.value_range, results["img_path"])
-        return results | as_loaded(picture, self.to_float32) | dict(exif_orientation=file.orientation)
+        raster = self.format.read(file, results["img_path"])
+        about = dict(exif_orientation=file.orientation, valid_pixels=raster.valid)
+        return results | as_loaded(raster, self.to_float32) | about
 
 
 @dataclass(frozen=True)
@@ -53,7 +75,15 @@ class LoadMask:
         turn = results.get("exif_orientation", 1)
         mask = read_mask(results["seg_map_path"], turn if self.orientation == "stored" else 1)
         check_same_size(mask.content, results["img_path"], results["ori_shape"], turn != 1)
-        return results | dict(gt_seg_map=self.encoding.apply(mask), seg_fields=["gt_seg_map"])
+        labels = void_no_data(self.encoding.apply(mask), results.get("valid_pixels"), self.encoding.ignore_index)
+        return results | dict(gt_seg_map=labels, seg_fields=["gt_seg_map"])
+
+
+def void_no_data(labels: np.ndarray, valid: np.ndarray | None, ignore_index: int) -> np.ndarray:
+    """Whatever a mask says of a pixel with no data, nothing learns from it or is scored on it."""
+    return (
+        labels if valid is None else np.where(valid, labels, np.min_scalar_type(ignore_index).type(ignore_index))
+    )
 
 
 def with_our_loaders(steps: Any, load_mask: Callable[[dict], dict] | None = None) -> Any:
@@ -74,3 +104,9 @@ def with_our_loaders(steps: Any, load_mask: Callable[[dict], dict] | None = None
 def image_loader(steps: Any) -> LoadScaledImage | None:
     """Return the LoadScaledImage among built pipeline steps, if there is one."""
     return next((step for step in steps if isinstance(step, LoadScaledImage)), None)
+
+
+def image_format_of(steps: Any) -> ImageFormat:
+    """Return how built pipeline steps read an image."""
+    loader = image_loader(steps)
+    return loader.format if loader else ImageFormat()

@@ -12,9 +12,10 @@ from mmseg.registry import HOOKS
 from mmseg.structures import SegDataSample
 
 from mmseg_vbll.datasets.settings import plain_datasets
-from mmseg_vbll.datasets.transforms import image_loader
+from mmseg_vbll.datasets.transforms import image_format_of
 from mmseg_vbll.datasets.wrappers import unwrap_datasets
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.data import DataSettings
 from mmseg_vbll.models import UncertaintyDepthEstimator
 from mmseg_vbll.models.samples import arrays_of
@@ -30,10 +31,9 @@ def _spread(count: int, limit: int | None) -> list[int]:
     return [index * count // chosen for index in range(chosen)]
 
 
-def _value_range_of(dataset: Any) -> Sequence[float] | None:
+def _image_format_of(dataset: Any) -> ImageFormat:
     pipeline = getattr(unwrap_datasets(dataset)[0], "pipeline", None)
-    loader = image_loader(getattr(pipeline, "transforms", ()))
-    return loader and loader.value_range
+    return image_format_of(getattr(pipeline, "transforms", ()))
 
 
 @HOOKS.register_module()
@@ -85,7 +85,7 @@ class UncertaintyMapHook(Hook):
         if mode == "val":
             settings |= dict(checkpoint=None, step=runner.iter)
         is_depth = any(isinstance(module, UncertaintyDepthEstimator) for module in runner.model.modules())
-        self._data = data = DataSettings({} if is_depth else dataset.metainfo, _value_range_of(dataset))
+        self._data = data = DataSettings({} if is_depth else dataset.metainfo, _image_format_of(dataset))
         self._folder = OutputFolder(root, data.classes, data.palette, settings, probs=self.probs)
         if self._pending and is_main_process():
             self._folder.files.claim({name: str(path) for path, name in self._pending.items()}, overwrite=True)
@@ -94,7 +94,7 @@ class UncertaintyMapHook(Hook):
     def _picture(self, path: str) -> np.ndarray | None:
         """None for what only the config's own loader can read, such as an array or a file in an object store."""
         try:
-            return self._data.read(Path(path)).picture
+            return self._data.picture(self._data.read(Path(path)))
         except DataError:
             return None
 

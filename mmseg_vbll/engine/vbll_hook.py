@@ -97,7 +97,7 @@ class VBLLHook(Hook):
         changes = provenance.normalisation_changes(meta, runner.cfg)
         for split in self._splits[-1:]:
             provenance.check_class_order(meta, split.classes, "The checkpoint")
-            changes += provenance.range_changes(meta, split.value_range)
+            changes += provenance.range_changes(meta, split.image_format)
             changes += provenance.label_changes(meta, split.encoding)
         for change in changes:
             runner.logger.warning(change)
@@ -108,7 +108,7 @@ class VBLLHook(Hook):
         add_unknown_scale(runner, checkpoint)
         for split in self._splits:
             if split.name == "train":
-                record = provenance.data_record(split.value_range, split.encoding, runner.cfg)
+                record = provenance.data_record(split.image_format, split.encoding, runner.cfg)
                 checkpoint["meta"][provenance.META_KEY] = record
 
     def before_train(self, runner: Runner) -> None:

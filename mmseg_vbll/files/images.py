@@ -1,16 +1,15 @@
-"""Convert images of any bit depth to 8-bit RGB."""
+"""Convert grey and colour images of any bit depth to 8-bit RGB."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.decoding import Decoded, decode
 
 ValueRange = Sequence[float] | None
 
 _FIX = "Give the values that are black and white: `value_range` of LoadScaledImage, or the flag --value-range."
+_SAMPLE_PIXELS = 2**16
 
 
 def check_value_range(value_range: ValueRange) -> None:
@@ -21,42 +20,63 @@ def check_value_range(value_range: ValueRange) -> None:
 
 
 def is_deep(values: np.ndarray) -> bool:
-    """Whether the values have more than 8 bits."""
+    """Whether the values are other than unsigned bytes or bits."""
     return values.dtype not in (np.uint8, bool)
 
 
-def _scaled(values: np.ndarray, value_range: ValueRange, source: object) -> np.ndarray:
-    least, most = float(values.min()), float(values.max())
-    if not np.isfinite([least, most]).all():
-        raise DataError(f"{source} holds NaN or infinite values. Replace them with numbers.")
-    found = f"{source} has more than 8 bits a value, from {least:g} to {most:g}"
+def sample_of(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    """P×C floats, of evenly spaced pixels that hold data."""
+    pixels = values.shape[0] * values.shape[1] if valid is None else np.count_nonzero(valid)
+    step = max(int((pixels / _SAMPLE_PIXELS) ** 0.5), 1)
+    sample = np.atleast_3d(values)[::step, ::step]
+    return (sample.reshape(-1, sample.shape[2]) if valid is None else sample[valid[::step, ::step]]).astype(float)
+
+
+def usual_range(sample: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """The 0.1% and 99.9% quantiles. Both are rounded inwards, so one hot pixel never counts."""
+    return np.array([np.quantile(sample, q, axis, method=m) for q, m in ((0.001, "higher"), (0.999, "lower"))])
+
+
+def _checked_range(
+    values: np.ndarray, valid: np.ndarray | None, value_range: ValueRange, source: object
+) -> Sequence[float]:
+    """Refuse values that would come out nearly black or nearly white."""
+    sample, known = sample_of(values, valid), values if valid is None else values[valid]
+    if not sample.size:
+        return value_range or (0, 2**16 - 1)
+    least, most, is_float = float(known.min()), float(known.max()), values.dtype.kind == "f"
+    dark, bright = usual_range(sample)
+    found = f"{source} holds {values.dtype} values from {least:g} to {most:g}"
     if value_range is None:
-        # Data of 10, 12 or 14 bits would come out nearly black.
-        if values.dtype.kind == "f" or least < 0 or not 2**14 <= most < 2**16:
-            raise DataError(f"{found}, and nothing says how to scale them. {_FIX}")
-        value_range = 0, 2**16 - 1
+        # Data of 10, 12 or 14 bits, with or without a hot pixel.
+        if is_float or least < 0 or bright < 2**14 or most >= 2**16:
+            usual = f" (99.9% of them up to {bright:g})" if bright < most / 2 else ""
+            raise DataError(f"{found}{usual}, and nothing says how to scale them. {_FIX}")
+        return 0, 2**16 - 1
     low, high = value_range
-    shares = values.dtype.kind == "f" and 0 < most <= 1 and high >= 255
-    if shares or 2 * np.count_nonzero(values > high) > values.size or most < low:
+    shares = is_float and 0 < most <= 1 and high >= 255
+    # A dim exposure also stays under 256, but its values lie close together.
+    in_bytes = dark >= 0 and bright <= 255 and bright - dark >= 128 and high >= 4000
+    if shares or in_bytes or 2 * np.count_nonzero(known > high) > known.size or most < low:
         raise DataError(f"{found}, which does not suit the range {low:g} to {high:g}. {_FIX}")
-    scaled = np.subtract(values, low, dtype=np.float32)
-    scaled *= 255 / (high - low)
-    return scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)
+    return value_range
 
 
-def to_rgb(values: np.ndarray, value_range: ValueRange, source: object) -> np.ndarray:
-    """H×W or H×W×3 values as H×W×3 bytes. Only those of more than 8 bits are scaled."""
+def to_rgb(
+    values: np.ndarray, value_range: ValueRange, source: object, valid: np.ndarray | None = None
+) -> np.ndarray:
+    """H×W or H×W×3 values as H×W×3 bytes. Bytes are never scaled. Pixels not `valid` get the mean colour."""
     if is_deep(values):
-        values = _scaled(values, value_range, source)
+        low, high = _checked_range(values, valid, value_range, source)
+        # A no-data value may be the largest that a float can hold.
+        with np.errstate(over="ignore", invalid="ignore"):
+            scaled = np.subtract(values, low, dtype=np.float32 if values.itemsize <= 4 else float)
+            scaled *= 255 / (high - low)
+            values = scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)
     elif values.dtype == bool:
         values = values * np.uint8(255)
-    return values if values.ndim == 3 else values[..., None].repeat(3, axis=2)
-
-
-def picture_of(file: Decoded, value_range: ValueRange, source: object) -> np.ndarray:
-    return to_rgb(file.values, value_range, source) if file.palette is None else file.palette[file.values]
-
-
-def read_image(path: str | Path, value_range: ValueRange = None) -> np.ndarray:
-    """Upright H×W×3 RGB bytes. Transparency is dropped."""
-    return picture_of(decode(path), value_range, path)
+    values = values if values.ndim == 3 else values[..., None].repeat(3, axis=2)
+    if valid is None:
+        return values
+    sample = sample_of(values, valid)
+    return np.where(valid[..., None], values, (sample.sum(0) / max(len(sample), 1)).astype(np.uint8))

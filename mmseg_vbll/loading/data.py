@@ -1,7 +1,7 @@
 """How a model's images and masks are read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoding import Decoded, decode
-from mmseg_vbll.files.images import ValueRange, picture_of
+from mmseg_vbll.files.image_format import ImageFormat, Raster
 
 
 @dataclass(frozen=True)
@@ -17,16 +17,21 @@ class InputImage:
     """An image, decoded once, and its mask.
 
     Attributes:
-        picture: H×W×3 RGB bytes. None if only the config's own loader can scale the file.
+        raster: what the model takes. None if only the config's own loader can read the file.
         path: its file, unless it was given as an array.
         file: that file's stored values.
         mask: H×W labels, if it has a mask.
     """
 
-    picture: np.ndarray | None
+    raster: Raster | None
     path: Path | None = None
     file: Decoded | None = None
     mask: np.ndarray | None = None
+
+    @property
+    def valid(self) -> np.ndarray | None:
+        """H×W, false where there is no data. None if every pixel holds some."""
+        return self.raster and self.raster.valid
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,12 @@ class DataSettings:
 
     Attributes:
         meta: mmseg's `dataset_meta`, with `classes` and `palette`. Empty for depth.
-        value_range: black and white in images of more than 8 bits.
+        image_format: which bands are read, and how they are scaled.
         custom_loader: whether the config loads images with a step of its own, which does its own scaling.
     """
 
     meta: Mapping[str, Any]
-    value_range: ValueRange = None
+    image_format: ImageFormat = field(default_factory=ImageFormat)
     custom_loader: bool = False
 
     @property
@@ -55,8 +60,12 @@ class DataSettings:
         # Also for a custom loader, since OpenCV would fill in a truncated file, and drop later pages.
         file = decode(path)
         try:
-            return InputImage(picture_of(file, self.value_range, path), path, file)
+            return InputImage(self.image_format.read(file, path), path, file)
         except DataError:
             if not self.custom_loader:
                 raise
             return InputImage(None, path, file)
+
+    def picture(self, image: InputImage) -> np.ndarray | None:
+        """H×W×3 RGB bytes."""
+        return image.raster and self.image_format.picture(image.raster)

@@ -15,7 +15,6 @@ from mmseg.structures import SegDataSample
 from mmseg_vbll.datasets.provenance import normalisation_changes, range_changes
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.evaluation.pixels import read_pixels
-from mmseg_vbll.files.images import ValueRange
 from mmseg_vbll.loading.class_names import dataset_meta_of
 from mmseg_vbll.loading.data import DataSettings
 from mmseg_vbll.loading.mask_format import MaskFormat
@@ -42,7 +41,7 @@ class LoadedModel:
         maps: optional maps to add, by name. This and the other options are those of `apis.predict`.
 
     Attributes:
-        data: its classes, palette and value range.
+        data: its classes, palette and image format.
         pipeline: its test pipeline. This can run in another thread than `predict`.
         is_plain: whether it has no Bayesian head.
         added_maps: those of `maps` that it would not give anyway.
@@ -57,18 +56,19 @@ class LoadedModel:
         *,
         maps: Collection[str] = (),
         native_size: bool = False,
-        value_range: ValueRange = None,
         bfloat16: bool = False,
         compiled: bool = False,
+        **reading: Any,
     ) -> None:
         self.model, self.cfg, self.meta = model, cfg, meta
         is_depth = isinstance(model, UncertaintyDepthEstimator)
         self.is_plain = not (is_depth or isinstance(model, UncertaintyEncoderDecoder))
-        self.pipeline = pipeline = ImagePipeline(cfg, native_size, value_range)
+        self.pipeline = pipeline = ImagePipeline(cfg, native_size, **reading)
         # NYU's classes are kinds of room, which a depth model does not predict.
         classes = {} if is_depth else dataset_meta_of(cfg, meta, max(model.num_classes, 2), source)
-        self.data = DataSettings(classes, pipeline.value_range, pipeline.custom_loader)
-        changes = range_changes(meta, pipeline.value_range) if value_range is None else []
+        self.data = DataSettings(classes, pipeline.image_format, pipeline.custom_loader)
+        asked = pipeline.reading.keys() & {"value_range", "bands"}
+        changes = [] if asked else range_changes(meta, pipeline.image_format)
         for change in changes + normalisation_changes(meta, cfg):
             print(f"Warning: {change}", file=sys.stderr)
 
@@ -83,7 +83,8 @@ class LoadedModel:
             crop = getattr(model.data_preprocessor, "size", None) or _WINDOW
             model.test_cfg = ConfigDict(mode="slide", crop_size=crop, stride=[3 * side // 4 for side in crop])
         self.added_maps = self._add_maps([maps] if isinstance(maps, str) else maps)
-        self._settings = [cfg.model, pipeline.steps, native_size, pipeline.value_range, bfloat16, classes]
+        value_range = pipeline.image_format.value_range
+        self._settings = [cfg.model, pipeline.steps, native_size, value_range, bfloat16, classes]
 
     @classmethod
     def load(
@@ -120,6 +121,7 @@ class LoadedModel:
         Stored runs hold it, so a new setting may enter only where it is not at its default.
         """
         newer = self.added_maps + ["unpadded"] * self.pipeline.pads
+        newer += [json.dumps(item) for item in sorted(self.pipeline.reading.items()) if item[0] != "value_range"]
         digest = hashlib.sha256(json.dumps([self._settings + newer, more], default=str).encode())
         for values in self.model.state_dict().values():
             digest.update(values.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())

@@ -13,7 +13,7 @@ from mmengine.structures import PixelData
 from mmseg_vbll.datasets.settings import is_mask_step, testing_steps
 from mmseg_vbll.datasets.transforms import as_loaded, image_loader, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.images import ValueRange, check_value_range
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.data import InputImage
 from mmseg_vbll.models.tiling.geometry import check_geometry
 
@@ -28,21 +28,22 @@ class ImagePipeline:
 
     Attributes:
         steps: the settings of the steps.
-        value_range: the one given, or else the config's.
+        image_format: the config's, changed by `reading`.
+        reading: those of `value_range`, `bands`, `picture_bands` and `no_data` that were given.
         custom_loader: whether the first step is one that we cannot stand in for.
     """
 
-    def __init__(self, cfg: Config, native_size: bool = False, value_range: ValueRange = None) -> None:
-        check_value_range(value_range)
+    def __init__(self, cfg: Config, native_size: bool = False, **reading: Any) -> None:
         self._config = cfg.filename
         steps = [step for step in testing_steps(cfg) if not is_mask_step(step)]
         self.steps = [step for step in steps if not (native_size and _rescales(step))]
         check_geometry(self.steps, cfg.filename)
         self._load, *self._transforms = Compose(with_our_loaders(self.steps)).transforms
         self.custom_loader = image_loader([self._load]) is None
-        if value_range is not None:
-            self._need_our_loader("--value-range")
-        self.value_range = None if self.custom_loader else value_range or self._load.value_range
+        self.reading = {name: value for name, value in reading.items() if value is not None}
+        for name in self.reading:
+            self._need_our_loader(f"--{name.replace('_', '-')}")
+        self.image_format = ImageFormat() if self.custom_loader else self._load.format.changed(**self.reading)
         self.pads = any(isinstance(step, Pad) for step in self._transforms)
 
     def _need_our_loader(self, what: str) -> None:
@@ -56,9 +57,9 @@ class ImagePipeline:
         if image.path is None:
             self._need_our_loader("an array")
         source = {} if image.path is None else dict(img_path=str(image.path))
-        if self.custom_loader or image.picture is None:
+        if self.custom_loader or image.raster is None:
             return self._load(source)
-        return source | as_loaded(image.picture, self._load.to_float32)
+        return source | as_loaded(image.raster, self._load.to_float32)
 
     def __call__(self, image: InputImage) -> dict[str, Any]:
         """The `inputs` and `data_samples` of one image. After `Pad`, the sample has its `unpadded_shape`."""

@@ -12,7 +12,7 @@ from PIL import Image
 
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.decoding import MAX_PIXELS
-from mmseg_vbll.files.images import read_image
+from mmseg_vbll.files.image_format import read_image
 from mmseg_vbll.files.masks import MaskEncoding, read_mask
 
 RGB = np.random.default_rng(0).integers(0, 256, (9, 14, 3), dtype=np.uint8)
@@ -77,7 +77,7 @@ def test_deep_values_take_the_stated_scaling_and_no_other(name, dtype, step, low
     [
         (RGB[..., 0] * np.uint16(257), "does not suit"),
         (RGB[..., 0] / np.float32(255), "does not suit"),
-        (np.full((4, 4), np.nan, "f4"), "NaN"),
+        (RGB[..., 0].astype(np.uint16), "does not suit"),
     ],
 )
 def test_values_of_another_scale_are_refused(values, cause, tmp_path):

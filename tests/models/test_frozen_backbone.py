@@ -61,7 +61,7 @@ def test_the_filters_are_gaussian_and_do_not_depend_on_direction():
     expected = gaussian_filter(images.numpy(), (0, 0, 2, 2), mode="nearest", truncate=2.5)
     np.testing.assert_allclose(filter_bank._blur(images, 2), expected, atol=1e-5)
     turned = filter_bank.filter_bank(images.rot90(1, (2, 3)))
-    assert turned.shape[1] == filter_bank.FILTER_CHANNELS
+    assert turned.shape[1] == filter_bank.filter_channels() == 28
     torch.testing.assert_close(turned, filter_bank.filter_bank(images).rot90(1, (2, 3)), atol=1e-3, rtol=1e-3)
 
 

@@ -144,7 +144,7 @@ def test_newer_formats_are_refused():
     with pytest.raises(CheckpointError, match="Upgrade"):
         tiny_model().load_state_dict(state)
     with pytest.raises(ConfigError, match="Upgrade"):
-        tiny_model(config_version=2)
+        tiny_model(config_version=99)
 
 
 def test_parts_that_do_not_belong_together_are_refused():

@@ -19,6 +19,7 @@ REMOVED = {
     "compat.runner": "calling_runner give_parameters_own_groups start_cpu_processes",
     "compat.safe_training": "FiniteLoss guard_training",
     "datasets.checks": "check_split",
+    "datasets.images": "picture_of",
     "datasets.run_check": "DataCheck",
     "datasets.stock": "check_stock",
     "engine.output_folder": "limits_of",

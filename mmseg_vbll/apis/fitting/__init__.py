@@ -134,7 +134,7 @@ def fit(
         warnings = check_datasets(cfg, dict(train=train.datasets, val=val.datasets if val else []))
         # This warns of data settings that have changed since training.
         loaded = LoadedModel(model, cfg, first.saved_meta | meta)
-        meta[META_KEY] = data_record(loaded.data.value_range, train.encoding, cfg)
+        meta[META_KEY] = data_record(loaded.data.image_format, train.encoding, cfg)
         if second_opinion:
             source = DEFAULT_SOURCE if second_opinion is True else str(second_opinion)
             settings = second_opinion_settings(cfg, model, source, train, variant)

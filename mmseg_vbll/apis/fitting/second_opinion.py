@@ -10,6 +10,7 @@ from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.size_search import Scores, score
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import predict
+from mmseg_vbll.loading.pipeline import ImagePipeline
 from mmseg_vbll.models import SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder
 from mmseg_vbll.models.frozen_settings import frozen_model_settings
 from mmseg_vbll.models.segmentors.held_out import HeldOutSample
@@ -23,19 +24,22 @@ def second_opinion_settings(
 ) -> dict[str, Any]:
     """The settings of a frozen network that takes the first network's preprocessed input."""
     shapes = [packed["inputs"].shape for packed in images.spread(16)]
-    if shapes[0][0] != 3:
+    image_format = ImagePipeline(cfg).image_format
+    if shapes[0][0] != (len(image_format.mean) or 3):
         raise ConfigError(
-            f"{cfg.filename} loads {shapes[0][0]} channels, and a second opinion takes three colours."
+            f"{cfg.filename} loads {shapes[0][0]} channels, and a second opinion takes three colours, "
+            "or the bands that LoadScaledImage standardises."
         )
-    settings = frozen_model_settings(source, [shape[1:] for shape in shapes], first.num_classes)
+    settings = frozen_model_settings(source, [shape[1:] for shape in shapes], first.num_classes, image_format)
     preprocessor = first.data_preprocessor
     mean, std = getattr(preprocessor, "mean", torch.zeros(1)), getattr(preprocessor, "std", torch.ones(1))
-    settings["backbone"].update(
-        input_mean=[round(value, 5) for value in mean.flatten().expand(3).tolist()],
-        input_std=[round(value, 5) for value in std.flatten().expand(3).tolist()],
-        # mmseg loads BGR.
-        input_is_rgb=bool(getattr(preprocessor, "channel_conversion", False)),
-    )
+    if not image_format.mean:
+        settings["backbone"].update(
+            input_mean=[round(value, 5) for value in mean.flatten().expand(3).tolist()],
+            input_std=[round(value, 5) for value in std.flatten().expand(3).tolist()],
+            # mmseg loads BGR.
+            input_is_rgb=bool(getattr(preprocessor, "channel_conversion", False)),
+        )
     settings["decode_head"].update(variant=variant, loss_decode=fitting_loss(variant))
     return dict(type="UncertaintyEncoderDecoder", **settings)
 

@@ -8,18 +8,19 @@ from pathlib import Path
 import torch
 
 from mmseg_vbll.apis.initialisation.backbones import choose_backbone
+from mmseg_vbll.apis.initialisation.bands import choose_image_format
 from mmseg_vbll.apis.initialisation.classes import Classes, find_classes, parse_classes, parse_void
 from mmseg_vbll.apis.initialisation.layout import Layout, find_layout, layout_warnings
 from mmseg_vbll.apis.initialisation.plan import Plan
 from mmseg_vbll.apis.initialisation.schedule import choose_schedule
 from mmseg_vbll.apis.initialisation.source import config_source
 from mmseg_vbll.datasets import CityscapesLabelIdsDataset
-from mmseg_vbll.datasets.checks import Split, SplitReport, build_split_report, refuse, some_of
+from mmseg_vbll.datasets.checks import Split, SplitReport, build_split_report, refuse
 from mmseg_vbll.datasets.folder import hash_to_unit_interval
 from mmseg_vbll.datasets.survey import Finding, Survey
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.atomic import write_text
-from mmseg_vbll.files.images import check_value_range
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.masks import ORIENTATIONS, MaskEncoding
 from mmseg_vbll.layers.posterior import VARIANTS
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
@@ -53,23 +54,6 @@ def _holdout_threshold(findings: Sequence[Finding], share: float, seed: int) -> 
     low, high = hashes[count - 1 : count + 1]
     options = [share, *(round((low + high) / 2, digits) for digits in range(1, 17))]
     return next(option for option in options if low < option < high)
-
-
-def _infer_value_range(findings: Sequence[Finding]) -> tuple[float, float] | None:
-    """Return the value range that covers all images of more than 8 bits, or None if there are none."""
-    deep = [finding for finding in findings if finding.deep_range and not finding.problems]
-    if not deep:
-        return None
-    lows, highs = zip(*(finding.deep_range or () for finding in deep), strict=True)
-    if min(lows) <= -9999:
-        raise DataError(f"Some images hold {min(lows):g}, which may mean no data. Give the real --value-range.")
-    if min(highs) <= 1 and max(highs) >= 255 and any(0 < high < 1 for high in highs):
-        names = some_of(finding.pair.image for finding, high in zip(deep, highs, strict=True) if high <= 1)
-        raise DataError(
-            f"{names} run from 0 to 1, and other images to {max(highs):g}. Save them all on one scale."
-        )
-    low, high = (float(f"{value:.6g}") for value in (min(lows), max(highs)))
-    return low, high if high > low else low + 1
 
 
 def _check_options(out: Path, overwrite: bool, choices: dict[str, tuple], limits: dict[str, tuple]) -> None:
@@ -113,6 +97,9 @@ def init(
     mask_suffix: str | None = None,
     mask_orientation: str | None = None,
     value_range: Sequence[float] | None = None,
+    bands: Sequence[int] | None = None,
+    picture_bands: Sequence[int] | None = None,
+    no_data: float | None = None,
     val_share: float = 0.2,
     seed: int = 0,
     scale: float = 1.0,
@@ -139,13 +126,13 @@ def init(
             "--seed": (seed, -1, 2**31),
         },
     )
-    check_value_range(value_range)
+    asked = ImageFormat(value_range, bands, no_data=no_data)
     named = None if classes is None else parse_classes([classes] if isinstance(classes, str) else classes)
     void_values = parse_void([void] if isinstance(void, str | int) else void)
     layout = _drop_unlabelled_test(find_layout(Path(data), images, masks, mask_suffix))
     network = choose_backbone(backbone, None if weights is None else Path(weights))
 
-    survey = Survey(True, mask_orientation, value_range, scaled=value_range is not None)
+    survey = Survey(True, mask_orientation, asked, scaled=value_range is not None)
     pairings = {split: layout.pairing(split) for split in layout.splits}
     findings = {split: survey.of_all(pairing.pairs, f"Reading {split}") for split, pairing in pairings.items()}
     everything = [finding for found in findings.values() for finding in found]
@@ -168,9 +155,9 @@ def init(
     else:
         found = find_classes(contents, named, void_values, str(layout.root), like_camvid)
 
-    deep_range = (value_range[0], value_range[1]) if value_range else _infer_value_range(everything)
+    image_format = choose_image_format(asked, picture_bands, everything, findings["train"], scale)
     encoding = MaskEncoding.of(found.in_files(found.values), found.void, (), 255)
-    reading = dataclasses.replace(encoding, void_is_stated=True), mask_orientation, deep_range, found.palette
+    reading = dataclasses.replace(encoding, void_is_stated=True), mask_orientation, image_format, found.palette
     reports = [
         build_split_report(Split(split, pairings[split], found.names, *reading), findings[split])
         for split in ("train", "val", "test")
@@ -186,7 +173,7 @@ def init(
         layout,
         share,
         found,
-        deep_range,
+        image_format,
         mask_orientation,
         network,
         head,

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmseg_vbll.apis.fitting.bayesian_config import SEGFORMER_HEADS
+from mmseg_vbll.apis.initialisation import bands
 from mmseg_vbll.apis.initialisation.backbones import Backbone
 from mmseg_vbll.apis.initialisation.classes import Classes
 from mmseg_vbll.apis.initialisation.layout import Layout
 from mmseg_vbll.apis.initialisation.schedule import Schedule
 from mmseg_vbll.apis.initialisation.source import Code
 from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.masks import spelled
 from mmseg_vbll.models.frozen_settings import frozen_model_settings
 from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
@@ -24,7 +26,7 @@ class Plan:
     layout: Layout
     val_share: float | None
     classes: Classes
-    value_range: tuple[float, float] | None
+    image_format: ImageFormat
     mask_orientation: str | None
     backbone: Backbone
     variant: str
@@ -67,7 +69,9 @@ class Plan:
         common = dict(num_classes=Code("len(classes)"), effective_pixels=effective_pixels)
         backbone = self.backbone
         if backbone.frozen_source:
-            settings = frozen_model_settings(backbone.frozen_source, self.sizes, len(self.classes.names))
+            settings = frozen_model_settings(
+                backbone.frozen_source, self.sizes, len(self.classes.names), self.image_format
+            )
             return settings | dict(head=settings["decode_head"] | dict(variant=self.variant, **common))
         head = dict(
             type=SEGFORMER_HEADS[self.variant],
@@ -78,7 +82,12 @@ class Plan:
         )
         window = backbone.fixed_size or max(_WINDOW, *self.schedule.crop)
         test_cfg = dict(mode="slide", crop_size=(window, window), stride=(window * 3 // 4,) * 2)
-        return dict(backbone=backbone.settings, head=head | common, scorers=[], test_cfg=test_cfg)
+        return dict(
+            backbone=bands.with_stem(backbone.settings, self.image_format),
+            head=head | common,
+            scorers=[],
+            test_cfg=test_cfg,
+        )
 
     def template_values(self) -> dict[str, Any]:
         backbone, schedule, steps = self.backbone, self.schedule, self.schedule.steps
@@ -91,12 +100,9 @@ class Plan:
             classes=self.classes.names,
             palette=self.classes.palette,
             dataset=self._dataset(),
-            load_image=dict(type="LoadScaledImage")
-            | (dict(value_range=self.value_range) if self.value_range else {}),
+            load_image=bands.loader_settings(self.image_format),
             test_pipeline=[Code("load_image"), *resize, dict(type="LoadAnnotations"), dict(type="PackSegInputs")],
-            scales=tuple(round(self.scale * factor, 4) for factor in (0.8, 1.0, 1.25)),
-            # Larger shifts would black out the dim objects of a microscope's image.
-            brightness=16,
+            **bands.augmentations(self.image_format, self.scale),
             batch_size=schedule.batch_size,
             workers=4 if self.hardware == "gpu" else 0,
             train=self._split("train"),
@@ -106,9 +112,7 @@ class Plan:
             preprocessor=dict(
                 type="SegDataPreProcessor",
                 size=Code("crop_size"),
-                bgr_to_rgb=True,
-                mean=backbone.mean,
-                std=backbone.std,
+                **({} if self.image_format.mean else dict(bgr_to_rgb=True, mean=backbone.mean, std=backbone.std)),
                 **padded,
             ),
             **self._model(),
@@ -133,9 +137,7 @@ class Plan:
         pairs = (f"{name}={spelled(value)}" for name, value in zip(classes.names, classes.values, strict=True))
         lines["classes"] = f"{' '.join(pairs)} (--classes). {classes.remark}".strip()
         lines["void"] = f"{some_of(map(spelled, classes.void)) or 'none'} (--void)"
-        if self.value_range:
-            low, high = self.value_range
-            lines["range"] = f"in images of more than 8 bits, {low:g} is black and {high:g} white (--value-range)"
+        lines |= bands.summary(self.image_format)
         lines["model"] = f"{self.variant} (--head) on {self.backbone.description} (--backbone)"
         if self.backbone.frozen_source:
             return lines | dict(scale=f"{self.scale:g} (--scale). `fit` chooses the rest by cross-validation")

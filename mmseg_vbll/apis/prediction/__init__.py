@@ -66,6 +66,9 @@ def predict(
     mask_values: bool = False,
     native_size: bool = False,
     value_range: Sequence[float] | None = None,
+    bands: Sequence[int] | None = None,
+    picture_bands: Sequence[int] | None = None,
+    no_data: float | None = None,
     bfloat16: bool = False,
     compiled: bool = False,
     device: str | None = None,
@@ -85,6 +88,9 @@ def predict(
         mask_values: save labels as the values that the dataset's masks use, and not as class indices.
         native_size: skip the test pipeline's resizing, and slide windows over each image.
         value_range: black and white in images of more than 8 bits, in place of the config's.
+        bands: the images' bands that stand for the model's, counted from 1.
+        picture_bands: the three bands that panels and the page show.
+        no_data: the value that marks missing pixels, in place of each file's own.
         bfloat16: run the network in bfloat16.
         compiled: use `torch.compile`.
         device: by default a GPU, if there is one.
@@ -103,6 +109,9 @@ def predict(
     found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, is_mask)
     _check_outside_outputs([*found.images, *filter(None, [masks])], out_dir)
     options: dict[str, Any] = dict(native_size=native_size, bfloat16=bfloat16, compiled=compiled, maps=maps)
+    options |= dict(
+        bands=bands and list(bands), picture_bands=picture_bands and list(picture_bands), no_data=no_data
+    )
     model = LoadedModel.load(cfg, checkpoint, device, value_range=value_range, **options)
     data = model.data
     if (probs or masks or mask_values) and not data.classes:
@@ -113,7 +122,9 @@ def predict(
     settings: dict[str, Any] = dict(
         command="predict", config=str(config), checkpoint=str(checkpoint), labels=labels and str(labels)
     )
-    settings |= options | dict(maps=model.added_maps, value_range=data.value_range, mask_values=mask_values)
+    settings |= options | dict(
+        maps=model.added_maps, value_range=data.image_format.value_range, mask_values=mask_values
+    )
     values = model.masks.class_values(len(data.classes)) if mask_values else None
     hashed = [_RESULTS_VERSION, sorted(outputs), probs, masks and model.masks.fingerprint()]
     fingerprint = model.fingerprint(*hashed, *(values or ()))

@@ -14,12 +14,14 @@ from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
 from mmseg_vbll.datasets.checks import Split, build_split_report, refuse
 from mmseg_vbll.datasets.provenance import label_changes
 from mmseg_vbll.datasets.survey import Finding
+from mmseg_vbll.datasets.transforms import void_no_data
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation import UncertaintyMetric
 from mmseg_vbll.evaluation.report import class_areas
 from mmseg_vbll.evaluation.scores import class_iou
 from mmseg_vbll.evaluation.tally import Tally
-from mmseg_vbll.files.images import is_deep
+from mmseg_vbll.files.band_summary import summarise_bands
+from mmseg_vbll.files.geotiff import check_same_grid
 from mmseg_vbll.files.listing import Pairing, pair_by_path_ending
 from mmseg_vbll.files.masks import check_same_size, read_mask
 from mmseg_vbll.loading.data import InputImage
@@ -47,7 +49,7 @@ class GivenLabels:
             data.classes,
             masks.encoding,
             masks.orientation,
-            data.value_range,
+            data.image_format,
             data.palette,
         )
         void = masks.encoding.ignore_index
@@ -74,9 +76,12 @@ class GivenLabels:
         mask = read_mask(pair.masks[0], turn if self._format.orientation == "stored" else 1)
         check_same_size(mask.content, path, values.shape[:2], turn != 1)
         self._split.labels_of(mask.content)
-        spread = tuple(np.quantile(values[::2, ::2], (0.001, 0.999))) if is_deep(values) else None
-        self._findings[path] = Finding(pair, values.shape[:2], turn != 1, spread, mask.content)
-        return replace(image, mask=self._format.encoding.apply(mask))
+        if image.file.georeferenced:
+            check_same_grid(path, pair.masks[0])
+        bands, valid = summarise_bands(image.file, self._data.image_format)
+        self._findings[path] = Finding(pair, values.shape[:2], turn != 1, bands, mask.content)
+        encoding = self._format.encoding
+        return replace(image, mask=void_no_data(encoding.apply(mask), valid, encoding.ignore_index))
 
     def check_usable(self) -> None:
         """Refuse masks that are all unusable. This usually reads one pair, and keeps it for `read`."""

@@ -85,7 +85,9 @@ class PredictionRun:
     def _read(self, path: Path) -> tuple[dict[str, Any], np.ndarray | None]:
         image = self._labels.read(path) if self._labels else self._model.data.read(path)
         # Shrunk now, so that a large image is not held while the model runs.
-        return self._model.pipeline(image), view_picture(image.picture) if self._folder.draws else None
+        return self._model.pipeline(image), view_picture(
+            self._model.data.picture(image)
+        ) if self._folder.draws else None
 
     def _write(self, path: Path, name: str, sample: SegDataSample, picture: np.ndarray | None) -> ImageRecord:
         tally = self._labels.tally(sample) if self._labels else None

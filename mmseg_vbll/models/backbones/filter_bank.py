@@ -8,8 +8,11 @@ from torch.nn.functional import avg_pool2d, conv2d, interpolate, pad
 
 # Standard deviations of the Gaussians, in pixels.
 _SCALES = (1, 2, 4, 8)
-#: The colour, six responses at each scale, and the local contrast.
-FILTER_CHANNELS = 3 + 6 * len(_SCALES) + 1
+
+
+def filter_channels(bands: int = 3) -> int:
+    """The bands themselves; at each scale, each band's detail and three shapes; and the local contrast."""
+    return bands + (bands + 3) * len(_SCALES) + 1
 
 
 def _blur(maps: Tensor, std: float) -> Tensor:
@@ -32,7 +35,7 @@ def _edges_and_ridges(grey: Tensor, scale: float) -> list[Tensor]:
 
 
 def filter_bank(images: Tensor) -> Tensor:
-    """N×FILTER_CHANNELS×H×W responses to normalised N×3×H×W images."""
+    """N×filter_channels(C)×H×W responses to normalised N×C×H×W images."""
     responses, blurred, last = [], images, 0
     for scale in _SCALES:
         sharper, blurred, last = blurred, _blur(blurred, math.sqrt(scale**2 - last**2)), scale

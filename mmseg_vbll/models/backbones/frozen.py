@@ -29,6 +29,8 @@ class FrozenDinov2(nn.Module):
         input_mean: what the preprocessor subtracted from each channel.
         input_std: what it divided each by.
         input_is_rgb: False if it left the channels in BGR order.
+        picture_channels: for an input of standardised bands, the three that DINOv2 takes as red, green and blue.
+            The filters take them all. The three settings above are then unused.
     """
 
     gain: Tensor
@@ -42,11 +44,12 @@ class FrozenDinov2(nn.Module):
         input_mean: Sequence[float] = MEAN,
         input_std: Sequence[float] = STD,
         input_is_rgb: bool = True,
+        picture_channels: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.network = Dinov2(**architecture).requires_grad_(False)
         self.pixels_per_patch, self.input_is_rgb = pixels_per_patch, input_is_rgb
-        self.source = source
+        self.source, self.picture_channels = source, picture_channels and list(picture_channels)
         order = slice(None, None, 1 if input_is_rgb else -1)
         mean, std, own_mean, own_std = torch.tensor([input_mean[order], input_std[order], MEAN, STD])[
             ..., None, None
@@ -66,10 +69,13 @@ class FrozenDinov2(nn.Module):
             ) from error
 
     def forward(self, inputs: Tensor) -> list[Tensor]:
-        images = (inputs if self.input_is_rgb else inputs.flip(1)) * self.gain + self.offset
+        if self.picture_channels:
+            images, colours = inputs, inputs[:, self.picture_channels]
+        else:
+            images = colours = (inputs if self.input_is_rgb else inputs.flip(1)) * self.gain + self.offset
         span, patch, sides = self.pixels_per_patch, self.network.patch, images.shape[2:]
         size = [torch.sym_max((side + span // 2) // span, 2) * patch for side in sides]
-        tokens = self.network(interpolate(images, size, mode="bicubic" if span <= patch else "bilinear"))
+        tokens = self.network(interpolate(colours, size, mode="bicubic" if span <= patch else "bilinear"))
         if span >= _COARSE_PATCH:
             images = interpolate(images, [(side + 1) // 2 for side in sides], mode="bilinear")
         # Differences of neighbouring pixels are lost in half precision.

@@ -9,10 +9,11 @@ from torch import Tensor
 from mmseg_vbll.compat.downloads import explaining_downloads
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.backbones.fast_mit import is_stock_mit, mit_features
+from mmseg_vbll.models.backbones.stem import adapting_stem
 from mmseg_vbll.models.segmentors.checkpoint_checks import check_can_train, check_format_version, unfit_entries
 
 #: The version of the settings that configs give this package's components.
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 
 
 class CheckedModel(EncoderDecoder):
@@ -47,7 +48,7 @@ class CheckedModel(EncoderDecoder):
         self._unfit: list[str] | None = None
 
     def init_weights(self) -> None:
-        with explaining_downloads(self._backbone_settings):
+        with explaining_downloads(self._backbone_settings), adapting_stem(self.backbone):
             super().init_weights()
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:

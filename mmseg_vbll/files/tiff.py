@@ -1,0 +1,127 @@
+"""Decode TIFF with tifffile: any number type and any number of bands."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
+
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.decoded import Decoded, check_size, is_transparency, upright
+
+#: How a TIFF or a BigTIFF starts, in either byte order.
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+_ORIENTATION, _GDAL_METADATA, _GDAL_NO_DATA = 274, 42112, 42113
+# Tie points, a transformation, a CRS, and rational polynomial coefficients.
+_GEO_TAGS = (33922, 34264, 34735, 50844)
+_GREY = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
+_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
+_LOSSY = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.JPEG_LOSSY)
+
+
+def _count_pages(tiff: Any) -> int:
+    """Thumbnails, the levels of a pyramid and masks are not pages."""
+    first, *others = tiff.pages
+    counts = [1 + sum(not (page.is_reduced or page.is_mask) for page in others), first.imagedepth]
+    # These formats may store a whole stack behind one page.
+    if tiff.is_imagej or tiff.is_shaped or tiff.is_stk:
+        counts += [math.prod(tiff.series[0].shape) // first.size, (tiff.imagej_metadata or {}).get("images", 1)]
+    return max(counts)
+
+
+def _stored_values(tiff: Any, page: Any) -> np.ndarray:
+    """H×W×C."""
+    ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
+    if max(ends) > tiff.filehandle.size:
+        raise ValueError("it is cut short")
+    # The axes are planes, depth, rows, columns and interleaved samples.
+    values = page.asarray(maxworkers=1).reshape(page.shaped)[:, 0]
+    return values[0] if len(values) == 1 else values[..., 0].transpose(1, 2, 0)
+
+
+def _needs_conversion(page: Any) -> bool:
+    """Whether the page is a fax, or has colours that tifffile does not turn into RGB, such as CMYK."""
+    from_jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG
+    known = from_jpeg or page.photometric in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
+    premultiplied = page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,) and page.shaped[-1] == 4
+    return not known or page.compression in (*_FAX, COMPRESSION.OJPEG) or (premultiplied and page.dtype == "u1")
+
+
+def _band_names(page: Any) -> tuple[str, ...]:
+    """GDAL's description of each band, or else its colour."""
+    text = str(page.tags.valueof(_GDAL_METADATA, ""))
+    names = {
+        int(sample): name
+        for role in ("colorinterp", "description")
+        for sample, name in re.findall(rf'sample="(\d+)" role="{role}">([^<]*)<', text)
+        if name != "Undefined"
+    }
+    return tuple(names.get(index, "") for index in range(page.samplesperpixel)) if names else ()
+
+
+def _pixels(tiff: Any, page: Any, orientation: int) -> Decoded:
+    values, alpha, palette = upright(_stored_values(tiff, page), orientation), None, None
+    colours = 1 if page.photometric in (*_GREY, PHOTOMETRIC.PALETTE) else 3
+    # OpenCV writes RGBA without saying what the fourth sample is.
+    marked = page.extrasamples[-1:] in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
+    if marked or (colours == 3 and values.shape[2] == 4 and not page.extrasamples):
+        values, alpha = values[..., :-1], values[..., -1]
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        # The standard asks for 16 bits a colour, and some writers store 8.
+        palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
+        values = values[..., :1].astype(np.uint8) if values.dtype == bool else values[..., :1]
+    elif page.bitspersample in (2, 4):
+        values = values * np.uint8(255 // (2**page.bitspersample - 1))
+    return Decoded(
+        values[..., 0] if values.shape[2] == 1 else values,
+        alpha,
+        palette,
+        orientation,
+        is_picture=values.shape[2] == colours,
+        alpha_is_band=alpha is not None and not is_transparency(alpha),
+    )
+
+
+def decode_tiff(path: Path, georeferenced: bool, convert: Callable[[Path, bool], Decoded]) -> Decoded:
+    """`georeferenced` says whether a file beside it locates it. `convert` decodes what tifffile cannot."""
+    with TiffFile(path) as file:
+        tiff: Any = file
+        page = tiff.pages.first
+        check_size(path, page.imagelength * page.imagewidth, page.samplesperpixel, _count_pages(tiff))
+        if page.dtype is None or page.dtype.kind not in "buif":
+            raise DataError(f"{path} holds complex or unusual numbers. Save it as integers or floats.")
+        georeferenced |= any(tag in page.tags for tag in _GEO_TAGS)
+        orientation = int(page.tags.valueof(_ORIENTATION, 1))
+        # GDAL ignores this tag, so a grid refers to the pixels as they are stored.
+        orientation = orientation if orientation in range(1, 9) and not georeferenced else 1
+        inverted = page.photometric == PHOTOMETRIC.MINISWHITE
+        if not _needs_conversion(page):
+            decoded = _pixels(tiff, page, orientation)
+        elif page.bitspersample > 8:
+            raise DataError(f"{path} has more than 8 bits a value, and is not grey or RGB. Save it as that.")
+        else:
+            decoded = convert(path, georeferenced)
+            # Pillow gives what is shown, and a mask needs what is stored.
+            decoded = dataclasses.replace(decoded, values=~decoded.values) if inverted else decoded
+        masks = [other for other in tiff.pages[1:] if other.is_mask and not other.is_reduced]
+        no_data = page.tags.valueof(_GDAL_NO_DATA)
+        return dataclasses.replace(
+            decoded,
+            lossy=page.compression in _LOSSY,
+            inverted=inverted,
+            band_names=_band_names(page),
+            georeferenced=georeferenced,
+            no_data=float(no_data.replace(",", ".")) if no_data else None,
+            valid=upright(_stored_values(tiff, masks[0])[..., 0] != 0, orientation) if masks else None,
+        )
+
+
+def has_geo_tags(path: Path) -> bool:
+    """Read only the header."""
+    with TiffFile(path) as tiff:
+        return any(tag in tiff.pages.first.tags for tag in _GEO_TAGS)
