@@ -28,6 +28,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 @hide_routine_warnings()
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    options, extra = _parser().parse_known_args(arguments)
+    # Python 3.11's argparse misses fit's optional CHECKPOINT if it comes after a flag.
+    if getattr(options, "checkpoint", "") is None and len(extra) == 1 and not extra[0].startswith("-"):
+        options.checkpoint = extra[0]
+        return options
+    return _parser().parse_args(arguments)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -38,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if arguments and arguments[0] in _STOCK_SCRIPTS:
             _STOCK_SCRIPTS[arguments[0]](arguments[1:])
             return 0
-        options = _parser().parse_args(arguments)
+        options = _parse(arguments)
         status: int = options.run(options)
         return status
     except (VBLLError, OSError) as error:

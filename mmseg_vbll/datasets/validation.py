@@ -41,7 +41,7 @@ def setting_problems(cfg: Mapping[str, Any], split: Split) -> Iterator[str]:
     if split.name == "train":
         found["model.decode_head.ignore_index"] = head.get("ignore_index", 255)
         # Our segmentors pad with the head's ignore_index, whatever seg_pad_val is.
-        if not type_name(model).startswith("Uncertainty"):
+        if not type_name(model).startswith(("Uncertainty", "SecondOpinion")):
             preprocessor = model.get("data_preprocessor") or {}
             found["model.data_preprocessor.seg_pad_val"] = preprocessor.get("seg_pad_val", 255)
     for name, value in found.items():

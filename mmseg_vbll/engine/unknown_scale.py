@@ -1,11 +1,12 @@
 """Give each checkpoint of a training run the scale of its `unknown` map, from validation images."""
 
+from typing import Any
+
 from mmengine.hooks import EMAHook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from mmseg_vbll.compat.configs import metrics_of
-from mmseg_vbll.errors import DataError
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.segmentors.held_out import calibrate_unknown, sample_outputs
 
@@ -25,26 +26,32 @@ def forget_unknown_scale(runner: Runner) -> None:
         model.unknown_scorer.reset()
 
 
-def add_unknown_scale(runner: Runner, checkpoint: dict) -> None:
+def _validation_images(runner: Runner, ignore_index: int) -> list[dict[str, Any]]:
+    """Some evenly spaced ones, with unknown objects as void. Empty if they have no class labels."""
     metrics = metrics_of(runner.cfg, "val")
-    if not _segmentors(runner) or runner.val_loop is None or any(m.get("anomaly_masks") for m in metrics):
-        return
-    model, dataset = _segmentors(runner)[-1], runner.val_dataloader.dataset
-    count, modes = min(len(dataset), _IMAGES), {module: module.training for module in model.modules()}
+    if runner.val_loop is None or any(metric.get("anomaly_masks") for metric in metrics):
+        return []
+    dataset = runner.val_dataloader.dataset
+    count = min(len(dataset), _IMAGES)
     images = [dataset[index * len(dataset) // count] for index in range(count)]
-    if not all("gt_sem_seg" in image["data_samples"] for image in images):
-        return
+    images = [image for image in images if "gt_sem_seg" in image["data_samples"]]
     for mask in (image["data_samples"].gt_sem_seg.data for image in images):
         for label in (label for metric in metrics for label in metric.get("unknown_ids", ())):
-            mask[mask == label] = model.decode_head.ignore_index
-    try:
-        calibrate_unknown(model.eval(), sample_outputs(model, images))
-    except DataError as error:
-        # The checkpoint matters more than this map.
-        runner.logger.warning(f"This checkpoint will have no `unknown` map: {error}")
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    saved = model.unknown_scorer.state_dict(prefix="scorers.UnknownScorer.")
-    checkpoint["state_dict"].update({name: values.cpu() for name, values in saved.items()})
-    model.unknown_scorer.reset()
+            mask[mask == label] = ignore_index
+    return images
+
+
+def add_unknown_scale(runner: Runner, checkpoint: dict) -> None:
+    for model in _segmentors(runner)[-1:]:
+        modes = {module: module.training for module in model.modules()}
+        try:
+            if images := _validation_images(runner, model.decode_head.ignore_index):
+                calibrate_unknown(model.eval(), sample_outputs(model, images))
+        except Exception as error:  # Whatever fails here, the checkpoint must still be saved.
+            runner.logger.warning(f"This checkpoint will have no `unknown` map: {error!r}")
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        saved = model.unknown_scorer.state_dict(prefix="scorers.UnknownScorer.")
+        checkpoint["state_dict"].update({name: values.cpu() for name, values in saved.items()})
+        model.unknown_scorer.reset()

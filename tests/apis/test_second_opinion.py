@@ -8,7 +8,7 @@ import torch
 from dinov2_helpers import short_fits
 from folder_helpers import init, train, write_pairs
 from graph_helpers import assert_same_as_torch, random_images
-from helpers import SHARED, table_of
+from helpers import SHARED, table_of, tiny_config
 from mmengine import Config
 from mmengine.runner import Runner
 from PIL import Image
@@ -20,6 +20,7 @@ from mmseg_vbll.apis.fitting.pixel_sample import PixelSample
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
 from mmseg_vbll.loading.model import load_model
+from mmseg_vbll.loading.reading import build_model
 from mmseg_vbll.models import UncertaintyEncoderDecoder, VBLLDetailHead
 
 
@@ -44,6 +45,7 @@ def members(model, images):
     """Each network's own prediction, as a plain UncertaintyEncoderDecoder."""
     first = UncertaintyEncoderDecoder.__new__(UncertaintyEncoderDecoder)
     first.__dict__.update(model.__dict__)
+    first.ready_scorers = lambda: [model.scorers["NoveltyScorer"]]
     return first.predict(images)[0], model.second_opinion.predict(images)[0]
 
 
@@ -148,8 +150,9 @@ def test_fit_gives_a_bayesian_model_unknown_and_changes_nothing_else(trained, da
     saved = torch.load(trained.checkpoint, weights_only=True)
     saved["state_dict"] = {k: v for k, v in saved["state_dict"].items() if not k.startswith("scorers.")}
     torch.save(saved, tmp_path / "older.pth")
-    result = apis.fit(trained.config, tmp_path / "older.pth", tmp_path / "out")
-    pairs = (trained.config, tmp_path / "older.pth"), (result.config, result.checkpoint)
+    # The checkpoint may come after a flag, as it could while it was required.
+    assert main(["fit", str(trained.config), "--out", str(tmp_path / "out"), str(tmp_path / "older.pth")]) == 0
+    pairs = (trained.config, tmp_path / "older.pth"), (tmp_path / "out/config.py", tmp_path / "out/model.pth")
     before, after = (apis.Inferencer(*pair)(data_root / "test/0.png") for pair in pairs)
     assert after.keys() - before.keys() == {"unknown"}
     assert all(np.array_equal(before[name], after[name]) for name in before)
@@ -179,6 +182,8 @@ def test_what_has_too_little_to_fit_is_refused(trained_stock, tiny_dinov2, tmp_p
         apis.fit(trained_stock.config, None, tmp_path / "out")
     write_pairs(tmp_path / "data", count=2)
     config = init(tmp_path / "data", backbone=str(tiny_dinov2.folder)).config
+    with pytest.raises(ConfigError, match="--variant is for a stock model"):
+        apis.fit(config, None, tmp_path / "out", variant="vbll")
     with pytest.raises(DataError, match="at least two"):
         apis.fit(config, None, tmp_path / "out")
 
@@ -198,9 +203,20 @@ def test_no_fold_is_scored_on_an_image_that_it_learned(monkeypatch):
 
 
 @pytest.mark.slow
-def test_its_graph_gives_the_same_maps(pooled, tmp_path):
+def test_its_graph_gives_the_same_maps(data_root, tiny_dinov2, tmp_path):
     import onnxruntime
 
+    # A first network of one stage, since tracing takes long.
+    backbone = dict(type="ResNet", depth=18, stem_channels=4, base_channels=4, num_stages=1, _delete_=True)
+    backbone |= dict(out_indices=(0,), strides=(1,), dilations=(1,))
+    head = dict(type="FCNHead", in_channels=4, in_index=0, channels=8, num_classes=11, _delete_=True)
+    cfg = tiny_config(data_root, tmp_path, None, **{"model.backbone": backbone, "model.decode_head": head})
+    cfg.dump(tmp_path / "stock.py")
+    torch.save(build_model(cfg).state_dict(), tmp_path / "stock.pth")
+    files = tmp_path / "stock.py", tmp_path / "stock.pth"
+    pooled = apis.fit(
+        *files, tmp_path / "out", second_opinion=tiny_dinov2.folder, variant="vbll", keep_labels=True
+    )
     result = apis.export(pooled.config, pooled.checkpoint, tmp_path / "model.onnx")
     assert "unknown" in result.outputs and result.left_out[-1]["type"] == "second_opinion.test_cfg"
     images = random_images(2, 61, 83)

@@ -21,28 +21,48 @@ from mmseg_vbll.models.scorers import patch_distance
 from mmseg_vbll.models.tiling.windows import WindowGrid
 
 
-def pixels(count, shift=0.0):
-    return SimpleNamespace(mean=3 * torch.randn(count, 4)), dict(novelty=torch.randn(count).exp() + shift)
+def pixels(count):
+    maps = dict(novelty=torch.randn(count).exp())
+    return SimpleNamespace(mean=3 * torch.randn(count, 4)), SimpleNamespace(total=torch.rand(count)), maps
 
 
 def test_a_threshold_is_a_false_alarm_rate():
     scorer = UnknownScorer()
     # Half of the sample is of a kind that is all but absent from the images, as its areas say.
-    (logits, maps), areas = pixels(400_000), torch.tensor([1.0, 1e-9]).repeat(200_000)
+    (logits, prediction, maps), areas = pixels(400_000), torch.tensor([1.0, 1e-9]).repeat(200_000)
     maps["novelty"][1::2] += 5
-    scorer.fit(logits, maps, areas)
-    logits, maps = pixels(400_000)
-    unknown = scorer.score_pixels(logits, None, maps)["unknown"]
+    scorer.fit(logits, prediction, maps, areas)
+    logits, prediction, maps = pixels(400_000)
+    unknown = scorer.score_pixels(logits, prediction, maps)["unknown"]
     for threshold in (0.3, 1, 1.3, 2, 3):
         assert float((unknown > threshold).float().mean()) == pytest.approx(10**-threshold, rel=0.2)
-    far = scorer.score_pixels(logits, None, dict(novelty=maps["novelty"] + 100))["unknown"]
+    far = scorer.score_pixels(logits, prediction, dict(novelty=maps["novelty"] + 100))["unknown"]
     assert unknown.min() >= 0 and far.min() > 4 and far.std() > 0
 
 
 def test_equal_scores_give_a_finite_map():
     scorer, logits = UnknownScorer(), SimpleNamespace(mean=torch.ones(50, 3))
-    scorer.fit(logits, {}, torch.ones(50))
-    assert scorer.score_pixels(logits, None, {})["unknown"].max() < 0.2
+    prediction = SimpleNamespace(total=torch.ones(50))
+    scorer.fit(logits, prediction, {}, torch.ones(50))
+    assert scorer.score_pixels(logits, prediction, {})["unknown"].max() < 0.2
+
+
+def test_a_term_that_the_config_has_dropped_is_refused():
+    scorer, (logits, prediction, maps) = UnknownScorer(), pixels(100)
+    scorer.fit(
+        logits, prediction, {name: torch.randn(100) for name in patch_distance.PATCH_TERMS}, torch.ones(100)
+    )
+    with pytest.raises(ConfigError, match="needs patch_distance"):
+        scorer.score_pixels(logits, prediction, maps)
+
+
+def test_a_failed_calibration_costs_no_checkpoint(data_root, tmp_path, monkeypatch):
+    def run_out_of_memory(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("mmseg_vbll.engine.unknown_scale.sample_outputs", run_out_of_memory)
+    Runner.from_cfg(tiny_config(data_root, tmp_path, **{"train_cfg.max_iters": 1})).train()
+    assert not any("scorers" in name for name in torch.load(tmp_path / "iter_1.pth")["state_dict"])
 
 
 def test_a_checkpoint_may_have_the_scale_or_lack_it():
@@ -50,7 +70,7 @@ def test_a_checkpoint_may_have_the_scale_or_lack_it():
     without = model.state_dict()
     with pytest.raises(ConfigError, match="no `unknown` map yet"):
         model.add_maps(["unknown"])
-    model.unknown_scorer.fit(*pixels(100), torch.ones(100))
+    model.unknown_scorer.fit(*pixels(100)[:2], {}, torch.ones(100))
     state, images = model.state_dict(), torch.randn(1, 3, 32, 32)
     other.load_state_dict(state)
     assert torch.equal(other.predict(images)[0].unknown.data, model.predict(images)[0].unknown.data)

@@ -17,6 +17,7 @@ from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.pixel_sample import sample_pixels
 from mmseg_vbll.apis.fitting.second_opinion import choose_weight, second_opinion_settings
 from mmseg_vbll.apis.fitting.size_search import Choice, Scores, fit_at_best_size, score
+from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.datasets.provenance import META_KEY, data_record
 from mmseg_vbll.datasets.validation import check_datasets
 from mmseg_vbll.engine import add_training_hooks
@@ -128,8 +129,10 @@ def fit(
         torch.manual_seed(0)
         first = load_first_network(config, checkpoint, variant, marginal, keep_labels, bool(second_opinion))
         cfg, model = first.cfg, first.model.to(place)
+        # Such masks mark unknown objects, and have no class labels.
+        anomaly_masks = any(metric.get("anomaly_masks") for metric in metrics_of(cfg, "val"))
         train = LabelledImages(cfg, "train")
-        val = LabelledImages(cfg, "val") if cfg.get("val_dataloader") else None
+        val = LabelledImages(cfg, "val") if cfg.get("val_dataloader") and not anomaly_masks else None
         meta = dict(dataset_meta=_class_names(train, model.num_classes, config))
         warnings = check_datasets(cfg, dict(train=train.datasets, val=val.datasets if val else []))
         # This warns of data settings that have changed since training.
@@ -141,7 +144,7 @@ def fit(
         Path(out_dir).mkdir(parents=True, exist_ok=True)
 
         split, choice, weight = "train" if val is None else "val", None, None
-        learned, held_out = (train, val) if val is not None else train.every_fifth_held_out()
+        learned, held_out = (train, val) if val is not None else train.last_fifth_held_out()
         if first.stock_head is not None:
             choice = _fit_stock_head(first, train, val)
         elif checkpoint is None:
@@ -159,19 +162,19 @@ def fit(
 
         with tqdm(held_out.spread(_HELD_OUT_IMAGES), "Calibrating", unit="image") as images:
             sample = sample_outputs(model, images)
-        calibrate_unknown(model, sample)
     if choice is None:
         scores = score(model.pool(sample.outputs, model.estimator).log_probs, sample.labels, sample.areas)
         choice = Choice(round(model.decode_head.effective_pixels), False, scores, scores)
-    if isinstance(model, SecondOpinionEncoderDecoder):
+    if second_opinion and isinstance(model, SecondOpinionEncoderDecoder):
         before, after = choose_weight(model, sample, search=val is not None)
         choice = dataclasses.replace(choice, before=before, after=after)
         weight = cfg.model.second_weight = model.second_weight
+    calibrate_unknown(model, sample)
 
     if val is None and checkpoint is not None:
         warnings.append(
             f"{config} has no validation images, so `unknown` is scaled on images that the model has learned, and "
-            f"will raise more false alarms than it says.{' Both networks count alike.' * bool(second_opinion)}"
+            f"will raise more false alarms than it says."
         )
     add_training_hooks(cfg)
     folder.save(cfg, dict(meta=meta, state_dict=model.cpu().state_dict()))

@@ -64,24 +64,23 @@ def load_first_network(
     if second_opinion and (checkpoint is None or kind == "SecondOpinionEncoderDecoder"):
         raise ConfigError(
             f"A second opinion goes with the config and checkpoint of one trained network, and {config} has "
-            f"{'no checkpoint' if checkpoint is None else 'two'}. Give those, or leave out --second-opinion."
+            f"{'no checkpoint' if checkpoint is None else 'two'}. Give both, before --second-opinion."
         )
     if kind is not None and not given.get("train_dataloader"):
         raise ConfigError(
             f"{config} has no train_dataloader. Add one, with the images that the model learned from."
         )
     if kind in ("UncertaintyEncoderDecoder", "SecondOpinionEncoderDecoder") or (kind and checkpoint is None):
-        if marginal:
-            raise ConfigError(f"--marginal is for a stock model, and {config} has its own loss. Leave it out.")
+        # Only a second opinion gives these two anything to act on.
+        flags = {"--variant": variant != "het-vbll", "--keep-labels": keep_labels} if not second_opinion else {}
+        for flag, is_set in (flags | {"--marginal": marginal}).items():
+            if is_set:
+                raise ConfigError(f"{flag} is for a stock model, and {config} is Bayesian. Set it in the config.")
         cfg = Config(copy.deepcopy(given.to_dict()), filename=given.filename)
         cfg.pop("work_dir", None)
         cfg.resume = False
         if checkpoint is None:
             return _frozen(cfg)
-        if kind == "SecondOpinionEncoderDecoder" and keep_labels:
-            raise ConfigError(
-                f"--keep-labels is set when the second opinion is added. In {config}, set keep_first_labels."
-            )
         saved = read_checkpoint(checkpoint)
         return FirstNetwork(cfg, build_trained_model(cfg, saved["state_dict"], checkpoint), saved["meta"])
     cfg = bayesian_config(given, variant, marginal)

@@ -26,6 +26,10 @@ _TEMPERATURES = (0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4)
 _SCHEDULE = dict(steps=150, batch_size=1024)
 # The pixels of each side of a fold on which the last layer is fitted and scored.
 _FOLD_PIXELS = 2**15
+_TOO_FEW = (
+    "A frozen network needs at least two labelled training images besides the held-out ones, with some patches "
+    "that have no void pixel. Label more."
+)
 
 
 def _some_of(rows: Tensor, count: int) -> Tensor:
@@ -66,13 +70,12 @@ def fit_frozen_network(
 ) -> Choice:
     """Fit `network`, which is `model` or its second opinion, on `images` of a training set of `total`."""
     head = network.decode_head
+    if len(images) < 2:
+        raise DataError(_TOO_FEW)
     with tqdm(images, "Reading train", unit="image") as progress:
         sample = sample_frozen(model, network, progress)
     if len(sample.ends) < 2 or not len(sample.tokens):
-        raise DataError(
-            "A frozen network needs at least two labelled training images, and some patches in them with no void "
-            "pixel. Label more."
-        )
+        raise DataError(_TOO_FEW)
     candidates = tqdm(_REGULARISATIONS, "Cross-validating", unit="setting")
     tried = ((_folds(head, sample, total, regularisation), regularisation) for regularisation in candidates)
     folds, regularisation = min(tried, key=lambda entry: _calibrated_nll(entry[0]))

@@ -66,10 +66,11 @@ class LabelledImages:
         """At most `count` of the images, evenly spaced."""
         return self._with(_evenly_spaced(self._chosen, count), self.total)
 
-    def every_fifth_held_out(self) -> tuple["LabelledImages", "LabelledImages"]:
+    def last_fifth_held_out(self) -> tuple["LabelledImages", "LabelledImages"]:
         """The rest and the held-out images, for a config with no validation split."""
-        rest, held_out = [entry for index, entry in enumerate(self._chosen) if index % 5], self._chosen[::5]
-        return self._with(rest, self.total * len(rest) // len(self)), self._with(held_out, len(held_out))
+        count = len(self) * 4 // 5
+        rest, held_out = self._chosen[:count], self._chosen[count:]
+        return self._with(rest, self.total * count // len(self)), self._with(held_out, len(held_out))
 
     def __len__(self) -> int:
         return len(self._chosen)

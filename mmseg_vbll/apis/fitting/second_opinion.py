@@ -8,6 +8,7 @@ from mmengine import Config
 from mmseg_vbll.apis.fitting.bayesian_config import fitting_loss
 from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.size_search import Scores, score
+from mmseg_vbll.datasets.settings import testing_steps
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import predict
 from mmseg_vbll.loading.pipeline import ImagePipeline
@@ -23,6 +24,11 @@ def second_opinion_settings(
     cfg: Config, first: UncertaintyEncoderDecoder, source: str, images: LabelledImages, variant: str
 ) -> dict[str, Any]:
     """The settings of a frozen network that takes the first network's preprocessed input."""
+    if any("Normalize" in str(step["type"]) for step in testing_steps(cfg)):
+        raise ConfigError(
+            f"{cfg.filename} normalises images in its test pipeline, where a second opinion cannot undo it. "
+            "Move the mean and std to model.data_preprocessor."
+        )
     shapes = [packed["inputs"].shape for packed in images.spread(16)]
     image_format = ImagePipeline(cfg).image_format
     if shapes[0][0] != (len(image_format.mean) or 3):

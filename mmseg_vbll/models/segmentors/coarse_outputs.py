@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.models.heads.bayesian import BayesianHead
 from mmseg_vbll.models.scorers import Maps, Scorer
@@ -43,6 +44,11 @@ def coarse_outputs(
     maps = {name: torch.cat([band[name] for band in scores], dim=1) for name in scores[0]}
     for scorer in scorers:
         maps |= scorer.score_window(head, levels, logits, maps)
+    for name, values in maps.items():
+        if values.shape != (size := joined[0].shape[:3]):
+            raise ConfigError(
+                f"A scorer gave `{name}` the shape {tuple(values.shape)}. Return N×h×w: {tuple(size)}."
+            )
     stack = torch.cat([*joined, *(values[..., None].to(joined[0].dtype) for values in maps.values())], dim=3)
     no_pixels = logits.map(lambda moment: moment.new_empty(0, head.num_classes))
     return stack.movedim(-1, 1), Channels(no_pixels, tuple(maps))

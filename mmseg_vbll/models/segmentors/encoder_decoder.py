@@ -76,6 +76,10 @@ class UncertaintyEncoderDecoder(CheckedModel):
         built = [NoveltyScorer(), *(MODELS.build(dict(settings)) for settings in scorers), UnknownScorer()]
         # By name, so that a checkpoint's entries do not depend on the order in the config.
         self.scorers = nn.ModuleDict({type(scorer).__name__: scorer for scorer in built})
+        if len(self.scorers) < len(built):
+            raise ConfigError(
+                "`scorers` names a class twice, or NoveltyScorer or UnknownScorer. Remove the repeat."
+            )
 
     @property
     def unknown_scorer(self) -> UnknownScorer:
@@ -94,7 +98,9 @@ class UncertaintyEncoderDecoder(CheckedModel):
             if name not in (*PREDICTION_MAPS, *self.map_names()):
                 scorer = build_scorer_for(name).to(self.decode_head.conv_seg.weight.device).eval()
                 if not scorer.is_ready(self.decode_head):
-                    raise ConfigError(f"This model has no `{name}` map yet. Run `mmseg-vbll fit` on it.")
+                    raise ConfigError(
+                        f"This model has no `{name}` map yet. For `novelty` or `unknown`, run `mmseg-vbll fit`."
+                    )
                 self.scorers[type(scorer).__name__] = scorer
 
     def ready_scorers(self) -> list[Scorer]:

@@ -46,10 +46,14 @@ def sample_outputs(model: UncertaintyEncoderDecoder, images: Collection[dict[str
         reads.append([_read(network, image) for network in model.networks()])
         labels.append(image.labels)
         areas.append(image.areas)
-    outputs = [own[0][1].split(torch.cat([rows for rows, _ in own])) for own in zip(*reads, strict=True)]
+    outputs = []
+    for of_one_network in zip(*reads, strict=True):
+        rows, channels = zip(*of_one_network, strict=True)
+        outputs.append(channels[0].split(torch.cat(rows)))
     return HeldOutSample(outputs, torch.cat(labels), torch.cat(areas))
 
 
 def calibrate_unknown(model: UncertaintyEncoderDecoder, sample: HeldOutSample) -> None:
     """Fit the model's UnknownScorer, after which it predicts the `unknown` map."""
-    model.unknown_scorer.fit(sample.outputs[0][0], merge_maps(sample.outputs), sample.areas)
+    (logits, _), prediction = sample.outputs[0], model.pool(sample.outputs, model.estimator)
+    model.unknown_scorer.fit(logits, prediction, merge_maps(sample.outputs), sample.areas)

@@ -127,6 +127,7 @@ def few_image_tables(tasks: Sequence[Task]) -> list[Table]:
             quality.append(
                 [task.name * name.startswith("ResNet"), name, f"{run['mIoU']:.1f}", dice, *others, seconds]
             )
-        runs = [task.frozen(count)["bayesian"] if count <= len(task.train) else None for count in (5, 20, 60)]
-        falling.append([task.name, *(f"{run['epistemic']:.5f}, {run['mIoU']:.1f}" if run else "" for run in runs)])
+        if len(task.train) >= 60:
+            runs = [task.frozen(count)["bayesian"] for count in (5, 20, 60)]
+            falling.append([task.name, *(f"{run['epistemic']:.5f}, {run['mIoU']:.1f}" for run in runs)])
     return [quality, falling]
