@@ -44,7 +44,7 @@ class MapSpec:
 MAPS: dict[str, MapSpec] = {}
 
 # Arrays that are stored or shown beside the maps.
-_RESERVED = ("image", "labels", "probs", "truth", "errors", "suspect")
+_RESERVED = ("image", "labels", "probs", "truth", "errors", "suspect", "valid")
 
 
 def register_maps(*specs: MapSpec) -> None:

@@ -7,26 +7,35 @@ from typing import overload
 import numpy as np
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.decoded import Decoded
+from mmseg_vbll.files.decoded import Decoded, is_transparency
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.data import InputImage
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.models.samples import arrays_of
+from mmseg_vbll.outputs.no_data import mark_no_data
 
 Picture = str | Path | np.ndarray
 Maps = dict[str, np.ndarray]
 
 
-def _checked(image: object) -> np.ndarray:
+def _as_file(image: object, image_format: ImageFormat) -> Decoded:
     if not isinstance(image, np.ndarray):
         raise DataError(f"A {type(image).__name__} is not an image. Give a path, or a NumPy array of RGB values.")
-    if image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,), (4,)) or not image.size:
+    has_bands = bool(image_format.band_numbers)
+    # rasterio and torch put the channels first.
+    channels_first = image.ndim == 3 and len(image) <= 16 < image.shape[2] != len(image_format.mean)
+    if image.ndim not in (2, 3) or not image.size or channels_first:
         raise DataError(
-            f"An array of shape {image.shape} is not an image. Give H×W or H×W×3, and several in a list."
+            f"An array of shape {image.shape} is not an image. Give H×W or H×W×C, and several in a list."
         )
     # NumPy makes int64 of plain numbers, which are then more likely bytes than deep values.
-    if image.dtype.kind not in "buif" or image.dtype == np.int64:
+    if image.dtype.kind not in "buif" or (image.dtype == np.int64 and not image_format.mean):
         raise DataError(f"An array of {image.dtype} is not an image. Give uint8 values.")
-    return image if image.ndim == 2 else image[..., 0] if image.shape[2] == 1 else image[..., :3]
+    values = np.ma.getdata(image)
+    valid = ~np.atleast_3d(np.ma.getmaskarray(image)).any(2) if np.ma.is_masked(image) else None
+    if values.shape[2:] == (4,) and not has_bands and is_transparency(values[..., 3]):
+        values = values[..., :3]
+    return Decoded(values, valid=valid)
 
 
 class Inferencer:
@@ -44,6 +53,8 @@ class Inferencer:
         maps: Collection[str] = (),
         native_size: bool = False,
         value_range: Sequence[float] | None = None,
+        bands: Sequence[int] | None = None,
+        no_data: float | None = None,
         bfloat16: bool = False,
         compiled: bool = False,
         device: str | None = None,
@@ -54,6 +65,8 @@ class Inferencer:
             maps=maps,
             native_size=native_size,
             value_range=value_range,
+            bands=bands and list(bands),
+            no_data=no_data,
             bfloat16=bfloat16,
             compiled=compiled,
             device=device,
@@ -67,13 +80,17 @@ class Inferencer:
     def __call__(self, images: list | tuple, *, probs: bool = False) -> list[Maps]: ...
 
     def __call__(self, images: Picture | list | tuple, *, probs: bool = False) -> Maps | list[Maps]:
-        """The H×W `labels` and maps of a file or of an **RGB** array; for a list of them, a list."""
+        """The H×W `labels` and maps of a file, or of an H×W×C array of **RGB** or bands; for a list, a list.
+
+        Where there is no data, the maps are NaN and the label is 255, or 65535 for more than 255 classes.
+        """
         if isinstance(images, list | tuple):
             return [self(image, probs=probs) for image in images]
+        data = self._model.data
         if isinstance(images, str | Path):
-            image = self._model.data.read(Path(images))
+            image = data.read(Path(images))
         else:
-            image = InputImage(self._model.data.image_format.read(Decoded(_checked(images)), "The array"))
-        packed = self._model.pipeline(image)
+            image = InputImage(data.image_format.read(_as_file(images, data.image_format), "The array"))
+        packed, valid = self._model.pipeline(image), image.valid
         del image
-        return arrays_of(self._model.predict(packed, probs), probs)
+        return mark_no_data(arrays_of(self._model.predict(packed, probs), probs), valid, len(self.classes))

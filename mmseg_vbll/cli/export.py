@@ -11,7 +11,9 @@ def _run(options: argparse.Namespace) -> int:
     print("Tracing the model and checking the graph, which can take minutes.", file=sys.stderr)
     result = apis.export(options.config, options.checkpoint, options.out, overwrite=options.overwrite)
     sizes = ", ".join(f"{width}×{height}" for height, width in result.sizes)
-    print(f"Wrote {result.path}: from `image`, N×H×W×3 RGB bytes, to {', '.join(result.outputs)}.")
+    bands = f"N×H×W×{len(result.bands)} floats of bands {' '.join(map(str, result.bands))} in their own units"
+    image = bands if result.bands else "N×H×W×3 RGB bytes"
+    print(f"Wrote {result.path}: from `image`, {image}, to {', '.join(result.outputs)}.")
     print(f"At {sizes} pixels, onnxruntime's maps differ from torch's by at most {result.difference:.0e}.")
     if result.left_out:
         print("The graph takes each image whole, at the size given. It leaves out these steps of `predict`:")
@@ -22,7 +24,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("export", help="write one ONNX graph, from an RGB image to labels and maps")
+    parser = commands.add_parser("export", help="write one ONNX graph, from an image to labels and maps")
     parser.add_argument("config", metavar="CONFIG")
     parser.add_argument("checkpoint", metavar="CHECKPOINT")
     parser.add_argument("--out", required=True, metavar="FILE.onnx", help="where to write")

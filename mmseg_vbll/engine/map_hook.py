@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -14,9 +13,10 @@ from mmseg.structures import SegDataSample
 from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.datasets.transforms import image_format_of
 from mmseg_vbll.datasets.wrappers import unwrap_datasets
-from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.errors import ConfigError, DataError, InstallError
+from mmseg_vbll.files.geotiff import Grid, read_grid
 from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.loading.data import DataSettings
+from mmseg_vbll.loading.data import DataSettings, InputImage
 from mmseg_vbll.models import UncertaintyDepthEstimator
 from mmseg_vbll.models.samples import arrays_of
 from mmseg_vbll.models.tiling.geometry import check_geometry
@@ -91,12 +91,17 @@ class UncertaintyMapHook(Hook):
             self._folder.files.claim({name: str(path) for path, name in self._pending.items()}, overwrite=True)
         barrier()
 
-    def _picture(self, path: str) -> np.ndarray | None:
-        """None for what only the config's own loader can read, such as an array or a file in an object store."""
+    def _read(self, runner: Runner, path: Path) -> tuple[InputImage, Grid | None]:
         try:
-            return self._data.picture(self._data.read(Path(path)))
+            image = self._data.read(path)
         except DataError:
-            return None
+            # Only the config's own loader can read it, such as an array or a file in an object store.
+            return InputImage(None), None
+        try:
+            return image, read_grid(path) if image.file and image.file.georeferenced else None
+        except (DataError, InstallError) as error:
+            runner.logger.warning(f"No GeoTIFF is written. {error}")
+            return image, None
 
     def _after_iter(
         self,
@@ -115,7 +120,11 @@ class UncertaintyMapHook(Hook):
             name = None if is_repeat else self._pending.pop(Path(sample.img_path), None)
             if name is not None:
                 arrays, source = arrays_of(sample, self.probs), str(sample.img_path)
-                self._records.append(self._folder.write(name, source, arrays, self._picture(source)))
+                image, grid = self._read(runner, Path(source))
+                picture = self._data.picture(image)
+                self._records.append(
+                    self._folder.write(name, source, arrays, picture, valid=image.valid, grid=grid)
+                )
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         if mode == "train":

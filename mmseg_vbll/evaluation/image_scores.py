@@ -17,6 +17,7 @@ MEANINGS = dict(
     class_doubt="The mean of 1 − confidence, with equal weight for each predicted class",
     relative_std="The standard deviation as a share of the depth",
     region_epistemic="Epistemic uncertainty without thin lines",
+    no_data_share="The share of pixels with no data. Every other score leaves them out",
 )
 #: Each ranking, and the scores whose ranks it averages. Scores that a run lacks are left out.
 RANKINGS = dict(
@@ -34,9 +35,18 @@ def _line_kernel(values: np.ndarray) -> np.ndarray:
     return np.ones((side, side), np.uint8)
 
 
+def with_data(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    return values if valid is None else values[valid]
+
+
 def without_thin_lines(values: np.ndarray) -> np.ndarray:
     """Morphological opening, which removes the thin lines along class boundaries."""
-    return cv2.morphologyEx(np.ascontiguousarray(values), cv2.MORPH_OPEN, _line_kernel(values))
+    kernel, holes = _line_kernel(values), np.isnan(values)
+    if not holes.any():
+        return cv2.morphologyEx(np.ascontiguousarray(values), cv2.MORPH_OPEN, kernel)
+    # Pixels with no data have no more say than those beyond the image's edge.
+    eroded = cv2.erode(np.where(holes, np.nanmax(values), values), kernel)
+    return np.where(holes, values, cv2.dilate(np.where(holes, np.nanmin(values), eroded), kernel))
 
 
 def class_uncertainties(labels: np.ndarray, confidence: np.ndarray) -> dict[int, tuple[float, float]]:
@@ -45,37 +55,43 @@ def class_uncertainties(labels: np.ndarray, confidence: np.ndarray) -> dict[int,
     return {int(k): (float(areas[k] / labels.size), float(sums[k] / areas[k])) for k in areas.nonzero()[0]}
 
 
-def _interior(labels: np.ndarray) -> np.ndarray:
-    """The pixels away from every predicted boundary, or all if there are none."""
-    inside = cv2.morphologyEx(labels.astype(np.uint16), cv2.MORPH_GRADIENT, _line_kernel(labels)) == 0
+def _interior(labels: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    """Of the pixels with data, those away from every predicted boundary, or all if there are none."""
+    kernel, labels = _line_kernel(labels), labels.astype(np.uint16)
+    # The label for no data is above every class, so only the maximum needs it hidden.
+    inside = with_data(
+        cv2.dilate(labels if valid is None else labels * valid, kernel) == cv2.erode(labels, kernel), valid
+    )
     return inside if inside.any() else ~inside
 
 
 def region_scores(planes: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """The scores other than plain means, from the H×W maps and any `labels`."""
+    """The scores other than plain means, from the H×W maps, any `labels`, and any `valid`."""
     scores: dict[str, Any] = {}
+    valid = planes.get("valid")
+    known = {name: with_data(values, valid) for name, values in planes.items()}
     if "confidence" in planes:
-        doubt = 1 - planes["confidence"]
-        classes = class_uncertainties(planes["labels"], planes["confidence"]).values()
+        doubt = 1 - known["confidence"]
+        classes = class_uncertainties(known["labels"], known["confidence"]).values()
         least = min(_MIN_CLASS_SHARE, max(share for share, _ in classes))
-        inside = _interior(planes["labels"])
+        inside = _interior(planes["labels"], valid)
         scores["expected_error"], scores["interior_doubt"] = doubt.mean(), doubt[inside].mean()
         scores["class_doubt"] = np.mean([value for share, value in classes if share >= least])
-        scores |= dict(interior_novelty=planes["novelty"][inside].mean()) if "novelty" in planes else {}
+        scores |= dict(interior_novelty=known["novelty"][inside].mean()) if "novelty" in planes else {}
     if "depth" in planes:
-        scores["relative_std"] = (
-            np.hypot(planes["aleatoric_std"], planes["epistemic_std"]) / planes["depth"]
-        ).mean()
+        scores["relative_std"] = (np.hypot(known["aleatoric_std"], known["epistemic_std"]) / known["depth"]).mean()
     for name in planes.keys() & {"epistemic", "epistemic_std"}:
-        scores["region_epistemic"] = without_thin_lines(planes[name]).mean()
+        scores["region_epistemic"] = with_data(without_thin_lines(planes[name]), valid).mean()
     return {name: float(value) for name, value in scores.items()}
 
 
 def rankings(scores: Sequence[Mapping[str, float]]) -> dict[str, list[int]]:
-    """Each image's place in each ranking, from 1. Ties keep the given order."""
+    """Each image's place in each ranking, from 1. Ties keep the given order, and one with no scores is last."""
     places = {}
     for ranking, wanted in RANKINGS.items():
-        columns = [[row.get(name, 0) for row in scores] for name in wanted if any(name in row for row in scores)]
+        columns = [
+            [row.get(name, -np.inf) for row in scores] for name in wanted if any(name in row for row in scores)
+        ]
         if columns:
             places[ranking] = rankdata(-rankdata(columns, axis=1).sum(0), "ordinal").astype(int).tolist()
     return places

@@ -16,11 +16,12 @@ def disagreements(planes: Mapping[str, np.ndarray]) -> list[list[float]]:
     A region's strength is its mean log odds times the root of its share of the image, as a z-score grows.
     """
     evidence, truth, labels = planes["suspect"], planes["truth"], planes["labels"]
+    pixels = np.count_nonzero(planes["valid"]) if "valid" in planes else evidence.size
     strongest: dict[tuple[int, int], float] = {}
     for own in np.unique(truth[evidence > 0]).tolist():
         inside = (evidence > 0) & (truth == own)
         regions = cv2.connectedComponents(inside.astype(np.uint8))[1][inside] - 1
-        strengths = np.bincount(regions, evidence[inside]) / np.sqrt(np.bincount(regions) * evidence.size)
+        strengths = np.bincount(regions, evidence[inside]) / np.sqrt(np.bincount(regions) * pixels)
         for region in np.argsort(-strengths)[:3]:
             other = int(np.bincount(labels[inside][regions == region]).argmax())
             strongest.setdefault((own, other), float(strengths[region]))

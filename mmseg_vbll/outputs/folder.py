@@ -13,10 +13,14 @@ from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.evaluation.image_scores import MEANINGS
 from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.files.atomic import atomic_write, write_text
+from mmseg_vbll.files.geotiff import Grid, write_geotiff
 from mmseg_vbll.outputs.image_result import ImageRecord, ImageResult, view_picture
-from mmseg_vbll.outputs.run_files import OUTPUTS, TILES, RunFiles
+from mmseg_vbll.outputs.label_files import LabelFiles
+from mmseg_vbll.outputs.no_data import mark_no_data
+from mmseg_vbll.outputs.run_files import FORMAT_VERSION, GEOTIFF, GEOTIFF_OUTPUTS, OUTPUTS, TILES, RunFiles
 from mmseg_vbll.outputs.score_table import columns_of, ranked_rows, score_table
 from mmseg_vbll.visualization import draw_panel
+from mmseg_vbll.visualization.no_data import with_chequers
 from mmseg_vbll.visualization.page import render_page
 from mmseg_vbll.visualization.panel import tiles_of
 from mmseg_vbll.visualization.review_files import planes_script, thumbnail
@@ -54,9 +58,10 @@ class OutputFolder:
         if probs and "maps" not in outputs:
             raise ConfigError("The probabilities are stored with the maps. Write the maps too, or leave them out.")
         self.root, self.probs = root, probs
-        self._classes, self._palette, self._label_values = classes, palette, label_values
+        self._classes, self._palette, self._labels = classes, palette, LabelFiles(classes, palette, label_values)
         self.outputs = [name for name in OUTPUTS if name in outputs and (self._classes or name != "labels")]
         self.draws = "panels" in outputs or "review" in outputs
+        self.geotiffs = [name for name in self.outputs if name in GEOTIFF_OUTPUTS]
         settings = dict(settings, outputs=self.outputs, probs=probs)
         about = dict(fingerprint=fingerprint, settings=settings, classes=self._classes, palette=self._palette)
         self.files = RunFiles(root, about | dict(label_values=label_values or list(range(len(classes)))))
@@ -65,6 +70,9 @@ class OutputFolder:
         """The image's record, if its inputs are unchanged and its outputs all there."""
         record = self.files.read_record(name)
         paths = [self.files.path(kind, name, suffix) for kind in self.outputs for suffix in OUTPUTS[kind]]
+        paths += [
+            self.files.path(kind, name, GEOTIFF) for kind in self.geotiffs if record and record.georeferenced
+        ]
         waiting = [self.files.path("panels", name)] * self.awaits_panel(name)
         complete = all(path.exists() or path in waiting for path in paths)
         return record if complete and record is not None and record.stamp == stamp else None
@@ -84,16 +92,30 @@ class OutputFolder:
         picture: np.ndarray | None,
         stamp: Sequence[int] = (),
         tally: Tally | None = None,
+        valid: np.ndarray | None = None,
+        grid: Grid | None = None,
     ) -> ImageRecord:
-        """Write one image's files, from what `arrays_of` gives and its RGB `picture` at any size."""
-        result, path = ImageResult(arrays, len(self._classes)), self.files.path
+        """Write one image's files, from what `arrays_of` gives and its RGB `picture` at any size.
+
+        `valid` says which pixels hold data. With a `grid`, the labels and maps are written as GeoTIFFs too.
+        """
+        arrays = mark_no_data(arrays, valid, len(self._classes))
+        result, path = ImageResult(arrays, len(self._classes), valid), self.files.path
         if "maps" in self.outputs:
             stored: dict[str, Any] = result.maps | (dict(probs=arrays["probs"]) if self.probs else {})
             with atomic_write(path("maps", name)) as file:
                 np.savez(file, **stored)
+            if grid:
+                probs = enumerate(zip(self._classes, stored.get("probs", ()), strict=False))
+                bands = result.maps | {f"probs_{index}_{label}": values for index, (label, values) in probs}
+                write_geotiff(path("maps", name, GEOTIFF), grid, bands, np.nan)
         if "labels" in self.outputs:
-            self._write_labels(name, arrays["labels"])
+            self._labels.write_png(path("labels", name), arrays["labels"])
+            if grid:
+                self._labels.write_geotiff(path("labels", name, GEOTIFF), arrays["labels"], grid)
         picture = view_picture(picture, result.size if self.draws else (1, 1))
+        if self.draws and "valid" in result.planes:
+            picture = with_chequers(picture, result.planes["valid"])
         if "panels" in self.outputs:
             tiles: dict[str, Any] = tiles_of(picture, result.planes)
             with atomic_write(path("panels", name, TILES)) as file:
@@ -103,22 +125,16 @@ class OutputFolder:
             with atomic_write(path("review", name, ".jpg")) as file:
                 file.write(thumbnail(picture, result.planes, self._palette))
         record = result.record(name, source)
-        record = replace(record, stamp=list(stamp), labels_checksum=self.files.labels_checksum(name))
+        record = replace(
+            record,
+            stamp=list(stamp),
+            labels_checksum=self.files.labels_checksum(name),
+            geotiff_checksum=grid and self.files.labels_checksum(name, GEOTIFF),
+            georeferenced=grid is not None,
+            version=FORMAT_VERSION,
+        )
         self.files.write_record(record, tally or {})
         return record
-
-    def _write_labels(self, name: str, labels: np.ndarray) -> None:
-        if self._label_values is not None:
-            values = np.array(self._label_values)
-            picture = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[labels])
-        elif len(self._classes) <= 256:
-            picture = Image.fromarray(labels.astype(np.uint8))
-            picture.putpalette([value for colour in self._palette for value in colour])
-        else:
-            picture = Image.fromarray(labels.astype(np.uint16))
-        with atomic_write(self.files.path("labels", name)) as file:
-            # Pillow would pack a short palette into 1 to 4 bits a pixel, which some readers rescale.
-            picture.save(file, "PNG", bits=8)
 
     def write_panel(self, name: str, limits: Mapping[str, float]) -> np.ndarray:
         with np.load(self.files.path("panels", name, TILES)) as tiles:
@@ -145,6 +161,7 @@ class OutputFolder:
             images=[
                 (record.name, record.size, [*map(scores.get, columns)], record.classes) for record, scores in rows
             ],
+            georeferenced=[record.name for record in records if record.georeferenced],
             columns=columns,
             meanings=MEANINGS,
             outputs=self.outputs,
@@ -153,4 +170,6 @@ class OutputFolder:
         )
         write_text(self.root / "index.html", render_page(page, self._classes, self._palette, limits))
         failures = [dict(source=source, cause=cause) for source, cause in failed.items()]
+        if any(record.georeferenced or "no_data_share" in record.scores for record in records):
+            self.files.save(format_version=FORMAT_VERSION, no_data_label=self._labels.no_data)
         self.files.save(complete=True, images=len(records), failed=failures, limits=limits)

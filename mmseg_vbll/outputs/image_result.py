@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
-from mmseg_vbll.evaluation.image_scores import class_uncertainties, region_scores, without_thin_lines
+from mmseg_vbll.evaluation.image_scores import class_uncertainties, region_scores, with_data, without_thin_lines
 from mmseg_vbll.evaluation.label_mistakes import disagreements
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.visualization.scales import image_limits
@@ -30,6 +30,9 @@ class ImageRecord:
         disputes: its `disagreements` with the mask.
         stamp: changes with the input files.
         labels_checksum: of the label file as it was written.
+        geotiff_checksum: of the labels' GeoTIFF.
+        georeferenced: whether its labels and maps are GeoTIFFs too.
+        version: the latest format version that its writer knew.
     """
 
     name: str
@@ -41,6 +44,9 @@ class ImageRecord:
     disputes: list[list[float]] = field(default_factory=list)
     stamp: list[int] = field(default_factory=list)
     labels_checksum: int | None = None
+    geotiff_checksum: int | None = None
+    georeferenced: bool = False
+    version: int = 1
 
 
 def _view_step(size: Sequence[int]) -> int:
@@ -56,13 +62,19 @@ def view_picture(picture: np.ndarray | None, size: Sequence[int] | None = None) 
 
 
 class ImageResult:
-    """Takes what `models.samples.arrays_of` gives. `planes` are the H×W arrays, subsampled for the page."""
+    """Takes what `models.samples.arrays_of` gives, after `mark_no_data`.
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], classes: int) -> None:
+    `planes` are the H×W arrays, subsampled for the page. They include `valid` if some pixels have no data.
+    """
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], classes: int, valid: np.ndarray | None = None) -> None:
         self.maps = {name: values for name, values in arrays.items() if name in MAPS}
         self.size = next(iter(self.maps.values())).shape
         step = _view_step(self.size)
         self.planes = {name: values[::step, ::step] for name, values in arrays.items() if name != "probs"}
+        self._valid = valid
+        if valid is not None:
+            self.planes["valid"] = valid[::step, ::step]
         self._error_rate: float | None = None
         if "truth" not in arrays:
             return
@@ -75,13 +87,20 @@ class ImageResult:
 
     def record(self, name: str, source: str) -> ImageRecord:
         scores = {} if self._error_rate is None else dict(error_rate=self._error_rate)
+        missing = {} if self._valid is None else dict(no_data_share=1 - float(self._valid.mean()))
+        if "valid" in self.planes and not self.planes["valid"].any():
+            return ImageRecord(name, source, list(self.size), scores | missing, [], {})
         scores |= region_scores(self.planes)
-        scores |= {f"mean_{key}": float(values.mean()) for key, values in self.maps.items()}
+        scores |= {
+            f"mean_{key}": float(with_data(values, self._valid).mean()) for key, values in self.maps.items()
+        }
+        scores |= missing
+        known = {key: with_data(values, self.planes.get("valid")) for key, values in self.planes.items()}
         classes, disputes = {}, []
         if "truth" in self.planes:
-            classes = dict.fromkeys(np.unique(self.planes["truth"]).tolist(), (0.0, 0.0))
+            classes = dict.fromkeys(np.unique(known["truth"]).tolist(), (0.0, 0.0))
             disputes = disagreements(self.planes)
         if "labels" in self.planes:
-            classes |= class_uncertainties(self.planes["labels"], self.planes["confidence"])
+            classes |= class_uncertainties(known["labels"], known["confidence"])
         rows = [[index, *values] for index, values in sorted(classes.items())]
-        return ImageRecord(name, source, list(self.size), scores, rows, image_limits(self.planes), disputes)
+        return ImageRecord(name, source, list(self.size), scores, rows, image_limits(known), disputes)

@@ -18,12 +18,15 @@ from mmseg_vbll.files.run_folders import FOLDERS, FORMAT, read_run
 from mmseg_vbll.outputs.image_result import ImageRecord
 from mmseg_vbll.version import __version__
 
-FORMAT_VERSION = 1
+#: Version 2 adds GeoTIFFs and pixels with no data. A run with neither is still written as version 1.
+FORMAT_VERSION = 2
 
 #: The outputs that a user chooses from, with the suffixes of each image's files.
 OUTPUTS = dict(labels=(".png",), maps=(".npz",), panels=(".png",), review=(".js", ".jpg"))
 #: The suffix of a panel's tiles, which are kept until the run's colour scales are known.
 TILES = ".tiles"
+#: A georeferenced image has these outputs a second time, with this suffix.
+GEOTIFF_OUTPUTS, GEOTIFF = ("labels", "maps"), ".tif"
 _IMAGE_FILES = OUTPUTS | dict(panels=(".png", TILES), records=(".npz",))
 _SUMMARIES = ("scores.csv", "index.html", "metrics.json", "plots/reliability.png", "plots/risk_coverage.png")
 # Most file systems take 255 bytes, and the longest suffix is .tiles.part.
@@ -41,7 +44,7 @@ class RunFiles:
 
     def __init__(self, root: Path, about: Mapping[str, Any]) -> None:
         self.root = root
-        self.run = dict(format=FORMAT, format_version=FORMAT_VERSION, package_version=__version__, **about)
+        self.run = dict(format=FORMAT, format_version=1, package_version=__version__, **about)
 
     def path(self, kind: str, name: str, suffix: str | None = None) -> Path:
         return self.root / kind / f"{name}{suffix or _IMAGE_FILES[kind][0]}"
@@ -64,19 +67,25 @@ class RunFiles:
     def remove(self, name: str) -> None:
         # An edited run.json must not reach outside the folder.
         if not Path(name).is_absolute() and ".." not in Path(name).parts:
-            for path in filter(os.path.isfile, self._paths(name)):
+            record, paths = self.read_record(name), list(self._paths(name))
+            # Beside other images' outputs, a GeoTIFF is the user's own. QGIS keeps statistics in the .aux.xml.
+            for kind in GEOTIFF_OUTPUTS if record and record.georeferenced else ():
+                paths += [self.path(kind, name, suffix) for suffix in (GEOTIFF, f"{GEOTIFF}.aux.xml")]
+            for path in filter(os.path.isfile, paths):
                 os.unlink(path)
 
-    def labels_checksum(self, name: str) -> int | None:
-        path = self.path("labels", name)
+    def labels_checksum(self, name: str, suffix: str | None = None) -> int | None:
+        path = self.path("labels", name, suffix)
         return zlib.crc32(path.read_bytes()) if os.path.isfile(path) else None
 
     def check_unedited(self, name: str) -> None:
         """Refuse to overwrite predicted labels that someone has corrected in place."""
-        record = self.read_record(name)
-        if record is not None and self.labels_checksum(name) not in (None, record.labels_checksum):
-            path = self.path("labels", name)
-            raise DataError(f"{path} has been edited, and would now be written again. Move it away first.")
+        if (record := self.read_record(name)) is None:
+            return
+        for suffix, written in ((None, record.labels_checksum), (GEOTIFF, record.geotiff_checksum)):
+            if self.labels_checksum(name, suffix) not in (None, written):
+                path = self.path("labels", name, suffix)
+                raise DataError(f"{path} has been edited, and would now be written again. Move it away first.")
 
     def _check_can_continue(self, earlier: Mapping[str, Any], sources: Mapping[str, str]) -> None:
         if earlier.get("fingerprint") is None or earlier["fingerprint"] != self.run.get("fingerprint"):
@@ -103,7 +112,9 @@ class RunFiles:
             raise DataError(f"{self.root} holds a run of a newer mmseg-vbll. Upgrade, or choose another folder.")
         if earlier and not overwrite:
             self._check_can_continue(earlier, sources)
-            self.run |= {key: earlier[key] for key in ("limits",) if key in earlier}
+            self.run |= {
+                key: earlier[key] for key in ("limits", "format_version", "no_data_label") if key in earlier
+            }
         elif earlier:
             write_text(self.root / "run.json", json.dumps(earlier | dict(complete=False, fingerprint=None)))
         for name in earlier.get("sources", ()) if overwrite else ():

@@ -26,11 +26,11 @@ def ranked_rows(records: Sequence[ImageRecord]) -> list[tuple[ImageRecord, dict[
         (record, {name: ranks[index] for name, ranks in places.items()} | scores[index])
         for index, record in enumerate(records)
     ]
-    return sorted(rows, key=lambda row: row[1]["review_rank"])
+    return sorted(rows, key=lambda row: row[1].get("review_rank", 0))
 
 
 def columns_of(rows: Sequence[tuple[ImageRecord, dict[str, Any]]]) -> list[str]:
-    """Every score that any image has. One whose mask is all void lacks some."""
+    """Every score that any image has. One whose mask is all void, or that has no data, lacks some."""
     longest_first = sorted((scores for _, scores in rows), key=len, reverse=True)
     return list(dict.fromkeys(name for scores in longest_first for name in scores))
 

@@ -8,6 +8,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from mmseg_vbll.visualization.no_data import label_colours
 from mmseg_vbll.visualization.review_files import with_errors
 from mmseg_vbll.visualization.scales import map_scales
 
@@ -36,7 +37,7 @@ def tiles_of(image: np.ndarray, planes: Mapping[str, np.ndarray]) -> dict[str, n
 
 def _legend_entries(labels: np.ndarray, classes: Sequence[str], colours: np.ndarray) -> list[Patch]:
     """The predicted classes; the largest ones, if there are too many."""
-    present, areas = np.unique(labels, return_counts=True)
+    present, areas = np.unique(labels[labels < len(classes)], return_counts=True)
     shown = sorted(present[np.argsort(-areas)[:_LEGEND_CLASSES]])
     # A pair of dollar signs would start matplotlib's maths mode.
     names = [classes[index].replace("$", r"\$") for index in shown]
@@ -58,7 +59,7 @@ def draw_panel(
     Args:
         image: H×W×3 RGB.
         maps: H×W `labels` and maps, under the names that they are stored with. With `truth`, where void is the
-            number of classes, the errors are drawn too.
+            number of classes, the errors are drawn too. The image shows where a map is NaN or a label is no class.
         classes: the class names.
         palette: an RGB colour for each class.
         limits: the scale limits that a map's spec leaves open: the top under its name, the bottom under
@@ -70,7 +71,7 @@ def draw_panel(
     scales, pictures = map_scales(len(classes), limits), dict(Image=image)
     shown = [name for name in scales if name in maps and scales[name].spec.in_panel]
     if "labels" in maps:
-        pictures["Prediction"] = colours[maps["labels"]]
+        pictures["Prediction"] = label_colours(maps["labels"], palette, image)
     if "truth" in maps:
         pictures["Errors"] = with_errors(image, maps["labels"], maps["truth"], len(classes))
     columns = len(pictures) + len(shown)
@@ -91,8 +92,7 @@ def draw_panel(
         smooth = title == "Image"
         shrunk = _shrink(picture, cv2.INTER_AREA if smooth else cv2.INTER_NEAREST)
         tile.imshow(shrunk, interpolation=None if smooth else "nearest")
-    if "labels" in maps:
-        entries = _legend_entries(maps["labels"], classes, colours)
+    if "labels" in maps and (entries := _legend_entries(maps["labels"], classes, colours)):
         figure.legend(
             handles=entries,
             loc="upper center",
@@ -106,6 +106,8 @@ def draw_panel(
 
     for column, name in enumerate(shown, start=len(pictures)):
         bar = figure.add_axes(box(column, _FOOT - 0.2, 0.1, inset=0.1))
+        if np.isnan(maps[name]).any():
+            tiles[column].imshow(_shrink(image, cv2.INTER_AREA))
         scales[name].draw(_shrink(maps[name], cv2.INTER_AREA), tiles[column], bar)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()

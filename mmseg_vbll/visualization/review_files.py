@@ -15,6 +15,7 @@ from matplotlib import colormaps
 from PIL import Image
 
 from mmseg_vbll.maps import MAPS
+from mmseg_vbll.visualization.no_data import label_colours
 
 _THUMBNAIL = 200, 150
 ERROR_COLOUR = 255, 40, 60
@@ -36,6 +37,9 @@ def _packed(name: str, values: np.ndarray) -> dict:
     if values.dtype.kind != "f":
         codes, about = values.astype("<u2"), {}
     else:
+        # The page leaves out NaN by the plane `valid`.
+        if (holes := np.isnan(values)).any():
+            values = np.where(holes, 0 if holes.all() else np.nanmin(values), values)
         first, last = float(values.min()), float(values.max())
         first, last = (last, first) if name in MAPS and MAPS[name].low_is_uncertain else (first, last)
         shares = ((values - first) / (last - first or 1)).clip(0, 1)
@@ -75,15 +79,20 @@ def thumbnail(picture: np.ndarray, planes: Mapping[str, np.ndarray], palette: Se
         return cv2.resize(values, size, interpolation=cv2.INTER_AREA)
 
     def heat(values: np.ndarray, colours: str) -> np.ndarray:
-        return colormaps[colours](shrunk(values), bytes=True)[..., :3]
+        small = shrunk(values)
+        return np.where(np.isnan(small)[..., None], backdrop, colormaps[colours](small, bytes=True)[..., :3])
 
+    backdrop = shrunk(picture)
     if "depth" in planes:
         depth, spread = planes["depth"], np.hypot(planes["aleatoric_std"], planes["epistemic_std"])
-        others = [heat(depth / depth.max(), "turbo"), heat(spread / spread.max(), "magma")]
+        others = [
+            heat(depth / np.fmax.reduce(depth, None), "turbo"),
+            heat(spread / np.fmax.reduce(spread, None), "magma"),
+        ]
     else:
-        others = [shrunk(np.array(palette, np.uint8)[planes["labels"]])]
+        others = [shrunk(label_colours(planes["labels"], palette, picture))]
         if "truth" in planes:
             others.append(shrunk(with_errors(picture, planes["labels"], planes["truth"], len(palette))))
         else:
             others.append(heat((1 - planes["confidence"]) / min(1 - 1 / len(palette), 0.7), "magma"))
-    return _jpeg(np.hstack([shrunk(picture), *others]), 80)
+    return _jpeg(np.hstack([backdrop, *others]), 80)

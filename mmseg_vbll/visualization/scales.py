@@ -33,7 +33,7 @@ class Scale:
         drawn = tile.imshow(values.clip(self.bottom, self.top), norm=norm, cmap=self.spec.colours)
         if bar is None:
             return
-        below, above = values.min() < self.bottom - span / 1000, values.max() > self.top + span / 1000
+        below, above = (values < self.bottom - span / 1000).any(), (values > self.top + span / 1000).any()
         extend = "both" if below and above else "min" if below else "max" if above else "neither"
         colour_bar = bar.figure.colorbar(drawn, cax=bar, orientation="horizontal", extend=extend)
         if self.spec.square_root:

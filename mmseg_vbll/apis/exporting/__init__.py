@@ -1,4 +1,4 @@
-"""Write a model as one ONNX graph, from an RGB image to its labels and maps."""
+"""Write a model as one ONNX graph, from an image to its labels and maps."""
 
 import json
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from mmseg_vbll.loading.reading import read_config
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.version import __version__
 
-#: The version of the graph's inputs, outputs and metadata.
-FORMAT_VERSION = 1
+#: The version of the graph's inputs, outputs and metadata. Version 2 takes bands; a graph for RGB is still 1.
+FORMAT_VERSION = 2
 
 # The lowest that was tried and passed. 2.6 fails.
 _LEAST_TORCH = "2.13"
@@ -36,6 +36,7 @@ class ExportResult:
         left_out: the settings of what `predict` does to an image and the graph does not.
         sizes: the heights and widths at which it was compared with torch.
         difference: the largest that this found in any map.
+        bands: the bands that its input holds, as floats. Empty if it takes RGB bytes.
     """
 
     path: Path
@@ -43,6 +44,7 @@ class ExportResult:
     left_out: list[dict[str, Any]]
     sizes: list[tuple[int, int]]
     difference: float
+    bands: tuple[int, ...] = ()
 
 
 def _load(config: str | Path, checkpoint: str | Path) -> LoadedModel:
@@ -61,10 +63,11 @@ def _load(config: str | Path, checkpoint: str | Path) -> LoadedModel:
     return loaded
 
 
-def _left_out(cfg: Config) -> list[dict[str, Any]]:
+def _left_out(cfg: Config, loads: bool) -> list[dict[str, Any]]:
+    """With `loads`, the graph does the first step's scaling."""
     steps = [
         dict(step)
-        for step in testing_steps(cfg)
+        for step in testing_steps(cfg)[loads:]
         if not is_mask_step(step) and not (step["type"] in _PLAIN_STEPS and step.keys() <= {"type", "meta_keys"})
     ]
     networks = {"test_cfg": cfg.model, "second_opinion.test_cfg": cfg.model.get("second_opinion", {})}
@@ -100,25 +103,28 @@ def export(
     if out.exists() and not overwrite:
         raise DataError(f"{out} exists. Choose another name, or add --overwrite.")
     loaded = _load(config, checkpoint)
-    model, left_out = loaded.model, _left_out(loaded.cfg)
+    model, image_format = loaded.model, loaded.data.image_format
+    left_out = _left_out(loaded.cfg, bool(image_format.mean))
+    bands = tuple(image_format.band_numbers) if image_format.mean else ()
     model.bfloat16 = model.compiled = False
     for network in model.networks():
         network.test_cfg = ConfigDict(mode="whole")
     metadata = dict(
-        format_version=FORMAT_VERSION,
+        format_version=FORMAT_VERSION if bands else 1,
         mmseg_vbll_version=__version__,
         classes=loaded.data.classes,
         palette=loaded.data.palette,
         left_out=left_out,
+        **(dict(bands=bands) if bands else {}),
     )
     # Opened first, so that a folder that cannot be written fails before the long work.
     with atomic_write(out) as file:
         # Tracing runs any backbone's own code, and torch and onnxruntime have no common base for their errors.
         try:
-            graph = onnx_graph(model)
+            graph = onnx_graph(model, image_format)
             onnx.helper.set_model_props(graph, {k: json.dumps(v, default=str) for k, v in metadata.items()})
             content = graph.SerializeToString()
-            sizes, difference = check_graph(content, model)
+            sizes, difference = check_graph(content, model, image_format)
         except Exception as error:
             # The exporter wraps each error in pages of advice for its own developers.
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
@@ -127,4 +133,4 @@ def export(
                 "written. Its backbone or head may depend on the image's size, as Swin does. Use `predict`."
             ) from error
         file.write(content)
-    return ExportResult(out, [value.name for value in graph.graph.output], left_out, sizes, difference)
+    return ExportResult(out, [value.name for value in graph.graph.output], left_out, sizes, difference, bands)

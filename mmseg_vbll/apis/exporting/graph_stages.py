@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 
+from mmseg_vbll.files.image_format import MAX_DEVIATIONS, ImageFormat
 from mmseg_vbll.functional import InverseGammaNoise
 from mmseg_vbll.functional.analytic import estimate_without_branches
 from mmseg_vbll.functional.portable import PortableFunctions, TabulatedNoise
@@ -48,10 +49,14 @@ class _Padding:
 
 
 class NetworkStage(nn.Module):
-    """From N×H×W×3 RGB bytes to each network's coarse outputs, and where B bands of R rows lie in them."""
+    """From images to each network's coarse outputs, and where B bands of R rows lie in them.
 
-    def __init__(self, model: UncertaintyEncoderDecoder) -> None:
+    The images are N×H×W×3 RGB bytes or, if `image_format` standardises bands, N×H×W×C floats in their own units.
+    """
+
+    def __init__(self, model: UncertaintyEncoderDecoder, image_format: ImageFormat | None = None) -> None:
         super().__init__()
+        self._moments = (image_format.mean, image_format.std) if image_format and image_format.mean else None
         self.model, self._padding = model, _Padding(model.data_preprocessor)
         self._scorers = [network.ready_scorers() for network in model.networks()]
         #: What the channels of each network's outputs mean. Running the stage fills it.
@@ -66,8 +71,13 @@ class NetworkStage(nn.Module):
         model, preprocessor = self.model, self.model.data_preprocessor
         count, height, width, _ = image.shape
         inputs = image.permute(0, 3, 1, 2).float()
-        # mmseg loads BGR, and a model that does not convert it has learned on BGR.
-        inputs = inputs if preprocessor.channel_conversion else inputs.flip(1)
+        if self._moments:
+            mean, std = (torch.tensor(list(values)).float().view(-1, 1, 1) for values in self._moments)
+            scaled = ((inputs - mean) / std).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            inputs = scaled.where(inputs.sum(1, keepdim=True).isfinite(), 0.0)
+        # mmseg loads colours as BGR and bands in order. Its preprocessor may reverse any three channels.
+        if inputs.shape[1] == 3 and preprocessor.channel_conversion == bool(self._moments):
+            inputs = inputs.flip(1)
         if hasattr(preprocessor, "mean"):
             inputs = (inputs - preprocessor.mean) / preprocessor.std
         inputs = self._padding(inputs)

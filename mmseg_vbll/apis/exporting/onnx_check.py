@@ -6,6 +6,8 @@ from mmseg.structures import SegDataSample
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from mmseg_vbll.files.decoded import Decoded
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.samples import maps_of
 
@@ -19,17 +21,28 @@ _TOLERANCE = 1e-3
 _STRAY_SHARE = 1e-3
 
 
-def _images(count: int, height: int, width: int) -> Tensor:
-    """Patches of colour with some grain, as N×H×W×3 bytes."""
-    generator = torch.Generator().manual_seed(0)
-    patches = interpolate(torch.rand(count, 3, 6, 7, generator=generator), (height, width))
-    grain = torch.rand(count, 3, height, width, generator=generator)
-    return (215 * patches + 40 * grain).byte().permute(0, 2, 3, 1).contiguous()
+def _images(count: int, height: int, width: int, image_format: ImageFormat) -> Tensor:
+    """Patches of colour with some grain, as N×H×W×3 bytes or as bands in their own units."""
+    generator, channels = torch.Generator().manual_seed(0), len(image_format.mean) or 3
+    patches = interpolate(torch.rand(count, channels, 6, 7, generator=generator), (height, width))
+    grain = torch.rand(count, channels, height, width, generator=generator)
+    shades = (215 * patches + 40 * grain).permute(0, 2, 3, 1).contiguous()
+    if not image_format.mean:
+        return shades.byte()
+    return (shades / 64 - 2) * torch.tensor(list(image_format.std)) + torch.tensor(list(image_format.mean))
 
 
-def predict_images(model: UncertaintyEncoderDecoder, images: Tensor) -> dict[str, Tensor]:
-    bgr = list(images.permute(0, 3, 1, 2).flip(1))
-    batch = model.data_preprocessor(dict(inputs=bgr, data_samples=[SegDataSample() for _ in bgr]))
+def predict_images(
+    model: UncertaintyEncoderDecoder, images: Tensor, image_format: ImageFormat | None = None
+) -> dict[str, Tensor]:
+    if image_format and image_format.mean:
+        # The graph's input holds only the chosen bands.
+        every_band = ImageFormat(mean=image_format.mean, std=image_format.std)
+        rasters = (every_band.read(Decoded(image.numpy()), "A test image") for image in images)
+        loaded = [torch.from_numpy(raster.values).permute(2, 0, 1) for raster in rasters]
+    else:
+        loaded = list(images.permute(0, 3, 1, 2).flip(1))
+    batch = model.data_preprocessor(dict(inputs=loaded, data_samples=[SegDataSample() for _ in loaded]))
     samples = model.predict(**batch, keep_logits=False)
     found = [dict(labels=sample.pred_sem_seg.data) | maps_of(sample) for sample in samples]
     return {name: torch.cat([maps[name] for maps in found]) for name in found[0]}
@@ -48,16 +61,18 @@ def _difference(name: str, found: Tensor, expected: Tensor) -> float:
     return 0.0 if name == "labels" else float(gaps.max())
 
 
-def check_graph(graph: bytes, model: UncertaintyEncoderDecoder) -> tuple[list[tuple[int, int]], float]:
+def check_graph(
+    graph: bytes, model: UncertaintyEncoderDecoder, image_format: ImageFormat
+) -> tuple[list[tuple[int, int]], float]:
     """The heights and widths that were compared, and the largest difference in any map."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     sizes, differences = [], []
     for size in (*_SIZES, *_ODD_SIZES):
-        images = _images(*size)
+        images = _images(*size, image_format)
         try:
-            expected = predict_images(model, images)
+            expected = predict_images(model, images, image_format)
         except (AssertionError, RuntimeError):
             if size in _ODD_SIZES:
                 continue

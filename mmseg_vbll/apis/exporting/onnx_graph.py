@@ -13,7 +13,9 @@ from torch import nn
 
 from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
 from mmseg_vbll.compat.tracing import keeping_sizes_free
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.outputs.no_data import no_data_label
 
 _OPSET = 18
 
@@ -75,7 +77,7 @@ def _loop_body(band: onnx.GraphProto, scanned: Sequence[str]) -> onnx.GraphProto
     return helper.make_graph([*outer, *body.node], "band", inputs, body.output, body.initializer)
 
 
-def _joined_bands(names: Sequence[str]) -> list[onnx.NodeProto]:
+def _joined_bands(names: Sequence[str], suffix: str) -> list[onnx.NodeProto]:
     """From B×R×W to N×H×W, less the rows that filled the last band."""
     nodes = [
         helper.make_node("Constant", [], ["zero"], value_ints=[0]),
@@ -87,16 +89,35 @@ def _joined_bands(names: Sequence[str]) -> list[onnx.NodeProto]:
         nodes += [
             helper.make_node("Flatten", [f"{name}_bands"], [f"{name}_rows"], axis=2),
             helper.make_node("Slice", [f"{name}_rows", "zero", "row_count"], [f"{name}_kept"]),
-            helper.make_node("Reshape", [f"{name}_kept", "image_size"], [name]),
+            helper.make_node("Reshape", [f"{name}_kept", "image_size"], [name + suffix]),
         ]
     return nodes
 
 
+def _marked_no_data(names: Sequence[str], suffix: str, classes: int) -> list[onnx.NodeProto]:
+    """Where a band is not finite, NaN in the maps and no class in the labels."""
+    nodes = [
+        helper.make_node("Constant", [], ["band_axis"], value_ints=[3]),
+        helper.make_node("Constant", [], ["no_data_label"], value_int=no_data_label(classes)),
+        helper.make_node("Constant", [], ["no_data_value"], value_float=float("nan")),
+        helper.make_node("ReduceSum", ["image", "band_axis"], ["image_sum"], keepdims=0),
+        helper.make_node("IsNaN", ["image_sum"], ["image_nan"]),
+        helper.make_node("IsInf", ["image_sum"], ["image_inf"]),
+        helper.make_node("Or", ["image_nan", "image_inf"], ["no_data"]),
+    ]
+    fills = ("no_data_label" if name == "labels" else "no_data_value" for name in names)
+    return nodes + [
+        helper.make_node("Where", ["no_data", fill, name + suffix], [name])
+        for name, fill in zip(names, fills, strict=True)
+    ]
+
+
 @torch.no_grad()
-def onnx_graph(model: UncertaintyEncoderDecoder) -> onnx.ModelProto:
-    network, count = NetworkStage(model), len(model.networks())
+def onnx_graph(model: UncertaintyEncoderDecoder, image_format: ImageFormat | None = None) -> onnx.ModelProto:
+    network, count = NetworkStage(model, image_format), len(model.networks())
+    bands = len(image_format.mean) if image_format else 0
     # torch would take a size of 1 to be fixed, and two equal sizes to be one.
-    image = torch.zeros(2, 224, 288, 3, dtype=torch.uint8)
+    image = torch.zeros(2, 224, 288, bands or 3, dtype=torch.float32 if bands else torch.uint8)
     names = [f"{part}_{index}" for index in range(count) for part in ("maps", "lines", "shares")]
     scanned = [name for name in names if not name.startswith("maps")]
     coarse = [
@@ -112,9 +133,15 @@ def onnx_graph(model: UncertaintyEncoderDecoder) -> onnx.ModelProto:
     graph, size = whole.graph, ["batch", "height", "width"]
     stacked = [f"{name}_bands" for name in band.names]
     graph.node.append(helper.make_node("Scan", scanned, stacked, body=body, num_scan_inputs=len(scanned)))
-    graph.node.extend(_joined_bands(band.names))
+    suffix = "_unmarked" if bands else ""
+    graph.node.extend(_joined_bands(band.names, suffix))
+    graph.node.extend(_marked_no_data(band.names, suffix, model.num_classes) if bands else [])
     del graph.input[:], graph.output[:]
-    graph.input.append(helper.make_tensor_value_info("image", TensorProto.UINT8, [*size, 3]))
+    graph.input.append(
+        helper.make_tensor_value_info(
+            "image", TensorProto.FLOAT if bands else TensorProto.UINT8, [*size, bands or 3]
+        )
+    )
     for name, value in zip(band.names, body.output, strict=True):
         graph.output.append(helper.make_tensor_value_info(name, value.type.tensor_type.elem_type, size))
     return whole

@@ -11,14 +11,16 @@ from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
 from mmseg_vbll.apis.prediction.run import PredictionRun
-from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.errors import ConfigError, DataError, InstallError
+from mmseg_vbll.files.decoding import is_georeferenced
+from mmseg_vbll.files.geotiff import has_rasterio, missing_rasterio
 from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.files.run_folders import FOLDERS, read_run
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.reading import read_config
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.names import keep_earlier_names, output_names
-from mmseg_vbll.outputs.run_files import OUTPUTS
+from mmseg_vbll.outputs.run_files import GEOTIFF_OUTPUTS, OUTPUTS
 
 # The last release that changed the results. Runs of that release or a later one can be continued.
 _RESULTS_VERSION = "0.1.0"
@@ -108,6 +110,9 @@ def predict(
 
     found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, is_mask)
     _check_outside_outputs([*found.images, *filter(None, [masks])], out_dir)
+    if not has_rasterio() and {*outputs} & {*GEOTIFF_OUTPUTS}:
+        for image in filter(is_georeferenced, found.images):
+            raise InstallError(missing_rasterio(image))
     options: dict[str, Any] = dict(native_size=native_size, bfloat16=bfloat16, compiled=compiled, maps=maps)
     options |= dict(
         bands=bands and list(bands), picture_bands=picture_bands and list(picture_bands), no_data=no_data

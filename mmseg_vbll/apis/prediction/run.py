@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,15 @@ from mmseg.structures import SegDataSample
 from tqdm import tqdm
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
+from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.tally import Tally
+from mmseg_vbll.files import sidecars
+from mmseg_vbll.files.band_summary import summarise_bands
+from mmseg_vbll.files.decoding import decode, is_tiff
+from mmseg_vbll.files.geotiff import Grid, read_grid
+from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.samples import arrays_of
@@ -30,12 +36,36 @@ from mmseg_vbll.outputs.run_files import stamp_of
 _OVERLAP_PIXELS = 2**23
 
 
+@dataclass(frozen=True)
+class _ForWriting:
+    """What is kept of an image while the model runs. `picture` is shrunk, so that a large one is not held."""
+
+    picture: np.ndarray | None
+    valid: np.ndarray | None
+    grid: Grid | None
+
+
+def _misread_by_version_1(path: Path) -> bool:
+    """Whether a run of format version 1 may have wrong or missing outputs for this image or mask."""
+    try:
+        if not is_tiff(path):
+            return False
+        file = decode(path)
+    except (OSError, DataError):
+        return True
+    with path.open("rb") as stream:
+        swapped = stream.read(2) == b"MM" and file.values.itemsize > 1
+    holed = ImageFormat().chosen_bands(file, ())[1] is not None
+    return swapped or holed or file.georeferenced or file.inverted or file.values.dtype == np.int8
+
+
 class PredictionRun:
     """Writes to a claimed folder. `records` are the finished images, and `failed` says why each other is not."""
 
     def __init__(self, model: LoadedModel, folder: OutputFolder, labels: GivenLabels | None) -> None:
         self._model, self._folder, self._labels = model, folder, labels
         self._stamps: dict[Path, list[int]] = {}
+        self._flat: list[Path] = []
         self.records: list[ImageRecord] = []
         self.failed: dict[str, str] = {}
 
@@ -54,15 +84,27 @@ class PredictionRun:
         self.failed[str(path)] = cause
         tqdm.write(cause, file=sys.stderr)
 
+    def _masks(self, path: Path) -> tuple[Path, ...]:
+        return self._labels.pairs[path].masks[:1] if self._labels else ()
+
+    def _done(self, path: Path, name: str) -> ImageRecord | None:
+        record = self._folder.done(name, self._stamps[path])
+        if record and record.version == 1:
+            tiffs = [mask for mask in self._masks(path) if mask.suffix.lower() in (".tif", ".tiff")]
+            return None if any(map(_misread_by_version_1, [path, *tiffs])) else record
+        return record
+
     def _stamp(self, path: Path) -> list[int]:
-        masks = self._labels.pairs[path].masks[:1] if self._labels else ()
+        masks = self._masks(path)
         for file in (path, *masks):
             if not os.path.exists(file):
                 raise DataError(f"{file} is missing, or is a broken link. Restore its target, or remove it.")
         try:
-            return stamp_of(path) + [zlib.crc32(mask.read_bytes()) for mask in masks]
+            return stamp_of(path) + [zlib.crc32(mask.read_bytes()) for mask in masks] + sidecars.checksums(path)
         except OSError as error:
-            raise DataError(f"{masks[0]} cannot be read ({error.strerror}). Replace it or remove it.") from error
+            raise DataError(
+                f"{error.filename} cannot be read ({error.strerror}). Replace it or remove it."
+            ) from error
 
     def select_pending(self, names: Mapping[Path, str]) -> dict[Path, str]:
         """Reuse the images that are done, clear the stale outputs of the others, and return those."""
@@ -73,7 +115,7 @@ class PredictionRun:
                 files.check_name_length(name, path)
                 # Before anything is removed, so that an input on an unmounted disk keeps its outputs.
                 self._stamps[path] = self._stamp(path)
-                if record := self._folder.done(name, self._stamps[path]):
+                if record := self._done(path, name):
                     self.records.append(replace(record, source=str(path)))
                     continue
                 files.check_no_collision(name, path, folders)
@@ -82,17 +124,21 @@ class PredictionRun:
                 pending[path] = name
         return pending
 
-    def _read(self, path: Path) -> tuple[dict[str, Any], np.ndarray | None]:
-        image = self._labels.read(path) if self._labels else self._model.data.read(path)
-        # Shrunk now, so that a large image is not held while the model runs.
-        return self._model.pipeline(image), view_picture(
-            self._model.data.picture(image)
-        ) if self._folder.draws else None
+    def _read(self, path: Path) -> tuple[dict[str, Any], _ForWriting]:
+        data, folder = self._model.data, self._folder
+        image = self._labels.read(path) if self._labels else data.read(path)
+        assert image.file is not None
+        # With labels, the checks give this warning.
+        if data.image_format.value_range and not self._labels:
+            self._flat += [path] * summarise_bands(image.file, data.image_format)[0].looks_flat(data.image_format)
+        grid = read_grid(path) if image.file.georeferenced and folder.geotiffs else None
+        picture = view_picture(data.picture(image)) if folder.draws else None
+        return self._model.pipeline(image), _ForWriting(picture, image.valid, grid)
 
-    def _write(self, path: Path, name: str, sample: SegDataSample, picture: np.ndarray | None) -> ImageRecord:
+    def _write(self, path: Path, name: str, sample: SegDataSample, kept: _ForWriting) -> ImageRecord:
         tally = self._labels.tally(sample) if self._labels else None
-        arrays = arrays_of(sample, self._folder.probs)
-        return self._folder.write(name, str(path), arrays, picture, self._stamps[path], tally)
+        arrays, stamp = arrays_of(sample, self._folder.probs), self._stamps[path]
+        return self._folder.write(name, str(path), arrays, kept.picture, stamp, tally, kept.valid, kept.grid)
 
     def predict_all(self, names: Mapping[Path, str]) -> None:
         """While the model works on one image, one thread reads the next and another writes the last."""
@@ -110,10 +156,10 @@ class PredictionRun:
             for index, path in enumerate(tqdm(paths, "Predicting", unit="image", disable=not paths)):
                 reading += [reader.submit(self._read, following) for following in paths[index + 1 : index + 2]]
                 with self._skip_on_error(path):
-                    packed, picture = reading.pop(0).result()
+                    packed, kept = reading.pop(0).result()
                     sample = self._model.predict(packed, keep_logits)
                     finish_writing()
-                    writing.append((path, writer.submit(self._write, path, names[path], sample, picture)))
+                    writing.append((path, writer.submit(self._write, path, names[path], sample, kept)))
                     if sample.ori_shape[0] * sample.ori_shape[1] > _OVERLAP_PIXELS:
                         finish_writing()
                     del sample
@@ -127,13 +173,20 @@ class PredictionRun:
         waiting = [record.name for record in self.records if folder.awaits_panel(record.name)]
         for name in tqdm(waiting, "Drawing", unit="panel", disable=not waiting):
             folder.write_panel(name, limits)
+        if self._flat:
+            print(
+                "Warning: These images span under a tenth of the value range, and look flat: "
+                f"{some_of(self._flat)}. If they are in other units, give --value-range.",
+                file=sys.stderr,
+            )
         if self._labels:
             self._labels.print_warnings()
             tally: Tally = {}
             for record in self.records:
                 folder.files.add_tally(record.name, tally)
             # Images from an earlier release may lack a map, whose scores would then cover only some images.
-            shared = [name for name in MAPS if all(f"mean_{name}" in record.scores for record in self.records)]
+            scored = [record.scores for record in self.records if "mean_total" in record.scores]
+            shared = [name for name in MAPS if all(f"mean_{name}" in scores for scores in scored)]
             tally = {key: values for key, values in tally.items() if key[0] in ("", *shared)}
             if ("", "calibration") in tally:
                 metrics = self._labels.metrics(tally)

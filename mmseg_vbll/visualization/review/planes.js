@@ -40,22 +40,26 @@ function coloursOf(layer, plane) {
   return plane.values.map((value) => scale.colours[Math.round(255 * shareOf(scale, value))]);
 }
 
-// A canvas in which each pixel has the colour of its code. A code with no colour is clear.
-function painted({ width, height }, codes, colours) {
+// A canvas in which each pixel has the colour of its code. A code with no colour is clear, as is a pixel with no data.
+function painted({ width, height, planes }, codes, colours) {
   const table = new Uint32Array(2 ** 16), bytes = new Uint8Array(table.buffer);
   colours.forEach((colour, code) => colour && bytes.set([...colour, 255], 4 * code));
   const pixels = new ImageData(width, height), words = new Uint32Array(pixels.data.buffer);
-  for (let pixel = 0; pixel < words.length; pixel++) words[pixel] = table[codes[pixel]];
+  const valid = planes.valid?.codes;
+  for (let pixel = 0; pixel < words.length; pixel++) words[pixel] = valid && !valid[pixel] ? 0 : table[codes[pixel]];
   const canvas = element("canvas", { width, height });
   canvas.getContext("2d").putImageData(pixels, 0, 0);
   return canvas;
 }
 
-// The share and the error rate of the pixels whose codes are not marked in `rejected`.
+// The share and the error rate of the pixels with data whose codes are not marked in `rejected`.
 function keptOf({ planes }, codes, rejected) {
-  let kept = 0, labelled = 0, wrong = 0;
+  let all = 0, kept = 0, labelled = 0, wrong = 0;
   const truth = planes.truth?.codes, errors = planes.errors?.codes, ignored = run.classes.length;
+  const valid = planes.valid?.codes;
   for (let pixel = 0; pixel < codes.length; pixel++) {
+    if (valid && !valid[pixel]) continue;
+    all++;
     if (rejected[codes[pixel]]) continue;
     kept++;
     if (truth && truth[pixel] !== ignored) {
@@ -63,5 +67,5 @@ function keptOf({ planes }, codes, rejected) {
       wrong += errors[pixel];
     }
   }
-  return { share: kept / codes.length, errorRate: labelled ? wrong / labelled : null };
+  return { share: all ? kept / all : 1, errorRate: labelled ? wrong / labelled : null };
 }

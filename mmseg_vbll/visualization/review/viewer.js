@@ -14,6 +14,7 @@ function showValues(pixel = viewer.pixel) {
   byId("where").textContent = inside ? `At x ${x * step}, y ${y * step}` : "Under the pointer";
   const rows = layersOf(viewer.content).filter((layer) => layer !== "image" && layer !== "errors").map((layer) => {
     const { codes, values } = planes[layer], code = codes[y * width + x];
+    if (inside && planes.valid?.codes[y * width + x] === 0) return tableRow([titleOf(layer), "no data"]);
     return tableRow([titleOf(layer), !inside ? "–" : values ? figure(values[code]) : (run.classes[code] ?? "void")]);
   });
   byId("values").replaceChildren(...rows);
@@ -103,7 +104,8 @@ async function showImage(index) {
   byId("name").textContent = image.name;
   byId("place").textContent = `${index + 1} of ${viewer.list.length}`;
   byId("scores").replaceChildren(...run.columns.map((name) => tableRow([spoken(name), figure(image.scores[name])])));
-  const files = [["labels", ".png"], ["maps", ".npz"], ["panels", ".png"]].filter(([kind]) => run.outputs.includes(kind));
+  const [labels, maps] = run.georeferenced.includes(image.name) ? [".tif", ".tif"] : [".png", ".npz"];
+  const files = [["labels", labels], ["maps", maps], ["panels", ".png"]].filter(([kind]) => run.outputs.includes(kind));
   byId("files").replaceChildren(...files.flatMap((file) => [element("a", { href: fileOf(image, ...file) }, file[0]), " "]));
 
   // The last image must not stay under this one's name.
