@@ -162,9 +162,12 @@ class ImageFormat:
         with np.errstate(over="ignore", invalid="ignore"):
             scaled = np.subtract(values, mean.astype(kind), dtype=kind, order="C")
             scaled /= std.astype(kind)
+        scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled)
         if valid is not None:
+            # With the data set's mean, a scene of dark water would have a false shore around it.
             scaled[~valid] = 0
-        return scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled).astype(np.float32, copy=False)
+            scaled[~valid] = scaled.sum((0, 1), dtype=float) / max(np.count_nonzero(valid), 1)
+        return scaled.astype(np.float32, copy=False)
 
     def read(self, file: Decoded, source: object) -> Raster:
         """Raises DataError, naming `source`, if its bands or its values do not suit."""

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import rasterio
+import tifffile
 import timm
 import torch
 from dinov2_helpers import short_fits
@@ -47,7 +48,8 @@ def test_init_measures_each_band_where_there_is_data(tmp_path):
     assert (cfg.load_image.picture_bands, cfg.load_image.band_count) == ([3, 2, 1], 6)
     sample = DATASETS.build(cfg.val_dataloader.dataset)[0]
     assert np.array_equal(sample["data_samples"].gt_sem_seg.data[0], np.where(VALID, masks[0], 255))
-    assert sample["inputs"].shape == (4, *SIZE) and not sample["inputs"][:, ~VALID].any()
+    assert sample["inputs"].shape == (4, *SIZE)
+    np.testing.assert_allclose(sample["inputs"][:, 0, 0], sample["inputs"][:, VALID].mean(1), atol=1e-5)
     assert DATASETS.build(cfg.train_dataloader.dataset)[0]["inputs"].shape[0] == 4
 
 
@@ -138,7 +140,7 @@ def test_a_rerun_redoes_what_the_first_format_lacked_and_what_a_world_file_chang
 
 
 @pytest.mark.slow
-def test_training_a_second_opinion_and_export(root, tiny_dinov2, tmp_path):
+def test_training_writes_geotiffs_and_a_second_opinion_sees_every_band(root, tiny_dinov2, tmp_path):
     config = init(root).config
     train(config, **{"train_cfg.val_interval": 2, "default_hooks.uncertainty.val_images": 1})
     (written,) = tmp_path.glob("work/*/uncertainty/val/iter_2/labels/*.tif")
@@ -151,14 +153,18 @@ def test_training_a_second_opinion_and_export(root, tiny_dinov2, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_graph_takes_bands_in_their_own_units(fitted, tmp_path):
-    result = apis.export(*fitted.files, tmp_path / "model.onnx")
+def test_the_graph_takes_bands_in_their_own_units(root, tmp_path):
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "rgb.pth")
+    config = init(root, backbone="test_resnet", weights=tmp_path / "rgb.pth", head="vbll").config
+    train(config)
+    files = config, tmp_path / "work/iter_2.pth"
+    result = apis.export(*files, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(result.path)
     metadata = session.get_modelmeta().custom_metadata_map
     assert (metadata["format_version"], json.loads(metadata["bands"])) == ("2", [1, 2, 3, 4, 5, 6])
     assert [step["type"] for step in result.left_out] == ["test_cfg"]
-    image = np.where(VALID[..., None], fitted.images[0], np.nan).astype(np.float32)
+    image = np.where(VALID[..., None], tifffile.imread(root / "images/n0.tif"), np.nan).astype(np.float32)
     labels, total = session.run(["labels", "total"], dict(image=image[None]))
-    expected = apis.Inferencer(*fitted.files)(fitted.root / "images/n0.tif")
+    expected = apis.Inferencer(*files)(root / "images/n0.tif")
     assert np.array_equal(labels[0], expected["labels"])
     np.testing.assert_allclose(total[0], expected["total"], atol=1e-3)

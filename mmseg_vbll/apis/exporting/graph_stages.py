@@ -74,7 +74,9 @@ class NetworkStage(nn.Module):
         if self._moments:
             mean, std = (torch.tensor(list(values)).float().view(-1, 1, 1) for values in self._moments)
             scaled = ((inputs - mean) / std).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-            inputs = scaled.where(inputs.sum(1, keepdim=True).isfinite(), 0.0)
+            valid = inputs.sum(1, keepdim=True).isfinite()
+            sums, counts = (part.sum((2, 3), keepdim=True) for part in (scaled.where(valid, 0.0), valid.float()))
+            inputs = scaled.where(valid, sums / counts.clamp(min=1))
         # mmseg loads colours as BGR and bands in order. Its preprocessor may reverse any three channels.
         if inputs.shape[1] == 3 and preprocessor.channel_conversion == bool(self._moments):
             inputs = inputs.flip(1)
