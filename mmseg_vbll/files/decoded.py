@@ -72,5 +72,5 @@ def check_size(path: Path, pixels: float, bands: int = 1, pages: int = 1) -> Non
     if pages > 1:
         raise DataError(
             f"{path} has {pages} pages or frames. Save each as a file of its own or, if they are one image's "
-            "bands, save them as the samples of one page."
+            "bands, save them as one page: in tifffile, with planarconfig='contig' or 'separate'."
         )

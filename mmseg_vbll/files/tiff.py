@@ -1,14 +1,16 @@
 """Decode TIFF with tifffile: any number type and any number of bands."""
 
 import dataclasses
+import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffFile
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoded import Decoded, check_size, is_transparency, upright
@@ -22,6 +24,21 @@ _GEO_TAGS = (33922, 34264, 34735, 50844)
 _GREY = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
 _FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
 _LOSSY = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.JPEG_LOSSY)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    def is_news(record: logging.LogRecord) -> bool:
+        """tifffile rejects float32's lowest value, GDAL's usual no-data, with a line for each file read."""
+        return "GDAL_NODATA" not in record.getMessage()
+
+    logger = logging.getLogger("tifffile")
+    logger.addFilter(is_news)
+    try:
+        with TiffFile(path) as tiff:
+            yield tiff
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _count_pages(tiff: Any) -> int:
@@ -45,9 +62,10 @@ def _stored_values(tiff: Any, page: Any) -> np.ndarray:
 
 
 def _needs_conversion(page: Any) -> bool:
-    """Whether the page is a fax, or has colours that tifffile does not turn into RGB, such as CMYK."""
-    from_jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG
-    known = from_jpeg or page.photometric in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
+    """Whether the page is a fax or a rare JPEG, or has colours that tifffile leaves as they are, such as CMYK."""
+    if page.compression == COMPRESSION.JPEG and page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR):
+        return page.planarconfig == PLANARCONFIG.SEPARATE
+    known = page.photometric in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
     premultiplied = page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,) and page.shaped[-1] == 4
     return not known or page.compression in (*_FAX, COMPRESSION.OJPEG) or (premultiplied and page.dtype == "u1")
 
@@ -72,6 +90,8 @@ def _pixels(tiff: Any, page: Any, orientation: int) -> Decoded:
     if marked or (colours == 3 and values.shape[2] == 4 and not page.extrasamples):
         values, alpha = values[..., :-1], values[..., -1]
     if page.photometric == PHOTOMETRIC.PALETTE:
+        if page.colormap is None:
+            raise ValueError("its palette is missing")
         # The standard asks for 16 bits a colour, and some writers store 8.
         palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
         values = values[..., :1].astype(np.uint8) if values.dtype == bool else values[..., :1]
@@ -89,8 +109,7 @@ def _pixels(tiff: Any, page: Any, orientation: int) -> Decoded:
 
 def decode_tiff(path: Path, georeferenced: bool, convert: Callable[[Path, bool], Decoded]) -> Decoded:
     """`georeferenced` says whether a file beside it locates it. `convert` decodes what tifffile cannot."""
-    with TiffFile(path) as file:
-        tiff: Any = file
+    with _opened(path) as tiff:
         page = tiff.pages.first
         check_size(path, page.imagelength * page.imagewidth, page.samplesperpixel, _count_pages(tiff))
         if page.dtype is None or page.dtype.kind not in "buif":
@@ -100,6 +119,11 @@ def decode_tiff(path: Path, georeferenced: bool, convert: Callable[[Path, bool],
         # GDAL ignores this tag, so a grid refers to the pixels as they are stored.
         orientation = orientation if orientation in range(1, 9) and not georeferenced else 1
         inverted = page.photometric == PHOTOMETRIC.MINISWHITE
+        text = page.tags.valueof(_GDAL_NO_DATA)
+        no_data = float(text.replace(",", ".")) if text else None
+        if no_data is not None and page.dtype.kind == "f":
+            # This fills the tiles that a sparse file leaves out.
+            page.nodata = np.nan
         if not _needs_conversion(page):
             decoded = _pixels(tiff, page, orientation)
         elif page.bitspersample > 8:
@@ -109,19 +133,18 @@ def decode_tiff(path: Path, georeferenced: bool, convert: Callable[[Path, bool],
             # Pillow gives what is shown, and a mask needs what is stored.
             decoded = dataclasses.replace(decoded, values=~decoded.values) if inverted else decoded
         masks = [other for other in tiff.pages[1:] if other.is_mask and not other.is_reduced]
-        no_data = page.tags.valueof(_GDAL_NO_DATA)
         return dataclasses.replace(
             decoded,
             lossy=page.compression in _LOSSY,
             inverted=inverted,
             band_names=_band_names(page),
             georeferenced=georeferenced,
-            no_data=float(no_data.replace(",", ".")) if no_data else None,
+            no_data=no_data,
             valid=upright(_stored_values(tiff, masks[0])[..., 0] != 0, orientation) if masks else None,
         )
 
 
 def has_geo_tags(path: Path) -> bool:
     """Read only the header."""
-    with TiffFile(path) as tiff:
+    with _opened(path) as tiff:
         return any(tag in tiff.pages.first.tags for tag in _GEO_TAGS)

@@ -82,9 +82,17 @@ def test_what_pillow_reads_rightly_gives_its_pixels(mode, options, path):
     assert np.array_equal(read_image(path), np.asarray(Image.open(path).convert("RGB")))
 
 
-@pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
-def test_four_bits_give_the_pixels_that_pillow_does(photometric, path):
-    write_geotiff(path, GREY % 16, nbits=4, photometric=photometric)
+@pytest.mark.parametrize(
+    ("values", "profile"),
+    [
+        (GREY % 16, dict(nbits=4)),
+        (GREY % 16, dict(nbits=4, photometric="miniswhite")),
+        (RGB, dict(compress="jpeg", interleave="band")),
+        (RGB, dict(compress="jpeg", photometric="ycbcr", tiled=True)),
+    ],
+)
+def test_gdals_packed_forms_give_the_pixels_that_pillow_does(values, profile, path):
+    write_geotiff(path, values, **profile)
     assert np.array_equal(read_image(path), np.asarray(Image.open(path).convert("RGB")))
 
 
@@ -143,6 +151,14 @@ def test_no_data_is_found_and_stays_out_of_the_range(how, path):
     assert summarise_bands(decode(path), ImageFormat(**settings))[0].deep_range == (186, 439)
     raster = read(path, value_range=(185, 440), **settings)
     assert np.array_equal(raster.valid, VALID) and np.array_equal(raster.values[VALID, 0], GREY[VALID])
+
+
+def test_the_tiles_that_a_sparse_file_leaves_out_have_no_data(path, caplog):
+    lowest, tiling = np.finfo("f4").min, dict(tiled=True, blockxsize=16, blockysize=16, sparse_ok=True)
+    values = GREY.astype("f4")
+    values[:16, :32] = lowest
+    write_geotiff(path, values, nodata=lowest, **tiling)
+    assert np.array_equal(read(path, **unscaled(1)).valid, values > 0) and "tifffile" not in caplog.text
 
 
 def test_one_dark_band_is_data_and_one_missing_band_is_not(path):
