@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def _as_file(image: object, image_format: ImageFormat) -> Decoded:
     if image.dtype.kind not in "buif" or (image.dtype == np.int64 and not image_format.mean):
         raise DataError(f"An array of {image.dtype} is not an image. Give uint8 values.")
     values = np.ma.getdata(image)
-    valid = ~np.atleast_3d(np.ma.getmaskarray(image)).any(2) if np.ma.is_masked(image) else None
+    valid: Any = ~np.atleast_3d(np.ma.getmaskarray(image)).any(2) if np.ma.is_masked(image) else None
     if values.shape[2:] == (4,) and not has_bands and is_transparency(values[..., 3]):
         values = values[..., :3]
     return Decoded(values, valid=valid)

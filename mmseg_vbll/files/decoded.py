@@ -59,7 +59,7 @@ def is_transparency(alpha: np.ndarray) -> bool:
     """Whether most pixels are wholly clear or wholly opaque, as they are not in a band of measurements."""
     opaque = np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1
     # GDAL's own masks are 255 in any number type.
-    return 2 * np.count_nonzero((alpha == 0) | (alpha == opaque) | (alpha == 255)) > alpha.size
+    return 2 * int(np.count_nonzero((alpha == 0) | (alpha == opaque) | (alpha == 255))) > alpha.size
 
 
 def check_size(path: Path, pixels: float, bands: int = 1, pages: int = 1) -> None:

@@ -34,7 +34,8 @@ def sample_of(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
 
 def usual_range(sample: np.ndarray, axis: int | None = None) -> np.ndarray:
     """The 0.1% and 99.9% quantiles. Both are rounded inwards, so one hot pixel never counts."""
-    return np.array([np.quantile(sample, q, axis, method=m) for q, m in ((0.001, "higher"), (0.999, "lower"))])
+    low = np.quantile(sample, 0.001, axis, method="higher")
+    return np.array([low, np.quantile(sample, 0.999, axis, method="lower")])
 
 
 def _checked_range(

@@ -31,7 +31,7 @@ class InputImage:
     @property
     def valid(self) -> np.ndarray | None:
         """H×W, false where there is no data. None if every pixel holds some."""
-        return self.raster and self.raster.valid
+        return self.raster.valid if self.raster else None
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,4 @@ class DataSettings:
 
     def picture(self, image: InputImage) -> np.ndarray | None:
         """H×W×3 RGB bytes."""
-        return image.raster and self.image_format.picture(image.raster)
+        return self.image_format.picture(image.raster) if image.raster else None

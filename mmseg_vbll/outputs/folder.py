@@ -129,7 +129,7 @@ class OutputFolder:
             record,
             stamp=list(stamp),
             labels_checksum=self.files.labels_checksum(name),
-            geotiff_checksum=grid and self.files.labels_checksum(name, GEOTIFF),
+            geotiff_checksum=self.files.labels_checksum(name, GEOTIFF) if grid else None,
             georeferenced=grid is not None,
             version=FORMAT_VERSION,
         )

@@ -59,7 +59,7 @@ def test_onnxruntime_agrees_with_torch_where_the_series_fails(variant, wrapped):
         assert_same_as_torch(dict(zip(["labels", *MAPS, "novelty"], found, strict=True)), model, images)
 
 
-def graph_of_grey_levels(model):
+def graph_of_grey_levels(model, image_format):
     """The right inputs and outputs, and the wrong values."""
     size, names = ["batch", "height", "width"], ["labels", *MAPS, "novelty", "unknown"]
     kinds = [TensorProto.INT64, *[TensorProto.FLOAT] * 6]

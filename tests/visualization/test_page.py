@@ -186,3 +186,21 @@ def test_5000_images_make_only_the_cards_in_view(visit, tmp_path):
     assert page.inner_text("#count") == "2500 of 5000 images" and names(page)[0] == "i4998"
     page.locator(".card").first.click()
     expect(page.locator("#status")).to_contain_text("needs the folder `review`")
+
+
+def test_pixels_with_no_data_are_named_and_never_counted(visit, tmp_path):
+    folder = OutputFolder(tmp_path, ["a", "b"], [[0, 0, 0], [9, 9, 9]], {}, ["review"])
+    folder.files.claim(dict(scene="scene.tif"), overwrite=True)
+    # Of the 20 columns with data, 5 are in doubt.
+    columns = np.tile(np.arange(64), (48, 1))
+    total = np.where(columns < 5, 0.69, 0).astype(np.float32)
+    arrays = dict(total=total, confidence=1 - total / 2, labels=0 * columns)
+    folder.finish([folder.write("scene", "scene.tif", arrays, None, valid=columns < 20)], {}, {})
+    page = visit(tmp_path)
+    page.locator(".card").click()
+    expect(page.locator("#rejected")).to_contain_text("Nothing is rejected")
+    for _ in range(10):
+        page.keyboard.press(",")
+    expect(page.locator("#rejected")).to_contain_text("25.0% of the pixels")
+    page.locator("#stage canvas").hover()
+    expect(page.locator("#values")).to_contain_text("no data")

@@ -108,7 +108,7 @@ def choose_image_format(
     mean, std = _statistics(_summaries(train) or images, len(numbers))
     shown = picture_bands or _named_colours(next(iter(images.values())).names, numbers)
     shown = shown or [numbers[min(index, len(numbers) - 1)] for index in range(3)]
-    chosen = dict(bands=numbers, band_count=count) if asked.bands else {}
+    chosen: dict[str, Any] = dict(bands=numbers, band_count=count) if asked.bands else {}
     return ImageFormat(mean=mean, std=std, picture_bands=list(shown), no_data=asked.no_data, **chosen)
 
 

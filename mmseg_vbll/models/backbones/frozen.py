@@ -1,6 +1,7 @@
 """A frozen general-purpose network, with image filters beside it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from mmseg.registry import MODELS
@@ -74,7 +75,7 @@ class FrozenDinov2(nn.Module):
         else:
             images = colours = (inputs if self.input_is_rgb else inputs.flip(1)) * self.gain + self.offset
         span, patch, sides = self.pixels_per_patch, self.network.patch, images.shape[2:]
-        size = [torch.sym_max((side + span // 2) // span, 2) * patch for side in sides]
+        size: list[Any] = [torch.sym_max((side + span // 2) // span, 2) * patch for side in sides]
         tokens = self.network(interpolate(colours, size, mode="bicubic" if span <= patch else "bilinear"))
         if span >= _COARSE_PATCH:
             images = interpolate(images, [(side + 1) // 2 for side in sides], mode="bilinear")
