@@ -8,7 +8,7 @@ from mmengine import Config
 from mmengine.registry import init_default_scope
 from mmseg.registry import DATASETS
 
-from mmseg_vbll.datasets.checks import SplitReport
+from mmseg_vbll.datasets.checks import SplitReport, note_duplicates
 from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.datasets.validation import describe_dataset, report_datasets
 from mmseg_vbll.errors import ConfigError, VBLLError
@@ -51,4 +51,6 @@ def check(config: str | Path) -> CheckResult:
         del splits["test"]
     if not any(splits.values()):
         raise ConfigError(f"{config} names no data. Give a config with a train_dataloader, such as `init` writes.")
-    return CheckResult([report for name in splits if splits[name] for report in _check_split(cfg, name)])
+    reports = [report for name in splits if splits[name] for report in _check_split(cfg, name)]
+    note_duplicates(reports)
+    return CheckResult(reports)

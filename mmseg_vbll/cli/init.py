@@ -21,15 +21,17 @@ def _run(options: argparse.Namespace) -> int:
     step, model = f"train {config}", f"{config} {checkpoint}"
     if result.frozen:
         step, model = f"fit {config} --out fitted", "fitted/config.py fitted/model.pth"
-    print(f"\nWrote {config}. Next:\n  mmseg-vbll {step}\n  mmseg-vbll predict {model} IMAGES --out review")
+    print(f"\nCheck the masks in {result.contact_sheet}")
+    print(f"Wrote {config}. Next:\n  mmseg-vbll {step}\n  mmseg-vbll predict {model} IMAGES --out review")
     return 0
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("init", help="write a config for a folder of images and masks")
-    parser.add_argument("data", metavar="DATA", help="the folder, which is never changed")
+    parser = commands.add_parser("init", help="write a config for images and masks, or a labelling tool's export")
+    parser.add_argument("data", metavar="DATA", help="the folder, or COCO's or YOLO's file; it is never changed")
     parser.add_argument("--out", required=True, metavar="CONFIG", help="the .py file to write")
     parser.add_argument("--overwrite", action="store_true", help="replace CONFIG")
+    parser.add_argument("--skip-bad", action="store_true", help="leave out, and list, images that have a problem")
 
     data = parser.add_argument_group("the data, where it cannot be inferred from the files")
     data.add_argument(
@@ -39,7 +41,12 @@ def add_parser(commands: Any) -> None:
         help="the names in the order of their values, or each as NAME=VALUE or NAME=R,G,B; or a file with one on "
         "each line; or their number",
     )
-    data.add_argument("--void", nargs="+", metavar="VALUE", help="mask values that mean no label, or `none`")
+    data.add_argument(
+        "--void",
+        nargs="+",
+        metavar="VALUE",
+        help="mask values, or an export's classes, that mean no label; or `none`",
+    )
     data.add_argument("--images", metavar="FOLDER", help="the images' folder, inside DATA or each split")
     data.add_argument("--masks", metavar="FOLDER", help="the masks' folder")
     data.add_argument("--mask-suffix", metavar="END", help="the suffix of the masks' names, such as _mask")

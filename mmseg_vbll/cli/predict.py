@@ -21,6 +21,8 @@ def _run(options: argparse.Namespace) -> int:
         maps=_names(options.maps),
         mask_values=options.mask_values,
         labels=options.labels,
+        unknown=options.unknown,
+        void=options.void,
         probs=options.probs,
         value_range=options.value_range,
         bands=options.bands,
@@ -36,7 +38,10 @@ def _run(options: argparse.Namespace) -> int:
     others = f"Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
     print(f"Images done: {result.images}{earlier}. {others}")
     if result.metrics:
-        print(" ".join(f"{name} {result.metrics[name]:.4g}." for name in ("mIoU", "NLL", "ECE")))
+        names = ("mIoU", "NLL", "ECE", "unknown.unknown_AP", "total.unknown_AP")
+        print(
+            " ".join(f"{name} {value:.4g}." for name in names if (value := result.metrics.get(name)) is not None)
+        )
     if not result.images:
         return 2
     print(f"Open {result.out_dir / 'index.html'}")
@@ -49,7 +54,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="image files, or folders to search")
     parser.add_argument("--out", required=True, metavar="DIR", help="where to write")
-    parser.add_argument("--labels", metavar="DIR", help="masks, to find errors and probable label mistakes")
+    parser.add_argument("--labels", metavar="PATH", help="masks or an export, to find errors and label mistakes")
+    parser.add_argument("--unknown", nargs="+", default=(), metavar="VALUE", help="labels of objects of no class")
+    parser.add_argument("--void", nargs="+", default=(), metavar="VALUE", help="labels to leave out of the scores")
     parser.add_argument(
         "--write", default="labels,maps,panels,review", metavar="LIST", help="(default: %(default)s)"
     )

@@ -1,9 +1,14 @@
 """Turn what was read from a split's files into class frequencies, problems and warnings."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import numpy as np
+
+from mmseg_vbll.datasets.duplicates import find_duplicates
 from mmseg_vbll.datasets.survey import Finding, Survey
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.image_format import ImageFormat
@@ -12,6 +17,7 @@ from mmseg_vbll.files.masks import MaskContent, MaskEncoding
 from mmseg_vbll.files.palettes import BY_COLOUR, palette_clash, reordering
 
 _SHOWN_FILES = 10
+_SHOWN_PROBLEMS = 3
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,8 @@ class Split:
 
     @property
     def survey(self) -> Survey:
-        return Survey(self.encoding is not None, self.orientation, self.image_format)
+        edges = self.encoding is not None and self.encoding.soft_edges
+        return Survey(self.encoding is not None, self.orientation, self.image_format, edges=edges)
 
 
 @dataclass
@@ -55,6 +62,7 @@ class SplitReport:
         pixels: the number of pixels of each class, by name.
         occurrences: the number of masks in which each class occurs.
         void_pixels: the number of pixels with no class.
+        thumbnails: what `note_duplicates` compares, by image.
     """
 
     name: str
@@ -65,6 +73,7 @@ class SplitReport:
     void_pixels: int = 0
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    thumbnails: dict[Path, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
 
 
 def some_of(things: Iterable[object]) -> str:
@@ -74,11 +83,24 @@ def some_of(things: Iterable[object]) -> str:
     return ", ".join(names[:_SHOWN_FILES]) + more
 
 
+def summarise(problems: Sequence[str]) -> list[str]:
+    """Keep the first few problems that end in the same advice, and count the rest."""
+    kinds = defaultdict(list)
+    for problem in problems:
+        kinds[re.split(r"\. (?=[A-Z])", problem)[-1]].append(problem)
+    lines = []
+    for alike in kinds.values():
+        more = len(alike) - _SHOWN_PROBLEMS
+        lines += alike if more < 2 else [*alike[:_SHOWN_PROBLEMS], f"… and {more:,} more of this kind."]
+    return lines
+
+
 def refuse(problems: Sequence[str], advice: str = "") -> None:
     """Raise one DataError that lists the problems, if there are any."""
     if problems:
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
-        raise DataError("\n".join([f"The data has {count}:", *(f"- {text}" for text in problems), advice]).strip())
+        lines = [f"The data has {count}:", *(f"- {text}" for text in summarise(problems)), advice]
+        raise DataError("\n".join(lines).strip())
 
 
 def _count_labels(split: Split, masks: Sequence[MaskContent], report: SplitReport) -> None:
@@ -101,7 +123,8 @@ def _count_labels(split: Split, masks: Sequence[MaskContent], report: SplitRepor
         blank += [] if known else [mask.path]
     if blank:
         report.warnings.append(f"These masks have no labelled pixel, and add nothing: {some_of(blank)}.")
-    if not split.encoding.by_colour and (clash := palette_clash(masks)):
+    drawn = [mask for mask in masks if not split.encoding.is_prediction(mask)]
+    if not split.encoding.by_colour and (clash := palette_clash(drawn)):
         report.warnings.append(
             f"{clash[0].path} and {clash[1].path} have different palettes, and are read by index. {BY_COLOUR}"
         )
@@ -131,6 +154,7 @@ def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
     zeros = dict.fromkeys(split.classes, 0)
     report = SplitReport(split.name, len(findings), split.pairing.skipped, zeros, dict(zeros))
     report.warnings += split.warnings
+    report.thumbnails = {found.pair.image: found.thumbnail for found in findings if found.thumbnail is not None}
     report.problems += [problem for finding in findings for problem in finding.problems]
     summaries = {finding.pair.image: finding.bands for finding in findings if finding.bands}
     if flat := [image for image, bands in summaries.items() if bands.looks_flat(split.image_format)]:
@@ -169,6 +193,17 @@ def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
             f"These files match no image or mask, and are not used: {some_of(split.pairing.unused)}."
         )
     return report
+
+
+def note_duplicates(reports: Sequence[SplitReport]) -> None:
+    """Warn, in each report that is not of 'train', of its images that are also trained on."""
+    trained = {image: small for r in reports if r.name == "train" for image, small in r.thumbnails.items()}
+    for report in reports:
+        if report.name != "train" and (found := find_duplicates(report.thumbnails, trained)):
+            report.warnings.append(
+                f"{len(found):,} of the {report.name} images are also in train, or nearly, which inflates the "
+                f"scores: {some_of(f'{own} (like {other})' for own, other in found)}."
+            )
 
 
 def build_split_report(split: Split, findings: Sequence[Finding]) -> SplitReport:

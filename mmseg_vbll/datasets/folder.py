@@ -17,7 +17,8 @@ from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.settings import check_mask_options
 from mmseg_vbll.datasets.transforms import LoadMask, image_format_of, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.listing import Pair, pair_files, without_extension
+from mmseg_vbll.files.annotations.drawing import Drawing
+from mmseg_vbll.files.listing import Pair, Pairing, pair_files, without_extension
 from mmseg_vbll.files.masks import ORIENTATIONS, MaskEncoding
 
 
@@ -39,6 +40,8 @@ class FolderSegDataset(BaseSegDataset):
         check: whether `train`, `test` and `fit` check every file before they start.
         img_suffix: a suffix of the images' names that the masks' lack. An extension in it is ignored.
         seg_map_suffix: the same for masks.
+        soft_edges: accept the values that smoothing or JPEG leaves between those listed.
+        exclude: images to leave out, as paths below their folder.
         **kwargs: BaseSegDataset's arguments.
     """
 
@@ -54,6 +57,8 @@ class FolderSegDataset(BaseSegDataset):
         seg_map_suffix: str = "",
         pipeline: Sequence[Any] = (),
         lazy_init: bool = False,
+        soft_edges: bool = False,
+        exclude: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         if mask_orientation not in (None, *ORIENTATIONS):
@@ -65,8 +70,10 @@ class FolderSegDataset(BaseSegDataset):
         if not (kwargs.get("metainfo") or {}).get("classes", self.METAINFO.get("classes")):
             raise ConfigError("FolderSegDataset has no class names. Set metainfo=dict(classes=[…]).")
         super().__init__(img_suffix=img_suffix, seg_map_suffix=seg_map_suffix, lazy_init=True, **kwargs)
-        self.holdout, self.check = holdout, check
-        self.load_mask = LoadMask(self._encoding(mask_values, void_values, unknown_values), mask_orientation)
+        self.holdout, self.check, self.exclude = holdout, check, set(exclude)
+        encoding = self._encoding(mask_values, void_values, unknown_values)
+        encoding = dataclasses.replace(encoding, soft_edges=soft_edges, palette=self.metainfo["palette"])
+        self.load_mask = LoadMask(encoding, mask_orientation)
         check_mask_options(pipeline, self.reduce_zero_label)
         self.pipeline = Compose(with_our_loaders(pipeline, self.load_mask))
         self.needs_masks = any(map(_loads_mask, pipeline))
@@ -107,22 +114,27 @@ class FolderSegDataset(BaseSegDataset):
         if self.holdout:
             share, seed, held = self.holdout["share"], self.holdout.get("seed", 0), self.holdout["part"] == "val"
             pairs = [pair for pair in pairs if (hash_to_unit_interval(pair.name, seed) < share) == held]
-        return pairs
+        return [pair for pair in pairs if pair.file_name not in self.exclude]
 
-    def load_data_list(self) -> list[dict[str, Any]]:
+    def _find_pairs(self) -> Pairing:
         images = Path(self.data_prefix["img_path"])
         masks = Path(self.data_prefix.get("seg_map_path") or os.devnull)
-        self._pairing = pair_files(images, masks, self.img_suffix, self.seg_map_suffix)
+        return pair_files(images, masks, self.img_suffix, self.seg_map_suffix)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        self._pairing = self._find_pairs()
         pairs = self._select(self._pairing.pairs)
         if not pairs:
-            state = "holds no images of this split" if images.is_dir() else "does not exist"
+            images = Path(self.data_prefix["img_path"])
+            state = "holds no images of this split" if images.exists() else "does not exist"
             raise DataError(f"{images} {state}. Put the data there, or set the dataset's `data_root`.")
         shared: dict[str, Any] = dict(label_map=None, reduce_zero_label=self.reduce_zero_label, seg_fields=[])
-        return [
-            dict(shared, img_path=str(pair.image))
-            | (dict(seg_map_path=str(pair.masks[0])) if len(pair.masks) == 1 else {})
-            for pair in pairs
-        ]
+        entries = [dict(shared, img_path=str(pair.image)) for pair in pairs]
+        for entry, pair in zip(entries, pairs, strict=True):
+            if len(pair.masks) == 1:
+                entry["seg_map_path"] = os.fspath(pair.masks[0])
+                entry.update(dict(drawing=pair.masks[0]) if isinstance(pair.masks[0], Drawing) else {})
+        return entries
 
     def as_split(self, name: str) -> Split:
         """Describe the files and how they are read, for a check."""

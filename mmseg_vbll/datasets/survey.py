@@ -4,16 +4,21 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
+from mmseg_vbll.datasets.duplicates import thumbnail_of
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.band_summary import BandSummary, summarise_bands
 from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.geotiff import check_same_grid
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.listing import Pair
-from mmseg_vbll.files.masks import MaskContent, check_same_size, read_mask
+from mmseg_vbll.files.masks import MaskContent, read_mask
+from mmseg_vbll.files.pairs import only_mask, read_mask_of
+from mmseg_vbll.files.soft_edges import with_edges
 
 _MAX_THREADS = 8
 
@@ -29,6 +34,7 @@ class Finding:
         bands: the image's bands and their values.
         mask: the mask's values.
         problems: a message for each thing that stops these files from being used.
+        thumbnail: what duplicates are found by.
     """
 
     pair: Pair
@@ -37,23 +43,26 @@ class Finding:
     bands: BandSummary | None = None
     mask: MaskContent | None = None
     problems: list[str] = field(default_factory=list)
+    thumbnail: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Reads pairs of files. With `scaled=False`, images need not suit `image_format`."""
+    """Reads pairs. With `scaled=False`, images need not suit `image_format`. `edges` looks for soft edges."""
 
     masks: bool = True
     orientation: str | None = None
     image_format: ImageFormat = field(default_factory=ImageFormat)
     scaled: bool = True
+    edges: bool = False
 
     def of(self, pair: Pair) -> Finding:
         finding, turn = Finding(pair), 1
         try:
             file = decode(pair.image)
             turn, finding.size, finding.rotated = file.orientation, file.values.shape[:2], file.orientation != 1
-            finding.bands, _ = summarise_bands(file, self.image_format)
+            finding.bands, valid = summarise_bands(file, self.image_format)
+            finding.thumbnail = thumbnail_of(file.values, valid)
             # A plain 8-bit picture has no moments, and suits any format that names no bands.
             if self.scaled and (finding.bands.moments is not None or self.image_format.band_numbers):
                 self.image_format.read(file, pair.image)
@@ -62,14 +71,14 @@ class Survey:
         if not self.masks:
             return finding
         try:
-            if len(pair.masks) != 1:
-                found = f"several masks: {', '.join(map(str, pair.masks))}" if pair.masks else "no mask"
-                raise DataError(f"{pair.image} has {found}. Give it one of the same name, or remove it.")
-            finding.mask = read_mask(pair.masks[0], turn if self.orientation == "stored" else 1).content
+            source = only_mask(pair)
             if finding.size is not None:
-                check_same_size(finding.mask, pair.image, finding.size, finding.rotated)
-            if finding.bands is not None and finding.bands.georeferenced:
-                check_same_grid(pair.image, pair.masks[0])
+                mask = read_mask_of(pair.image, source, finding.size, turn, self.orientation)
+                finding.mask = with_edges(mask) if self.edges else mask.content
+            elif isinstance(source, Path):
+                read_mask(source, lossy=True)
+            if finding.bands is not None and finding.bands.georeferenced and isinstance(source, Path):
+                check_same_grid(pair.image, source)
         except DataError as error:
             finding.problems.append(str(error))
         return finding

@@ -13,7 +13,8 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.image_format import Bands, ImageFormat, Raster
 from mmseg_vbll.files.images import ValueRange
-from mmseg_vbll.files.masks import MaskEncoding, check_same_size, read_mask
+from mmseg_vbll.files.masks import MaskEncoding
+from mmseg_vbll.files.pairs import read_mask_of
 
 
 def as_loaded(raster: Raster, to_float32: bool = False) -> dict[str, Any]:
@@ -62,7 +63,7 @@ class LoadScaledImage(BaseTransform):
         return results | as_loaded(raster, self.to_float32) | about
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoadMask:
     """The pipeline step that FolderSegDataset runs in place of LoadAnnotations."""
 
@@ -72,9 +73,8 @@ class LoadMask:
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         if "seg_map_path" not in results:
             raise DataError(f"{results['img_path']} has no mask, or several. Give it one, or remove it.")
-        turn = results.get("exif_orientation", 1)
-        mask = read_mask(results["seg_map_path"], turn if self.orientation == "stored" else 1)
-        check_same_size(mask.content, results["img_path"], results["ori_shape"], turn != 1)
+        source, turn = results.get("drawing") or results["seg_map_path"], results.get("exif_orientation", 1)
+        mask = read_mask_of(results["img_path"], source, results["ori_shape"], turn, self.orientation)
         labels = void_no_data(self.encoding.apply(mask), results.get("valid_pixels"), self.encoding.ignore_index)
         return results | dict(gt_seg_map=labels, seg_fields=["gt_seg_map"])
 

@@ -10,7 +10,14 @@ from typing import Any
 from mmengine.dist import all_gather_object, get_dist_info, is_main_process
 
 from mmseg_vbll.compat.configs import last_head_of, metrics_of, segmentor_of, type_name
-from mmseg_vbll.datasets.checks import Split, SplitReport, check_class_counts, refuse, report_files
+from mmseg_vbll.datasets.checks import (
+    Split,
+    SplitReport,
+    check_class_counts,
+    note_duplicates,
+    refuse,
+    report_files,
+)
 from mmseg_vbll.datasets.stock import stock_split
 from mmseg_vbll.datasets.wrappers import unwrap_datasets
 
@@ -100,7 +107,7 @@ def check_datasets(cfg: Mapping[str, Any], datasets: Mapping[str, Any], cache: P
         return []
     passed = cache.read_text().split() if cache and cache.is_file() else []
     problems: list[str] = []
-    warnings, fresh = [], []
+    reports, fresh = [], []
     for name, dataset in datasets.items():
         inner = unwrap_datasets(dataset)
         described = (describe_dataset(cfg, name, part) for part in inner if getattr(part, "check", True))
@@ -110,13 +117,13 @@ def check_datasets(cfg: Mapping[str, Any], datasets: Mapping[str, Any], cache: P
             problems += [problem for split in parts for problem in setting_problems(cfg, split)]
             continue
         fresh.append(fingerprint)
-        for report in report_datasets(cfg, parts, complete=len(parts) == len(inner)):
-            problems += report.problems
-            warnings += report.warnings
+        reports += report_datasets(cfg, parts, complete=len(parts) == len(inner))
+    note_duplicates(reports)
+    problems += [problem for report in reports for problem in report.problems]
     refuse(
         list(dict.fromkeys(problems)),
         "If the pipeline already deals with this, set default_hooks.vbll=dict(type='VBLLHook', check_data=False).",
     )
     if cache and fresh and is_main_process():
         cache.write_text("\n".join([*passed, *fresh]) + "\n")
-    return list(dict.fromkeys(warnings))
+    return list(dict.fromkeys(warning for report in reports for warning in report.warnings))

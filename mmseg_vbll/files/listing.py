@@ -6,14 +6,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mmseg_vbll.files.run_folders import FOLDERS, read_run
 
+if TYPE_CHECKING:
+    from mmseg_vbll.files.annotations.drawing import Drawing
+
+#: How the picture that `init` writes beside a config ends. It is never taken for data.
+CONTACT_SHEET = ".contact-sheet.jpg"
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
-def list_images(root: Path) -> tuple[list[Path], int]:
-    """Search recursively for images, skipping earlier runs' outputs. Also returns the number of other files."""
+def list_files(root: Path) -> list[Path]:
+    """Search recursively, skipping hidden folders and earlier runs' outputs."""
     files: list[Path] = []
     visited = set()
 
@@ -29,7 +35,17 @@ def list_images(root: Path) -> tuple[list[Path], int]:
         skipped = FOLDERS if "run.json" in names and read_run(Path(folder)) else ()
         subfolders[:] = sorted(name for name in subfolders if name not in skipped and not name.startswith("."))
         files += [Path(folder, name) for name in sorted(names)]
-    images = [file for file in files if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")]
+    return files
+
+
+def is_image(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES and not (file.name.startswith(".") or file.name.endswith(CONTACT_SHEET))
+
+
+def list_images(root: Path) -> tuple[list[Path], int]:
+    """The images among `list_files`, and the number of other files."""
+    files = list_files(root)
+    images = list(filter(is_image, files))
     return images, len(files) - len(images)
 
 
@@ -37,6 +53,26 @@ def without_extension(name: str) -> str:
     """Strip an image suffix, and normalise to NFC, since macOS writes é as two characters."""
     name = unicodedata.normalize("NFC", name)
     return name[: name.rindex(".")] if name.lower().endswith(SUFFIXES) else name
+
+
+def _tails(path: Path | str) -> list[str]:
+    """The ends of a path without its extension, longest first: a/b/c, b/c and c."""
+    parts = without_extension(Path(path).as_posix()).split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+class PathIndex:
+    """Looks up images by the ends of their paths, whatever their extensions."""
+
+    def __init__(self, images: Iterable[Path]) -> None:
+        self._by_tail = defaultdict(list)
+        for image in images:
+            for tail in _tails(image):
+                self._by_tail[tail].append(image)
+
+    def find(self, path: Path | str) -> list[Path]:
+        """The images that share the longest end with `path`."""
+        return next(filter(None, map(self._by_tail.get, _tails(path))), [])
 
 
 def by_name(files: Iterable[Path], root: Path, ending: str) -> dict[str, list[Path]]:
@@ -51,11 +87,15 @@ def by_name(files: Iterable[Path], root: Path, ending: str) -> dict[str, list[Pa
 
 @dataclass(frozen=True)
 class Pair:
-    """`masks` should hold one file. A check reports none, or several."""
+    """`masks` should hold one file or drawing. A check reports none, or several."""
 
     name: str
     image: Path
-    masks: tuple[Path, ...]
+    masks: "tuple[Path | Drawing, ...]"
+
+    @property
+    def file_name(self) -> str:
+        return self.name + self.image.suffix
 
 
 @dataclass
@@ -102,7 +142,7 @@ def pair_files(images: Path, masks: Path, image_ending: str = "", mask_ending: s
             for image in found
         ]
         pairing.pairs += pairs
-        unused = {*image_files, *mask_files} - {file for pair in pairs for file in (pair.image, *pair.masks)}
+        unused = {*image_files, *mask_files} - {Path(file) for pair in pairs for file in (pair.image, *pair.masks)}
         # Cityscapes has three pictures of each mask.
         known = {file for file in unused - used if "_gtFine_" in file.name}
         pairing.unused += sorted(unused - known)
@@ -123,8 +163,7 @@ def pair_by_path_ending(
     with_ending, plain = (by_name(files, folder, ending) for ending in (mask_ending, ""))
     tails = {}
     for image in names:
-        parts = without_extension(Path(os.path.abspath(image)).as_posix()).split("/")
-        tails[image] = tuple("/".join(parts[start:]) for start in range(1, len(parts)))
+        tails[image] = tuple(_tails(os.path.abspath(image))[1:])
     uses = Counter(tail for own in set(tails.values()) for tail in own)
     pairs = []
     for image, name in names.items():

@@ -1,6 +1,6 @@
 """What the values in a config's mask files mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from mmengine import Config
 from mmseg.datasets import CityscapesDataset
 from mmseg.registry import DATASETS
 
-from mmseg_vbll.datasets import CityscapesLabelIdsDataset, FolderSegDataset
+from mmseg_vbll.datasets import CityscapesLabelIdsDataset, ExportDataset, FolderSegDataset
 from mmseg_vbll.datasets.settings import check_mask_options, is_mask_step
 from mmseg_vbll.datasets.stock import stock_encoding
 from mmseg_vbll.errors import ConfigError
@@ -25,12 +25,16 @@ class MaskFormat:
         orientation: FolderSegDataset's `mask_orientation`.
         endings: what the names of images and of masks end in.
         cityscapes: whether the dataset is Cityscapes, whose download holds raw ids.
+        export_names: each class's name in the export, if the dataset reads one by name.
+        void_names: that export's classes that are void.
     """
 
     encoding: MaskEncoding
     orientation: str | None = None
     endings: tuple[str, str] = ("", "")
     cityscapes: bool = False
+    export_names: list[str] = field(default_factory=list)
+    void_names: list[str] = field(default_factory=list)
 
     @classmethod
     def from_config(cls, cfg: Config, classes: int) -> "MaskFormat":
@@ -47,6 +51,9 @@ class MaskFormat:
         if custom := [step["type"] for step in steps if not str(step["type"]).endswith("LoadAnnotations")]:
             raise ConfigError(f"{cfg.filename} loads masks with {custom[0]}. Use LoadAnnotations, or `test`.")
         endings = getattr(dataset, "img_suffix", ""), getattr(dataset, "seg_map_suffix", "")
+        if isinstance(dataset, ExportDataset):
+            names = dataset.export_names, [value for value in dataset.void if isinstance(value, str)]
+            return cls(dataset.load_mask.encoding, dataset.load_mask.orientation, endings, False, *names)
         if isinstance(dataset, FolderSegDataset):
             return cls(dataset.load_mask.encoding, dataset.load_mask.orientation, endings)
         cityscapes = type(dataset) is CityscapesDataset and "labelTrainIds" in endings[1]

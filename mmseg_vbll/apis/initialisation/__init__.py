@@ -1,4 +1,4 @@
-"""Write a config for a folder of images and masks."""
+"""Write a config for a folder of images and masks, or for a labelling tool's export."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,22 +6,33 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from mmseg.datasets import PascalVOCDataset
 
 from mmseg_vbll.apis.initialisation.backbones import choose_backbone
 from mmseg_vbll.apis.initialisation.bands import choose_image_format
-from mmseg_vbll.apis.initialisation.classes import Classes, find_classes, parse_classes, parse_void
-from mmseg_vbll.apis.initialisation.layout import Layout, find_layout, layout_warnings
+from mmseg_vbll.apis.initialisation.classes import (
+    Classes,
+    check_not_shifted,
+    class_file_of,
+    find_classes,
+    parse_classes,
+    parse_void,
+)
+from mmseg_vbll.apis.initialisation.examples import write_contact_sheet
+from mmseg_vbll.apis.initialisation.exports import ExportClasses, ExportLayout, export_classes, find_data
+from mmseg_vbll.apis.initialisation.layout import Layout
 from mmseg_vbll.apis.initialisation.plan import Plan
 from mmseg_vbll.apis.initialisation.schedule import choose_schedule
 from mmseg_vbll.apis.initialisation.source import config_source
 from mmseg_vbll.datasets import CityscapesLabelIdsDataset
-from mmseg_vbll.datasets.checks import Split, SplitReport, build_split_report, refuse
+from mmseg_vbll.datasets.checks import Split, SplitReport, build_split_report, note_duplicates, refuse
 from mmseg_vbll.datasets.folder import hash_to_unit_interval
 from mmseg_vbll.datasets.survey import Finding, Survey
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.atomic import write_text
 from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.files.masks import ORIENTATIONS, MaskEncoding
+from mmseg_vbll.files.listing import CONTACT_SHEET
+from mmseg_vbll.files.masks import ORIENTATIONS
 from mmseg_vbll.layers.posterior import VARIANTS
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
@@ -36,6 +47,7 @@ class InitResult:
         decisions: a sentence for each choice, by subject, such as "classes".
         splits: each split's class frequencies and warnings.
         frozen: whether the backbone is frozen, so that `fit` takes the place of `train`.
+        contact_sheet: a picture of a few training images with their masks.
     """
 
     config: Path
@@ -43,6 +55,7 @@ class InitResult:
     decisions: dict[str, str]
     splits: list[SplitReport]
     frozen: bool = False
+    contact_sheet: Path | None = None
 
 
 def _holdout_threshold(findings: Sequence[Finding], share: float, seed: int) -> float:
@@ -83,6 +96,37 @@ def _cityscapes() -> Classes:
     return Classes(list(about["classes"]), values, void, about["palette"], remark="The names are Cityscapes'.")
 
 
+def _mask_classes(
+    layout: Layout | ExportLayout,
+    findings: Sequence[Finding],
+    given: Sequence[str] | None,
+    void: Sequence[object] | None,
+) -> tuple[Classes, list[str]]:
+    """The classes of masks that are read by value, and any warnings."""
+    named, void_values = None if given is None else parse_classes(given), parse_void(void)
+    masks, is_plain = [finding.mask for finding in findings if finding.mask], isinstance(layout, Layout)
+    if isinstance(layout, Layout) and layout.mask_ending == "_gtFine_labelIds" and given is void is None:
+        return _cityscapes(), []
+    like_camvid = isinstance(layout, Layout) and layout.splits["train"].masks.name == "trainannot"
+    found = find_classes(masks, named, void_values, str(layout.root), like_camvid)
+    if not is_plain and named is None and (found.values, found.void) == (list(range(21)), [255]):
+        names = list(PascalVOCDataset.METAINFO["classes"])
+        return dataclasses.replace(found, names=names, remark="The names are PASCAL VOC's."), []
+    file = class_file_of(given)
+    return found, check_not_shifted(found, masks, file) if file and None in (named or {}).values() else []
+
+
+def _usable(findings: dict[str, list[Finding]], skip_bad: bool) -> dict[str, list[Finding]]:
+    """Each split's findings that have no problem. Refuses any others, unless they are to be skipped."""
+    good = {split: [finding for finding in found if not finding.problems] for split, found in findings.items()}
+    problems = [problem for found in findings.values() for finding in found for problem in finding.problems]
+    if not all(good.values()):
+        refuse(problems)
+    if not skip_bad:
+        refuse(problems, "To leave these images out, add --skip-bad.")
+    return good
+
+
 def init(
     data: str | Path,
     out: str | Path,
@@ -107,8 +151,9 @@ def init(
     steps: int | None = None,
     hardware: str | None = None,
     overwrite: bool = False,
+    skip_bad: bool = False,
 ) -> InitResult:
-    """Write a config for a folder of images and masks, which is only read. The arguments are `init`'s flags."""
+    """Write a config for a folder or an export, which is only read. The arguments are `init`'s flags."""
     out, hardware = Path(out), hardware or ("gpu" if torch.cuda.is_available() else "cpu")
     _check_options(
         out,
@@ -127,18 +172,43 @@ def init(
         },
     )
     asked = ImageFormat(value_range, bands, no_data=no_data)
-    named = None if classes is None else parse_classes([classes] if isinstance(classes, str) else classes)
-    void_values = parse_void([void] if isinstance(void, str | int) else void)
-    layout = _drop_unlabelled_test(find_layout(Path(data), images, masks, mask_suffix))
+    classes = [classes] if isinstance(classes, str) else classes
+    void = [void] if isinstance(void, str | int) else void
+    layout = find_data(Path(data), images, masks, mask_suffix)
+    found: Classes | ExportClasses | None = None
+    if isinstance(layout, ExportLayout):
+        found = export_classes(layout.export, classes, void)
+    else:
+        layout = _drop_unlabelled_test(layout)
+    if found is None:
+        # Mistyped flags are refused before the long read.
+        parse_void(void)
+        if classes is not None:
+            parse_classes(classes)
     network = choose_backbone(backbone, None if weights is None else Path(weights))
 
-    survey = Survey(True, mask_orientation, asked, scaled=value_range is not None)
+    survey = Survey(True, mask_orientation, asked, scaled=value_range is not None, edges=found is None)
     pairings = {split: layout.pairing(split) for split in layout.splits}
-    findings = {split: survey.of_all(pairing.pairs, f"Reading {split}") for split, pairing in pairings.items()}
-    everything = [finding for found in findings.values() for finding in found]
-    empty = [layout.root / layout.splits[split].images for split, found in findings.items() if not found]
-    if empty or not any(finding.size and finding.mask for finding in everything):
-        refuse([*(f"{folder} has no images." for folder in empty), *(p for f in everything for p in f.problems)])
+    refuse([f"The {split} split of {data} has no images." for split in pairings if not pairings[split].pairs])
+    read = {split: survey.of_all(pairing.pairs, f"Reading {split}") for split, pairing in pairings.items()}
+    everything = [finding for own in _usable(read, True).values() for finding in own]
+    warnings = list(layout.warnings())
+    if found is None:
+        found, doubts = _mask_classes(layout, everything, classes, void)
+        warnings += doubts
+    template = Split(
+        "train", pairings["train"], found.names, found.encoding(), mask_orientation, asked, found.palette
+    )
+    for finding in everything:
+        try:
+            assert finding.mask is not None
+            template.labels_of(finding.mask)
+        except DataError as error:
+            finding.problems.append(str(error))
+    findings = _usable(read, skip_bad)
+    excluded = {split: [own.pair.file_name for own in read[split] if own.problems] for split in read}
+    warnings += [f"Left out: {own.problems[0]}" for split in read for own in read[split] if own.problems]
+    everything = [finding for finding in everything if not finding.problems]
 
     share = None if "val" in findings else _holdout_threshold(findings["train"], val_share, seed)
     if share is not None:
@@ -148,23 +218,17 @@ def init(
         ]
         findings["val"] = [finding for finding in whole if hash_to_unit_interval(finding.pair.name, seed) < share]
         pairings["val"] = dataclasses.replace(pairings["train"], unused=[], skipped=0)
-    contents = [finding.mask for finding in everything if finding.mask is not None]
-    like_camvid = layout.splits["train"].masks.name == "trainannot"
-    if layout.mask_ending == "_gtFine_labelIds" and named is None and void_values is None:
-        found = _cityscapes()
-    else:
-        found = find_classes(contents, named, void_values, str(layout.root), like_camvid)
 
     image_format = choose_image_format(asked, picture_bands, everything, findings["train"], scale)
-    encoding = MaskEncoding.of(found.in_files(found.values), found.void, (), 255)
-    reading = dataclasses.replace(encoding, void_is_stated=True), mask_orientation, image_format, found.palette
+    template = dataclasses.replace(template, image_format=image_format)
     reports = [
-        build_split_report(Split(split, pairings[split], found.names, *reading), findings[split])
+        build_split_report(dataclasses.replace(template, name=split, pairing=pairings[split]), findings[split])
         for split in ("train", "val", "test")
         if split in findings
     ]
     refuse([problem for report in reports for problem in report.problems])
-    reports[0].warnings += layout_warnings(layout)
+    reports[0].warnings += warnings
+    note_duplicates(reports)
 
     sizes = [[scale * side for side in finding.size or ()] for finding in findings["train"]]
     if network.fixed_size and crop not in (None, network.fixed_size):
@@ -182,7 +246,10 @@ def init(
         hardware,
         sizes,
         seed,
+        excluded,
     )
+    sheet = out.with_name(out.stem + CONTACT_SHEET)
+    write_contact_sheet(sheet, template, findings["train"])
     write_text(out, config_source(plan.template_values()))
     checkpoint = Path("work_dirs", out.stem, f"iter_{plan.schedule.steps}.pth")
-    return InitResult(out, checkpoint, plan.summary(), reports, network.frozen_source is not None)
+    return InitResult(out, checkpoint, plan.summary(), reports, network.frozen_source is not None, sheet)

@@ -1,21 +1,24 @@
 """Infer the classes and the void values from the masks and the flags."""
 
 import itertools
-import re
+import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from matplotlib import colormaps
-from PIL import ImageColor
 
+from mmseg_vbll.apis.initialisation.source import Code
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.masks import REST, MaskContent, Value, as_value, spelled
+from mmseg_vbll.files.annotations.class_files import first_bad_name, parse_entry, parse_value, read_class_file
+from mmseg_vbll.files.annotations.names import is_background
+from mmseg_vbll.files.masks import REST, MaskContent, MaskEncoding, Value, as_value, colour_of, spelled
 from mmseg_vbll.files.palettes import palette_clash
+from mmseg_vbll.files.soft_edges import true_values, without_edges
 
 _USUAL_VOID = (255, 65535, -1)
 # More values than this are more often instances or smoothed edges than classes.
@@ -33,58 +36,62 @@ class Classes:
     palette: list[list[int]]
     by_colour: bool = False
     remark: str = ""
+    soft_edges: bool = False
 
     def in_files(self, values: list[Value]) -> list[Any]:
         return [colour_of(value) if self.by_colour and value != REST else value for value in values]
 
+    def encoding(self) -> MaskEncoding:
+        encoding = MaskEncoding.of(self.in_files(self.values), self.void, (), 255)
+        return replace(encoding, void_is_stated=True, soft_edges=self.soft_edges, palette=self.palette)
 
-def _parse_value(text: str) -> Value | None:
-    """Parse a number, R,G,B or #RRGGBB. A grey stays a colour, so that it is not taken for a palette index."""
-    text = text.strip().strip("()[]")
-    if text == REST:
-        return REST
-    if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
-        return ImageColor.getrgb(text)
-    if re.fullmatch(r"\d+ *, *\d+ *, *\d+", text):
-        return tuple(int(part) for part in text.split(","))
-    return int(text) if re.fullmatch(r"-?\d+", text) else None
+    def settings(self, always: bool = False) -> dict[str, Any]:
+        """The dataset's arguments for the masks' values. `always` states even the default values."""
+        values = self.in_files(self.values)
+        own = (
+            Code("palette")
+            if values == self.palette
+            else (always or values != list(range(len(values)))) and values
+        )
+        optional = dict(mask_values=own, soft_edges=self.soft_edges)
+        stated = {name: value for name, value in optional.items() if value}
+        return stated | dict(void_values=self.in_files(self.void))
+
+    def summary(self) -> dict[str, str]:
+        pairs = (f"{name}={spelled(value)}" for name, value in zip(self.names, self.values, strict=True))
+        lines = dict(classes=f"{' '.join(pairs)} (--classes). {self.remark}".strip())
+        lines["void"] = f"{some_of(map(spelled, self.void)) or 'none'} (--void)"
+        if self.soft_edges:
+            fate = "thresholded halfway between the two" if self.encoding().has_two_levels else "void"
+            lines["edges"] = f"the masks are smoothed or JPEG, so other values are {fate} (`soft_edges`)"
+        return lines
 
 
 def parse_void(given: Sequence[object] | None) -> list[Value] | None:
     if given is None or [str(text).lower() for text in given] == ["none"]:
         return None if given is None else []
-    values = [value for text in given if (value := _parse_value(str(text))) is not None and value != REST]
+    values = [value for text in given if (value := parse_value(str(text))) is not None and value != REST]
     if len(values) != len(given):
         raise ConfigError(f"--void {some_of(given)} is not understood. Give numbers, colours as R,G,B, or `none`.")
     return values
 
 
-def _entries(given: Sequence[str]) -> list[str]:
-    """List the entries of --classes. A single word is a count, a file name or a comma-separated list."""
-    if len(given) != 1:
-        return [entry.strip() for entry in given]
-    (word,) = given
-    if word.isdecimal():
-        return [f"class_{index}" for index in range(min(int(word), _MAX_CLASSES + 1))]
-    if not Path(word).is_file():
-        return [entry.strip() for entry in word.split(",")]
-    try:
-        text = Path(word).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{word} is not UTF-8 text. Save it as that, with one class on each line.") from error
-    return [line.strip() for line in text.splitlines() if line.strip()]
+def class_file_of(given: Sequence[str] | None) -> Path | None:
+    # Path.is_file raises for a word that is too long for a file name.
+    return Path(given[0]) if given and len(given) == 1 and os.path.isfile(given[0]) else None
 
 
 def parse_classes(given: Sequence[str]) -> dict[str, Value | None]:
-    """Map each class name to its mask value, or to None unless it is written NAME=VALUE."""
-    classes: dict[str, Value | None] = {}
-    for entry in _entries(given):
-        name, _, text = entry.rpartition("=")
-        value = _parse_value(text) if name else None
-        name = entry if value is None else name.strip()
-        if not name or name in classes or not name.isprintable():
-            raise ConfigError(f"--classes has {name!r}, which is empty, repeated or unprintable. Name each once.")
-        classes[name] = value
+    """Map each class name to its mask value, or to None. One word is a count, a file or a list with commas."""
+    if len(given) == 1 and str(given[0]).isdecimal():
+        given = [f"class_{index}" for index in range(min(int(given[0]), _MAX_CLASSES + 1))]
+    if file := class_file_of(given):
+        classes = read_class_file(file)
+    else:
+        entries = [parse_entry(text) for text in (given[0].split(",") if len(given) == 1 else given)]
+        if (bad := first_bad_name(name for name, _ in entries)) is not None:
+            raise ConfigError(f"--classes has {bad!r}, which is empty, repeated or unprintable. Name each once.")
+        classes = dict(entries)
     if not 2 <= len(classes) <= _MAX_CLASSES:
         raise ConfigError(
             f"--classes {some_of(given)} does not give 2 to {_MAX_CLASSES} classes. "
@@ -95,11 +102,7 @@ def parse_classes(given: Sequence[str]) -> dict[str, Value | None]:
     return classes
 
 
-def colour_of(value: Any) -> list[int]:
-    return list(value) if isinstance(value, tuple) else [value] * 3
-
-
-def _palette(values: Sequence[Value], shown: dict[Value, Value]) -> list[list[int]]:
+def choose_palette(values: Sequence[Value], shown: dict[Value, Value]) -> list[list[int]]:
     """Return the masks' own colours if they are distinct, and otherwise colours from a colour map."""
     own = [None if value == REST else shown.get(value) for value in values]
     if None not in own and len(set(own)) == len(own) and any(isinstance(colour, tuple) for colour in own):
@@ -161,6 +164,28 @@ def _assign(found: list[Value], void: list[Value], count: int, by_colour: bool, 
     )
 
 
+def check_not_shifted(found: Classes, masks: Sequence[MaskContent], file: Path) -> list[str]:
+    """A file of bare names may start with a heading, or lack the background. Returns a warning if in doubt."""
+    if found.by_colour or (is_background(found.names[0]) and found.values[0] == 0):
+        return []
+    seen = {value for mask in masks for value in mask.counts}
+    numbers = [value for value in found.values if isinstance(value, int)]
+    fix = "Write each line as NAME,VALUE."
+    if numbers[-1] not in seen:
+        raise DataError(
+            f"No mask holds {numbers[-1]}, the value that {found.names[-1]!r} would have, so the first line of "
+            f"{file}, {found.names[0]!r}, may be a heading. {fix}"
+        )
+    if numbers[0] == 0 and numbers[-1] == len(numbers):
+        raise DataError(
+            f"{file} has {len(numbers)} names and no background, but the masks hold values from 0 to "
+            f"{numbers[-1]}, so its first name could be 0 or 1. Add the background as its first line. Or: {fix}"
+        )
+    if numbers[0] == 0 and not any(map(is_background, found.names)):
+        return [f"The mask value 0 is read as {found.names[0]!r}. If it is the background, add that to {file}."]
+    return []
+
+
 def find_classes(
     masks: Sequence[MaskContent],
     named: dict[str, Value | None] | None,
@@ -169,6 +194,31 @@ def find_classes(
     like_camvid: bool,
 ) -> Classes:
     """Infer the classes. `named` and `void` come from the flags, and `where` names the folder in messages."""
+    asked = [as_value(value) for value in (*(named or {}).values(), *(void or ())) if value is not None]
+    seen = {value for mask in masks for value in mask.counts}
+    # Flags that account for every value leave none to be an edge.
+    all_named = REST in asked or len(seen) <= len(named or ()) + len(void or ())
+    lossy = any(mask.lossy for mask in masks)
+    true = true_values(masks) if lossy or not (all_named or _look_like_instances(masks)) else None
+    if true is None:
+        masks = [mask for mask in masks if not mask.lossy]
+        if not masks:
+            raise DataError(
+                f"The masks in {where} have lossy compression, such as JPEG's, and do not show just two far-apart "
+                "values, such as 0 and 255. Export them again as PNG; converting them would keep the damage."
+            )
+        return _find_classes(masks, named, void, where, like_camvid)
+    clean = [without_edges(mask, {*true, *asked}) for mask in masks]
+    return replace(_find_classes(clean, named, void, where, like_camvid), soft_edges=True)
+
+
+def _find_classes(
+    masks: Sequence[MaskContent],
+    named: dict[str, Value | None] | None,
+    void: list[Value] | None,
+    where: str,
+    like_camvid: bool,
+) -> Classes:
     asked = [*(named or {}).values(), *(void or ())]
     values_seen = [value for mask in masks for value in mask.counts]
     by_index = any(isinstance(value, int) for value in (named or {}).values())
@@ -186,8 +236,7 @@ def find_classes(
     if named is None and (len(found) > _MAX_UNNAMED or _look_like_instances(masks)):
         raise DataError(
             f"The masks in {where} hold {len(found)} different values. If they number objects, add --classes "
-            "background=0 object=rest. If they are classes, give their names or their number with --classes. "
-            "If edges were smoothed, save the masks again without that."
+            "background=0 object=rest. If they are classes, give their names or their number with --classes."
         )
     if absent := [value for value in void or () if value not in found and (by_colour or value not in _USUAL_VOID)]:
         listed = "; ".join(map(spelled, found[:_MAX_UNNAMED]))
@@ -212,5 +261,5 @@ def find_classes(
         names = ["background", "foreground"]
     if values in ([0, 255], [0, 65535]):
         remark = f"The masks hold 0 and {values[1]}, which are read as two classes, and not as void."
-    palette = _palette(values, dict(zip(values, values, strict=True)) if by_colour else shown)
+    palette = choose_palette(values, dict(zip(values, values, strict=True)) if by_colour else shown)
     return Classes(names, values, void, palette, by_colour, remark)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import DataError
@@ -40,21 +41,42 @@ class Layout:
             self.root / folders.images, self.root / folders.masks, self.image_ending, self.mask_ending
         )
 
+    def settings(self) -> dict[str, Any]:
+        """The arguments that all splits' datasets share."""
+        endings = dict(img_suffix=self.image_ending, seg_map_suffix=self.mask_ending)
+        own = dict(type="FolderSegDataset", data_root=str(self.root.resolve()))
+        return own | {name: ending for name, ending in endings.items() if ending}
 
-def layout_warnings(layout: Layout) -> Iterator[str]:
-    """Yield warnings about unused image folders, and about val or test folders that would go into training."""
-    used = [
-        folder
-        for own in layout.splits.values()
-        for group in groups_of(layout.root / own.images, layout.root / own.masks).values()
-        for folder in group
-    ]
-    folders = sorted({file.parent for file in list_images(layout.root)[0]})
-    if unused := [folder for folder in folders if not any(map(folder.is_relative_to, used))]:
-        yield f"These folders hold images, and are not used: {some_of(unused)}."
-    inner = {pair.name.rpartition("/")[0] for pair in layout.pairing("train").pairs}
-    if pooled := sorted(name for name in inner if re.search(r"(?<![a-z])(val|test|eval)", name.lower())):
-        yield f"These folders go into training: {some_of(pooled)}. Splits must be named train, val and test."
+    def split_settings(self, split: str) -> dict[str, Any]:
+        folders = self.splits[split]
+        return dict(data_prefix=dict(img_path=folders.images.as_posix(), seg_map_path=folders.masks.as_posix()))
+
+    def summary(self) -> dict[str, str]:
+        lines = {split: f"{folders.images} with {folders.masks}" for split, folders in self.splits.items()}
+        if self.mask_ending or self.image_ending:
+            lines["train"] += f", as NAME{self.image_ending} with NAME{self.mask_ending} (--mask-suffix)"
+        if "*" in self.splits["train"].images.parts:
+            lines["train"] += ", of all subfolders together. To use one alone, give it as DATA"
+        return lines
+
+    def warnings(self) -> Iterator[str]:
+        """Yield warnings about unused image folders, and about val or test folders that would go into training."""
+        used = [
+            folder
+            for own in self.splits.values()
+            for group in groups_of(self.root / own.images, self.root / own.masks).values()
+            for folder in group
+        ]
+        folders = sorted({file.parent for file in list_images(self.root)[0]})
+        if unused := [folder for folder in folders if not any(map(folder.is_relative_to, used))]:
+            yield f"These folders hold images, and are not used: {some_of(unused)}."
+        inner = {pair.name.rpartition("/")[0] for pair in self.pairing("train").pairs}
+        if pooled := sorted(name for name in inner if re.search(r"(?<![a-z])(val|test|eval)", name.lower())):
+            yield f"These folders go into training: {some_of(pooled)}. Splits must be named train, val and test."
+
+
+#: The first release had this as a function.
+layout_warnings = Layout.warnings
 
 
 def _child(root: Path, parent: Path, names: Sequence[str], flag: str) -> Path | None:
@@ -132,6 +154,11 @@ def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tupl
     }
     most = max(paired.values(), default=0)
     if not most:
+        if not mask_stems and any((root / folders.masks).rglob("*.txt")):
+            raise DataError(
+                f"{root / folders.masks} holds text files, as YOLO's labels are, but nothing names their classes. "
+                f"Put the export's data.yaml or classes.txt in {root}."
+            )
         raise DataError(
             f"No file in {root / folders.masks} ({some_of(mask_stems[:2])}) is named like an image in "
             f"{root / folders.images} ({some_of(image_stems[:2])}). Rename each mask as its image; or if they "
@@ -160,5 +187,6 @@ def find_layout(root: Path, images: str | None, masks: str | None, mask_ending: 
     children = some_of(sorted(child.name for child in root.iterdir() if child.is_dir())) or "no folders"
     raise DataError(
         f"{root} holds {children}, and no `images` beside `masks`, `labels` or `annotations`. "
+        "Nor is it an export of COCO, YOLO, labelme, CVAT or Roboflow. "
         "Name the two folders with --images and --masks."
     )

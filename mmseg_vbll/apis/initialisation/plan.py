@@ -7,12 +7,11 @@ from mmseg_vbll.apis.fitting.bayesian_config import SEGFORMER_HEADS
 from mmseg_vbll.apis.initialisation import bands
 from mmseg_vbll.apis.initialisation.backbones import Backbone
 from mmseg_vbll.apis.initialisation.classes import Classes
+from mmseg_vbll.apis.initialisation.exports import ExportClasses, ExportLayout
 from mmseg_vbll.apis.initialisation.layout import Layout
 from mmseg_vbll.apis.initialisation.schedule import Schedule
 from mmseg_vbll.apis.initialisation.source import Code
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.files.masks import spelled
 from mmseg_vbll.models.frozen_settings import frozen_model_settings
 from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
 
@@ -21,11 +20,14 @@ _WINDOW = 512
 
 @dataclass(frozen=True)
 class Plan:
-    """`val_share` is set if validation images are held out of the training folder. `sizes` are after scaling."""
+    """`val_share` is set if validation images are held out of the training folder. `sizes` are after scaling.
 
-    layout: Layout
+    `excluded` has the images that --skip-bad leaves out of each of the layout's splits.
+    """
+
+    layout: Layout | ExportLayout
     val_share: float | None
-    classes: Classes
+    classes: Classes | ExportClasses
     image_format: ImageFormat
     mask_orientation: str | None
     backbone: Backbone
@@ -35,30 +37,20 @@ class Plan:
     hardware: str
     sizes: list[list[float]]
     seed: int
+    excluded: dict[str, list[str]]
 
     def _dataset(self) -> dict[str, Any]:
-        classes = self.classes
-        values = classes.in_files(classes.values)
-        optional = dict(
-            img_suffix=self.layout.image_ending,
-            seg_map_suffix=self.layout.mask_ending,
-            mask_values=Code("palette")
-            if values == classes.palette
-            else values != list(range(len(values))) and values,
-            mask_orientation=self.mask_orientation,
-        )
-        return dict(
-            type="FolderSegDataset",
-            data_root=str(self.layout.root.resolve()),
-            metainfo=dict(classes=Code("classes"), palette=Code("palette")),
-            **{name: value for name, value in optional.items() if value},
-            void_values=classes.in_files(classes.void),
-        )
+        metainfo = dict(metainfo=dict(classes=Code("classes"), palette=Code("palette")))
+        # Without `mask_values`, an export's dataset would go by names.
+        values = self.classes.settings(always=isinstance(self.layout, ExportLayout))
+        turned = dict(mask_orientation=self.mask_orientation) if self.mask_orientation else {}
+        return self.layout.settings() | metainfo | values | turned
 
     def _split(self, split: str) -> dict[str, Any]:
-        folders = self.layout.splits.get(split, self.layout.splits["train"])
-        settings: dict[str, Any] = {Code("dataset"): None}
-        settings["data_prefix"] = dict(img_path=folders.images.as_posix(), seg_map_path=folders.masks.as_posix())
+        own = split if split in self.layout.splits else "train"
+        settings: dict[str, Any] = {Code("dataset"): None, **self.layout.split_settings(own)}
+        if self.excluded.get(own):
+            settings["exclude"] = self.excluded[own]
         if self.val_share and split != "test":
             settings["holdout"] = dict(part=split, share=self.val_share, seed=self.seed)
         return settings | dict(pipeline=Code("train_pipeline" if split == "train" else "test_pipeline"))
@@ -125,18 +117,11 @@ class Plan:
 
     def summary(self) -> dict[str, str]:
         """Describe each choice by subject, with the flags that change it."""
-        classes, layout, (height, width) = self.classes, self.layout, self.schedule.crop
-        lines = {split: f"{folders.images} with {folders.masks}" for split, folders in layout.splits.items()}
-        if layout.mask_ending or layout.image_ending:
-            lines["train"] += f", as NAME{layout.image_ending} with NAME{layout.mask_ending} (--mask-suffix)"
-        if "*" in layout.splits["train"].images.parts:
-            lines["train"] += ", of all subfolders together. To use one alone, give it as DATA"
+        lines, (height, width) = self.layout.summary(), self.schedule.crop
         lines.setdefault("val", "held out of train, by name (--val-share, --seed)")
         lines.setdefault("test", "the same as val")
-        lines = {split: lines[split] for split in ("train", "val", "test")}
-        pairs = (f"{name}={spelled(value)}" for name, value in zip(classes.names, classes.values, strict=True))
-        lines["classes"] = f"{' '.join(pairs)} (--classes). {classes.remark}".strip()
-        lines["void"] = f"{some_of(map(spelled, classes.void)) or 'none'} (--void)"
+        lines = {key: lines[key] for key in ("format", "train", "val", "test") if key in lines}
+        lines |= self.classes.summary()
         lines |= bands.summary(self.image_format)
         lines["model"] = f"{self.variant} (--head) on {self.backbone.description} (--backbone)"
         if self.backbone.frozen_source:

@@ -1,5 +1,6 @@
 """Labels, uncertainty maps and the review page for any images."""
 
+import functools
 import os
 import sys
 from collections.abc import Collection, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
+from mmseg_vbll.apis.prediction.label_sources import export_at
 from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
 from mmseg_vbll.apis.prediction.run import PredictionRun
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
@@ -62,6 +64,8 @@ def predict(
     out_dir: str | Path,
     *,
     labels: str | Path | None = None,
+    unknown: Sequence[object] = (),
+    void: Sequence[object] = (),
     outputs: Collection[str] = tuple(OUTPUTS),
     maps: Collection[str] = (),
     probs: bool = False,
@@ -83,7 +87,9 @@ def predict(
         checkpoint: its weights.
         inputs: files, and folders to search at any depth.
         out_dir: where to write.
-        labels: a folder of masks, to score and draw the errors.
+        labels: a folder of masks, or a labelling tool's export, to score and draw the errors.
+        unknown: the mask values, or the export's classes, that mark objects of none of the model's classes.
+        void: those that are left out of the scores.
         outputs: which of 'labels', 'maps', 'panels' and 'review' to write. The scores are always written.
         maps: optional maps to add, such as 'max_logit'.
         probs: also store the K×H×W probabilities.
@@ -99,14 +105,19 @@ def predict(
         overwrite: remove an earlier run in `out_dir`, and start again.
     """
     out_dir, masks = Path(out_dir), None if labels is None else Path(labels)
-    if masks is not None and not masks.is_dir():
-        raise DataError(f"{masks} is not a folder. Give --labels the folder of the masks.")
+    if masks is not None and not masks.exists():
+        raise DataError(f"{masks} is not a folder or a file. Give --labels the masks' folder, or an export.")
+    if masks is None and (unknown or void):
+        raise ConfigError("--unknown and --void say how labels are read. Add --labels, or leave them out.")
     cfg = read_config(config)
     naming = MaskNaming.of(cfg)
+    # An export's folder holds its images too.
+    is_export = functools.cache(export_at)
 
     def is_mask(file: Path, root: Path) -> bool:
         between = (folder for folder in file.parents if root in folder.parents)
-        return naming.is_mask(file, root) or (masks is not None and any(map(masks.samefile, between)))
+        in_labels = masks is not None and any(map(masks.samefile, between)) and not is_export(masks)
+        return in_labels or naming.is_mask(file, root)
 
     found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, is_mask)
     _check_outside_outputs([*found.images, *filter(None, [masks])], out_dir)
@@ -135,7 +146,7 @@ def predict(
     fingerprint = model.fingerprint(*hashed, *(values or ()))
     folder = OutputFolder(out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values)
     names = output_names(found.images, found.folders)
-    given = None if masks is None else GivenLabels(masks, names, model)
+    given = None if masks is None else GivenLabels(masks, names, model, unknown, void)
     if given:
         given.check_usable()
 

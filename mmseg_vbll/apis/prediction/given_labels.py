@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,8 @@ from typing import Any
 import numpy as np
 from mmseg.structures import SegDataSample
 
-from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
+from mmseg_vbll.apis.prediction.label_sources import find_labels
 from mmseg_vbll.datasets.checks import Split, build_split_report, refuse
-from mmseg_vbll.datasets.provenance import label_changes
 from mmseg_vbll.datasets.survey import Finding
 from mmseg_vbll.datasets.transforms import void_no_data
 from mmseg_vbll.errors import DataError
@@ -22,42 +22,56 @@ from mmseg_vbll.evaluation.scores import class_iou
 from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.files.band_summary import summarise_bands
 from mmseg_vbll.files.geotiff import check_same_grid
-from mmseg_vbll.files.listing import Pairing, pair_by_path_ending
-from mmseg_vbll.files.masks import check_same_size, read_mask
+from mmseg_vbll.files.listing import Pairing
+from mmseg_vbll.files.pairs import only_mask, read_mask_of
+from mmseg_vbll.files.soft_edges import with_edges
 from mmseg_vbll.loading.data import InputImage
 from mmseg_vbll.loading.model import LoadedModel
 
 
 class GivenLabels:
-    """The masks in `folder` for the images in `names`, read as the model's own test masks are.
+    """The labels at `folder`, which are masks or an export, for the images in `names`.
+
+    Masks are read as the model's own test masks are, and an export by its class names. `unknown` and `void` are
+    those of `predict`.
 
     Attributes:
         pairs: each image's pair.
     """
 
-    def __init__(self, folder: Path, names: Mapping[Path, str], model: LoadedModel) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        names: Mapping[Path, str],
+        model: LoadedModel,
+        unknown: Sequence[object] = (),
+        void: Sequence[object] = (),
+    ) -> None:
         self._data, self._format = data, masks = model.data, model.masks
-        for change in label_changes(model.meta, masks.encoding):
-            print(f"Warning: {change}", file=sys.stderr)
-        pairs = pair_by_path_ending(names, folder, *masks.endings, MaskNaming.of(model.cfg).as_mask)
-        if not any(pair.masks for pair in pairs):
-            raise DataError(f"No file in {folder} is named like an input. Give each mask its image's name.")
-        self.pairs = {pair.image: pair for pair in pairs}
+        source = find_labels(folder, names, model, unknown, void)
+        self._encoding, self._anomalies = encoding, anomalies = source.encoding, source.anomalies
+        self.pairs = {pair.image: pair for pair in source.pairs}
+        classes, palette = (["known", "unknown"], []) if anomalies else (data.classes, data.palette)
         self._split = Split(
-            "given",
-            Pairing(pairs),
-            data.classes,
-            masks.encoding,
-            masks.orientation,
-            data.image_format,
-            data.palette,
+            "given", Pairing(source.pairs), classes, encoding, masks.orientation, data.image_format, palette
         )
-        void = masks.encoding.ignore_index
-        unknown = {label for label in masks.encoding.labels.values() if len(data.classes) <= label != void}
-        self._metric = UncertaintyMetric(unknown_ids=sorted(unknown), ignore_index=void)
+        ignored = encoding.ignore_index
+        ids = sorted({label for label in encoding.labels.values() if len(classes) <= label != ignored})
+        self._metric = UncertaintyMetric(unknown_ids=ids, anomaly_masks=anomalies, ignore_index=ignored)
         self._metric.dataset_meta = dict(classes=data.classes)
         self._findings: dict[Path, Finding] = {}
         self._read_early: dict[Path, InputImage | DataError] = {}
+
+    def checksums(self, path: Path) -> list[int]:
+        """Numbers that change with the image's labels, and with their meaning where that is not the config's."""
+        own, usual = self._encoding.labels, self._format.encoding.labels
+        other = [
+            (value, label)
+            for value, label in own.items()
+            if usual.get(value, self._encoding.ignore_index) != label
+        ]
+        meaning = repr((other, self._anomalies)).encode() if other or self._anomalies else b""
+        return [zlib.crc32(mask.read_bytes() + meaning) for mask in self.pairs[path].masks[:1]]
 
     def read(self, path: Path) -> InputImage:
         """The image with its mask. Raises DataError if either is unusable."""
@@ -67,25 +81,22 @@ class GivenLabels:
         if early is not None:
             return early
         pair = self.pairs[path]
-        if len(pair.masks) != 1:
-            found = f"several masks: {', '.join(map(str, pair.masks))}" if pair.masks else "no mask"
-            raise DataError(f"{path} has {found}. Give it one of the same name, or remove it.")
+        source = only_mask(pair)
         image = self._data.read(path)
         assert image.file is not None
         values, turn = image.file.values, image.file.orientation
-        mask = read_mask(pair.masks[0], turn if self._format.orientation == "stored" else 1)
-        check_same_size(mask.content, path, values.shape[:2], turn != 1)
-        self._split.labels_of(mask.content)
-        if image.file.georeferenced:
-            check_same_grid(path, pair.masks[0])
+        mask = read_mask_of(path, source, values.shape[:2], turn, self._format.orientation)
+        self._split.labels_of(with_edges(mask) if self._encoding.soft_edges else mask.content)
+        if image.file.georeferenced and isinstance(source, Path):
+            check_same_grid(path, source)
         bands, valid = summarise_bands(image.file, self._data.image_format)
         self._findings[path] = Finding(pair, values.shape[:2], turn != 1, bands, mask.content)
-        encoding = self._format.encoding
+        encoding = self._encoding
         return replace(image, mask=void_no_data(encoding.apply(mask), valid, encoding.ignore_index))
 
     def check_usable(self) -> None:
         """Refuse masks that are all unusable. This usually reads one pair, and keeps it for `read`."""
-        encoding, seen = self._format.encoding, set()
+        encoding, seen = self._encoding, set()
         # In masks of 0 and 255, the foreground could be taken for void. Seeing both classes rules that out.
         needed = {0, 1} if len(self._data.classes) == 2 and not encoding.void_is_stated else set()
         for path in self.pairs:
@@ -110,10 +121,15 @@ class GivenLabels:
             print(f"Warning: {warning}", file=sys.stderr)
 
     def tally(self, sample: SegDataSample) -> Tally:
-        return self._metric.tally_of(sample.to_dict())
+        """Labels that only mark unknown objects are then taken off the sample, lest they be shown as classes."""
+        tally = self._metric.tally_of(sample.to_dict())
+        if self._anomalies:
+            del sample.gt_sem_seg
+        return tally
 
     def metrics(self, tally: Tally) -> dict[str, Any]:
         """UncertaintyMetric's results and each class's IoU. An undefined one is None."""
-        ious = zip(self._data.classes, class_iou(*class_areas(tally)), strict=True)
+        scored = ("", "calibration") in tally
+        ious = zip(self._data.classes, class_iou(*class_areas(tally)), strict=True) if scored else ()
         scores = self._metric.compute_metrics([tally]) | {f"IoU.{name}": value for name, value in ious}
         return {name: float(value) if math.isfinite(value) else None for name, value in scores.items()}

@@ -6,6 +6,7 @@ from pathlib import Path
 from mmengine import Config
 
 from mmseg_vbll.datasets.settings import plain_datasets
+from mmseg_vbll.files.annotations import is_export_mask
 from mmseg_vbll.files.listing import without_extension
 
 
@@ -35,7 +36,7 @@ class MaskNaming:
 
     def is_mask(self, file: Path, root: Path) -> bool:
         """Whether a file that was found under `root` is a mask."""
-        if self.ending and without_extension(file.name).endswith(self.ending):
+        if is_export_mask(file, root) or (self.ending and without_extension(file.name).endswith(self.ending)):
             return True
         between = (folder for folder in file.parents if root in folder.parents)
         return any(

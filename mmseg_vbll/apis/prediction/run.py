@@ -2,7 +2,6 @@
 
 import os
 import sys
-import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -84,8 +83,9 @@ class PredictionRun:
         self.failed[str(path)] = cause
         tqdm.write(cause, file=sys.stderr)
 
-    def _masks(self, path: Path) -> tuple[Path, ...]:
-        return self._labels.pairs[path].masks[:1] if self._labels else ()
+    def _masks(self, path: Path) -> list[Path]:
+        masks = self._labels.pairs[path].masks[:1] if self._labels else ()
+        return [mask for mask in masks if isinstance(mask, Path)]
 
     def _done(self, path: Path, name: str) -> ImageRecord | None:
         record = self._folder.done(name, self._stamps[path])
@@ -95,12 +95,13 @@ class PredictionRun:
         return record
 
     def _stamp(self, path: Path) -> list[int]:
-        masks = self._masks(path)
-        for file in (path, *masks):
+        for file in (path, *self._masks(path)):
             if not os.path.exists(file):
                 raise DataError(f"{file} is missing, or is a broken link. Restore its target, or remove it.")
         try:
-            return stamp_of(path) + [zlib.crc32(mask.read_bytes()) for mask in masks] + sidecars.checksums(path)
+            return (
+                stamp_of(path) + (self._labels.checksums(path) if self._labels else []) + sidecars.checksums(path)
+            )
         except OSError as error:
             raise DataError(
                 f"{error.filename} cannot be read ({error.strerror}). Replace it or remove it."
@@ -188,8 +189,9 @@ class PredictionRun:
             scored = [record.scores for record in self.records if "mean_total" in record.scores]
             shared = [name for name in MAPS if all(f"mean_{name}" in scores for scores in scored)]
             tally = {key: values for key, values in tally.items() if key[0] in ("", *shared)}
-            if ("", "calibration") in tally:
+            if any(kind in ("calibration", "unknown") for _, kind in tally):
                 metrics = self._labels.metrics(tally)
+            if ("", "calibration") in tally:
                 save_plots(tally, folder.root / "plots")
         folder.finish(self.records, self.failed, limits, metrics)
         return metrics

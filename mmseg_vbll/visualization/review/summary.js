@@ -16,17 +16,24 @@ function showMetrics() {
     else maps.set(owner, { ...maps.get(owner), [name]: figure(value) });
   }
   const table = (head, rows) => element("table", {}, tableRow(head, "th"), ...rows.map((row) => tableRow(row)));
+  const mapTable = table(
+    ["Map", ...Object.keys(maps.get("total")).map(spoken)],
+    [...maps].map(([name, scores]) => [spoken(name), ...Object.values(scores)]),
+  );
   const box = byId("metrics");
   box.hidden = false;
+  // Labels that only mark unknown objects give no scores of classes, and no plots.
+  if (!classes.length) {
+    box.querySelector("summary").textContent = "Metrics of unknown objects";
+    box.querySelector("div").append(mapTable);
+    return;
+  }
   const headline = ["mIoU", "NLL", "ECE"].map((name) => `${name} ${figure(run.metrics[name])}`);
   box.querySelector("summary").textContent = `Metrics and plots: ${headline.join(" · ")}`;
   box.querySelector("div").append(
     table(["Metric", ""], overall),
     table(["Class", "IoU"], classes),
-    table(
-      ["Map", ...Object.keys(maps.get("total")).map(spoken)],
-      [...maps].map(([name, scores]) => [spoken(name), ...Object.values(scores)]),
-    ),
+    mapTable,
     element("img", { src: "plots/reliability.png", alt: "Reliability diagram" }),
     element("img", { src: "plots/risk_coverage.png", alt: "Risk–coverage curves" }),
   );

@@ -1,0 +1,158 @@
+"""Take the splits and the classes from a labelling tool's export."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmseg_vbll.apis.initialisation.classes import choose_palette, class_file_of, parse_classes
+from mmseg_vbll.apis.initialisation.layout import Layout, find_layout
+from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.annotations import TITLES, find_export
+from mmseg_vbll.files.annotations.class_files import parse_value
+from mmseg_vbll.files.annotations.export import Export
+from mmseg_vbll.files.annotations.matching import encoding_by_name
+from mmseg_vbll.files.annotations.names import is_background, match_names
+from mmseg_vbll.files.listing import Pairing
+from mmseg_vbll.files.masks import MaskEncoding, as_value, spelled
+
+
+@dataclass(frozen=True)
+class ExportLayout:
+    """Like `Layout`. `splits` has the export's split that serves as each of ours."""
+
+    root: Path
+    export: Export
+    splits: dict[str, str]
+
+    @classmethod
+    def of(cls, path: Path, export: Export) -> "ExportLayout":
+        # Contests publish test images without their labels.
+        own = [s for s in ("train", "val", "test") if any(pair.masks for pair in export.splits.get(s, ()))]
+        if not own:
+            raise DataError(
+                f"{path} is {TITLES[export.format]}, but has no image with labels. Export the images too."
+            )
+        return cls(path, export, {"train": own[0]} | {split: split for split in own[1:]})
+
+    def pairing(self, split: str) -> Pairing:
+        return self.export.pairing(self.splits[split])
+
+    def settings(self) -> dict[str, Any]:
+        return dict(type="ExportDataset", data_root=str(self.root.resolve()), format=self.export.format)
+
+    def split_settings(self, split: str) -> dict[str, Any]:
+        return dict(split=self.splits[split])
+
+    def summary(self) -> dict[str, str]:
+        rule = ". Where shapes overlap, the smaller is on top, and the rest is background" * self.export.has_shapes
+        lines = {split: f"the export's {own} split" for split, own in self.splits.items()}
+        whole = dict(train="the whole export") if len(lines) == 1 else {}
+        return dict(format=TITLES[self.export.format] + rule) | lines | whole
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.export.warnings
+        unused = [
+            pair.image
+            for s, pairs in self.export.splits.items()
+            if s not in self.splits.values()
+            for pair in pairs
+        ]
+        if unused := [*self.export.unlabelled, *unused]:
+            yield f"These images have no annotation, and are not used: {some_of(unused)}."
+
+
+def find_data(path: Path, images: str | None, masks: str | None, mask_ending: str | None) -> Layout | ExportLayout:
+    """Flags that name folders ask for plain masks. So do masks that lie beside an export of shapes."""
+    if (images, masks, mask_ending) != (None, None, None):
+        return find_layout(path, images, masks, mask_ending)
+    export = find_export(path, ("voc", "roboflow"))
+    if export and any(pair.image.exists() for pair in export.pairs):
+        return ExportLayout.of(path, export)
+    try:
+        return find_layout(path, None, None, None)
+    except DataError:
+        if export := find_export(path, ("coco", "labelme", "yolo")) or export:
+            return ExportLayout.of(path, export)
+        raise
+
+
+@dataclass(frozen=True)
+class ExportClasses:
+    """Like `Classes`. `export_names` has each class's name in the export, and `void` names or mask values."""
+
+    names: list[str]
+    export_names: list[str]
+    void: list[Any]
+    palette: list[list[int]]
+    export: Export
+
+    def encoding(self) -> MaskEncoding:
+        return encoding_by_name(self.export, self.names, self.export_names, dict.fromkeys(self.void, 255), 255, "")
+
+    def settings(self, always: bool = True) -> dict[str, Any]:
+        return dict(export_names=self.export_names, void_values=self.void)
+
+    def summary(self) -> dict[str, str]:
+        pairs = zip(self.names, self.export_names, strict=True)
+        names = ", ".join(name if name == own else f"{name} (was {own})" for name, own in pairs)
+        origin = self.export.sources[0].name if self.export.sources else "the shapes' labels"
+        void = some_of(map(spelled, self.void)) or "only what the export marks as such"
+        return dict(classes=f"{names}, from {origin} (--classes)", void=f"{void} (--void)")
+
+
+def _void(export: Export, given: Sequence[object]) -> list[Any]:
+    void = []
+    for text in map(str, given):
+        named = match_names([text], [{name: index for index, name in enumerate(export.classes)}], "--void")
+        value = export.classes[named[text]] if named else parse_value(text)
+        if value is None and text.lower() != "none":
+            raise DataError(
+                f"--void {text} is no class of {export.source}. Choose from {', '.join(export.classes)}."
+            )
+        # A class is kept by name, since its value may change with the next export.
+        void += [] if value is None else [(None if named else export.values.get(as_value(value))) or value]
+    return void
+
+
+def _renamed(own: list[str], given: list[str], source: object) -> list[str]:
+    """The export's own names, in any order and with or without the background, change nothing."""
+    matched = match_names(given, [{name: index for index, name in enumerate(own)}], "--classes")
+    left_out = [name for index, name in enumerate(own) if index not in matched.values()]
+    if len(matched) == len(given) and all(map(is_background, left_out)):
+        return own
+    if len(given) == len(own) and all(given[index] == name for name, index in matched.items()):
+        return given
+    raise DataError(
+        f"--classes has {some_of(given)}, but {source} has {', '.join(own)}. Leave out --classes, or give a new "
+        "name for each in that order. To leave a class out, name it with --void."
+    )
+
+
+def export_classes(
+    export: Export, given: Sequence[str] | None, void: Sequence[object] | None
+) -> ExportClasses | None:
+    """Returns None where the masks are to be read by value: the export has no names, or --classes has values."""
+    file = class_file_of(given)
+    named = {} if given is None or (file and any(map(file.samefile, export.sources))) else parse_classes(given)
+    by_value = any(value is not None for value in named.values())
+    if not export.classes or (by_value and not export.has_shapes):
+        return None
+    ignored = _void(export, void or ())
+    own = [name for name in export.classes if name not in ignored]
+    if len(own) < 2:
+        raise DataError(
+            f"{export.source} has fewer than two classes: {some_of(own)}. Label some, and check --void."
+        )
+    # With values, names are not in the order of the classes, and so can only repeat the export's own.
+    names = _renamed(own, sorted(named) if by_value else list(named), export.source) if named else own
+    if by_value and names != own:
+        raise DataError(f"{export.source} has shapes, which have no values. Give --classes only names.")
+    spare = [
+        colour for colour in choose_palette(range(len(own)), {}) if tuple(colour) not in export.colours.values()
+    ]
+    colours = [export.colours.get(name) or ((0, 0, 0) if is_background(name) else spare.pop(0)) for name in own]
+    distinct = len(set(map(tuple, colours))) == len(own)
+    palette = [list(colour) for colour in colours] if distinct else choose_palette(range(len(own)), {})
+    return ExportClasses(names, own, ignored, palette, export)

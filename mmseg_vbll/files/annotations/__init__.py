@@ -1,0 +1,49 @@
+"""Read what labelling tools export. Each format has one reader, and all give an `Export`."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from mmseg_vbll.files.annotations import coco, labelme, roboflow, voc, yolo
+from mmseg_vbll.files.annotations.export import Export
+from mmseg_vbll.files.listing import list_files
+
+#: A reader gets a folder's absolute path and its files, and returns None if they are not of its format.
+READERS: dict[str, Callable[[Path, Sequence[Path]], Export | None]] = dict(
+    voc=voc.read, roboflow=roboflow.read, coco=coco.read, labelme=labelme.read, yolo=yolo.read
+)
+TITLES = dict(
+    voc="VOC's layout, as CVAT exports masks",
+    roboflow="Roboflow's PNG masks",
+    coco="COCO",
+    labelme="labelme's JSON",
+    yolo="YOLO segmentation",
+)
+_FILE_FORMATS = {".json": ("coco", "labelme"), ".yaml": ("yolo",), ".yml": ("yolo",)}
+
+
+def find_export(path: Path, formats: Iterable[str] = tuple(READERS)) -> Export | None:
+    """Read the export in a folder, or the one that a JSON or YAML file describes. None if there is none."""
+    root = path = Path(os.path.abspath(path))
+    formats = list(formats)
+    if path.is_file():
+        formats = [name for name in formats if name in _FILE_FORMATS.get(path.suffix.lower(), ())]
+        # COCO's images lie beside the folder of its annotations.
+        root = path.parent.parent if path.parent.name == "annotations" else path.parent
+    if not formats or not root.is_dir():
+        return None
+    files = [file for file in list_files(root) if not file.name.startswith(".")]
+    if path.is_file():
+        files = [file for file in files if file == path or file.suffix.lower() not in _FILE_FORMATS]
+    return next(filter(None, (READERS[name](root, files) for name in formats)), None)
+
+
+def is_export_mask(file: Path, root: Path) -> bool:
+    """Whether a picture that was found under `root` is one of an export's masks, and so no image to predict on."""
+    if file.name.endswith(roboflow.MASK_ENDING) and file.with_name(roboflow.CLASS_FILE).is_file():
+        return True
+    return any(
+        folder.name.startswith("Segmentation") and (folder.parent / voc.IMAGES).is_dir()
+        for folder in file.parents
+        if root in folder.parents
+    )

@@ -1,0 +1,41 @@
+"""Compare class names, and match an export's to a model's."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+from mmseg_vbll.errors import DataError
+
+BACKGROUND = "background"
+
+
+def name_key(name: str) -> str:
+    """What is left of a name without its case, and with spaces, hyphens and underscores alike."""
+    key = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
+    return BACKGROUND if key == "bg" else key
+
+
+def is_background(name: str) -> bool:
+    return name_key(name) == BACKGROUND
+
+
+def is_ignored(name: str) -> bool:
+    """labelme's name for what has no label."""
+    return name == "__ignore__"
+
+
+def match_names(names: Sequence[str], known: Sequence[Mapping[str, int]], source: object) -> dict[str, int]:
+    """The label of each name that is in one of the `known` tables. Earlier tables and exact spellings win."""
+    matched = {}
+    for name in names:
+        exact = ({name: table[name]} for table in known if name in table)
+        loose = ({own: table[own] for own in table if name_key(own) == name_key(name)} for table in known)
+        found = next(exact, None) or next(filter(None, loose), {})
+        if len(set(found.values())) > 1:
+            raise DataError(
+                f"{source} has the class {name!r}, which could be {' or '.join(map(repr, found))}. "
+                "Spell it as one of them."
+            )
+        if found:
+            matched[name] = next(iter(found.values()))
+    return matched

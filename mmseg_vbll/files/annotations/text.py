@@ -1,0 +1,43 @@
+"""Read an annotation file, with one kind of error for all that can be wrong with it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from mmseg_vbll.errors import DataError
+
+MEBIBYTE = 2**20
+_BROKEN = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+@contextmanager
+def parsing(source: object, kind: str) -> Iterator[None]:
+    """Turn the errors of a parser, and of code that trusts the file's structure, into a DataError."""
+    try:
+        yield
+    except DataError:
+        raise
+    except UnicodeDecodeError as error:
+        raise DataError(f"{source} is not UTF-8 text. Save it as that.") from error
+    except (*_BROKEN, yaml.YAMLError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
+        raise DataError(f"{source} cannot be read as {kind} ({cause}). Correct it, or export it again.") from error
+
+
+def read_text(path: Path, limit: int = MEBIBYTE) -> str:
+    """Call this within `parsing`. A file of more than `limit` bytes is refused unread."""
+    if (size := path.stat().st_size) > limit:
+        raise DataError(
+            f"{path} has {size / MEBIBYTE:,.0f} MiB, and the most for such a file is {limit // MEBIBYTE:,} MiB. "
+            "Check that it is the right file, or export the data in parts."
+        )
+    return path.read_text(encoding="utf-8-sig")
+
+
+def mentions(path: Path, *keys: str) -> bool:
+    """Whether one of the keys occurs early in a JSON file. This spares parsing files of other kinds."""
+    with parsing(path, "JSON"), path.open("rb") as file:
+        start = file.read(2**16)
+    return any(f'"{key}"'.encode() in start for key in keys)

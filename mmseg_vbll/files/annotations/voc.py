@@ -1,0 +1,82 @@
+"""PASCAL VOC's layout, which CVAT's mask export and labelme2voc also write."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.annotations.class_files import read_class_file
+from mmseg_vbll.files.annotations.export import Export, split_of
+from mmseg_vbll.files.annotations.names import BACKGROUND, is_background
+from mmseg_vbll.files.annotations.text import MEBIBYTE, parsing, read_text
+from mmseg_vbll.files.listing import Pair, by_name, list_images, pair_files, without_extension
+from mmseg_vbll.files.masks import as_value, spelled
+
+IMAGES, MASKS = "JPEGImages", "SegmentationClass"
+_VOID_COLOUR = (224, 224, 192)
+
+
+def _add_classes(export: Export, path: Path) -> None:
+    listed = {name: value for name, value in read_class_file(path).items() if name != "ignored"}
+    export.sources.append(path)
+    export.by_colour = any(isinstance(value, tuple) for value in listed.values())
+    stated = None not in listed.values()
+    if not any(map(is_background, listed)) and not stated and path.name != "labelmap.txt":
+        raise DataError(f"{path} has no background, so its first name could be 0 or 1. Write each as NAME,VALUE.")
+    if not any(map(is_background, listed)) and not {0, (0, 0, 0)} & {*listed.values()}:
+        listed = {BACKGROUND: (0, 0, 0) if export.by_colour else 0, **listed}
+    for index, (name, given) in enumerate(listed.items()):
+        value = index if given is None else as_value(given)
+        if (other := export.values.setdefault(value, name)) != name:
+            raise DataError(
+                f"{path} gives {other!r} and {name!r} the same value, {spelled(value)}, so the masks cannot tell "
+                "them apart. Give each its own colour, and export again."
+            )
+    export.colours = {name: value for name, value in listed.items() if isinstance(value, tuple)}
+    # Masks of one channel hold line numbers. Those agree with the colours only if black comes first.
+    if export.by_colour and next(iter(export.values)) == 0:
+        for index, name in enumerate(listed):
+            export.values.setdefault(index, name)
+    export.values.setdefault(_VOID_COLOUR if export.by_colour else 255, None)
+
+
+def _split_lists(folder: Path) -> list[Path]:
+    lists = sorted((folder / "ImageSets/Segmentation").glob("[!.]*.txt"))
+    # VOC's trainval.txt and aug.txt repeat the other lists.
+    repeats = ("trainval", "aug", "trainaug", "train_aug") if any(path.stem == "train" for path in lists) else ()
+    return [path for path in lists if path.stem not in repeats]
+
+
+def read(root: Path, files: Sequence[Path]) -> Export | None:
+    parents = {file.parent for file in files}
+    folders = {folder.parent for parent in parents for folder in (parent, *parent.parents) if folder.name == MASKS}
+    if len(folders) != 1:
+        return None
+    (folder,) = folders
+    lists = _split_lists(folder)
+    class_file = next(filter(Path.is_file, (folder / "labelmap.txt", folder / "class_names.txt")), None)
+    if not (lists or class_file):
+        return None
+    export = Export("voc", root, {}, [])
+    if class_file:
+        _add_classes(export, class_file)
+
+    images = folder / IMAGES if (folder / IMAGES).is_dir() else folder / "images"
+    pairs = {pair.name: pair for pair in pair_files(images, folder / MASKS).pairs}
+    paired = {mask for pair in pairs.values() for mask in pair.masks}
+    orphans = {
+        name: Pair(name, folder / IMAGES / f"{name}.jpg", tuple(masks))
+        for name, masks in by_name(list_images(folder / MASKS)[0], folder / MASKS, "").items()
+        if paired.isdisjoint(masks)
+    }
+    chosen = [] if lists else [(split_of(Path(name).parent), name) for name in pairs]
+    for path in lists:
+        with parsing(path, "a list of images"):
+            lines = read_text(path, 64 * MEBIBYTE).replace("\\", "/").splitlines()
+        chosen += [
+            (split_of(path.stem), without_extension(line.strip().strip('"'))) for line in lines if line.strip()
+        ]
+    for split, name in dict.fromkeys(chosen):
+        export.add(split, pairs.get(name) or orphans.get(name) or Pair(name, folder / IMAGES / f"{name}.jpg", ()))
+    names = {name for _, name in chosen}
+    export.orphans = [pair for name, pair in (orphans | pairs).items() if pair.masks and name not in names]
+    return export

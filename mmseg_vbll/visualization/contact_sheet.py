@@ -1,0 +1,46 @@
+"""A few images beside their masks, to show how the data was read."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import cv2
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+_TILE, _GAP, _LINE, _COLUMNS, _LEGEND_COLUMNS = 320, 8, 22, 2, 5
+_OPACITY = 0.6
+
+
+def _tiles(picture: np.ndarray, labels: np.ndarray, palette: np.ndarray) -> np.ndarray:
+    """The picture, and beside it the same under its mask. Void is hatched."""
+    height, width = (max(round(side * _TILE / max(labels.shape)), 1) for side in labels.shape)
+    picture = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
+    labels = cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+    stripes = 255 * (np.add.outer(np.arange(height), np.arange(width)) // 4 % 2)[..., None]
+    colours = np.where(labels[..., None] < len(palette), palette[np.minimum(labels, len(palette) - 1)], stripes)
+    return np.hstack([picture, _OPACITY * colours + (1 - _OPACITY) * picture]).astype(np.uint8)
+
+
+def contact_sheet(
+    examples: Iterable[tuple[str, np.ndarray, np.ndarray]],
+    classes: Sequence[str],
+    palette: Sequence[Sequence[int]],
+) -> Image.Image:
+    """Each example is a caption, an H×W×3 picture and H×W labels."""
+    shrunk = [(caption, _tiles(picture, labels, np.array(palette))) for caption, picture, labels in examples]
+    width, height = 2 * _TILE + _GAP, max(len(tile) for _, tile in shrunk) + _LINE + _GAP
+    top = -(-len(shrunk) // _COLUMNS) * height + _GAP
+    size = _COLUMNS * width + _GAP, top + -(-len(classes) // _LEGEND_COLUMNS) * _LINE + _GAP
+    sheet = Image.new("RGB", size, "white")
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 14)
+    for index, (caption, tile) in enumerate(shrunk):
+        x, y = _GAP + index % _COLUMNS * width, _GAP + index // _COLUMNS * height
+        pen.text((x, y), caption[:70].encode(errors="replace").decode(), "black", font)
+        sheet.paste(Image.fromarray(tile), (x, y + _LINE))
+    for index, (name, colour) in enumerate(zip(classes, palette, strict=True)):
+        x, y = _GAP + index % _LEGEND_COLUMNS * size[0] // _LEGEND_COLUMNS, top + index // _LEGEND_COLUMNS * _LINE
+        pen.rectangle((x, y, x + 16, y + 16), tuple(colour), "grey")
+        pen.text((x + 22, y), name[:30], "black", font)
+    return sheet
