@@ -57,7 +57,7 @@ class Survey:
     edges: bool = False
 
     def of(self, pair: Pair) -> Finding:
-        finding, turn = Finding(pair), 1
+        finding, turn, valid = Finding(pair), 1, None
         try:
             file = decode(pair.image)
             turn, finding.size, finding.rotated = file.orientation, file.values.shape[:2], file.orientation != 1
@@ -73,7 +73,7 @@ class Survey:
         try:
             source = only_mask(pair)
             if finding.size is not None:
-                mask = read_mask_of(pair.image, source, finding.size, turn, self.orientation)
+                mask = read_mask_of(pair.image, source, finding.size, turn, self.orientation, valid)
                 finding.mask = with_edges(mask) if self.edges else mask.content
             elif isinstance(source, Path):
                 read_mask(source, lossy=True)

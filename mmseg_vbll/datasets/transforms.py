@@ -74,8 +74,9 @@ class LoadMask:
         if "seg_map_path" not in results:
             raise DataError(f"{results['img_path']} has no mask, or several. Give it one, or remove it.")
         source, turn = results.get("drawing") or results["seg_map_path"], results.get("exif_orientation", 1)
-        mask = read_mask_of(results["img_path"], source, results["ori_shape"], turn, self.orientation)
-        labels = void_no_data(self.encoding.apply(mask), results.get("valid_pixels"), self.encoding.ignore_index)
+        valid = results.get("valid_pixels")
+        mask = read_mask_of(results["img_path"], source, results["ori_shape"], turn, self.orientation, valid)
+        labels = void_no_data(self.encoding.apply(mask), valid, self.encoding.ignore_index)
         return results | dict(gt_seg_map=labels, seg_fields=["gt_seg_map"])
 
 

@@ -61,6 +61,7 @@ class MaskContent:
         lossy: whether its compression changes values.
         solid: the values that fill an area somewhere, if `with_edges` has looked.
         ramps: the number of each value's pixels that lie between two other values, likewise.
+        no_data: the value that a GeoTIFF says marks missing pixels.
     """
 
     path: Path | str
@@ -72,6 +73,7 @@ class MaskContent:
     lossy: bool = False
     solid: frozenset[Value] = frozenset()
     ramps: dict[Value, int] = field(default_factory=dict)
+    no_data: float | None = None
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,9 @@ def read_mask(path: str | Path, image_orientation: int = 1, lossy: bool = False)
     channels = (3 if file.values.ndim == 3 else 1) + (file.alpha is not None)
     palette = b"" if file.palette is None else file.palette.tobytes()
     found = dict(zip(values, counts.tolist(), strict=True))
-    content = MaskContent(Path(path), codes.shape, channels, found, colours, palette, file.lossy)
+    content = MaskContent(
+        Path(path), codes.shape, channels, found, colours, palette, file.lossy, no_data=file.no_data
+    )
     return Mask(content, codes, present)
 
 

@@ -46,11 +46,31 @@ def test_init_measures_each_band_where_there_is_data(tmp_path):
     np.testing.assert_allclose(cfg.load_image.mean, known.mean((0, 1)), rtol=1e-3)
     np.testing.assert_allclose(cfg.load_image.std, known.std((0, 1)), rtol=0.01)
     assert (cfg.load_image.picture_bands, cfg.load_image.band_count) == ([3, 2, 1], 6)
+    assert list(result.splits[0].pixels.values()) == np.bincount(masks[:, VALID].ravel()).tolist()
     sample = DATASETS.build(cfg.val_dataloader.dataset)[0]
     assert np.array_equal(sample["data_samples"].gt_sem_seg.data[0], np.where(VALID, masks[0], 255))
     assert sample["inputs"].shape == (4, *SIZE)
     np.testing.assert_allclose(sample["inputs"][:, 0, 0], sample["inputs"][:, VALID].mean(1), atol=1e-5)
     assert DATASETS.build(cfg.train_dataloader.dataset)[0]["inputs"].shape[0] == 4
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "void"),
+    [((0, 1, 2), {}, [0]), ((0, 1), {}, []), ((0, 1, 2), dict(classes=[*"abc"]), [])],
+)
+def test_a_masks_own_no_data_is_void_unless_it_is_needed_as_a_class(values, options, void, root):
+    # No class has the value in the corner, where the image has no data.
+    labels = np.where(VALID, np.resize(values, SIZE[1] // 8).repeat(8), -7).astype("i2")
+    for path in root.glob("masks/*"):
+        write_geotiff(path, labels, nodata=0)
+    write_geotiff(root / "images/n0.tif", np.full((*SIZE, 6), NO_DATA, "i2"), nodata=NO_DATA)
+    cfg = Config.fromfile(init(root, **options).config)
+    assert (cfg.dataset.void_values, len(cfg.classes)) == (void, len(values) - len(void))
+    found = [
+        sample["data_samples"].gt_sem_seg.data[0]
+        for sample in DATASETS.build(cfg.val_dataloader.dataset | dict(holdout=None))
+    ]
+    assert (found[0] == 255).all() and np.array_equal(found[1] == 255, np.isin(labels, [-7, *void]))
 
 
 @pytest.mark.parametrize(("fourth", "bands"), [(np.arange(48) + 100, 4), (255, 0)])

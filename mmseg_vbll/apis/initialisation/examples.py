@@ -32,7 +32,9 @@ def _example(split: Split, pair: Pair) -> tuple[str, np.ndarray, np.ndarray]:
     assert split.encoding is not None
     file = decode(pair.image)
     raster = split.image_format.read(file, pair.image)
-    mask = read_mask_of(pair.image, pair.masks[0], file.values.shape[:2], file.orientation, split.orientation)
+    mask = read_mask_of(
+        pair.image, pair.masks[0], file.values.shape[:2], file.orientation, split.orientation, raster.valid
+    )
     labels = void_no_data(split.encoding.apply(mask), raster.valid, split.encoding.ignore_index)
     return pair.name, split.image_format.picture(raster), labels
 

@@ -85,11 +85,11 @@ class GivenLabels:
         image = self._data.read(path)
         assert image.file is not None
         values, turn = image.file.values, image.file.orientation
-        mask = read_mask_of(path, source, values.shape[:2], turn, self._format.orientation)
+        bands, valid = summarise_bands(image.file, self._data.image_format)
+        mask = read_mask_of(path, source, values.shape[:2], turn, self._format.orientation, valid)
         self._split.labels_of(with_edges(mask) if self._encoding.soft_edges else mask.content)
         if image.file.georeferenced and isinstance(source, Path):
             check_same_grid(path, source)
-        bands, valid = summarise_bands(image.file, self._data.image_format)
         self._findings[path] = Finding(pair, values.shape[:2], turn != 1, bands, mask.content)
         encoding = self._encoding
         return replace(image, mask=void_no_data(encoding.apply(mask), valid, encoding.ignore_index))
