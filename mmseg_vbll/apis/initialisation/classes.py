@@ -245,7 +245,7 @@ def _find_classes(
     given = [as_value(value) for value in (named or {}).values() if value is not None]
     # A GeoTIFF's no-data value is void, unless it is needed as a class: tools often give the background that tag.
     tags = {mask.no_data for mask in masks} & {*found} - {*given}
-    unlabelled = [value for value in found if value in (*tags, *_USUAL_VOID) and value not in given]
+    unlabelled: list[Value] = [value for value in found if value in (*tags, *_USUAL_VOID) and value not in given]
     if void is None and tags and REST not in given and len(found) - len(unlabelled) >= (len(named or ()) or 2):
         void = unlabelled
     elif void is None and (given or by_colour):
