@@ -8,6 +8,7 @@ from mmengine import Config
 from mmseg.datasets import CityscapesDataset
 from mmseg.registry import DATASETS
 
+from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.datasets import CityscapesLabelIdsDataset, ExportDataset, FolderSegDataset
 from mmseg_vbll.datasets.settings import check_mask_options, is_mask_step
 from mmseg_vbll.datasets.stock import stock_encoding
@@ -27,6 +28,7 @@ class MaskFormat:
         cityscapes: whether the dataset is Cityscapes, whose download holds raw ids.
         export_names: each class's name in the export, if the dataset reads one by name.
         void_names: that export's classes that are void.
+        anomalies: whether the config's metric takes masks of 0 for known and 1 for unknown.
     """
 
     encoding: MaskEncoding
@@ -35,6 +37,7 @@ class MaskFormat:
     cityscapes: bool = False
     export_names: list[str] = field(default_factory=list)
     void_names: list[str] = field(default_factory=list)
+    anomalies: bool = False
 
     @classmethod
     def from_config(cls, cfg: Config, classes: int) -> "MaskFormat":
@@ -44,13 +47,15 @@ class MaskFormat:
             void = 255 if classes <= 255 else 65535
             return cls(MaskEncoding.of(range(classes), [void], (), void))
         dataset = DATASETS.build(settings | dict(lazy_init=True, pipeline=[]))
+        endings = getattr(dataset, "img_suffix", ""), getattr(dataset, "seg_map_suffix", "")
+        if any(metric.get("anomaly_masks") for metric in metrics_of(cfg, "test")):
+            return cls(MaskEncoding.of(range(classes), [255], (), 255), None, endings, anomalies=True)
         if len(dataset.metainfo["classes"]) != classes:
             raise ConfigError(f"The dataset of {cfg.filename} has other classes than the model. Set its metainfo.")
         steps = list(filter(is_mask_step, settings.get("pipeline") or ()))
         check_mask_options(steps, dataset.reduce_zero_label)
         if custom := [step["type"] for step in steps if not str(step["type"]).endswith("LoadAnnotations")]:
             raise ConfigError(f"{cfg.filename} loads masks with {custom[0]}. Use LoadAnnotations, or `test`.")
-        endings = getattr(dataset, "img_suffix", ""), getattr(dataset, "seg_map_suffix", "")
         if isinstance(dataset, ExportDataset):
             names = dataset.export_names, [value for value in dataset.void if isinstance(value, str)]
             return cls(dataset.load_mask.encoding, dataset.load_mask.orientation, endings, False, *names)

@@ -32,9 +32,10 @@ def network():
     return tiny_model(None, dict(num_classes=3))
 
 
-def given(network, classes, labels, image, **options):
-    """What `--labels` reads, for a model with these classes and no dataset."""
+def given(network, classes, labels, image, settings=None, **options):
+    """What `--labels` reads, for a model with these classes and `settings` in its config."""
     cfg = Config(dict(model={}, test_pipeline=[dict(type="LoadImageFromFile"), dict(type="PackSegInputs")]))
+    cfg.update(settings or {})
     model = LoadedModel(network, cfg, dict(dataset_meta=dict(classes=classes)))
     return GivenLabels(labels, {image: image.stem}, model, **options).read(image).mask
 
@@ -183,7 +184,7 @@ def through_jpeg(mask):
         (((0, 0, 0), (250, 20, 20)), lambda mask: mask, "jpg"),
         ((0, 255), through_jpeg, "png"),
         ((0, 255), lambda mask: cv2.blur(mask, (3, 3)), "png"),
-        ((0, 255), lambda mask: cv2.GaussianBlur(mask, (7, 7), 0), "png"),
+        pytest.param((0, 255), lambda mask: cv2.GaussianBlur(mask, (7, 7), 0), "png", marks=pytest.mark.slow),
     ],
 )
 def test_two_classes_with_soft_edges_are_thresholded(values, change, suffix, root):
@@ -292,6 +293,21 @@ def test_a_flag_names_the_values_of_unknown_objects(values, unknown, classes_too
         np.mean(novelty[TRUTH == 2][:, None] > known), abs=0.03
     )
     assert ("mIoU" in metrics) == ("error_rate" in table_of(root / "out")["a"]) == classes_too
+
+
+def test_the_config_says_whether_255_is_a_class_and_whether_masks_mark_anomalies(root, network):
+    photo(image := root / "images/a.png")
+    save_image(np.array([0, 255, 1], np.uint8)[TRUTH], root / "masks/a.png")
+    dataset = dict(type="FolderSegDataset", metainfo=dict(classes=CLASSES), mask_values=[0, 128, 255])
+    found = given(
+        network, CLASSES, root / "masks", image, dict(test_dataloader=dict(dataset=dataset)), unknown=[1]
+    )
+    assert np.array_equal(found, np.array([0, 2, 3])[TRUTH])
+    settings = dict(
+        test_dataloader=dict(dataset=dict(type="SegmentMeIfYouCanDataset")),
+        test_evaluator=dict(type="UncertaintyMetric", anomaly_masks=True),
+    )
+    assert np.array_equal(given(network, CLASSES, root / "masks", image, settings), np.array([0, 255, 1])[TRUTH])
 
 
 @pytest.mark.slow

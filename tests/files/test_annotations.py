@@ -183,6 +183,12 @@ def test_cvats_colours_and_indices_and_a_shared_colour(tmp_path):
     save_image(TRUTH, tmp_path / "SegmentationClass/a.png")
     assert find_export(tmp_path).colours["wall"] == (250, 50, 83)
     assert np.array_equal(labels_in(tmp_path / "SegmentationClass")["train/a"], TRUTH)
+    # As Datumaro writes classes that have no colours.
+    write(tmp_path / "labelmap.txt", "background:::\nwall:::\nwindow:::\n")
+    for name in "bc":
+        colours = np.array([[224, 224, 192], [128, 0, 0], [0, 128, 0]], np.uint8)
+        save_image(colours[TRUTH], tmp_path / f"SegmentationClass/{name}.png")
+    assert np.array_equal(labels_in(tmp_path)["val/c"], np.where(TRUTH, TRUTH, 255))
     write(tmp_path / "labelmap.txt", "wall:1,2,3::\nwindow:1,2,3::\n")
     with pytest.raises(DataError, match="'wall' and 'window' the same value"):
         find_export(tmp_path)
@@ -227,6 +233,7 @@ VALUED = dict(soil=0, weed=2)
         ("Pixel Value, Class\n0, soil\n2, weed", VALUED),
         ("Pixel Value, Class\n0, 5\n1, 7", {"5": 0, "7": 1}),
         ("soil=0\nweed=2", VALUED),
+        ("0.0,soil\n2.0,weed", VALUED),
         ("name,r,g,b\nsoil,0,0,0\nweed,9,8,7", dict(soil=(0, 0, 0), weed=(9, 8, 7))),
         ("soil:0,0,0::\nweed:9,8,7::", dict(soil=(0, 0, 0), weed=(9, 8, 7))),
         (
@@ -250,6 +257,9 @@ def test_class_files_give_the_right_names_and_values(text, expected, tmp_path):
         "soil\t0\nweed\t2",
         "soil,0\nweed",
         "0,5\n1,7",
+        "0E+00,soil\n2E+00,weed",
+        "value,name\n#N/A,soil\n2,weed",
+        "Pixel Value\n0\n1",
         "a\na",
         "",
         "soil=0\nweed",

@@ -93,17 +93,19 @@ def _values_in(pairs: Sequence[Pair], by_colour: bool) -> set[Value]:
 
 
 def _anomaly_encoding(
-    pairs: Sequence[Pair], export: Export | None, marked: Mapping[Any, int], void: int
+    pairs: Sequence[Pair], export: Export | None, marked: Mapping[Any, int], usual: MaskEncoding
 ) -> MaskEncoding | None:
     """For labels that hold only 0, or the background, beside unknown objects and void."""
-    by_colour = any(isinstance(key, tuple) for key in marked)
+    by_colour, void = any(isinstance(key, tuple) for key in marked), usual.ignore_index
     own = {key: void if label == void else 1 for key, label in marked.items()}
     if export and export.classes:
         values = {v: void if name is None else own.get(name, own.get(v, 0)) for v, name in export.values.items()}
         known = all(is_background(export.values[v] or "") for v, label in values.items() if label == 0)
         extra = {key: label for key, label in own.items() if not isinstance(key, str)}
         return MaskEncoding(values | extra, export.by_colour, void, True) if known else None
-    labels = {0: 0, 255: void} | own
+    # For a model of masks of 0 and 255, 255 is a class.
+    ignored = {value: void for value in (255, *usual.labels) if usual.labels.get(value, void) == void}
+    labels = ignored | {0: 0} | own
     return MaskEncoding(labels, by_colour, void, True) if _values_in(pairs, by_colour) <= labels.keys() else None
 
 
@@ -119,10 +121,10 @@ def find_labels(
     if not any(pair.masks for pair in pairs):
         raise DataError(f"No file in {path} is named like an input. Give each mask its image's name.")
 
-    ignored = masks.encoding.ignore_index
+    ignored, unknown = masks.encoding.ignore_index, unknown or [1] * masks.anomalies
     marked = _marked("--void", void, ignored, export)
     marked |= _marked("--unknown", unknown, count + (count == ignored), export)
-    if unknown and (encoding := _anomaly_encoding(pairs, export, marked, ignored)):
+    if unknown and (encoding := _anomaly_encoding(pairs, export, marked, masks.encoding)):
         print("The labels mark only unknown objects, so classes are not scored.", file=sys.stderr)
         return LabelSource(pairs, encoding, anomalies=True)
     if not (export and export.classes and (encoding := _by_name(export, model, marked))):

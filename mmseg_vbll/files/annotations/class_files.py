@@ -19,6 +19,10 @@ Entry = tuple[str, Value | None]
 _FORM = "Write one class on each line, as `weed` or as `weed,2`, with commas between columns."
 _NAME_HEADING = r"(class|label|category)? ?(names?)?|classes|labels|categories"
 _VALUE_HEADING = r"(pixel|class|label|mask)? ?(value|id|index|colou?r)"
+# A number in a column of its own, or after a name.
+_HAS_VALUE = r'(^|[,;|])[\s"]*-?\d[\d.eE+]*[\s"]*[,;|]|[,;|:=][\s"]*-?\d[\d.eE+]*"?$|\t'
+# Neither a colour nor a spreadsheet's #N/A.
+_COMMENT = r"#(?![0-9a-fA-F]{6}|[A-Z/0]+[!?]?,)"
 _LABELMAP_LINE = r"([^:]+):([\d, ]*):[^:]*:[^:]*"
 
 
@@ -31,7 +35,7 @@ def parse_value(text: str) -> Value | None:
         return ImageColor.getrgb(text)
     if re.fullmatch(r"\d+ *, *\d+ *, *\d+", text):
         return tuple(int(part) for part in text.split(","))
-    return int(text) if re.fullmatch(r"-?\d+", text) else None
+    return int(text.partition(".")[0]) if re.fullmatch(r"-?\d+(\.0+)?", text) else None
 
 
 def parse_entry(text: str) -> Entry:
@@ -80,14 +84,17 @@ def _entries(path: Path, lines: list[str]) -> list[Entry]:
         lines = [row[0] for row in rows]
     lines = lines[bool(re.fullmatch(_NAME_HEADING, name_key(lines[0].rstrip(":")))) :]
     # Read as names, lines of other forms would go to the wrong values.
-    odd = [
-        line for line in lines if re.search(r"(^|[,;|])[\s\"]*-?\d+[\s\"]*[,;|]|[,;|:=][\s\"]*-?\d+\"?$|\t", line)
-    ]
+    odd = [line for line in lines if re.search(_HAS_VALUE, line)]
+    # In a table, blame the row that lacks its value.
+    odd = (odd and [line for line in lines[1:] if line not in odd]) or odd
+    odd += (
+        lines[:1] if lines and re.fullmatch(_VALUE_HEADING, name_key(lines[0])) and lines[-1].isdecimal() else []
+    )
     numbered = [line for line in lines if re.search(r"^-?\d+[\s.:)=-]+\D|\s-?\d+$", line)]
     odd += numbered if len(numbered) > 1 and numbered in (lines, lines[1:]) and "0" in numbered[0] else []
     odd += numbered if numbered == lines else []
     if odd:
-        raise DataError(f"{path} has the line {odd[0]!r}, which is neither a name nor a name and a value. {_FORM}")
+        raise DataError(f"{path} is not a list of names, or of names and values: see {odd[0]!r}. {_FORM}")
     return [(line, None) for line in lines]
 
 
@@ -97,7 +104,7 @@ def read_class_file(path: Path) -> dict[str, Value | None]:
         raise DataError(f"{path} is not a list of classes. {_FORM}")
     with parsing(path, "a list of classes"):
         lines = [line.strip() for line in read_text(path).splitlines()]
-        lines = [line for line in lines if line.strip(', "') and not re.match("#(?![0-9a-fA-F]{6})", line)]
+        lines = [line for line in lines if line.strip(', "') and not re.match(_COMMENT, line)]
         try:
             entries = _entries(path, lines)
         except csv.Error as error:

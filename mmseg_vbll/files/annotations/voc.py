@@ -12,7 +12,13 @@ from mmseg_vbll.files.listing import Pair, by_name, list_images, pair_files, wit
 from mmseg_vbll.files.masks import as_value, spelled
 
 IMAGES, MASKS = "JPEGImages", "SegmentationClass"
-_VOID_COLOUR = (224, 224, 192)
+
+
+def _voc_colour(index: int) -> tuple[int, ...]:
+    """VOC deals an index's bits to red, green and blue in turn, from the top: 1 is 128,0,0."""
+    return tuple(
+        sum((index >> 3 * place + channel & 1) << 7 - place for place in range(3)) for channel in range(3)
+    )
 
 
 def _add_classes(export: Export, path: Path) -> None:
@@ -32,11 +38,18 @@ def _add_classes(export: Export, path: Path) -> None:
                 "them apart. Give each its own colour, and export again."
             )
     export.colours = {name: value for name, value in listed.items() if isinstance(value, tuple)}
+    if not stated:
+        # Datumaro then paints RGB masks with VOC's colour map.
+        export.colours = {name: _voc_colour(index) for index, name in enumerate(listed)}
+        for name, colour in export.colours.items():
+            export.values.setdefault(as_value(colour), name)
     # Masks of one channel hold line numbers. Those agree with the colours only if black comes first.
     if export.by_colour and next(iter(export.values)) == 0:
         for index, name in enumerate(listed):
             export.values.setdefault(index, name)
-    export.values.setdefault(_VOID_COLOUR if export.by_colour else 255, None)
+    export.values.setdefault(_voc_colour(255), None)
+    if not export.by_colour:
+        export.values.setdefault(255, None)
 
 
 def _split_lists(folder: Path) -> list[Path]:
