@@ -193,10 +193,13 @@ def test_two_classes_with_soft_edges_are_thresholded(values, change, suffix, roo
     cfg = Config.fromfile(result.config)
     assert "thresholded" in result.decisions["edges"] and cfg.dataset.soft_edges and len(cfg.classes) == 2
     assert np.mean(labels_by_stem(result.config)["a"] == labels) > 0.99
-    save_image(
-        np.full((64, 64), 110, np.uint8) + (labels + np.tri(64, k=-50, dtype=np.uint8)), root / f"masks/a.{suffix}"
-    )
-    assert "holds value 110" in apis.check(result.config).problems[0]
+
+
+def test_a_solid_area_of_another_value_is_no_soft_edge(root):
+    labels = write_discs(root, (0, 255), suffix="jpg")
+    config = init(root).config
+    save_image(np.where(labels, 255, 110).astype(np.uint8), root / "masks/a.jpg")
+    assert "holds value 110" in apis.check(config).problems[0]
 
 
 def test_the_smoothed_edges_of_more_classes_are_void(root):

@@ -228,6 +228,7 @@ VALUED = dict(soil=0, weed=2)
         ("\ufeffClass\r\n soil \r\n\r\nweed\r\n", NAMED),
         ("# mine\n__ignore__\nsoil\nweed\n", NAMED),
         ("soil, weed\n", NAMED),
+        ('"soil",\n"weed",\n', NAMED),
         ("soil,0\nweed,2", VALUED),
         ('name,value\n"soil",0,\n"weed",2,\n,,\n', VALUED),
         ("Pixel Value, Class\n0, soil\n2, weed", VALUED),

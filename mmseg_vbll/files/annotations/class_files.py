@@ -80,7 +80,8 @@ def _entries(path: Path, lines: list[str]) -> list[Entry]:
         return table
     if len(rows) == 1:
         lines = rows[0]
-    elif all(re.fullmatch(r'"[^"]*",*|[^",]*,*', line) for line in lines):
+    elif any(all(re.fullmatch(cell + ",*", line) for line in lines) for cell in ('"[^"]*"', '[^",]*')):
+        # One column, as a spreadsheet saves it.
         lines = [row[0] for row in rows]
     lines = lines[bool(re.fullmatch(_NAME_HEADING, name_key(lines[0].rstrip(":")))) :]
     # Read as names, lines of other forms would go to the wrong values.
