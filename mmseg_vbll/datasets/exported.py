@@ -59,7 +59,7 @@ class ExportDataset(FolderSegDataset):
         if self.export_names:
             if not export.classes:
                 raise DataError(f"{self.data_root} names no classes. Add its labelmap.txt, or set `mask_values`.")
-            void = dict.fromkeys(self.void, self.ignore_index)
+            void = dict.fromkeys(self.void, int(self.ignore_index))
             fix = "Run `mmseg-vbll init` again, or list each in the dataset's `export_names` or `void_values`."
             own = encoding_by_name(
                 export, self.metainfo["classes"], self.export_names, void, self.ignore_index, fix

@@ -44,7 +44,7 @@ def stock_split(dataset: Any, name: str, ignore_index: int, unknown: Sequence[in
     if any("://" in str(entry["img_path"]) for entry in entries):
         return None
     pairs = [
-        Pair(str(entry["img_path"]), Path(entry["img_path"]), tuple(filter(Path.exists, map(Path, masks))))
+        Pair(str(entry["img_path"]), Path(entry["img_path"]), tuple(Path(m) for m in masks if Path(m).exists()))
         for entry in entries
         for masks in [[entry["seg_map_path"]] if entry.get("seg_map_path") else []]
     ]

@@ -21,6 +21,8 @@ ORIENTATIONS = ("upright", "stored")
 #: Values this far apart survive blurring and JPEG.
 FAR = 64
 _SHOWN_VALUES = 4
+# A JPEG with more is no mask of two colours, and counting those of a folder of photos would fill the memory.
+_MOST_LOSSY_VALUES = 2**14
 _ORIENTATION_ADVICE = (
     "The photo has an EXIF rotation. Say whether masks lie 'upright' or as 'stored', with the dataset's "
     "`mask_orientation` or init's --mask-orientation."
@@ -123,6 +125,8 @@ def read_mask(path: str | Path, image_orientation: int = 1, lossy: bool = False)
             raise DataError(f"{path} tells labels apart by transparency. Give each a value or colour of its own.")
 
     present, counts = count_values(codes)
+    if file.lossy and len(present) > _MOST_LOSSY_VALUES:
+        raise _lossy_error(path)
     values: list[Any] = present.tolist()
     if packed:
         values = [as_value((code >> 32, code >> 16 & 0xFFFF, code & 0xFFFF)) for code in values]

@@ -13,6 +13,7 @@ from mmseg_vbll.files.masks import FAR, Mask, MaskContent, Value, colour_of, cou
 _SOLID = 5
 # Fewer values than this are thin classes, such as the outlines of cells.
 _LEAST_EDGE_VALUES = 3
+_MOST_CLASSES = 255
 
 
 def with_edges(mask: Mask) -> MaskContent:
@@ -64,7 +65,10 @@ def true_values(masks: Sequence[MaskContent]) -> list[Value] | None:
     # A line that was drawn has the same value on both sides, where an edge has two.
     true = [v for v, count in pixels.items() if v in solid or (4 * ramps[v] < count and 10 * count > thin)]
     edges = pixels.keys() - true
-    if len(true) < 2 or len(edges) < _LEAST_EDGE_VALUES or distances(edges, true).min(1).max() < FAR / 4:
+    if len(true) > _MOST_CLASSES:
+        return None
+    commonest = sorted(edges, key=pixels.__getitem__)[-1000:]
+    if len(true) < 2 or len(edges) < _LEAST_EDGE_VALUES or distances(commonest, true).min(1).max() < FAR / 4:
         return None
     return true if 2 * sum(ramps[value] for value in edges) > sum(pixels[value] for value in edges) else None
 

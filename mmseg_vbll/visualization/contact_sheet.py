@@ -17,9 +17,10 @@ def _tiles(picture: np.ndarray, labels: np.ndarray, palette: np.ndarray) -> np.n
     height, width = (max(round(side * _TILE / max(labels.shape)), 1) for side in labels.shape)
     picture = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
     labels = cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
-    stripes = 255 * (np.add.outer(np.arange(height), np.arange(width)) // 4 % 2)[..., None]
-    colours = np.where(labels[..., None] < len(palette), palette[np.minimum(labels, len(palette) - 1)], stripes)
-    return np.hstack([picture, _OPACITY * colours + (1 - _OPACITY) * picture]).astype(np.uint8)
+    colours = palette.take(labels, axis=0, mode="clip")
+    rows, columns = np.nonzero(labels >= len(palette))
+    colours[rows, columns] = 255 * ((rows + columns) // 4 % 2)[:, None]
+    return cv2.hconcat([picture, cv2.addWeighted(colours, _OPACITY, picture, 1 - _OPACITY, 0)])
 
 
 def contact_sheet(
@@ -28,7 +29,9 @@ def contact_sheet(
     palette: Sequence[Sequence[int]],
 ) -> Image.Image:
     """Each example is a caption, an H×W×3 picture and H×W labels."""
-    shrunk = [(caption, _tiles(picture, labels, np.array(palette))) for caption, picture, labels in examples]
+    shrunk = [
+        (caption, _tiles(picture, labels, np.array(palette, np.uint8))) for caption, picture, labels in examples
+    ]
     width, height = 2 * _TILE + _GAP, max(len(tile) for _, tile in shrunk) + _LINE + _GAP
     top = -(-len(shrunk) // _COLUMNS) * height + _GAP
     size = _COLUMNS * width + _GAP, top + -(-len(classes) // _LEGEND_COLUMNS) * _LINE + _GAP

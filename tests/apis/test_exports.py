@@ -19,6 +19,7 @@ from mmseg_vbll.apis.prediction.label_sources import export_at
 from mmseg_vbll.cli import main
 from mmseg_vbll.datasets.checks import refuse
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.masks import read_mask
 from mmseg_vbll.loading.model import LoadedModel
 
 
@@ -181,8 +182,8 @@ def through_jpeg(mask):
     ("values", "change", "suffix"),
     [
         ((0, 255), lambda mask: mask, "jpg"),
-        (((0, 0, 0), (250, 20, 20)), lambda mask: mask, "jpg"),
-        ((0, 255), through_jpeg, "png"),
+        pytest.param(((0, 0, 0), (250, 20, 20)), lambda mask: mask, "jpg", marks=pytest.mark.slow),
+        pytest.param((0, 255), through_jpeg, "png", marks=pytest.mark.slow),
         ((0, 255), lambda mask: cv2.blur(mask, (3, 3)), "png"),
         pytest.param((0, 255), lambda mask: cv2.GaussianBlur(mask, (7, 7), 0), "png", marks=pytest.mark.slow),
     ],
@@ -222,13 +223,16 @@ def test_thin_classes_are_no_edges_and_jpeg_of_more_classes_is_refused(root):
         write_discs(root, values, suffix="jpg")
         with pytest.raises(DataError, match="lossy compression"):
             init(root)
+    save_image(np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8), root / "photo.jpg")
+    with pytest.raises(DataError, match=r"photo\.jpg has lossy compression"):
+        read_mask(root / "photo.jpg", lossy=True)
 
 
 @pytest.mark.parametrize(
     ("values", "options"),
     [((0, 255), {}), (COLOURS[:2], {}), ((1, 2), dict(void=["none"])), ((0, 7), dict(classes=["a=0", "b=rest"]))],
 )
-@pytest.mark.parametrize("mode", ["P", "RGB"])
+@pytest.mark.parametrize("mode", ["P", pytest.param("RGB", marks=pytest.mark.slow)])
 def test_our_own_labels_are_read_back_as_masks(values, options, mode, root):
     write_discs(root, values)
     config = init(root, **options).config
@@ -272,7 +276,8 @@ def test_a_model_trained_on_an_exports_masks_by_value_still_reads_them(root, net
 
 
 @pytest.mark.parametrize(
-    ("values", "unknown", "classes_too"), [((0, 0, 2), 2, False), ((0, 255, 1), 1, False), ((0, 1, 2), 2, True)]
+    ("values", "unknown", "classes_too"),
+    [((0, 0, 2), 2, False), ((0, 255, 1), 1, False), pytest.param((0, 1, 2), 2, True, marks=pytest.mark.slow)],
 )
 def test_a_flag_names_the_values_of_unknown_objects(values, unknown, classes_too, trained, root, capsys):
     photo(root / "images/a.png")

@@ -20,7 +20,8 @@ _EXAMPLES = 6
 def _choose(split: Split, findings: Sequence[Finding]) -> list[Pair]:
     """First images that between them show every class, and then evenly spaced ones."""
     labels = {index: set(split.labels_of(finding.mask)) for index, finding in enumerate(findings) if finding.mask}
-    unseen, chosen = set().union(*labels.values()), []
+    unseen = {label for own in labels.values() for label in own}
+    chosen: list[int] = []
     while unseen and len(chosen) < _EXAMPLES:
         chosen.append(max(labels, key=lambda index: len(labels[index] & unseen)))
         unseen -= labels[chosen[-1]]

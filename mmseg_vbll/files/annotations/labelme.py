@@ -47,7 +47,7 @@ def _region(shape: Mapping[str, Any], size: Size) -> Region:
         pen.line(points, fill=1, width=_STROKE)
     elif kind == "mask":
         with Image.open(io.BytesIO(base64.b64decode(shape["mask"]))) as patch:
-            canvas.paste(patch.convert("L").point(lambda value: value > 0), tuple(map(int, points[0])))
+            canvas.paste(patch.convert("L").point(lambda value: value > 0), (int(points[0][0]), int(points[0][1])))
     else:
         raise ValueError(f"the shape_type {kind!r} has no area")
     return coco_mask.encode(np.asfortranarray(canvas))
