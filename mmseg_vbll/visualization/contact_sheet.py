@@ -17,7 +17,7 @@ def _tiles(picture: np.ndarray, labels: np.ndarray, palette: np.ndarray) -> np.n
     height, width = (max(round(side * _TILE / max(labels.shape)), 1) for side in labels.shape)
     picture = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
     labels = cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
-    colours = palette.take(labels, axis=0, mode="clip")
+    colours = palette.take(labels.astype(int), axis=0, mode="clip")
     rows, columns = np.nonzero(labels >= len(palette))
     colours[rows, columns] = 255 * ((rows + columns) // 4 % 2)[:, None]
     return cv2.hconcat([picture, cv2.addWeighted(colours, _OPACITY, picture, 1 - _OPACITY, 0)])

@@ -272,6 +272,7 @@ def test_other_class_files_are_refused_by_name(text, tmp_path):
         read_class_file(tmp_path / "mine.txt")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (SHARED / "exports").is_dir(), reason=f"no exports in {SHARED}")
 @pytest.mark.parametrize("kind", ["coco", "yolo"])
 def test_real_exports_agree_with_gdals_polygons(kind):
