@@ -27,7 +27,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@hide_routine_warnings()
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options, extra = _parser().parse_known_args(arguments)
     # Python 3.11's argparse misses fit's optional CHECKPOINT if it comes after a flag.
@@ -37,6 +36,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return _parser().parse_args(arguments)
 
 
+@hide_routine_warnings()
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments

@@ -38,13 +38,13 @@ def _run(options: argparse.Namespace) -> int:
     for name, digits, better in (("mIoU", 2, max), ("NLL", 4, min), ("ECE", 4, min)):
         before, after = (round(getattr(scores, name.lower()), digits) for scores in (result.before, result.after))
         print(f"{name:<32}{before:>9.{digits}f}{after:>9.{digits}f}")
-        worse += [name] if better(before, after) != after else []
+        # A change in the last printed digit is within the sample's noise.
+        worse += [name] if better(before, after) != after and abs(after - before) > 1.5 * 10**-digits else []
     for warning in result.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     if worse:
-        advice = (
-            "--keep-labels keeps mIoU as it was" if "mIoU" in worse else "`mmseg-vbll test` scores every pixel"
-        )
+        can_keep = "mIoU" in worse and options.checkpoint is not None
+        advice = "--keep-labels keeps mIoU as it was" if can_keep else "`mmseg-vbll test` scores every pixel"
         print(f"Warning: {' and '.join(worse)} got worse. {advice}.", file=sys.stderr)
     print(
         f"\nNext: mmseg-vbll predict {shlex.join(map(str, (result.config, result.checkpoint)))} IMAGES --out DIR"

@@ -15,6 +15,8 @@ from mmseg_vbll.visualization.scales import map_scales
 # Inches. A tile is 360 pixels on its longer side.
 _DPI, _TILE, _LEAST_TILE, _GAP, _TITLE, _FOOT = 150, 2.4, 1.7, 0.14, 0.3, 0.75
 _LEGEND_CLASSES = 20
+# About this many fit under the first two tiles.
+_LEGEND_LETTERS = 64
 
 
 def _shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
@@ -95,9 +97,9 @@ def draw_panel(
     if "labels" in maps and (entries := _legend_entries(maps["labels"], classes, colours)):
         figure.legend(
             handles=entries,
-            loc="upper center",
-            bbox_to_anchor=((tile_width + 1.5 * _GAP) / width, _FOOT / height),
-            ncols=min(4 if len(entries) <= 12 else 5, len(entries)),
+            loc="upper left",
+            bbox_to_anchor=(0, _FOOT / height),
+            ncols=min(max(_LEGEND_LETTERS // (3 + max(len(str(entry.get_label())) for entry in entries)), 2), 5),
             fontsize=8 if len(entries) <= 12 else 7,
             frameon=False,
             handlelength=1,

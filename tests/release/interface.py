@@ -133,7 +133,7 @@ def commands():
         raise SystemExit(parser)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(argparse.ArgumentParser, "parse_args", stop_with_parser)
+        patch.setattr(argparse.ArgumentParser, "parse_known_args", stop_with_parser)
         main([])
     actions = stop.value.code._actions
     (subcommands,) = (action for action in actions if isinstance(action, argparse._SubParsersAction))

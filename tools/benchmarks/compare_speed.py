@@ -7,6 +7,7 @@ import torch
 
 from speed.exported import onnx_rows
 from speed.inference import inference_rows, many_classes_rows, option_rows
+from speed.second_opinion import second_opinion_rows
 from speed.subjects import Subjects
 from speed.training import loss_rows, step_rows
 from speed.whole_runs import large_image_rows, many_images_rows
@@ -15,6 +16,7 @@ _PARTS = dict(
     inference=inference_rows,
     options=option_rows,
     classes=many_classes_rows,
+    second=second_opinion_rows,
     onnx=onnx_rows,
     step=step_rows,
     loss=loss_rows,

@@ -2,14 +2,13 @@
 
 import copy
 import itertools
-from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from mmseg_vbll.apis.fitting.frozen_sample import FrozenSample, sample_frozen
+from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.last_layer import fit_last_layer, plain_logits
 from mmseg_vbll.apis.fitting.pixel_decoder import Regularisation, decoded, train_decoder
 from mmseg_vbll.apis.fitting.size_search import Choice, Fold, choose_size, score
@@ -45,10 +44,10 @@ def _folds(head: VBLLDetailHead, sample: FrozenSample, images: int, regularisati
     for start, end in itertools.pairwise(bounds):
         own, rows = copy.deepcopy(head), torch.cat([everything[:start], everything[end:]])
         train_decoder(own, sample.pixels, rows, images, regularisation)
-        sides = (
+        train, held_out = (
             decoded(own, sample.pixels[_some_of(side, _FOLD_PIXELS)]) for side in (rows, everything[start:end])
         )
-        folds.append(Fold(own, *sides, images * len(rows) / len(everything)))
+        folds.append(Fold(own, train, held_out, images * len(rows) / len(everything)))
     return folds
 
 
@@ -65,7 +64,7 @@ def _calibrated_nll(folds: list[Fold]) -> float:
 def fit_frozen_network(
     model: UncertaintyEncoderDecoder,
     network: UncertaintyEncoderDecoder,
-    images: Collection[dict[str, Any]],
+    images: LabelledImages,
     total: int,
 ) -> Choice:
     """Fit `network`, which is `model` or its second opinion, on `images` of a training set of `total`."""
@@ -79,7 +78,7 @@ def fit_frozen_network(
     candidates = tqdm(_REGULARISATIONS, "Cross-validating", unit="setting")
     tried = ((_folds(head, sample, total, regularisation), regularisation) for regularisation in candidates)
     folds, regularisation = min(tried, key=lambda entry: _calibrated_nll(entry[0]))
-    choice = choose_size(folds, network.estimator, **_SCHEDULE)
+    choice = choose_size(folds, network.estimator, False, 0, **_SCHEDULE)
 
     everything = torch.arange(len(sample.pixels), device=sample.pixels.labels.device)
     train_decoder(head, sample.pixels, everything, total, regularisation)

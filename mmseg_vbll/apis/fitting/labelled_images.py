@@ -52,7 +52,7 @@ class LabelledImages:
                 raise DataError(f"The {split} images cannot be listed ({error}). {advice}") from error
         self.datasets = datasets
         described = describe_dataset(cfg, split, datasets[0])
-        self.encoding = described and described.encoding
+        self.encoding = described.encoding if described else None
         self.metainfo = datasets[0].metainfo
         everything = list(unique_images(datasets))
         self.total, self._chosen = len(everything), _evenly_spaced(everything, _MOST_IMAGES)

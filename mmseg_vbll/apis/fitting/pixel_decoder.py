@@ -39,7 +39,7 @@ def train_decoder(
     head: VBLLDetailHead, sample: PixelSample, rows: Tensor, images: int, regularisation: Regularisation
 ) -> None:
     """Train `decoder` and `conv_seg` from new random values, on those `rows` of the sample."""
-    layers = [*head.decoder.children(), head.conv_seg]
+    layers = [head.decoder.from_filters, head.decoder.from_tokens, head.decoder.hidden, head.conv_seg]
     for layer in layers:
         layer.reset_parameters()
     filters, tokens = head.in_channels

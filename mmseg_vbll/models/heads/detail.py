@@ -38,7 +38,8 @@ class VBLLDetailHead(BayesianHead):
 
     def __init__(self, variant: str = "het-vbll", **kwargs: Any) -> None:
         self.variant = variant
-        super().__init__(**dict(in_index=[0, 1], input_transform="multiple_select", dropout_ratio=0) | kwargs)
+        defaults: dict[str, Any] = dict(in_index=[0, 1], input_transform="multiple_select", dropout_ratio=0)
+        super().__init__(**defaults | kwargs)
         filters, tokens = self.in_channels
         self.decoder = PixelDecoder(filters, tokens, self.channels)
 

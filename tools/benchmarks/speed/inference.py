@@ -21,7 +21,7 @@ def _batch(subjects: Subjects, model: Any) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _predict(model: Any, batch: dict[str, Any], **options: Any) -> Any:
+def predict_one(model: Any, batch: dict[str, Any], **options: Any) -> Any:
     # Stock mmseg writes into the samples' metainfo.
     return model.predict(batch["inputs"], [copy.copy(batch["data_samples"][0])], **options)[0]
 
@@ -40,19 +40,19 @@ def _labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
 def inference_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     ours, stock = subjects.model(19), subjects.model(19, bayesian=False)
     batch = _batch(subjects, ours)
-    metric, scored = UncertaintyMetric(), [_predict(ours, batch).to_dict()]
+    metric, scored = UncertaintyMetric(), [predict_one(ours, batch).to_dict()]
     metric.dataset_meta = dict(classes=list(map(str, range(19))))
     times = in_turns(
         dict(
-            ours=lambda: _predict(ours, batch, keep_logits=False),
-            stock=lambda: _predict(stock, batch),
+            ours=lambda: predict_one(ours, batch, keep_logits=False),
+            stock=lambda: predict_one(stock, batch),
             labels=lambda: _labels_only(ours, batch),
-            test=lambda: _predict(ours, batch),
+            test=lambda: predict_one(ours, batch),
             metric=lambda: metric.process({}, scored),
         ),
         rounds,
     )
-    agreeing = (_labels_only(ours, batch) == _predict(stock, batch).pred_sem_seg.data[0]).float().mean()
+    agreeing = (_labels_only(ours, batch) == predict_one(stock, batch).pred_sem_seg.data[0]).float().mean()
     if agreeing < 0.99:
         raise RuntimeError(
             f"Only {agreeing:.1%} of our labels are the stock model's, so the times compare nothing."
@@ -74,7 +74,9 @@ def option_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
         name: subjects.model(19, **{name: True}) for name in ("bfloat16", "compiled")
     }
     batch = _batch(subjects, models[""])
-    works = {name: functools.partial(_predict, model, batch, keep_logits=False) for name, model in models.items()}
+    works = {
+        name: functools.partial(predict_one, model, batch, keep_logits=False) for name, model in models.items()
+    }
     times, usual = in_turns(works, rounds), works[""]()
     for name in ("bfloat16", "compiled"):
         sample = works[name]()
@@ -86,14 +88,14 @@ def option_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
 
 def _peak(subjects: Subjects, classes: int, bayesian: bool) -> float:
     model = subjects.model(classes, bayesian)
-    _predict(model, _batch(subjects, model), **(dict(keep_logits=False) if bayesian else {}))
+    predict_one(model, _batch(subjects, model), **(dict(keep_logits=False) if bayesian else {}))
     return gibibytes(subjects.device != "cpu")
 
 
 def many_classes_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     ours, stock = subjects.model(150), subjects.model(150, bayesian=False)
     batch = _batch(subjects, ours)
-    works = dict(ours=lambda: _predict(ours, batch, keep_logits=False), stock=lambda: _predict(stock, batch))
+    works = dict(ours=lambda: predict_one(ours, batch, keep_logits=False), stock=lambda: predict_one(stock, batch))
     times = in_turns(works, min(rounds, 2))
     yield "150 classes", times["ours"], "stock mmseg, labels only", times["stock"], "s"
     ours_peak, stock_peak = (in_new_process(_peak, subjects, 150, bayesian) for bayesian in (True, False))

@@ -73,6 +73,9 @@ class Subjects:
         cfg.model.update(settings)
         model, weights = build_model(cfg), self.weights(classes)
         model.load_state_dict({name: weights.get(name, own) for name, own in model.state_dict().items()})
+        if bayesian:
+            # Any scale takes the same time.
+            model.unknown_scorer.set_state(weights=torch.tensor([1.0, 1, 0, 0, 0, 0]), quantiles=torch.arange(8.0))
         return model.to(self.device)
 
     def picture(self, height: int, width: int) -> np.ndarray:
