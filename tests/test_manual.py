@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from dinov2_helpers import short_fits
 from folder_helpers import write_pairs
 from helpers import REPO, table_of
 
@@ -31,8 +32,11 @@ def commands(page):
 def follow(page, **placeholders):
     for command in commands(page):
         words = [re.sub(r"iter_\w+", "iter_2", str(placeholders.get(word, word))) for word in command]
+        # The tests' own tiny network stands in for DINOv2.
+        quick = [] if "dinov2-small" in command else QUICK.get(words[0], [])
+        quick = [str(placeholders["dinov2-small"])] if words[-1] == "--second-opinion" else quick
         if words[0] != "demo":
-            assert main(words + QUICK.get(words[0], [])) == 0, command
+            assert main(words + quick) == 0, command
 
 
 def test_every_command_parses_and_every_flag_is_in_the_manual():
@@ -62,11 +66,11 @@ def test_getting_started(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("page", "out"), [("README.md", "review"), ("fit.md", "maps")])
-def test_the_ways_in(page, out, trained_stock, data_root, tmp_path, monkeypatch):
+def test_the_ways_in(page, out, trained_stock, tiny_dinov2, data_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mmseg_vbll.apis.fitting.last_layer._STEPS", 4)
-    images = dict.fromkeys(["IMAGES", "IMAGES..."], data_root / "test")
-    follow(page, CONFIG=trained_stock.config, CHECKPOINT=trained_stock.checkpoint, DATA=data_root, **images)
+    images = dict.fromkeys(["IMAGES", "IMAGES..."], data_root / "test") | {"dinov2-small": tiny_dinov2.folder}
+    with short_fits(decoder_steps=5):
+        follow(page, CONFIG=trained_stock.config, CHECKPOINT=trained_stock.checkpoint, DATA=data_root, **images)
     assert len(table_of(tmp_path / out)) == 3
 
 

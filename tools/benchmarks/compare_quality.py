@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quality import second_opinion
 from quality.data_sets import DUBAI, NUCLEI, POLYPS, RETINA, DataSet
+from quality.examples import draw_examples
 from quality.few_images import Task, few_image_tables
 from quality.figures import draw_comparison, draw_curves
 from quality.label_noise import label_noise_table
@@ -34,7 +35,7 @@ def _prepared(data_set: DataSet, splits: dict[str, str], data: Path, work: Path)
     return [*tables, second_opinion.observer_table(comparison, root)] if data_set is RETINA else tables
 
 
-def few_image_tasks(data: Path, work: Path) -> list[Task]:
+def _few_images(data: Path, work: Path) -> list[Table]:
     streets = [camvid_files(data / "camvid", split) for split in ("train", "test")]
     tasks = [Task("camvid", CLASSES, streets[0], streets[1][::6], work, void=11)]
     for data_set in (POLYPS, DUBAI, RETINA, NUCLEI):
@@ -42,7 +43,9 @@ def few_image_tasks(data: Path, work: Path) -> list[Task]:
             folder_files(data_set.prepared(data, work) / split) for split in ("train", "val", "test")
         )
         tasks.append(Task(data_set.name, data_set.classes, own if len(own) >= 20 else [*own, *val], test, work))
-    return tasks
+    tables = few_image_tables(tasks)
+    draw_examples(work, work / "examples.jpg")
+    return tables
 
 
 def _last_layers(data: Path, work: Path) -> list[Table]:
@@ -62,7 +65,7 @@ _PARTS: dict[str, Callable[[Path, Path], list[Table]]] = {
     "dubai": functools.partial(_prepared, DUBAI, dict(test="Dubai, tile 6")),
     "nuclei": functools.partial(_prepared, NUCLEI, dict(test="Nuclei")),
     "retina": functools.partial(_prepared, RETINA, dict(test="Retina")),
-    "few-images": lambda data, work: few_image_tables(few_image_tasks(data, work)),
+    "few-images": _few_images,
     "last-layers": _last_layers,
 }
 
