@@ -1,5 +1,6 @@
 """The depth estimator that turns a Bayesian head's distribution into depth and two standard deviations."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,6 +19,7 @@ from mmseg_vbll.models.segmentors.base import CheckedModel
 from mmseg_vbll.models.segmentors.checkpoint_checks import (
     check_can_predict,
 )
+from mmseg_vbll.models.tiling.bands import Band, join_bands
 from mmseg_vbll.models.tiling.windows import WindowGrid
 
 
@@ -63,31 +65,36 @@ class UncertaintyDepthEstimator(CheckedModel, DepthEstimator):
         check_can_predict(self._unfit or [])
         samples = data_samples or [SegDataSample() for _ in inputs]
         return [
-            set_fields(sample, self._fields(image[None], sample))
+            set_fields(sample, next(self.predict_blocks(image[None], sample))[1])
             for image, sample in zip(inputs, samples, strict=True)
         ]
 
-    def _fields(self, image: Tensor, sample: SegDataSample) -> dict[str, Tensor]:
+    def predict_blocks(
+        self, image: Tensor, sample: SegDataSample, keep_logits: bool = True, block_rows: int | None = None
+    ) -> Iterator[Band]:
+        """The sample's fields for a 1×C×H×W image, `block_rows` rows at a time, or else all in one block."""
+        grid = WindowGrid(image, sample, self.test_cfg)
+        return join_bands(self._field_bands(grid, sample), grid.rows.original, block_rows)
+
+    def _field_bands(self, grid: WindowGrid, sample: SegDataSample) -> Iterator[Band]:
         templates: list[LogitDistribution] = []
-        # On a CPU, the compiled network is slower than the plain one.
-        extract = torch.compile(self.extract_feat) if self.compiled and not image.is_cpu else self.extract_feat
 
         def coarse_moments(views: Tensor) -> Tensor:
+            # On a CPU, the compiled network is slower than the plain one.
+            extract = torch.compile(self.extract_feat) if self.compiled and not views.is_cpu else self.extract_feat
             with torch.autocast(views.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
                 features = self.decode_head.features(extract(views, [sample.metainfo] * len(views)))
             outputs = self.decode_head.distribution(features)
             templates[:] = [outputs.map(lambda moment: moment.new_empty(0, 1))]
             return torch.cat(outputs.moments(), dim=1)
 
-        grid = WindowGrid(image, sample, self.test_cfg)
-        size = (1, grid.rows.original, grid.columns.original)
-        names = ("pred_depth_map", "aleatoric_std", "epistemic_std")
-        fields = {name: image.new_empty(size, dtype=torch.float32) for name in names}
         for rows, band in grid.bands(coarse_moments, 1, self.align_corners):
             log_depth = predict_regression(templates[0].with_moments(band.split(1, dim=1)), self.std_scale)
             # The median, and its spread to first order. Under t-VBLL, depth itself has no mean or variance.
             depth = bounded_exp(log_depth.mean)
-            fields["pred_depth_map"][0, rows] = depth[:, 0]
-            fields["aleatoric_std"][0, rows] = (depth * log_depth.aleatoric_variance.sqrt())[:, 0]
-            fields["epistemic_std"][0, rows] = (depth * log_depth.epistemic_variance.sqrt())[:, 0]
-        return fields
+            fields = dict(
+                pred_depth_map=depth,
+                aleatoric_std=depth * log_depth.aleatoric_variance.sqrt(),
+                epistemic_std=depth * log_depth.epistemic_variance.sqrt(),
+            )
+            yield rows, {name: values.float().transpose(0, 1) for name, values in fields.items()}

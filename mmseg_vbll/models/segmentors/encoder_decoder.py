@@ -25,6 +25,7 @@ from mmseg_vbll.models.segmentors.checkpoint_checks import (
     check_can_predict,
 )
 from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
+from mmseg_vbll.models.tiling.bands import Band, join_bands
 from mmseg_vbll.models.tiling.windows import WindowGrid
 
 #: The maps that a Prediction has, without any scorer.
@@ -135,7 +136,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         check_can_predict(self._unfit or [])
         samples = data_samples or [SegDataSample() for _ in inputs]
         return [
-            set_fields(sample, self._fields(image[None], sample, keep_logits))
+            set_fields(sample, next(self.predict_blocks(image[None], sample, keep_logits))[1])
             for image, sample in zip(inputs, samples, strict=True)
         ]
 
@@ -174,15 +175,11 @@ class UncertaintyEncoderDecoder(CheckedModel):
         for rows, band in grid.bands(run, self.num_classes, network.align_corners):
             yield rows, channels[0].split(band)
 
-    def _fields(self, image: Tensor, sample: SegDataSample, keep_logits: bool) -> dict[str, Tensor]:
+    def _field_bands(self, grids: Mapping[Any, WindowGrid], keep_logits: bool) -> Iterator[Band]:
         estimator, scorers = self.estimator, self.ready_scorers()
         if self.compiled and isinstance(estimator, AnalyticEstimator):
             estimator = AnalyticEstimator(compiled=True)
-        # Aleatoric entropy is computed last, when the windows' memory is free.
         names = [name for name in self.map_names() if name != "aleatoric"]
-        grids = {network: WindowGrid(image, sample, network.test_cfg) for network in self.networks()}
-        size = grids[self].rows.original, grids[self].columns.original
-        fields: dict[str, Tensor] = {}
         for bands in zip(*(self._output_bands(*item) for item in grids.items()), strict=True):
             prediction, maps = self.predict_pixels([outputs for _, outputs in bands], scorers, estimator)
             found = {
@@ -191,13 +188,17 @@ class UncertaintyEncoderDecoder(CheckedModel):
             found["pred_sem_seg"] = prediction.labels if keep_logits else prediction.labels.short()
             if keep_logits:
                 found["seg_logits"] = prediction.log_probs
-            for name, values in found.items():
-                # A band has its rows where a batch has its images.
-                planes = values.transpose(0, 1) if values.ndim == 3 else values[None]
-                if name not in fields:
-                    fields[name] = planes.new_empty(len(planes), *size)
-                fields[name][:, bands[0][0]] = planes
-        return fields | dict(aleatoric_entropy=fields["total_entropy"] - fields["epistemic_entropy"])
+            # A band has its rows where a batch has its images.
+            yield bands[0][0], {k: v.transpose(0, 1) if v.ndim == 3 else v[None] for k, v in found.items()}
+
+    def predict_blocks(
+        self, image: Tensor, sample: SegDataSample, keep_logits: bool, block_rows: int | None = None
+    ) -> Iterator[Band]:
+        """The sample's fields for a 1×C×H×W image, `block_rows` rows at a time, or else all in one block."""
+        grids = {network: WindowGrid(image, sample, network.test_cfg) for network in self.networks()}
+        bands = self._field_bands(grids, keep_logits)
+        for rows, fields in join_bands(bands, grids[self].rows.original, block_rows):
+            yield rows, fields | dict(aleatoric_entropy=fields["total_entropy"] - fields["epistemic_entropy"])
 
 
 def merge_maps(outputs: Sequence[NetworkOutputs]) -> Maps:

@@ -1,0 +1,25 @@
+"""Join narrow bands of rows into a whole image, or into blocks of a chosen height."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+
+#: Some of an image's rows, and a C×rows×W tensor for each field of a sample.
+Band = tuple[slice, dict[str, Tensor]]
+
+
+def join_bands(bands: Iterable[Band], height: int, block_rows: int | None = None) -> Iterator[Band]:
+    """Takes bands from top to bottom. Yields blocks of `block_rows` rows, by default one of all `height`."""
+    step = block_rows or height
+    block: dict[str, Tensor] = {}
+    for rows, fields in bands:
+        for top in range(rows.start - rows.start % step, rows.stop, step):
+            bottom = min(top + step, height)
+            start, stop = max(rows.start, top), min(rows.stop, bottom)
+            for name, planes in fields.items():
+                if name not in block:
+                    block[name] = planes.new_empty(len(planes), bottom - top, planes.shape[2])
+                block[name][:, start - top : stop - top] = planes[:, start - rows.start : stop - rows.start]
+            if stop == bottom:
+                yield slice(top, bottom), block
+                block = {}
