@@ -19,7 +19,7 @@ class ExportDataset(FolderSegDataset):
     """One split of the export at `data_root`. Classes are matched by name, so a new export may reorder them.
 
     Args:
-        format: 'coco', 'yolo', 'labelme', 'voc' or 'roboflow'.
+        format: 'coco', 'yolo', 'labelme', 'voc', 'roboflow', or 'png' for drafts as PNG masks.
         split: the export's 'train', 'val' or 'test'. Images of no stated split are in 'train'.
         export_names: each class's name in the export. By default its name in `metainfo`.
         mask_values: given these, masks are read by value, as FolderSegDataset reads them.

@@ -154,6 +154,7 @@ class MaskEncoding:
 
     `void_is_stated` is false where 255 is void only by mmseg's convention. `soft_edges` accepts the values that
     smoothing or JPEG leaves between the listed ones. With the classes' `palette`, `predict`'s labels are read too.
+    `indices` has the labels of further values, for masks of one channel and no palette.
     """
 
     labels: Mapping[Value, int]
@@ -162,6 +163,7 @@ class MaskEncoding:
     void_is_stated: bool = False
     soft_edges: bool = False
     palette: Sequence[Sequence[int]] = ()
+    indices: Mapping[Value, int] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(
@@ -194,7 +196,8 @@ class MaskEncoding:
             raise _lossy_error(mask.path)
         colours = mask.colours or {value: value for value in mask.counts}
         shown = colours if self.by_colour else {value: value for value in mask.counts}
-        labels = {value: self.labels.get(shown[value]) for value in mask.counts}
+        known = {**self.indices, **self.labels} if mask.channels == 1 and not mask.colours else self.labels
+        labels = {value: known.get(shown[value]) for value in mask.counts}
         if self.is_prediction(mask):
             labels |= {index: index for index in range(len(self.palette)) if index in labels}
         elif None in labels.values() and (drawn := self._as_drawn(list(colours.values()))):

@@ -11,6 +11,7 @@ from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations import TITLES, find_export
 from mmseg_vbll.files.annotations.class_files import parse_value
+from mmseg_vbll.files.annotations.draft_list import DraftList
 from mmseg_vbll.files.annotations.export import Export
 from mmseg_vbll.files.annotations.matching import encoding_by_name
 from mmseg_vbll.files.annotations.names import is_background, match_names
@@ -67,6 +68,8 @@ def find_data(path: Path, images: str | None, masks: str | None, mask_ending: st
     """Flags that name folders ask for plain masks. So do masks that lie beside an export of shapes."""
     if (images, masks, mask_ending) != (None, None, None):
         return find_layout(path, images, masks, mask_ending)
+    if DraftList.read(path) and (export := find_export(path)):
+        return ExportLayout.of(path, export)
     export = find_export(path, ("voc", "roboflow"))
     if export and any(pair.image.exists() for pair in export.pairs):
         return ExportLayout.of(path, export)

@@ -52,8 +52,9 @@ class GivenLabels:
         self._encoding, self._anomalies = encoding, anomalies = source.encoding, source.anomalies
         self.pairs = {pair.image: pair for pair in source.pairs}
         classes, palette = (["known", "unknown"], []) if anomalies else (data.classes, data.palette)
+        orientation = "upright" if source.upright else masks.orientation
         self._split = Split(
-            "given", Pairing(source.pairs), classes, encoding, masks.orientation, data.image_format, palette
+            "given", Pairing(source.pairs), classes, encoding, orientation, data.image_format, palette
         )
         ignored = encoding.ignore_index
         ids = sorted({label for label in encoding.labels.values() if len(classes) <= label != ignored})
@@ -86,7 +87,7 @@ class GivenLabels:
         assert image.file is not None
         values, turn = image.file.values, image.file.orientation
         bands, valid = summarise_bands(image.file, self._data.image_format)
-        mask = read_mask_of(path, source, values.shape[:2], turn, self._format.orientation, valid)
+        mask = read_mask_of(path, source, values.shape[:2], turn, self._split.orientation, valid)
         self._split.labels_of(with_edges(mask) if self._encoding.soft_edges else mask.content)
         if image.file.georeferenced and isinstance(source, Path):
             check_same_grid(path, source)

@@ -29,11 +29,15 @@ _FIX = (
 
 @dataclass(frozen=True)
 class LabelSource:
-    """With `anomalies`, the labels are 0 for known and 1 for unknown, and say nothing of classes."""
+    """With `anomalies`, the labels are 0 for known and 1 for unknown, and say nothing of classes.
+
+    With `upright`, they lie on the upright image whatever the model's own masks do, as drafts do.
+    """
 
     pairs: list[Pair]
     encoding: MaskEncoding
     anomalies: bool = False
+    upright: bool = False
 
 
 def export_at(path: Path) -> Export | None:
@@ -135,4 +139,5 @@ def find_labels(
     if jpeg and encoding.has_two_levels and not encoding.soft_edges:
         print("The masks are JPEG, so they are thresholded halfway between their two values.", file=sys.stderr)
         encoding = replace(encoding, soft_edges=True)
-    return LabelSource(pairs, replace(encoding, palette=model.data.palette))
+    upright = bool(export and export.originals)
+    return LabelSource(pairs, replace(encoding, palette=model.data.palette), upright=upright)

@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from mmseg_vbll.files.annotations import coco, labelme, roboflow, voc, yolo
+from mmseg_vbll.files.annotations import coco, labelme, png, roboflow, voc, yolo
+from mmseg_vbll.files.annotations.draft_list import FILE_NAME, DraftList
 from mmseg_vbll.files.annotations.export import Export
 from mmseg_vbll.files.listing import list_files
 
 #: A reader gets a folder's absolute path and its files, and returns None if they are not of its format.
 READERS: dict[str, Callable[[Path, Sequence[Path]], Export | None]] = dict(
-    voc=voc.read, roboflow=roboflow.read, coco=coco.read, labelme=labelme.read, yolo=yolo.read
+    png=png.read, voc=voc.read, roboflow=roboflow.read, coco=coco.read, labelme=labelme.read, yolo=yolo.read
 )
 TITLES = dict(
+    png="drafts as PNG masks",
     voc="VOC's layout, as CVAT exports masks",
     roboflow="Roboflow's PNG masks",
     coco="COCO",
@@ -35,7 +37,12 @@ def find_export(path: Path, formats: Iterable[str] = tuple(READERS)) -> Export |
     files = [file for file in list_files(root) if not file.name.startswith(".")]
     if path.is_file():
         files = [file for file in files if file == path or file.suffix.lower() not in _FILE_FORMATS]
-    return next(filter(None, (READERS[name](root, files) for name in formats)), None)
+    if drafts := DraftList.read(root):
+        files = [file for file in files if file != root / FILE_NAME]
+    export = next(filter(None, (READERS[name](root, files) for name in formats)), None)
+    if export and drafts:
+        export.restore(drafts)
+    return export
 
 
 def is_export_mask(file: Path, root: Path) -> bool:
@@ -43,7 +50,8 @@ def is_export_mask(file: Path, root: Path) -> bool:
     if file.name.endswith(roboflow.MASK_ENDING) and file.with_name(roboflow.CLASS_FILE).is_file():
         return True
     return any(
-        folder.name.startswith("Segmentation") and (folder.parent / voc.IMAGES).is_dir()
+        (folder.name.startswith("Segmentation") and (folder.parent / voc.IMAGES).is_dir())
+        or (folder.name == png.MASKS and (folder.parent / FILE_NAME).is_file())
         for folder in file.parents
         if root in folder.parents
     )

@@ -123,6 +123,7 @@ def _image_of(drawing: CocoDrawing, index: PathIndex, root: Path, split: str) ->
     for is_likely in (
         lambda image: image.suffix == Path(drawing.image).suffix,
         lambda image: image == drawing.path.parent / drawing.image,
+        lambda image: image == root / "images" / drawing.path.stem.removeprefix("instances_") / drawing.image,
         lambda image: split_of(image.parent.relative_to(root)) == split,
         lambda image: drawing.path.parent in image.parents,
     ):
@@ -183,5 +184,6 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
                     )
                 name = without_extension(Path(os.path.relpath(image, root)).as_posix())
                 export.add(split, Pair(name, image, (drawing,)))
+                export.stated_names[image] = without_extension(drawing.image)
     export.unlabelled = sorted({*images} - {image for _, image in seen})
     return export

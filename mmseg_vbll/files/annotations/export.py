@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.annotations.draft_list import DraftList, Original
 from mmseg_vbll.files.annotations.drawing import VOID
 from mmseg_vbll.files.annotations.names import BACKGROUND, is_background, is_ignored
 from mmseg_vbll.files.listing import Pair, Pairing
@@ -29,6 +30,9 @@ class Export:
         orphans: annotations whose images are not in the export. They can still serve as `--labels`.
         unlabelled: images that nobody has labelled.
         warnings: what was left out or assumed.
+        indices: like `values`, for further values that only masks of one channel may hold.
+        stated_names: the name that the annotations give an image, where that is not its pair's.
+        originals: for a folder of drafts, what each image was made from.
     """
 
     format: str
@@ -41,6 +45,9 @@ class Export:
     orphans: list[Pair] = field(default_factory=list)
     unlabelled: list[Path] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    indices: dict[Value, str | None] = field(default_factory=dict)
+    stated_names: dict[Path, str] = field(default_factory=dict)
+    originals: dict[Path, Original] = field(default_factory=dict)
 
     @property
     def classes(self) -> list[str]:
@@ -59,8 +66,32 @@ class Export:
         """What to name in a message about the classes."""
         return self.sources[0] if self.sources else self.root
 
+    def name_of(self, pair: Pair) -> str:
+        return self.stated_names.get(pair.image, pair.name)
+
     def pairing(self, split: str) -> Pairing:
-        return Pairing(self.splits[split], [Path(mask) for pair in self.orphans for mask in pair.masks])
+        """The pairs to train on. An original that still exists takes the place of its 8-bit picture."""
+        better = {image: Path(own.path) for image, own in self.originals.items() if not own.copied}
+        better = {image: path for image, path in better.items() if path.is_file()}
+        pairs = [replace(pair, image=better.get(pair.image, pair.image)) for pair in self.splits[split]]
+        return Pairing(pairs, [Path(mask) for pair in self.orphans for mask in pair.masks])
+
+    def restore(self, drafts: DraftList) -> None:
+        """Give a folder of drafts its originals, and the model's classes in their order and spelling."""
+        background = next(filter(is_background, drafts.classes), None)
+        spelling = {name.strip(): name for name in drafts.classes} | {BACKGROUND: background}
+        places: dict[str | None, int] = {name: place for place, name in enumerate(drafts.classes)}
+        named = [(value, name and spelling.get(name, name)) for value, name in self.values.items()]
+        self.values = dict(sorted(named, key=lambda entry: places.get(entry[1], len(places))))
+        self.colours |= drafts.classes
+        for pair in (*self.pairs, *self.orphans):
+            if original := drafts.originals.get(self.name_of(pair)):
+                self.originals[pair.image] = original
+        if self.format == "labelme":
+            # Its folders are those of the run's inputs, and no splits.
+            self.splits = dict(train=self.pairs)
+        if gone := [own.path for own in self.originals.values() if not (own.copied or Path(own.path).is_file())]:
+            self.warnings.append(f"{len(gone)} originals are gone, such as {gone[0]}. Their pictures are used.")
 
     def add(self, split: str, pair: Pair) -> None:
         self.splits.setdefault(split, []).append(pair)

@@ -19,6 +19,7 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.class_files import read_class_file
 from mmseg_vbll.files.annotations.drawing import Drawing, Region, Size, check_points
 from mmseg_vbll.files.annotations.export import Export, number_classes, split_of
+from mmseg_vbll.files.annotations.names import IGNORED
 from mmseg_vbll.files.annotations.text import MEBIBYTE, mentions, parsing, read_text
 from mmseg_vbll.files.listing import Pair, PathIndex, is_image, without_extension
 
@@ -87,6 +88,13 @@ def _image_of(path: Path, stated: str, index: PathIndex) -> Path:
     return found[0] if len(found) == 1 else named
 
 
+def _listed_labels(path: Path) -> list[str]:
+    """A file in labelme's own form has a name on each line, even one with commas or numbers."""
+    with parsing(path, "a list of classes"):
+        lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    return lines if lines[:1] == [IGNORED] else list(read_class_file(path))
+
+
 def read(root: Path, files: Sequence[Path]) -> Export | None:
     candidates = [file for file in files if file.suffix.lower() == ".json"]
     paths = {path for path in candidates if mentions(path, "shapes", "imageData")}
@@ -106,7 +114,7 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
 
     listed = [file for file in files if file.name == "labels.txt"][:1]
     drawn, values = number_classes(
-        ["__ignore__", "_background_", *(read_class_file(listed[0]) if listed else sorted(labels))], root
+        [IGNORED, "_background_", *(_listed_labels(listed[0]) if listed else sorted(labels))], root
     )
     export = Export("labelme", root, values, listed)
     drawings: dict[Path, list[Drawing]] = {}

@@ -1,15 +1,18 @@
 """Match an export to a model's classes, and to images from elsewhere."""
 
 import os
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.annotations.draft_list import checksum
 from mmseg_vbll.files.annotations.export import Export
 from mmseg_vbll.files.annotations.names import is_background, match_names
 from mmseg_vbll.files.listing import Pair, PathIndex
-from mmseg_vbll.files.masks import MaskEncoding, Value, as_value
+from mmseg_vbll.files.masks import MaskEncoding, as_value
 
 
 def class_labels(
@@ -21,6 +24,9 @@ def class_labels(
     objects, by name.
     """
     tables = [{name: label for label, name in enumerate(names)} for names in (export_names, classes)]
+    # A model's own drafts go by its classes, even if it was trained on an export that used those names otherwise.
+    if export.originals and export.classes == list(classes):
+        tables.reverse()
     own = match_names(export.classes, tables, export.source)
     return own | match_names(
         [name for name in export.classes if name in others or name not in own], [others], export.source
@@ -49,27 +55,55 @@ def encoding_by_name(
             f"{export.source} has {', '.join(map(repr, unmatched))}, but the model's classes are "
             f"{', '.join(map(repr, classes))}. {fix}"
         )
-    named: dict[Value, int] = {
-        value: labels.get(name or "", ignore_index) for value, name in export.values.items()
+    named, indices = (
+        {value: labels.get(name or "", ignore_index) for value, name in table.items()}
+        for table in (export.values, export.indices)
+    )
+    return MaskEncoding(named | values, export.by_colour, ignore_index, void_is_stated=True, indices=indices)
+
+
+def _by_original(inputs: Collection[Path], export: Export) -> dict[Path, list[Path]]:
+    """The draft of each input that has one. An original that was moved is known by its name and its bytes."""
+    real, alike = {os.path.realpath(image): image for image in inputs}, defaultdict(list)
+    for image in inputs:
+        alike[unicodedata.normalize("NFC", image.name)].append(image)
+    found, moved = {}, {}
+    for draft, original in export.originals.items():
+        if image := real.get(os.path.realpath(original.path)):
+            found[image] = [draft]
+            continue
+        named = alike[unicodedata.normalize("NFC", Path(original.path).name)]
+        same = [image for image in named if image.is_file() and checksum(image) == original.checksum]
+        if len(same := PathIndex(same).find(original.path)) == 1:
+            moved[same[0]] = [draft]
+    return moved | found
+
+
+def _by_path_ending(inputs: Collection[Path], images: Collection[Path]) -> dict[Path, list[Path]]:
+    """The match must hold both ways, or a/1.jpg and b/1.jpg would share one annotation."""
+    absolute = {image: Path(os.path.abspath(image)) for image in inputs}
+    ours, theirs = PathIndex(absolute.values()), PathIndex(images)
+    return {
+        image: [other for other in theirs.find(path) if ours.find(other) == [path]]
+        for image, path in absolute.items()
     }
-    return MaskEncoding(named | values, export.by_colour, ignore_index, void_is_stated=True)
 
 
 def pair_with_export(names: Mapping[Path, str], export: Export) -> list[Pair]:
-    """Give each image its own annotation or, if it is no file of the export, that of the image named like it."""
+    """Give each image its own annotation, or its draft's, or else that of the image named like it."""
     masks: dict[Path, dict[Any, None]] = {image: {} for image in export.unlabelled}
     for pair in (*export.orphans, *export.pairs):
         masks.setdefault(pair.image, {}).update(dict.fromkeys(pair.masks))
-    own, index = {os.path.realpath(image): image for image in masks}, PathIndex(masks)
-    inputs = PathIndex(Path(os.path.abspath(image)) for image in names)
+    own = {os.path.realpath(image): image for image in masks}
+    found = _by_path_ending(names, [image for image in masks if image not in export.originals])
+    found |= _by_original(names, export)
+    found |= {image: [own[real]] for image in names if (real := os.path.realpath(image)) in own}
+    # The ends of their paths cannot tell `a` from `day1/a`, nor a.jpg from a.png. Their whole names can.
+    taken, left = {*export.originals, *(other for others in found.values() for other in others)}, defaultdict(set)
+    for pair in (pair for pair in (*export.orphans, *export.pairs) if pair.image not in taken):
+        left[export.name_of(pair)].add(pair.image)
     pairs = []
     for image, name in names.items():
-        found = [own[real]] if (real := os.path.realpath(image)) in own else None
-        # The match must hold both ways, or a/1.jpg and b/1.jpg would share one annotation.
-        found = found or [
-            other
-            for other in index.find(os.path.abspath(image))
-            if inputs.find(other) == [Path(os.path.abspath(image))]
-        ]
-        pairs.append(Pair(name, image, tuple(mask for other in found for mask in masks[other])))
+        others = found[image] or sorted(left[unicodedata.normalize("NFC", name)])
+        pairs.append(Pair(name, image, tuple(mask for other in others for mask in masks[other])))
     return pairs

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from mmseg_vbll.errors import DataError
 
 BACKGROUND = "background"
+#: labelme's name for what has no label.
+IGNORED = "__ignore__"
 
 
 def name_key(name: str) -> str:
@@ -20,8 +22,7 @@ def is_background(name: str) -> bool:
 
 
 def is_ignored(name: str) -> bool:
-    """labelme's name for what has no label."""
-    return name == "__ignore__"
+    return name == IGNORED
 
 
 def match_names(names: Sequence[str], known: Sequence[Mapping[str, int]], source: object) -> dict[str, int]:

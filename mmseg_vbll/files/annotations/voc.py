@@ -6,7 +6,7 @@ from pathlib import Path
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.class_files import read_class_file
 from mmseg_vbll.files.annotations.export import Export, split_of
-from mmseg_vbll.files.annotations.names import BACKGROUND, is_background
+from mmseg_vbll.files.annotations.names import BACKGROUND, is_background, is_ignored
 from mmseg_vbll.files.annotations.text import MEBIBYTE, parsing, read_text
 from mmseg_vbll.files.listing import Pair, by_name, list_images, pair_files, without_extension
 from mmseg_vbll.files.masks import as_value, spelled
@@ -14,11 +14,14 @@ from mmseg_vbll.files.masks import as_value, spelled
 IMAGES, MASKS = "JPEGImages", "SegmentationClass"
 
 
-def _voc_colour(index: int) -> tuple[int, ...]:
+def voc_colour(index: int) -> tuple[int, ...]:
     """VOC deals an index's bits to red, green and blue in turn, from the top: 1 is 128,0,0."""
     return tuple(
         sum((index >> 3 * place + channel & 1) << 7 - place for place in range(3)) for channel in range(3)
     )
+
+
+VOID_COLOUR = voc_colour(255)
 
 
 def _add_classes(export: Export, path: Path) -> None:
@@ -40,14 +43,15 @@ def _add_classes(export: Export, path: Path) -> None:
     export.colours = {name: value for name, value in listed.items() if isinstance(value, tuple)}
     if not stated:
         # Datumaro then paints RGB masks with VOC's colour map.
-        export.colours = {name: _voc_colour(index) for index, name in enumerate(listed)}
+        export.colours = {name: voc_colour(index) for index, name in enumerate(listed)}
         for name, colour in export.colours.items():
             export.values.setdefault(as_value(colour), name)
     # Masks of one channel hold line numbers. Those agree with the colours only if black comes first.
     if export.by_colour and next(iter(export.values)) == 0:
         for index, name in enumerate(listed):
             export.values.setdefault(index, name)
-    export.values.setdefault(_voc_colour(255), None)
+    export.values |= {value: None for value, name in export.values.items() if is_ignored(name or "")}
+    export.values.setdefault(VOID_COLOUR, None)
     if not export.by_colour:
         export.values.setdefault(255, None)
 
@@ -85,9 +89,10 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
     for path in lists:
         with parsing(path, "a list of images"):
             lines = read_text(path, 64 * MEBIBYTE).replace("\\", "/").splitlines()
-        chosen += [
-            (split_of(path.stem), without_extension(line.strip().strip('"'))) for line in lines if line.strip()
-        ]
+        for line in (line.strip().strip('"') for line in lines if line.strip()):
+            # Some lists give extensions. But the name of a.jpg.png is a.jpg.
+            name = line if line in pairs or line in orphans else without_extension(line)
+            chosen.append((split_of(path.stem), name))
     for split, name in dict.fromkeys(chosen):
         export.add(split, pairs.get(name) or orphans.get(name) or Pair(name, folder / IMAGES / f"{name}.jpg", ()))
     names = {name for _, name in chosen}
