@@ -129,14 +129,14 @@ def test_the_page(run):
         # The twelfth of thirteen layers has no digit.
         for key in "0]]":
             page.keyboard.press(key)
-        assert page.inner_text("[aria-pressed=true]") == "Toy map" and "toys" in page.inner_text("#legend")
+        assert page.inner_text("#layers [aria-pressed=true]") == "Toy map" and "toys" in page.inner_text("#legend")
         page.mouse.move(15 * 50 + 7, 15 * 10 + 7)
         shown = dict(line.split("\t") for line in page.inner_text("#values").splitlines() if line)
         assert float(shown["Toy map"]) == pytest.approx(expected[10, 50], abs=0.5 + np.ptp(expected) / 200)
         page.fill("#threshold", "100")
-        rejected = page.inner_text("#rejected")
+        title, rejected = page.locator("#rejected td").all_text_contents()[:2]
     share = (expected < (limits["toy.bottom"] + limits["toy"]) / 2).mean()
-    assert "lie below" in rejected and float(rejected.split("%")[0]) == pytest.approx(100 * share, abs=1.5)
+    assert "below" in title and float(rejected.split("%")[0]) == pytest.approx(100 * share, abs=1.5)
 
 
 def test_a_plain_model_gives_its_largest_logit_and_refuses_other_maps(trained_stock, trained, data_root, tmp_path):

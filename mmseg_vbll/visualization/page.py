@@ -11,7 +11,16 @@ from mmseg_vbll.visualization.review_files import ERROR_COLOUR
 from mmseg_vbll.visualization.scales import map_scales
 
 _PARTS = Path(__file__).with_name("review")
-_SCRIPTS = ("common.js", "summary.js", "planes.js", "stage.js", "viewer.js", "gallery.js")
+# They share one scope, and run in this order.
+_SCRIPTS = (
+    *("common", "place", "decided", "summary", "marks", "marking", "selection", "filters", "gallery"),
+    *("planes", "stage", "threshold", "layers", "viewer", "main"),
+)
+
+
+def _shortened(text: str) -> float:
+    """Five digits halve the file. A large number, such as an area, keeps its whole part."""
+    return float(f"{value:.5g}") if abs(value := float(text)) < 1e4 else round(value)
 
 
 def render_page(
@@ -24,13 +33,13 @@ def render_page(
         | dict(colours=colormaps[scale.spec.colours](range(256), bytes=True)[:, :3].tolist())
         for name, scale in map_scales(len(classes), limits).items()
     }
-    # Shorter numbers halve the file.
-    content = json.loads(json.dumps(run), parse_float=lambda text: float(f"{float(text):.5g}"))
-    content |= dict(classes=classes, palette=palette, scales=scales, errorColour=ERROR_COLOUR)
-    text = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    content = json.loads(json.dumps(run), parse_float=_shortened)
+    # The counts' edges differ in their last digits.
+    content |= dict(counts=run.get("counts"), classes=classes, palette=palette, scales=scales)
+    text = json.dumps(content | dict(errorColour=ERROR_COLOUR), separators=(",", ":"), allow_nan=False)
     page, style, *scripts = (
-        (_PARTS / name).read_text(encoding="utf-8") for name in ("index.html", "style.css", *_SCRIPTS)
+        (_PARTS / name).read_text(encoding="utf-8")
+        for name in ("index.html", "style.css", *(f"{script}.js" for script in _SCRIPTS))
     )
-    return page.replace("/* style */", style).replace(
-        "/* scripts */", "\n".join([f"const run = {text};", *scripts])
-    )
+    page = page.replace("/* style */", style).replace("/* scripts */", "\n".join(scripts))
+    return page.replace("/* run */", text.replace("<", "\\u003c"))

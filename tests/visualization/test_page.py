@@ -1,20 +1,17 @@
 """The review page, from file:// in headless Chromium."""
 
-import io
-import os
-import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
 from helpers import CHROMIUM, table_of
+from page_helpers import names, on_screen, press, rows_of
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.outputs.folder import OutputFolder
-from mmseg_vbll.outputs.image_result import ImageRecord
 
 ODD = "=1+1 <img src=x onerror=alert(1)> é #2 %41?"
 ODD_CLASS = "</script><b>=sky & /* scripts */"
@@ -37,36 +34,8 @@ def out(trained, data_root, tmp_path_factory):
     return root / "out"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page, which must raise no error and ask for nothing but files."""
-    page, faults = browser.new_page(viewport=dict(width=1300, height=720), offline=True), []
-    page.on("pageerror", faults.append)
-    page.on("dialog", faults.append)
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
-    yield lambda folder: (page.goto((folder / "index.html").as_uri()), page)[1]
-    page.close()
-    assert faults == []
-
-
-def names(page):
-    return page.locator(".card b").all_text_contents()
-
-
 def column(out, name):
     return {key.removeprefix("'"): float(row[name]) for key, row in table_of(out).items()}
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-        page.wait_for_selector("#viewer[aria-busy=false]", state="attached")
 
 
 def open_odd(page):
@@ -74,13 +43,10 @@ def open_odd(page):
     page.wait_for_selector("#viewer[aria-busy=false]")
 
 
-def on_screen(page):
-    """The canvas is 960×720, so each of the image's 64×48 pixels is a block of 15."""
-    return np.asarray(Image.open(io.BytesIO(page.locator("canvas").screenshot())).convert("RGB"))[7::15, 7::15]
-
-
 def test_the_gallery_sorts_and_filters(visit, out):
     page, errors, novelty = visit(out), column(out, "error_rate"), column(out, "mean_novelty")
+    assert names(page) == list(errors)
+    page.select_option("#sort", "error_rate")
     assert names(page) == sorted(errors, key=errors.get, reverse=True)
     page.select_option("#sort", "mean_novelty")
     page.check("#reverse")
@@ -144,9 +110,7 @@ def test_the_threshold_marks_the_pixels_that_it_would_reject(visit, out):
     page.fill("#threshold", str(step))
     marked, clear = (on_screen(page) != before).any(2), abs(novelty - step / 50) > np.ptp(novelty) / 255
     assert 0 < marked.mean() < 1 and np.array_equal(marked[clear], (novelty > step / 50)[clear])
-    assert float(re.match(r"[\d.]+", page.inner_text("#rejected"))[0]) == pytest.approx(
-        100 * marked.mean(), abs=0.06
-    )
+    assert rows_of(page, "#rejected")[f"Rejected: above {step / 50:g}"][0] == f"{marked.mean():.1%}"
 
 
 def test_it_works_from_the_keyboard(visit, out):
@@ -155,37 +119,15 @@ def test_it_works_from_the_keyboard(visit, out):
     for key in ("ArrowRight", "ArrowRight"):
         page.keyboard.press(key)
     press(page, "Enter", "ArrowRight", "5", "+", "d", ",")
-    assert page.inner_text("#name") == order[2] and page.inner_text("[aria-pressed=true]") == "5 Total entropy"
-    assert page.inner_text("#where") == "At x 33, y 24" and "are rejected" in page.inner_text("#rejected")
+    assert (
+        page.inner_text("#name") == order[2]
+        and page.inner_text("#layers [aria-pressed=true]") == "5 Total entropy"
+    )
+    assert page.inner_text("#where") == "At x 33, y 24" and "Rejected: above" in page.inner_text("#rejected")
     press(page, "Escape")
     expect(page.locator(".card:focus b")).to_have_text(order[2])
     page.keyboard.press("/")
     expect(page.locator("#search")).to_be_focused()
-
-
-def test_5000_images_make_only_the_cards_in_view(visit, tmp_path):
-    folder = OutputFolder(tmp_path, ["a", "b"], [[0, 0, 0]] * 2, {}, outputs=[])
-    records = [
-        ImageRecord(
-            os.fsdecode(b"\xe9") * (index == 0) + f"i{index}",
-            "",
-            [9, 9],
-            dict(expected_error=index / 5000),
-            [[index % 2, 1, 0]],
-            {},
-        )
-        for index in range(5000)
-    ]
-    folder.finish(records, {}, {})
-    page = visit(tmp_path)
-    assert names(page)[0] == "i4999" and len(names(page)) < 400
-    made = len(names(page))
-    page.locator("#more").scroll_into_view_if_needed()
-    expect(page.locator(".card").nth(made)).to_be_attached()
-    page.select_option("#class", "0")
-    assert page.inner_text("#count") == "2500 of 5000 images" and names(page)[0] == "i4998"
-    page.locator(".card").first.click()
-    expect(page.locator("#status")).to_contain_text("needs the folder `review`")
 
 
 def test_pixels_with_no_data_are_named_and_never_counted(visit, tmp_path):
@@ -198,9 +140,9 @@ def test_pixels_with_no_data_are_named_and_never_counted(visit, tmp_path):
     folder.finish([folder.write("scene", "scene.tif", arrays, None, valid=columns < 20)], {}, {})
     page = visit(tmp_path)
     page.locator(".card").click()
-    expect(page.locator("#rejected")).to_contain_text("Nothing is rejected")
+    expect(page.locator("#rejected td").nth(1)).to_have_text("0.0%")
     for _ in range(10):
         page.keyboard.press(",")
-    expect(page.locator("#rejected")).to_contain_text("25.0% of the pixels")
+    expect(page.locator("#rejected td").nth(1)).to_have_text("25.0%")
     page.locator("#stage canvas").hover()
     expect(page.locator("#values")).to_contain_text("no data")

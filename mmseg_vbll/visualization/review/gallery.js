@@ -1,119 +1,87 @@
-// The cards. They are made a batch at a time as the page scrolls, so that thousands of images stay quick.
+// The cards, a page at a time, so that any place among many thousands of images is quick to reach.
 
-const BATCH = 60;
-const RANK_MEANINGS = {
-  review_rank: "The images most likely to be predicted wrongly",
-  label_next_rank: "The images least familiar to the model, by epistemic uncertainty and novelty",
-  mistake_rank: "The masks that most likely hold a mistake",
-};
-let shown = [];
+const PAGE = 120;
+const gallery = { list: null, page: 0 };
 
-// How to read each score from an image, and whether its low values are the ones to look at.
-function measures() {
-  const all = run.columns.map((name) => ({
-    name,
-    title: spoken(name),
-    of: (image) => image.scores[name],
-    lowFirst: name.endsWith("_rank") || run.scales[name.replace(/^mean_/, "")]?.low_is_uncertain,
-    meaning: run.meanings[name] ?? RANK_MEANINGS[name] ?? "The mean of that map over the image",
-  }));
-  if (byId("class").value === "") return all;
-  const label = Number(byId("class").value), own = (image) => image.classes.get(label), name = run.classes[label];
-  return [
-    ...all,
-    { name: "share", title: `share of ${name}`, of: (image) => own(image)?.share, meaning: "Its predicted area" },
-    { name: "doubt", title: `uncertainty in ${name}`, of: (image) => own(image)?.doubt, meaning: "1 − confidence on it" },
-  ];
+// An image's mark, decision and main scores. The audit shows the mark alone, as the rest would sway it.
+function factsOf(image, measure) {
+  const badge = (kind, text = kind) => element("span", { className: `badge ${kind}` }, text);
+  const facts = markOf(image) ? [badge(markOf(image))] : [];
+  if (inAudit()) return facts;
+  if (image.decision) facts.push(badge(image.decision, image.decision + (image.auditDice == null ? "" : `, Dice ${figure(image.auditDice)}`)));
+  if (scoreOf(image, "unfamiliar")) facts.push(badge("unfamiliar"));
+  const named = (...names) => COLUMN_MEASURES.filter(({ name }) => names.includes(name));
+  const main = columnIndex.has("expected_dice") ? named("expected_dice", "dice") : named("review_rank", "error_rate");
+  const scores = [...new Set([measure, ...main].filter(Boolean))];
+  return [...facts, ...scores.map((own) => element("span", {}, `${own.title} ${measureText(own, image)}`))];
 }
 
-function fillChoices() {
-  for (const [id, extra] of [["sort", [new Option("name", "name")]], ["filter", []]]) {
-    const options = [...measures().map(({ title, name }) => new Option(title, name)), ...extra];
-    const wanted = [byId(id).value, "error_rate", "review_rank"];
-    byId(id).replaceChildren(...options);
-    byId(id).value = wanted.find((name) => options.some((option) => option.value === name));
-  }
-}
-
-const chosen = (id) => measures().find(({ name }) => name === byId(id).value);
-
-function card(image, index, measure) {
-  const button = element("button", { className: "card", title: image.name, onclick: () => openViewer(shown, index) });
+function card(image, measure) {
+  const onclick = () => go({ image: nameInUrl(image) }, { step: true });
+  const button = element("button", { className: "card", title: image.name, onclick });
   if (run.outputs.includes("review")) {
-    button.append(element("img", { loading: "lazy", alt: "", src: fileOf(image, "review", ".jpg") }));
+    const onerror = ({ target }) => target.replaceWith(element("span", { className: "missing" }, `review/${image.name}.jpg is missing or damaged.`));
+    button.append(element("img", { loading: "lazy", alt: "", onerror, src: fileOf(image, "review", ".jpg") }));
   }
-  const score = measure ? `${measure.title} ${figure(measure.of(image))}` : "";
-  button.append(element("b", {}, image.name), element("span", {}, score));
+  button.append(element("b", {}, image.name), element("span", { className: "facts" }, ...factsOf(image, measure)));
   return button;
 }
 
-function cardAt(index) {
-  const gallery = byId("gallery"), first = gallery.children.length, measure = chosen("sort");
-  if (index >= first) {
-    gallery.append(...shown.slice(first, index + BATCH).map((image, more) => card(image, first + more, measure)));
-  }
-  return gallery.children[index];
+function explanation() {
+  if (inAudit()) return "The sample is in random order, and its scores are hidden. Mark an image good if you would use its prediction as it is.";
+  const measure = askedMeasure("sort"), third = columnIndex.has("error_rate") ? "errors" : "uncertainty";
+  const lowFirst = Boolean(measure?.lowFirst) !== Boolean(asked("reverse"));
+  let order = asked("sort") === "name" ? "" : `The images to review come ${asked("reverse") ? "last" : "first"}. `;
+  if (measure?.name.endsWith("_rank")) order = `${measure.meaning} come ${lowFirst ? "first" : "last"}. `;
+  else if (measure) order = `${measure.meaning}. ${lowFirst ? "Lowest" : "Highest"} first. `;
+  return `${order}Each card shows the image, its prediction and its ${third}.`;
 }
 
-function matches() {
-  const text = byId("search").value.toLowerCase(), label = byId("class").value, measure = chosen("filter");
-  const least = byId("least").valueAsNumber, most = byId("most").valueAsNumber;
-  const inRange = (value) => (value == null ? isNaN(least) && isNaN(most) : !(value < least || value > most));
-  return images.filter(
-    (image) =>
-      image.name.toLowerCase().includes(text) &&
-      (label === "" || image.classes.has(Number(label))) &&
-      inRange(measure.of(image)),
-  );
+function renderGallery() {
+  const list = shownImages(), pages = Math.max(Math.ceil(list.length / PAGE), 1);
+  const page = clamp(Math.floor(askedNumber("page") ?? 1), 1, pages), measure = askedMeasure("sort");
+  byId("page").value = page;
+  if (list === gallery.list && page === gallery.page) return;
+  Object.assign(gallery, { list, page });
+  byId("count").textContent = `${list.length} of ${images.length} images`;
+  byId("meaning").textContent = list.length ? explanation() : "";
+  byId("no-match").hidden = list.length > 0 || !images.length;
+  byId("gallery").replaceChildren(...list.slice((page - 1) * PAGE, page * PAGE).map((image) => card(image, measure)));
+  byId("pages").hidden = pages === 1;
+  byId("pages").querySelector("span").textContent = `of ${pages}`;
+  byId("previous-page").disabled = page === 1;
+  byId("next-page").disabled = page === pages;
 }
 
-function refresh() {
-  const measure = chosen("sort"), collator = new Intl.Collator(undefined, { numeric: true });
-  const direction = byId("reverse").checked ? -1 : 1;
-  const key = (image) => (measure.of(image) ?? NaN) * (measure.lowFirst ? direction : -direction);
-  // An image that lacks the score goes last either way.
-  shown = matches().sort((a, b) =>
-    measure ? isNaN(key(a)) - isNaN(key(b)) || key(a) - key(b) || 0 : direction * collator.compare(a.name, b.name),
-  );
-  byId("count").textContent = `${shown.length} of ${images.length} images`;
-  const third = run.columns.includes("error_rate") ? "errors" : "uncertainty";
-  const about = measure ? `${measure.meaning}${direction > 0 ? ", worst first" : ""}. ` : "";
-  byId("meaning").textContent = `${about}Each card shows the image, its prediction and its ${third}.`;
-  byId("gallery").replaceChildren();
-  cardAt(0);
+// Focuses the card at this index of the whole list, turning the page if need be.
+function focusCard(index) {
+  if (!gallery.list[index]) return;
+  const page = Math.floor(index / PAGE) + 1;
+  if (page !== gallery.page) go({ page });
+  byId("gallery").children[index % PAGE].focus();
 }
 
+function turnTo(page) {
+  go({ page }, { step: true });
+  scrollTo(0, 0);
+}
+
+byId("previous-page").onclick = () => turnTo(gallery.page - 1);
+byId("next-page").onclick = () => turnTo(gallery.page + 1);
+byId("page").onchange = ({ target }) => turnTo(target.value);
 byId("gallery").addEventListener("keydown", (event) => {
-  const gallery = byId("gallery"), index = [...gallery.children].indexOf(event.target);
-  const columns = getComputedStyle(gallery).gridTemplateColumns.split(" ").length;
+  const cards = byId("gallery"), index = (gallery.page - 1) * PAGE + [...cards.children].indexOf(event.target);
+  const columns = getComputedStyle(cards).gridTemplateColumns.split(" ").length;
   const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
-  if (!step) return;
+  // Alt and an arrow is the browser's Back or Forward.
+  if (!step || event.altKey || event.metaKey) return;
   event.preventDefault();
-  cardAt(index + step)?.focus();
+  focusCard(index + step);
 });
 document.addEventListener("keydown", (event) => {
-  if (byId("viewer").open || event.target.matches("input, select")) return;
+  if (byId("viewer").open || event.target.matches("input, select") || event.altKey || event.metaKey) return;
   if (event.key === "/") byId("search").focus();
-  else if (event.key === "ArrowRight" && event.target === document.body) cardAt(0)?.focus();
+  else if (event.key === "ArrowRight" && event.target === document.body) focusCard((gallery.page - 1) * PAGE);
   else return;
   event.preventDefault();
 });
-byId("viewer").addEventListener("close", () => cardAt(viewer.index).focus());
-
-const nearEnd = new IntersectionObserver(
-  ([entry]) => {
-    if (!entry.isIntersecting || !cardAt(byId("gallery").children.length)) return;
-    // On a tall screen the end can still be in view, which would not be reported again.
-    nearEnd.unobserve(entry.target);
-    nearEnd.observe(entry.target);
-  },
-  { rootMargin: "1000px" },
-);
-
-byId("class-choice").hidden = !run.classes.length;
-byId("class").append(new Option("any", ""), ...run.classes.map((name, label) => new Option(name, label)));
-byId("class").addEventListener("input", fillChoices);
-document.querySelector("header").addEventListener("input", refresh);
-fillChoices();
-refresh();
-nearEnd.observe(byId("more"));

@@ -1,6 +1,5 @@
 // An image's labels and maps: loading them, and turning them into colours.
 
-const REJECTED = [0, 229, 255];
 const LABEL_LAYERS = { labels: "Prediction", truth: "Mask", errors: "Errors" };
 const titleOf = (layer) => LABEL_LAYERS[layer] ?? run.scales[layer]?.title ?? "Image";
 const bytesOf = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
@@ -16,10 +15,7 @@ async function unpacked({ codes, first, last, power }, width) {
 }
 
 async function loadPlanes(image) {
-  const script = element("script", { src: fileOf(image, "review", ".js") });
-  await new Promise((onload, onerror) => document.head.append(Object.assign(script, { onload, onerror })));
-  script.remove();
-  const { width, height, picture, planes } = script.content;
+  const { width, height, picture, planes } = await contentOf(fileOf(image, "review", ".js"));
   for (const name in planes) planes[name] = await unpacked(planes[name], width);
   if (planes.truth) {
     const { labels, truth } = planes, ignored = run.classes.length;
@@ -29,8 +25,7 @@ async function loadPlanes(image) {
 }
 
 // A value's position on a colour scale, from 0 to 1, and the inverse.
-const shareOf = ({ bottom, top, square_root }, value) =>
-  Math.min(Math.max((value - bottom) / (top - bottom), 0), 1) ** (square_root ? 0.5 : 1);
+const shareOf = ({ bottom, top, square_root }, value) => clamp((value - bottom) / (top - bottom), 0, 1) ** (square_root ? 0.5 : 1);
 const valueAt = ({ bottom, top, square_root }, share) => bottom + (top - bottom) * share ** (square_root ? 2 : 1);
 
 function coloursOf(layer, plane) {
@@ -52,20 +47,27 @@ function painted({ width, height, planes }, codes, colours) {
   return canvas;
 }
 
-// The share and the error rate of the pixels with data whose codes are not marked in `rejected`.
-function keptOf({ planes }, codes, rejected) {
-  let all = 0, kept = 0, labelled = 0, wrong = 0;
-  const truth = planes.truth?.codes, errors = planes.errors?.codes, ignored = run.classes.length;
-  const valid = planes.valid?.codes;
+// The edge of each class's regions, in its colour. It lets a faint overlay be judged against the image.
+function outlined(content, codes) {
+  const { width, height } = content, edges = new Uint16Array(codes.length).fill(2 ** 16 - 1);
+  const reach = Math.ceil(Math.max(width, height) / 700), down = reach * width;
+  const compare = (pixel, other) => {
+    if (codes[pixel] === codes[other]) return;
+    edges[pixel] = codes[pixel];
+    edges[other] = codes[other];
+  };
   for (let pixel = 0; pixel < codes.length; pixel++) {
-    if (valid && !valid[pixel]) continue;
-    all++;
-    if (rejected[codes[pixel]]) continue;
-    kept++;
-    if (truth && truth[pixel] !== ignored) {
-      labelled++;
-      wrong += errors[pixel];
-    }
+    if (pixel % width < width - reach) compare(pixel, pixel + reach);
+    if (pixel + down < codes.length) compare(pixel, pixel + down);
   }
-  return { share: all ? kept / all : 1, errorRate: labelled ? wrong / labelled : null };
+  return painted(content, edges, run.palette);
+}
+
+// Red errors are lost on a red photograph.
+function inGrey({ width, height, picture }) {
+  const canvas = element("canvas", { width, height }), context = canvas.getContext("2d");
+  context.drawImage(picture, 0, 0);
+  context.globalCompositeOperation = "saturation";
+  context.fillRect(0, 0, width, height);
+  return canvas;
 }

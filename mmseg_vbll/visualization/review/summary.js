@@ -1,4 +1,4 @@
-// The inputs that failed, and the metrics.
+// What is said of the run as a whole: warnings, the promise of `decide`, the inputs that failed, and the metrics.
 
 function showFailures() {
   const box = byId("failed");
@@ -15,7 +15,8 @@ function showMetrics() {
     else if (owner === "IoU") classes.push([name, figure(value)]);
     else maps.set(owner, { ...maps.get(owner), [name]: figure(value) });
   }
-  const table = (head, rows) => element("table", {}, tableRow(head, "th"), ...rows.map((row) => tableRow(row)));
+  const table = (head, rows) =>
+    element("div", { className: "table" }, element("table", {}, tableRow(head, "th"), ...rows.map((row) => tableRow(row))));
   const mapTable = table(
     ["Map", ...Object.keys(maps.get("total")).map(spoken)],
     [...maps].map(([name, scores]) => [spoken(name), ...Object.values(scores)]),
@@ -34,10 +35,12 @@ function showMetrics() {
     table(["Metric", ""], overall),
     table(["Class", "IoU"], classes),
     mapTable,
-    element("img", { src: "plots/reliability.png", alt: "Reliability diagram" }),
-    element("img", { src: "plots/risk_coverage.png", alt: "Risk–coverage curves" }),
+    element("img", { src: `plots/reliability.png${FRESH}`, alt: "Reliability diagram" }),
+    element("img", { src: `plots/risk_coverage.png${FRESH}`, alt: "Risk–coverage curves" }),
   );
 }
 
+new Set([run.warning, ...(decisions.warnings ?? [])].filter(Boolean)).forEach((text) => warn(text));
+Object.assign(byId("promise"), { hidden: !decisions.promise, textContent: decisions.promise ?? "" });
 if (run.failed.length) showFailures();
 if (run.metrics) showMetrics();

@@ -1,0 +1,51 @@
+// The header's controls. Each one's id is its key in the place.
+
+// Leaves equal options alone, since replacing them would close a list that is open.
+function setOptions(select, pairs, value) {
+  const present = [...select.options].map((option) => [option.value, option.textContent]);
+  if (JSON.stringify(present) !== JSON.stringify(pairs)) select.replaceChildren(...pairs.map(([key, title]) => new Option(title, key)));
+  select.value = pairs.some(([key]) => key === value) ? value : (pairs[0]?.[0] ?? "");
+}
+
+// Leaves a number that is being typed, such as "0.", as it is.
+function setNumber(input, value) {
+  if (!Object.is(input.valueAsNumber, value ?? NaN)) input.value = value ?? "";
+}
+
+function renderFilters() {
+  const scores = measures().map(({ name, title }) => [name, title]);
+  const exists = (group) => !["accept", "review", "audited"].includes(group) || decisions[group]?.length || group === askedGroup();
+  const groups = Object.entries(GROUPS).filter(([group]) => exists(group)).map(([group, [title]]) => [group, title]);
+  setOptions(byId("show"), [["", "all"], ...(auditSample.length ? [["audit", "the audit sample"]] : []), ...groups], asked("show"));
+  setOptions(byId("sort"), [["", "order of scores.csv"], ...scores, ["name", "name"]], asked("sort"));
+  setOptions(byId("class"), [["", "any"], ...run.classes.map((name, label) => [`${label}`, name])], `${askedClass()}`);
+  setOptions(byId("filter"), scores, asked("filter"));
+  for (const id of ["least", "most"]) setNumber(byId(id), askedMeasure("filter") ? askedNumber(id) : null);
+  for (const id of ["reverse", "unfamiliar"]) byId(id).checked = asked(id) !== "";
+  if (byId("search").value !== asked("search")) byId("search").value = asked("search");
+  document.body.classList.toggle("audit", inAudit());
+}
+
+// What else a control's change implies. A range belongs to the score that it was typed for.
+function consequences({ id, value }) {
+  const noRange = { least: "", most: "" };
+  if (id === "least" || id === "most") return { filter: byId("filter").value };
+  if (id === "filter") return noRange;
+  if (id === "class" && askedMeasure("filter")?.ofClass) return noRange;
+  return id === "show" && value === "audit" ? AUDIT_PLACE : {};
+}
+
+let typingIn = null;
+document.querySelector("header").addEventListener("input", ({ target }) => {
+  const value = target.type === "checkbox" ? (target.checked ? "1" : "") : target.value;
+  // All that is typed into one field is one step for Back.
+  go({ page: "", ...consequences(target), [target.id]: value }, { step: typingIn !== target });
+  typingIn = target.matches("[type=number], [type=search]") ? target : null;
+  scrollTo(0, 0);
+});
+document.querySelector("header").addEventListener("focusout", () => (typingIn = null));
+addEventListener("popstate", () => (typingIn = null));
+
+byId("no-match").querySelector("button").onclick = () => go(Object.fromEntries(FILTER_KEYS.map((key) => [key, ""])), { step: true });
+byId("class").parentElement.hidden = !run.classes.length;
+byId("unfamiliar").parentElement.hidden = !columnIndex.has("unfamiliar");

@@ -1,0 +1,93 @@
+// What the viewer draws of an image that has loaded: the chosen layer, its legend, and the values at a pixel.
+
+const stage = new Stage(byId("stage").querySelector("canvas"), showValues);
+const layersOf = ({ planes }) => ["image", ...Object.keys({ ...LABEL_LAYERS, ...run.scales }).filter((n) => planes[n])];
+const isMap = (layer) => layer in run.scales && layer !== "depth";
+
+function askedLayer(content) {
+  const layers = layersOf(content), first = inAudit() ? "labels" : "errors";
+  return [asked("layer"), first, ...layers.filter(isMap)].find((layer) => layers.includes(layer));
+}
+
+const chooseLayer = (layer) => go(isMap(layer) ? { layer, reject: layer } : { layer });
+
+function stepLayer(step) {
+  if (!viewer.content) return;
+  const layers = layersOf(viewer.content);
+  chooseLayer(layers.at((layers.indexOf(askedLayer(viewer.content)) + step) % layers.length));
+}
+
+function showValues(x, y) {
+  if (!viewer.content) return;
+  const { width, height, planes } = viewer.content, pixel = y * width + x;
+  const inside = x >= 0 && x < width && y >= 0 && y < height, step = Math.ceil(viewer.image.width / width);
+  const textOf = (layer) => {
+    const { codes, values } = planes[layer];
+    if (!inside) return "–";
+    if (planes.valid?.codes[pixel] === 0) return "no data";
+    return values ? figure(values[codes[pixel]]) : (run.classes[codes[pixel]] ?? "void");
+  };
+  const layers = layersOf(viewer.content).filter((layer) => layer !== "image" && layer !== "errors");
+  byId("where").textContent = inside ? `At x ${x * step}, y ${y * step}` : "Under the pointer";
+  byId("values").replaceChildren(...layers.map((layer) => tableRow([titleOf(layer), textOf(layer)])));
+  // On a phone the table is out of sight.
+  const main = layers.filter((layer) => ["labels", "depth", "truth", byId("reject").value].includes(layer));
+  byId("readout").textContent = inside ? main.map((layer) => `${titleOf(layer)}: ${textOf(layer)}`).join(" · ") : "";
+}
+
+function showLegend(content, layer) {
+  const scale = run.scales[layer];
+  const key = (colour, name) => element("span", {}, element("i", { style: `background:${cssColour(colour)}` }), name);
+  let parts = [];
+  if (scale) {
+    const stops = scale.colours.filter((_, index) => index % 15 === 0).map(cssColour);
+    const bar = element("span", { className: "scale", style: `background:linear-gradient(to right,${stops})` });
+    parts = [bar, ...[figure(scale.bottom), scale.unit, figure(scale.top)].map((text) => element("span", {}, text))];
+  } else if (layer === "errors") {
+    parts = [key(run.errorColour, "The prediction differs from the mask")];
+  } else if (layer !== "image") {
+    const present = new Uint8Array(2 ** 16), { codes } = content.planes[layer];
+    for (let pixel = 0; pixel < codes.length; pixel++) present[codes[pixel]] = 1;
+    parts = run.classes.flatMap((name, label) => (present[label] ? [key(run.palette[label], name)] : []));
+  }
+  byId("legend").replaceChildren(...parts);
+}
+
+function showLayerButtons(layers, chosen) {
+  if (layers.join() !== [...byId("layers").children].map((button) => button.value).join()) {
+    const digit = (index) => (index < 10 ? `${(index + 1) % 10} ` : "");
+    const button = (value, index) => element("button", { value, onclick: () => chooseLayer(value) }, digit(index) + titleOf(value));
+    byId("layers").replaceChildren(...layers.map(button));
+  }
+  for (const button of byId("layers").children) button.setAttribute("aria-pressed", button.value === chosen);
+}
+
+// Painting takes a pass over the pixels, which a change of opacity does not need.
+const layerPictures = remembered(
+  () => [viewer.loads, askedLayer(viewer.content)],
+  () => {
+    const { content } = viewer, layer = askedLayer(content), plane = content.planes[layer];
+    showLayerButtons(layersOf(content), layer);
+    showLegend(content, layer);
+    return {
+      backdrop: layer === "errors" ? inGrey(content) : content.picture,
+      overlay: plane && painted(content, plane.codes, coloursOf(layer, plane)),
+      outline: (layer === "labels" || layer === "truth") && outlined(content, plane.codes),
+    };
+  },
+);
+const rejectedPicture = remembered(
+  () => [viewer.loads, byId("reject").value, askedLimit(byId("reject").value)],
+  () => applyThreshold(viewer.content, byId("reject").value, askedLimit(byId("reject").value)),
+);
+
+function renderLayers() {
+  const { content } = viewer, maps = layersOf(content).filter(isMap);
+  setOptions(byId("reject"), maps.map((map) => [map, titleOf(map)]), asked("reject"));
+  byId("opacity").value = askedNumber("opacity") ?? (inAudit() ? 20 : 70);
+  const { backdrop, overlay, outline } = layerPictures();
+  const layers = [[backdrop, 1], [overlay, byId("opacity").value / 100], [outline, 1], [rejectedPicture(), 0.75]];
+  stage.show(content, layers.filter(([picture]) => picture));
+}
+
+byId("opacity").oninput = ({ target }) => go({ opacity: target.value });

@@ -1,0 +1,60 @@
+// The reviewer's marks, good or bad by image name: storing them, undoing, and the CSV file.
+
+// Chromium gives all pages on file:// one storage.
+const MARKS_KEY = `mmseg-vbll marks 1 ${run.id ?? ""} ${location.pathname.replace(/index\.html$/, "")}`;
+const marks = { byName: new Map(), undoable: [], changes: 0, stored: true };
+const markOf = (image) => marks.byName.get(image.name);
+const markedImages = () => imagesIn([...marks.byName.keys()]).sort((a, b) => a.row - b.row);
+
+// Once storing has failed, the marks in memory are the only whole copy.
+function withStorage(action) {
+  try {
+    if (marks.stored) action();
+  } catch {
+    marks.stored = false;
+  }
+}
+
+function readMarks() {
+  withStorage(() => (marks.byName = new Map(JSON.parse(localStorage.getItem(MARKS_KEY)))));
+  marks.changes++;
+}
+
+// Sets or, with no mark, removes an image's mark, and returns the one that it had.
+function writeMark(image, mark) {
+  // Another tab may have added some.
+  readMarks();
+  const earlier = markOf(image);
+  if (mark) marks.byName.set(image.name, mark);
+  else marks.byName.delete(image.name);
+  withStorage(() => localStorage.setItem(MARKS_KEY, JSON.stringify([...marks.byName])));
+  return earlier;
+}
+
+function setMark(image, mark) {
+  marks.undoable.push([image, writeMark(image, mark)]);
+}
+
+// Returns the image whose mark was put back, if any.
+function undoMark() {
+  const [image, earlier] = marks.undoable.pop() ?? [];
+  if (image) writeMark(image, earlier);
+  return image;
+}
+
+// A name as scores.csv has it, which a spreadsheet takes for no formula, number or date. A test holds the two together.
+function asText(name) {
+  const lower = name.toLowerCase();
+  const risky = /^[\p{White_Space}\x1c-\x1f]*[=+\-@]|^['\t\r]/u.test(name);
+  const rest = lower.replace(/(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*/g, "");
+  const numeric = (/\d/.test(name) && /^[\d.,:/\-+e% ]*$/.test(rest)) || lower === "true" || lower === "false";
+  return risky || numeric ? `'${name}` : name;
+}
+
+function downloadMarks(chosen, filename) {
+  const cell = (text) => (/[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text);
+  const rows = chosen.filter(markOf).map((image) => `${cell(asText(image.name))},${markOf(image)}\r\n`);
+  // A byte of a name that is not UTF-8 is escaped, as in scores.csv.
+  const text = `\ufeffname,mark\r\n${rows.join("")}`.replace(/\p{Surrogate}/gu, (half) => `\\u${half.charCodeAt(0).toString(16)}`);
+  element("a", { href: URL.createObjectURL(new Blob([text], { type: "text/csv" })), download: filename }).click();
+}

@@ -1,0 +1,53 @@
+// The reader's place: filters, order, page, open image and how it is drawn. The URL's fragment holds it.
+// Controls only call `go`, and `render` draws the page from the place, so a reload or Back gives the same page.
+
+let place = new URLSearchParams(location.hash.slice(1));
+const asked = (key) => place.get(key) ?? "";
+const askedNumber = (key) => (Number.isFinite(parseFloat(asked(key))) ? parseFloat(asked(key)) : null);
+
+// A URL cannot hold a lone surrogate, and JSON's escapes can.
+const nameInUrl = (image) => JSON.stringify(image.name).slice(1, -1);
+
+function askedImage() {
+  try {
+    return imageNamed.get(JSON.parse(`"${asked("image")}"`));
+  } catch {
+    return undefined;
+  }
+}
+
+let recentWrites = 0, laterWrite;
+
+function writeUrl(method) {
+  clearTimeout(laterWrite);
+  laterWrite = undefined;
+  recentWrites++;
+  setTimeout(() => recentWrites--, 10_000);
+  history[method](null, "", `#${place}`);
+}
+
+// An empty value removes its key. A `step` is a change that Back undoes.
+function go(changes, { step = false } = {}) {
+  if (step && laterWrite) writeUrl("replaceState");
+  for (const [key, value] of Object.entries(changes)) {
+    if (value === "") place.delete(key);
+    else place.set(key, value);
+  }
+  clearTimeout(laterWrite);
+  if (step) writeUrl("pushState");
+  else if (recentWrites < 40) writeUrl("replaceState");
+  // Browsers refuse the flood of writes that a slider or a held key would make.
+  else laterWrite = setTimeout(writeUrl, 300, "replaceState");
+  render();
+}
+
+function followHistory() {
+  addEventListener("popstate", () => {
+    clearTimeout(laterWrite);
+    const before = place;
+    place = new URLSearchParams(location.hash.slice(1));
+    if (place.has("image")) return render();
+    // Back closes the viewer, and should not also undo its settings.
+    go(Object.fromEntries([...before].filter(([key]) => /^(layer|opacity|reject|limit\..*)$/.test(key))));
+  });
+}

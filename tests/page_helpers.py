@@ -1,0 +1,79 @@
+"""Review pages with known values, and reading them in a browser."""
+
+import io
+import json
+
+import numpy as np
+from PIL import Image
+
+from mmseg_vbll.files.atomic import atomic_write, write_text
+from mmseg_vbll.visualization.page import render_page
+from mmseg_vbll.visualization.review_files import planes_script, thumbnail
+from mmseg_vbll.visualization.value_counts import count_values, merge_counts
+
+PALETTE = [[0, 0, 0], [0, 200, 0]]
+NAMES = [f"i{index}" for index in range(8)]
+COLUMNS = ["review_rank", "mistake_rank", "expected_dice", "unfamiliar", "error_rate"]
+
+
+def planes_of(index, top=0.64):
+    """48×64. The entropy rises to the right, to `top` in even images and half of it in odd ones.
+
+    The last 16 columns are wrong.
+    """
+    columns = np.tile(np.arange(64), (48, 1))
+    total = ((columns + 0.5) / 64 * top / (1 + index % 2)).astype(np.float32)
+    return dict(labels=(columns >= 32) * 1, truth=(columns // 16 == 2) * 1, total=total, confidence=1 - total / 2)
+
+
+def write_page(folder, names=NAMES, top=0.64, pictures=True, **entries):
+    """A run on red photographs. Expected Dice rises, every third image is unfamiliar, and two masks are ranked."""
+    picture, counts = np.full((48, 64, 3), (230, 50, 60), np.uint8), []
+    for index, name in enumerate(names if pictures else ()):
+        planes = planes_of(index, top)
+        write_text(folder / f"review/{name}.js", planes_script(picture, planes))
+        with atomic_write(folder / f"review/{name}.jpg") as file:
+            file.write(thumbnail(picture, planes, PALETTE))
+        counts.append(count_values(planes, 2))
+    images = [
+        (
+            name,
+            [48, 64],
+            [index + 1, {5: 1, 2: 2}.get(index), index / len(names), index % 3 == 0, 0.25],
+            [[0, 0.5, 0.1, None], [1, 0.5, 0.2, 1 - index / len(names)]][: 1 + index % 2],
+        )
+        for index, name in enumerate(names)
+    ]
+    run = dict(images=images, georeferenced=[], columns=COLUMNS, meanings={}, failed=[], metrics=None)
+    run |= dict(outputs=["review"] * pictures, id="one", counts=merge_counts(counts, [48 * 64] * len(counts)))
+    write_text(folder / "index.html", render_page(run | entries, ["road", "hole"], PALETTE, {}))
+    return folder
+
+
+def write_decisions(folder, **entries):
+    content = dict(version=1, promise=None, warnings=[], audit=[], accept=[], review=[], audited=[], dice={})
+    write_text(folder / "decisions.js", f"document.currentScript.content = {json.dumps(content | entries)};\n")
+
+
+def names(page):
+    return page.locator(".card b").all_text_contents()
+
+
+def loaded(page):
+    page.wait_for_selector("#viewer[aria-busy=false]", state="attached")
+    return page
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+        loaded(page)
+
+
+def rows_of(page, table):
+    return {title: cells for title, *cells in (line.split("\t") for line in page.inner_text(table).splitlines())}
+
+
+def on_screen(page):
+    """The canvas is 960×720, so each of the image's 64×48 pixels is a block of 15."""
+    return np.asarray(Image.open(io.BytesIO(page.locator("canvas").screenshot())).convert("RGB"))[7::15, 7::15]

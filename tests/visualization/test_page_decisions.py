@@ -1,0 +1,123 @@
+"""Decisions and marks on the review page."""
+
+import codecs
+import csv
+import io
+import os
+import random
+from pathlib import Path
+
+import pytest
+from page_helpers import NAMES, loaded, names, press, write_decisions, write_page
+
+from mmseg_vbll.outputs.score_table import _as_text
+
+
+def downloaded(page, button):
+    with page.expect_download() as download:
+        page.click(button)
+    content = Path(download.value.path()).read_bytes()
+    header, *rows = csv.reader(io.StringIO(content.decode("utf-8-sig"), newline=""))
+    assert content.startswith(codecs.BOM_UTF8) and header == ["name", "mark"]
+    return dict(rows)
+
+
+def test_decisions_are_shown_filtered_by_and_read_afresh(visit, tmp_path):
+    page = visit(write_page(tmp_path, warning="Unlike <b>training</b>."))
+    assert names(page) == NAMES and page.inner_text("#warnings") == "Unlike <b>training</b>."
+    assert not page.is_visible("#promise") and not page.is_visible("#audit")
+
+    decided = dict(accept=NAMES[4:], review=NAMES[1:4], audited=["i0", "gone"], dice=dict(i0=0.25))
+    write_decisions(tmp_path, promise="At most <i>10%", warnings=["Not random."], **decided)
+    page.reload()
+    assert page.inner_text("#promise") == "At most <i>10%" and "Not random." in page.inner_text("#warnings")
+    facts = page.locator(".card").first.locator(".facts span").all_text_contents()
+    assert facts == ["audited, Dice 0.250", "unfamiliar", "expected Dice 0"]
+    page.select_option("#show", "accept")
+    assert names(page) == NAMES[4:]
+    page.check("#unfamiliar")
+    assert names(page) == ["i6"]
+
+    write_decisions(tmp_path, accept=["i3"])
+    page.reload()
+    assert names(page) == ["i3"]
+    write_decisions(tmp_path, accept=["i3"], version=2)
+    page.reload()
+    assert names(page) == [] and "newer mmseg-vbll" in page.inner_text("#warnings")
+
+
+def test_an_audit_is_marked_by_key_across_a_reload(visit, tmp_path):
+    write_decisions(write_page(tmp_path), audit=NAMES[1:6])
+    page = loaded(visit(tmp_path, "image=i0&sort=expected_dice&search=i0"))
+    press(page, "b", "Escape")
+    page.click("#start-audit")
+    order = names(loaded(page))
+    assert sorted(order) == NAMES[1:6] and order not in (NAMES[1:6], NAMES[5:0:-1])
+    assert page.inner_text("#layers [aria-pressed=true]") == "2 Prediction"
+    assert "Dice" not in page.inner_text("body")
+
+    press(page, "g", "g", "u")
+    assert page.inner_text("#name") == order[1] and page.inner_text("aside .audit-progress") == "1 of 5 marked"
+    press(page, "b", "ArrowRight", "g")
+    page.reload()
+    assert loaded(page).inner_text("#name") == order[4]
+    # A held key marks one image, and the next is the one that was passed over.
+    page.keyboard.down("g")
+    loaded(page).keyboard.down("g")
+    page.keyboard.up("g")
+    assert page.inner_text("#name") == order[2] and page.inner_text("aside .audit-progress") == "4 of 5 marked"
+    press(page, "b")
+    wanted = dict(zip(order, ["good", "bad", "bad", "good", "good"], strict=True))
+    assert downloaded(page, "aside .download-audit") == wanted
+
+    press(page, "x", "Escape")
+    page.select_option("#show", "bad")
+    page.fill("#search", "")
+    assert sorted(names(page)) == ["i0", order[1]]
+    del wanted[order[2]]
+    assert downloaded(page, "#download-marks") == wanted | dict(i0="bad")
+
+    write_page(tmp_path, id="another model")
+    page.reload()
+    assert names(page) == []
+
+
+def test_names_are_downloaded_as_scores_csv_writes_them(visit, tmp_path):
+    pieces, rng = [*"=+-@'\t\r\n \x1c\x85\ufeff\",e%/:07é²\\&#", "Jan", "TRUE", "x"], random.Random(0)
+    odd = {"".join(rng.choices(pieces, k=rng.randint(1, 3))) for _ in range(400)}
+    odd = [*sorted(odd), "__proto__", "constructor", "1-Jan", "😀", os.fsdecode(b"\xe9")]
+    page = visit(write_page(tmp_path, odd, pictures=False))
+    page.locator(".card").first.click()
+    page.evaluate(
+        "async (count) => { while (count--) { document.getElementById('good').click(); await null; } }", len(odd)
+    )
+    # After so many changes, the URL follows a little later.
+    page.wait_for_url(lambda url: url.endswith("udce9"))
+    page.reload()
+    assert loaded(page).inner_text("#position") == f"{len(odd)} of {len(odd)}"
+    press(page, "Escape")
+    wanted = [_as_text(name).encode(errors="backslashreplace").decode() for name in odd]
+    assert list(downloaded(page, "#download-marks")) == wanted
+
+
+@pytest.mark.slow
+def test_marks_belong_to_a_folder_and_two_tabs_share_them(browser, tmp_path):
+    context = browser.new_context()
+    tabs = [context.new_page() for _ in range(3)]
+    for tab, folder, name in zip(tabs, "aab", ("i0", "i4", "i0"), strict=True):
+        tab.goto(f"{(write_page(tmp_path / folder) / 'index.html').as_uri()}#image={name}")
+    press(loaded(tabs[0]), "g")
+    tabs[1].wait_for_selector("#marked:not([hidden])", state="attached")
+    press(loaded(tabs[1]), "b", "Escape")
+    assert downloaded(tabs[1], "#download-marks") == dict(i0="good", i4="bad")
+    assert loaded(tabs[2]).get_attribute("#good", "aria-pressed") == "false"
+
+
+@pytest.mark.slow
+def test_marks_that_cannot_be_stored_can_still_be_downloaded(visit, tmp_path):
+    page = loaded(visit(write_page(tmp_path), "image=i0&show=unmarked"))
+    page.evaluate("() => { Storage.prototype.setItem = () => { throw new DOMException('full'); }; }")
+    press(page, "g", "b")
+    assert page.is_visible("#unsaved") and page.inner_text("#position") == "3 of 8"
+    press(page, "Escape")
+    assert names(page) == NAMES[2:] and downloaded(page, "#download-marks") == dict(i0="good", i1="bad")
