@@ -29,6 +29,7 @@ def _run(options: argparse.Namespace) -> int:
         picture_bands=options.picture_bands,
         no_data=options.no_data,
         native_size=options.native_size,
+        whole_image=options.whole_image,
         bfloat16=options.bfloat16,
         compiled=options.compile,
         device=options.device,
@@ -63,6 +64,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--maps", default="", metavar="LIST", help="optional maps to add, such as max_logit")
     parser.add_argument("--mask-values", action="store_true", help="save labels as the masks' values, not indices")
     parser.add_argument("--native-size", action="store_true", help="slide windows over images, unresized")
+    parser.add_argument("--whole-image", action="store_true", help="never slide windows over a large image")
     parser.add_argument("--bfloat16", action="store_true", help="faster on recent hardware, and less exact")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, which needs a compiler")
     parser.add_argument("--probs", action="store_true", help="also store each class's probability")

@@ -67,7 +67,9 @@ def check_size(path: Path, pixels: float, bands: int = 1, pages: int = 1) -> Non
     if pixels > limit:
         reason = f", the limit for {bands} bands" if bands > 4 else ""
         raise DataError(
-            f"{path} has more than {limit // 10**6} megapixels{reason}. Cut it into tiles, or shrink it."
+            f"{path} has more than {limit // 10**6} megapixels{reason}. Cut it into tiles, or shrink it. Only "
+            "`predict` takes more: from a TIFF, with the `geo` extra, without --labels, and with a test pipeline "
+            "that neither resizes nor pads (--native-size leaves out resizing)."
         )
     if pages > 1:
         raise DataError(

@@ -97,11 +97,11 @@ def _decode(path: Path) -> Decoded:
     return file
 
 
-def decode(path: str | Path) -> Decoded:
-    """Raises DataError for a file that is damaged, too large, or more than one picture."""
-    path = Path(path)
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """Turn what the libraries raise for a damaged file into a DataError that names it."""
     try:
-        return _decode(path)
+        yield
     except DataError:
         raise
     except Image.DecompressionBombError:
@@ -112,6 +112,12 @@ def decode(path: str | Path) -> Decoded:
             "its format is unknown, or it is empty" if isinstance(error, Image.UnidentifiedImageError) else error
         )
         raise DataError(f"{path} cannot be read as an image ({cause}). Replace it or remove it.") from error
+
+
+def decode(path: str | Path) -> Decoded:
+    """Raises DataError for a file that is damaged, too large, or more than one picture."""
+    with naming_damage(Path(path)):
+        return _decode(Path(path))
 
 
 def is_georeferenced(path: Path) -> bool:

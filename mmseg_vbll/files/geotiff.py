@@ -1,9 +1,11 @@
 """Read where an image lies, compare that with its mask, and write GeoTIFFs. This needs the `geo` extra."""
 
+import errno
 import importlib.util
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,14 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.errors import DataError, InstallError
-from mmseg_vbll.files.atomic import atomic_write
+from mmseg_vbll.files.atomic import atomic_path
 from mmseg_vbll.files.decoding import is_georeferenced
+from mmseg_vbll.files.tiff import has_every_tile
 
+#: The side of the tiles that are written.
+TILE = 256
+# GDAL's cache of tiles would otherwise take a twentieth of the machine's memory.
+_CACHE_BYTES = 2**26
 # In pixels. A grid that was written as text, or by another program, has rounded numbers.
 _GRID_TOLERANCE = 0.1
 # `catch_warnings` changes a global, so two threads must not overlap in it.
@@ -50,19 +57,30 @@ def missing_rasterio(path: Path) -> str:
     )
 
 
+@contextmanager
+def open_raster(path: Path, mode: str = "r", **profile: Any) -> Iterator[Any]:
+    """`rasterio.open`, with a bounded cache. Enter and leave it in one thread."""
+    import rasterio
+
+    # GDAL would list the whole folder for each file. It still looks for world files by name.
+    with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE", GDAL_CACHEMAX=_CACHE_BYTES):
+        with _WARNINGS_LOCK, warnings.catch_warnings():
+            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+            opened = rasterio.open(path.absolute(), mode, **profile)
+        with opened as file:
+            yield file
+
+
 def read_grid(path: Path) -> Grid:
     if not has_rasterio():
         raise InstallError(missing_rasterio(path))
     import rasterio
 
     try:
-        with _WARNINGS_LOCK, warnings.catch_warnings():
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-            # GDAL would list the whole folder for each file. It still looks for world files by name.
-            with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"), rasterio.open(path.absolute()) as file:
-                points, their_crs = file.gcps
-                transform = None if file.transform.is_identity else file.transform
-                return Grid(file.shape, file.crs or their_crs, transform, points or None, file.rpcs)
+        with open_raster(path) as file:
+            points, their_crs = file.gcps
+            transform = None if file.transform.is_identity else file.transform
+            return Grid(file.shape, file.crs or their_crs, transform, points or None, file.rpcs)
     except (rasterio.errors.RasterioError, rasterio.errors.CRSError, UnicodeError) as error:
         raise DataError(f"The georeferencing of {path} cannot be read ({error}). Save it again.") from error
 
@@ -91,6 +109,49 @@ def check_same_grid(image: Path, mask: Path) -> None:
         )
 
 
+@contextmanager
+def geotiff_writer(
+    path: Path,
+    grid: Grid,
+    names: Sequence[str],
+    dtype: np.dtype,
+    no_data: float,
+    colours: Mapping[int, Sequence[int]] | None = None,
+    tags: Mapping[str, str] | None = None,
+) -> Iterator[Callable[[int, int, Iterable[np.ndarray]], None]]:
+    """Write a tiled, compressed file with these bands, atomically. `colours` and `tags` are the first band's.
+
+    Yields `write(top, left, bands)`. Give it whole tiles, since a tile that is written twice is stored twice.
+    """
+    import rasterio
+
+    place = dict(crs=grid.crs, transform=grid.transform, gcps=grid.gcps, rpcs=grid.rpcs)
+    shape = dict(height=grid.size[0], width=grid.size[1], count=len(names), dtype=dtype, nodata=no_data)
+    layout = dict(tiled=True, blockxsize=TILE, blockysize=TILE, interleave="band", bigtiff="if_safer")
+    packing = dict(compress="deflate", predictor=3, zlevel=1) if dtype.kind == "f" else dict(compress="deflate")
+    unwritten = OSError(errno.EIO, "GDAL could not write the whole file. Is the disk full?", str(path))
+
+    def write(top: int, left: int, bands: Iterable[np.ndarray]) -> None:
+        for index, values in enumerate(bands, start=1):
+            try:
+                file.write(values, index, window=rasterio.windows.Window(left, top, *values.shape[::-1]))
+            except rasterio.errors.RasterioIOError as error:
+                raise unwritten from error
+
+    with atomic_path(path) as partial:
+        # GDAL would try to open what a killed run has left.
+        partial.unlink(missing_ok=True)
+        with open_raster(partial, "w", driver="GTiff", **place, **shape, **layout, **packing) as file:
+            if colours:
+                file.write_colormap(1, {value: tuple(colour) for value, colour in colours.items()})
+            file.update_tags(1, **(tags or {}))
+            file.descriptions = tuple(names)
+            yield write
+        # GDAL only logs a failure to write the tiles that were still in its cache.
+        if not has_every_tile(partial):
+            raise unwritten
+
+
 def write_geotiff(
     path: Path,
     grid: Grid,
@@ -99,26 +160,7 @@ def write_geotiff(
     colours: Mapping[int, Sequence[int]] | None = None,
     tags: Mapping[str, str] | None = None,
 ) -> None:
-    """Write named H×W bands of one number type, tiled and compressed. `colours` and `tags` are the first's."""
-    import rasterio
-
-    dtype = next(iter(bands.values())).dtype
-    place = dict(crs=grid.crs, transform=grid.transform, gcps=grid.gcps, rpcs=grid.rpcs)
-    shape = dict(height=grid.size[0], width=grid.size[1], count=len(bands), dtype=dtype, nodata=no_data)
-    packing = dict(compress="deflate", predictor=3, zlevel=1) if dtype.kind == "f" else dict(compress="deflate")
-    # GDAL only logs a full disk, so it writes to memory, and Python to the file.
-    with rasterio.MemoryFile() as memory:
-        with _WARNINGS_LOCK, warnings.catch_warnings():
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-            opened = memory.open(
-                driver="GTiff", tiled=True, interleave="band", bigtiff="if_safer", **place, **shape, **packing
-            )
-        with opened as file:
-            if colours:
-                file.write_colormap(1, {value: tuple(colour) for value, colour in colours.items()})
-            file.update_tags(1, **(tags or {}))
-            for index, (name, values) in enumerate(bands.items(), start=1):
-                file.set_band_description(index, name)
-                file.write(values, index)
-        with atomic_write(path) as out:
-            out.write(memory.getbuffer())
+    with geotiff_writer(
+        path, grid, list(bands), next(iter(bands.values())).dtype, no_data, colours, tags
+    ) as write:
+        write(0, 0, bands.values())

@@ -10,7 +10,14 @@ import numpy as np
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.decoded import Decoded
 from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.images import ValueRange, check_value_range, sample_of, to_rgb
+from mmseg_vbll.files.images import (
+    ValueRange,
+    as_bytes,
+    check_value_range,
+    sample_of,
+    to_rgb,
+    with_mean_where_missing,
+)
 
 Bands = Sequence[int] | None
 
@@ -42,6 +49,13 @@ class Raster:
 
     values: np.ndarray
     valid: np.ndarray | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    def part(self, rows: slice, columns: slice) -> "Raster":
+        return Raster(self.values[rows, columns], None if self.valid is None else self.valid[rows, columns])
 
 
 @dataclass(frozen=True)
@@ -109,7 +123,7 @@ class ImageFormat:
             no_data=self.no_data if no_data is None else no_data,
         )
 
-    def _check_band_count(self, file: Decoded, source: object) -> None:
+    def check_band_count(self, file: Decoded, source: object) -> None:
         counts = (file.band_count, file.band_count + (file.alpha is not None))
         expected = self.band_count or (None if self.bands else len(self.mean))
         found = f"{source} has {file.band_count + file.alpha_is_band} bands"
@@ -147,7 +161,7 @@ class ImageFormat:
         valid = ~np.logical_or.reduce(missing) if missing else None
         return values, None if valid is None or valid.all() else valid
 
-    def _standardised(self, values: np.ndarray, valid: np.ndarray | None, source: object) -> np.ndarray:
+    def _check_units(self, values: np.ndarray, valid: np.ndarray | None, source: object) -> None:
         sample, mean, std = sample_of(values, valid), np.array(self.mean), np.array(self.std)
         most = sample.max(initial=0)
         shares = values.dtype.kind == "f" and 0 < most <= 2 and mean.min() > 20
@@ -158,27 +172,32 @@ class ImageFormat:
                 f"model's bands have means of {mean.min():g} to {mean.max():g}. Save it in the units of the "
                 "training images or, if a value means no data, give that as --no-data."
             )
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """Each pixel of `chosen_bands` as the model takes it, with no check and no regard to no-data."""
+        if not self.mean:
+            return as_bytes(values, self.value_range)
         kind = np.float32 if values.itemsize <= 4 else float
         with np.errstate(over="ignore", invalid="ignore"):
-            scaled = np.subtract(values, mean.astype(kind), dtype=kind, order="C")
-            scaled /= std.astype(kind)
-        scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled)
-        if valid is not None:
-            # With the data set's mean, a scene of dark water would have a false shore around it.
-            scaled[~valid] = 0
-            scaled[~valid] = scaled.sum((0, 1), dtype=float) / max(np.count_nonzero(valid), 1)
-        return scaled.astype(np.float32, copy=False)
+            scaled = np.subtract(values, np.array(self.mean, kind), dtype=kind, order="C")
+            scaled /= np.array(self.std, kind)
+        return scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled).astype(np.float32, copy=False)
+
+    def convert(self, values: np.ndarray, valid: np.ndarray | None, source: object) -> np.ndarray:
+        """`scaled`, after a check that the values suit, and with the image's mean where there is no data."""
+        if not self.mean:
+            if values.shape[2:] not in ((), (1,), (3,)):
+                raise ConfigError(f"bands={self.bands} are neither grey nor RGB. Give each a `mean` and a `std`.")
+            return to_rgb(values, self.value_range, source, valid)
+        self._check_units(values, valid, source)
+        return with_mean_where_missing(self.scaled(values), valid)
 
     def read(self, file: Decoded, source: object) -> Raster:
         """Raises DataError, naming `source`, if its bands or its values do not suit."""
-        self._check_band_count(file, source)
+        self.check_band_count(file, source)
         values, valid = self.chosen_bands(file, self.band_numbers)
-        if self.mean:
-            return Raster(self._standardised(values, valid, source), valid)
-        if values.shape[2:] not in ((), (1,), (3,)):
-            raise ConfigError(f"bands={self.bands} are neither grey nor RGB. Give each a `mean` and a `std`.")
-        picture = to_rgb(values[..., 0] if values.shape[2:] == (1,) else values, self.value_range, source, valid)
-        return Raster(~picture if file.inverted else picture, valid)
+        values = self.convert(values, valid, source)
+        return Raster(~values if file.inverted and not self.mean else values, valid)
 
     def picture(self, raster: Raster) -> np.ndarray:
         """H×W×3 RGB bytes."""

@@ -24,12 +24,21 @@ def is_deep(values: np.ndarray) -> bool:
     return values.dtype not in (np.uint8, bool)
 
 
+def sample_step(pixels: int) -> int:
+    """How far apart the sampled rows and columns are, in an image where this many pixels hold data."""
+    return max(int((pixels / _SAMPLE_PIXELS) ** 0.5), 1)
+
+
+def every_nth(values: np.ndarray, valid: np.ndarray | None, step: int) -> np.ndarray:
+    """P×C values, of the pixels in every `step`-th row and column that hold data."""
+    sample = np.atleast_3d(values)[::step, ::step]
+    return sample.reshape(-1, sample.shape[2]) if valid is None else sample[valid[::step, ::step]]
+
+
 def sample_of(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
     """P×C floats, of evenly spaced pixels that hold data."""
-    pixels = values.shape[0] * values.shape[1] if valid is None else np.count_nonzero(valid)
-    step = max(int((pixels / _SAMPLE_PIXELS) ** 0.5), 1)
-    sample = np.atleast_3d(values)[::step, ::step]
-    return (sample.reshape(-1, sample.shape[2]) if valid is None else sample[valid[::step, ::step]]).astype(float)
+    pixels = values.shape[0] * values.shape[1] if valid is None else int(np.count_nonzero(valid))
+    return every_nth(values, valid, sample_step(pixels)).astype(float)
 
 
 def usual_range(sample: np.ndarray, axis: int | None = None) -> np.ndarray:
@@ -38,13 +47,11 @@ def usual_range(sample: np.ndarray, axis: int | None = None) -> np.ndarray:
     return np.array([low, np.quantile(sample, 0.999, axis, method="lower")])
 
 
-def _checked_range(
-    values: np.ndarray, valid: np.ndarray | None, value_range: ValueRange, source: object
-) -> Sequence[float]:
+def _check_range(values: np.ndarray, valid: np.ndarray | None, value_range: ValueRange, source: object) -> None:
     """Refuse values that would come out nearly black or nearly white."""
     sample, known = sample_of(values, valid), values if valid is None else values[valid]
     if not sample.size:
-        return value_range or (0, 2**16 - 1)
+        return
     least, most, is_float = float(known.min()), float(known.max()), values.dtype.kind == "f"
     dark, bright = usual_range(sample)
     found = f"{source} holds {values.dtype} values from {least:g} to {most:g}"
@@ -53,22 +60,19 @@ def _checked_range(
         if is_float or least < 0 or bright < 2**14 or most >= 2**16:
             usual = f" (99.9% of them up to {bright:g})" if bright < most / 2 else ""
             raise DataError(f"{found}{usual}, and nothing says how to scale them. {_FIX}")
-        return 0, 2**16 - 1
+        return
     low, high = value_range
     shares = is_float and 0 < most <= 1 and high >= 255
     # A dim exposure also stays under 256, but its values lie close together.
     in_bytes = dark >= 0 and bright <= 255 and bright - dark >= 128 and high >= 4000
     if shares or in_bytes or 2 * np.count_nonzero(known > high) > known.size or most < low:
         raise DataError(f"{found}, which does not suit the range {low:g} to {high:g}. {_FIX}")
-    return value_range
 
 
-def to_rgb(
-    values: np.ndarray, value_range: ValueRange, source: object, valid: np.ndarray | None = None
-) -> np.ndarray:
-    """H×W or H×W×3 values as H×W×3 bytes. Bytes are never scaled. Pixels not `valid` get the mean colour."""
+def as_bytes(values: np.ndarray, value_range: ValueRange) -> np.ndarray:
+    """H×W, H×W×1 or H×W×3 values as H×W×3 bytes, unchecked. Bytes are never scaled."""
     if is_deep(values):
-        low, high = _checked_range(values, valid, value_range, source)
+        low, high = value_range or (0, 2**16 - 1)
         # A no-data value may be the largest that a float can hold.
         with np.errstate(over="ignore", invalid="ignore"):
             scaled = np.subtract(values, low, dtype=np.float32 if values.itemsize <= 4 else float)
@@ -76,8 +80,26 @@ def to_rgb(
             values = scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)
     elif values.dtype == bool:
         values = values * np.uint8(255)
-    values = values if values.ndim == 3 else values[..., None].repeat(3, axis=2)
+    return values if values.shape[2:] == (3,) else np.atleast_3d(values).repeat(3, axis=2)
+
+
+def mean_pixel(sample: np.ndarray) -> np.ndarray:
+    """The mean of P×C values in their own number type, or zeros if there are none."""
+    return (sample.sum(0, dtype=float) / max(len(sample), 1)).astype(sample.dtype)
+
+
+def with_mean_where_missing(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    """With the data set's mean there, and not the image's, a scene of dark water would have a false shore."""
     if valid is None:
         return values
-    sample = sample_of(values, valid)
-    return np.where(valid[..., None], values, (sample.sum(0) / max(len(sample), 1)).astype(np.uint8))
+    return np.where(valid[..., None], values, mean_pixel(sample_of(values, valid).astype(values.dtype)))
+
+
+def to_rgb(
+    values: np.ndarray, value_range: ValueRange, source: object, valid: np.ndarray | None = None
+) -> np.ndarray:
+    """H×W or H×W×3 values as H×W×3 bytes. Bytes are never scaled. Pixels not `valid` get the mean colour."""
+    if is_deep(values):
+        _check_range(values, valid, value_range, source)
+    values = as_bytes(values, value_range)
+    return with_mean_where_missing(values, valid)

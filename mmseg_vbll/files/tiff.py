@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import re
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,11 +52,15 @@ def _count_pages(tiff: Any) -> int:
     return max(counts)
 
 
-def _stored_values(tiff: Any, page: Any) -> np.ndarray:
-    """H×W×C."""
+def _check_whole(tiff: Any, page: Any) -> None:
     ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
     if max(ends) > tiff.filehandle.size:
         raise ValueError("it is cut short")
+
+
+def _stored_values(tiff: Any, page: Any) -> np.ndarray:
+    """H×W×C."""
+    _check_whole(tiff, page)
     # The axes are planes, depth, rows, columns and interleaved samples.
     values = page.asarray(maxworkers=1).reshape(page.shaped)[:, 0]
     return values[0] if len(values) == 1 else values[..., 0].transpose(1, 2, 0)
@@ -82,8 +87,8 @@ def _band_names(page: Any) -> tuple[str, ...]:
     return tuple(names.get(index, "") for index in range(page.samplesperpixel)) if names else ()
 
 
-def _pixels(tiff: Any, page: Any, orientation: int) -> Decoded:
-    values, alpha, palette = upright(_stored_values(tiff, page), orientation), None, None
+def _pixels(page: Any, values: np.ndarray, orientation: int) -> Decoded:
+    values, alpha, palette = upright(values, orientation), None, None
     colours = 1 if page.photometric in (*_GREY, PHOTOMETRIC.PALETTE) else 3
     # OpenCV writes RGBA without saying what the fourth sample is.
     marked = page.extrasamples[-1:] in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
@@ -107,6 +112,21 @@ def _pixels(tiff: Any, page: Any, orientation: int) -> Decoded:
     )
 
 
+def _tagged(page: Any, georeferenced: bool) -> dict[str, Any]:
+    """The fields of Decoded that come from the tags alone."""
+    georeferenced |= any(tag in page.tags for tag in _GEO_TAGS)
+    orientation, text = int(page.tags.valueof(_ORIENTATION, 1)), page.tags.valueof(_GDAL_NO_DATA)
+    return dict(
+        # GDAL ignores this tag, so a grid refers to the pixels as they are stored.
+        orientation=orientation if orientation in range(1, 9) and not georeferenced else 1,
+        lossy=page.compression in _LOSSY,
+        inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
+        band_names=_band_names(page),
+        georeferenced=georeferenced,
+        no_data=float(text.replace(",", ".")) if text else None,
+    )
+
+
 def decode_tiff(path: Path, georeferenced: bool, convert: Callable[[Path, bool], Decoded]) -> Decoded:
     """`georeferenced` says whether a file beside it locates it. `convert` decodes what tifffile cannot."""
     with _opened(path) as tiff:
@@ -114,34 +134,44 @@ def decode_tiff(path: Path, georeferenced: bool, convert: Callable[[Path, bool],
         check_size(path, page.imagelength * page.imagewidth, page.samplesperpixel, _count_pages(tiff))
         if page.dtype is None or page.dtype.kind not in "buif":
             raise DataError(f"{path} holds complex or unusual numbers. Save it as integers or floats.")
-        georeferenced |= any(tag in page.tags for tag in _GEO_TAGS)
-        orientation = int(page.tags.valueof(_ORIENTATION, 1))
-        # GDAL ignores this tag, so a grid refers to the pixels as they are stored.
-        orientation = orientation if orientation in range(1, 9) and not georeferenced else 1
-        inverted = page.photometric == PHOTOMETRIC.MINISWHITE
-        text = page.tags.valueof(_GDAL_NO_DATA)
-        no_data = float(text.replace(",", ".")) if text else None
-        if no_data is not None and page.dtype.kind == "f":
+        tags = _tagged(page, georeferenced)
+        if tags["no_data"] is not None and page.dtype.kind == "f":
             # This fills the tiles that a sparse file leaves out.
             page.nodata = np.nan
         if not _needs_conversion(page):
-            decoded = _pixels(tiff, page, orientation)
+            decoded = _pixels(page, _stored_values(tiff, page), tags["orientation"])
         elif page.bitspersample > 8:
             raise DataError(f"{path} has more than 8 bits a value, and is not grey or RGB. Save it as that.")
         else:
-            decoded = convert(path, georeferenced)
+            decoded = convert(path, tags["georeferenced"])
             # Pillow gives what is shown, and a mask needs what is stored.
-            decoded = dataclasses.replace(decoded, values=~decoded.values) if inverted else decoded
+            decoded = dataclasses.replace(decoded, values=~decoded.values) if tags["inverted"] else decoded
         masks = [other for other in tiff.pages[1:] if other.is_mask and not other.is_reduced]
-        return dataclasses.replace(
-            decoded,
-            lossy=page.compression in _LOSSY,
-            inverted=inverted,
-            band_names=_band_names(page),
-            georeferenced=georeferenced,
-            no_data=no_data,
-            valid=upright(_stored_values(tiff, masks[0])[..., 0] != 0, orientation) if masks else None,
-        )
+        valid = upright(_stored_values(tiff, masks[0])[..., 0] != 0, tags["orientation"]) if masks else None
+        return dataclasses.replace(decoded, valid=valid, **tags)
+
+
+def describe_tiff(path: Path, georeferenced: bool) -> tuple[Decoded, tuple[int, int]] | None:
+    """A Decoded with no pixels, and the height and width. None unless GDAL reads the values as we do."""
+    with _opened(path) as tiff:
+        page = tiff.pages.first
+        tags = _tagged(page, georeferenced)
+        unusual = page.dtype is None or page.dtype.kind not in "uif" or page.bitspersample < 8
+        if unusual or _needs_conversion(page) or tags["orientation"] != 1 or _count_pages(tiff) > 1:
+            return None
+        _check_whole(tiff, page)
+        empty = _pixels(page, np.empty((0, 0, page.samplesperpixel), page.dtype), 1)
+        return dataclasses.replace(empty, **tags), (page.imagelength, page.imagewidth)
+
+
+def has_every_tile(path: Path) -> bool:
+    """Whether the header can be read, and every tile that it lists lies in the file."""
+    try:
+        with _opened(path) as tiff:
+            _check_whole(tiff, tiff.pages.first)
+            return all(tiff.pages.first.databytecounts)
+    except (ValueError, LookupError, struct.error):
+        return False
 
 
 def has_geo_tags(path: Path) -> bool:

@@ -3,31 +3,41 @@
 import functools
 import hashlib
 import json
+import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine import Config, ConfigDict
 from mmseg.structures import SegDataSample
+from tqdm import tqdm
 
 from mmseg_vbll.datasets.provenance import normalisation_changes, range_changes
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.evaluation.pixels import read_pixels
 from mmseg_vbll.loading.class_names import dataset_meta_of
 from mmseg_vbll.loading.data import DataSettings
 from mmseg_vbll.loading.mask_format import MaskFormat
 from mmseg_vbll.loading.pipeline import ImagePipeline
+from mmseg_vbll.loading.plain import plain_blocks, plain_fields
 from mmseg_vbll.loading.reading import build_trained_model, choose_device, read_checkpoint, read_config
-from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.models.samples import set_fields
+from mmseg_vbll.models.tiling.bands import Band
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
 # For a config that tests on whole images, and does not say what size it trained on.
 _WINDOW = (1024, 1024)
+# An input slides by itself if it has more pixels than this, and than this many training crops. A Cityscapes
+# frame has half as many pixels. The windows then have at least this side.
+_WHOLE_PIXELS, _WHOLE_CROPS, _LEAST_WINDOW = 2**22, 4, 512
 _DEPTH_MAPS = ("depth", "aleatoric_std", "epistemic_std")
+
+
+def _sliding(crop: Any) -> ConfigDict:
+    return ConfigDict(mode="slide", crop_size=crop, stride=[3 * side // 4 for side in crop])
 
 
 class LoadedModel:
@@ -56,6 +66,7 @@ class LoadedModel:
         *,
         maps: Collection[str] = (),
         native_size: bool = False,
+        whole_image: bool = False,
         bfloat16: bool = False,
         compiled: bool = False,
         **reading: Any,
@@ -78,10 +89,17 @@ class LoadedModel:
             raise ConfigError(f"{cfg.filename} is a plain model. For --bfloat16 or --compile, `fit` it first.")
         elif not model.data_preprocessor.test_cfg:
             model.data_preprocessor.test_cfg = dict(size=(LEAST_SIDE, LEAST_SIDE))
-        if native_size and (model.test_cfg or {}).get("mode") != "slide":
-            # Attention over a whole image takes time quadratic in its pixels.
-            crop = getattr(model.data_preprocessor, "size", None) or _WINDOW
-            model.test_cfg = ConfigDict(mode="slide", crop_size=crop, stride=[3 * side // 4 for side in crop])
+        # Attention over a whole image takes time quadratic in its pixels.
+        self._crop = getattr(model.data_preprocessor, "size", None) or _WINDOW
+        slides = (model.test_cfg or {}).get("mode") == "slide"
+        if whole_image and (slides or native_size):
+            cause = "--native-size slides windows" if native_size else f"{cfg.filename} has test_cfg.mode='slide'"
+            raise ConfigError(
+                f"{cause}, and so cannot keep images whole. Change that, or leave out --whole-image."
+            )
+        if native_size and not slides:
+            model.test_cfg = _sliding(self._crop)
+        self._may_slide, self._said_so = not (whole_image or slides or native_size), False
         self.added_maps = self._add_maps([maps] if isinstance(maps, str) else maps)
         value_range = pipeline.image_format.value_range
         self._settings = [cfg.model, pipeline.steps, native_size, value_range, bfloat16, classes]
@@ -127,31 +145,59 @@ class LoadedModel:
             digest.update(values.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
-    def _preprocess(self, packed: dict[str, Any]) -> dict[str, Any]:
+    def _is_too_large(self, input_size: Any) -> bool:
+        return self._may_slide and math.prod(input_size) > max(_WHOLE_PIXELS, _WHOLE_CROPS * math.prod(self._crop))
+
+    def slides_by_itself(self, size: tuple[int, int]) -> bool:
+        """Whether an image of this size goes through windows although the config tests on whole images."""
+        return self._may_slide and self._is_too_large(self.pipeline.size_after(size))
+
+    def choose_windows(self, sample: SegDataSample, input_size: Any) -> None:
+        """Give the sample `windows` if its input is too large to be whole, and say so the first time."""
+        if not self._is_too_large(input_size):
+            return
+        height, width = window = [max(side, _LEAST_WINDOW) for side in self._crop]
+        sample.set_metainfo(dict(windows=_sliding(window)))
+        if not self._said_so:
+            tqdm.write(
+                f"{sample.get('img_path') or 'The array'} is far larger than the training size, at "
+                f"{input_size[1]}×{input_size[0]} pixels. Such images are predicted in windows of "
+                f"{width}×{height}. To keep them whole, give --whole-image, or whole_image=True in Python.",
+                file=sys.stderr,
+            )
+            self._said_so = True
+
+    def preprocess(self, packed: dict[str, Any]) -> tuple[torch.Tensor, SegDataSample]:
+        """The 1×C×H×W input and its sample. Empties `packed`."""
         batch = self.model.data_preprocessor({key: [packed.pop(key)] for key in list(packed)})
         sample, size = batch["data_samples"][0], batch["inputs"].shape[2:]
         if "unpadded_shape" in sample:
             # Stock segmentors undo `img_padding_size` too.
             height, width = sample.unpadded_shape
             sample.set_metainfo(dict(img_padding_size=(0, size[1] - width, 0, size[0] - height)))
-        return batch
+        return batch["inputs"], sample
 
-    def _predict_plain(self, batch: dict[str, Any]) -> SegDataSample:
-        sample, names = self.model.predict(**batch)[0], ["total", "confidence", *self.added_maps]
-        bands = [pixels.maps for pixels in read_pixels(sample.to_dict())]
-        maps = {MAPS[name].sample_field: torch.cat([band[name] for band in bands])[None] for name in names}
-        return set_fields(sample, maps | dict(pred_sem_seg=sample.pred_sem_seg.data.long()))
-
-    def _predict_bayesian(self, batch: dict[str, Any], keep_logits: bool) -> SegDataSample:
+    @contextmanager
+    def naming_failures(self, sample: SegDataSample, input_size: Any) -> Iterator[None]:
         try:
-            return self.model.predict(**batch, keep_logits=keep_logits)[0]
+            yield
+        except (RuntimeError, MemoryError) as error:
+            source, (height, width) = sample.get("img_path") or "The array", input_size
+            raise DataError(
+                f"{source} fails in the model at {width}×{height} pixels ({error!r}). Resize it first."
+            ) from error
+
+    @contextmanager
+    def _blaming_compile(self, retry: Callable[[], Any]) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
-            if not self.model.compiled or isinstance(error, torch.OutOfMemoryError):
+            if self.is_plain or not self.model.compiled or isinstance(error, torch.OutOfMemoryError | DataError):
                 raise
             # torch.compile's errors share no base class. It is at fault if the image works without it.
             self.model.compiled = False
             try:
-                self.model.predict(**batch, keep_logits=False)
+                retry()
             finally:
                 self.model.compiled = True
             cause = str(error).strip().partition("\n")[0]
@@ -160,18 +206,35 @@ class LoadedModel:
                 "Install them, or leave out --compile."
             ) from error
 
+    @property
+    def _plain_maps(self) -> list[str]:
+        return ["total", "confidence", *self.added_maps]
+
+    @torch.no_grad()
+    def blocks(
+        self, image: Any, sample: SegDataSample, keep_logits: bool, block_rows: int | None
+    ) -> Iterator[Band]:
+        """The fields of a prediction, this many rows at a time. `image` is preprocessed, or a LazyInput."""
+        plain = functools.partial(plain_blocks, self.model, self._plain_maps)
+        predict = plain if self.is_plain else self.model.predict_blocks
+        with self._blaming_compile(lambda: next(predict(image, sample, False, 1))):
+            yield from predict(image, sample, keep_logits, block_rows)
+
     @torch.no_grad()
     def predict(self, packed: dict[str, Any], keep_logits: bool = False) -> SegDataSample:
         """Predict on what `pipeline` returned, and empty that dict to free its memory."""
-        mask, source = packed.pop("mask", None), packed["data_samples"].get("img_path", "The array")
-        height, width = packed["inputs"].shape[1:]
-        try:
-            batch = self._preprocess(packed)
-            sample = self._predict_plain(batch) if self.is_plain else self._predict_bayesian(batch, keep_logits)
-        except (RuntimeError, MemoryError) as error:
-            raise DataError(
-                f"{source} fails in the model at {width}×{height} pixels ({error!r}). Resize it first."
-            ) from error
+        mask, size = packed.pop("mask", None), packed["inputs"].shape[1:]
+        self.choose_windows(packed["data_samples"], size)
+        with self.naming_failures(packed["data_samples"], size):
+            image, sample = self.preprocess(packed)
+            if not self.is_plain:
+                with self._blaming_compile(lambda: self.model.predict(image, [sample], keep_logits=False)):
+                    sample = self.model.predict(image, [sample], keep_logits=keep_logits)[0]
+            elif "windows" in sample:
+                set_fields(sample, next(self.blocks(image, sample, keep_logits, None))[1])
+            else:
+                sample = self.model.predict(image, [sample])[0]
+                set_fields(sample, plain_fields(sample, self._plain_maps))
         if mask is not None:
             sample.gt_sem_seg = mask
         return sample

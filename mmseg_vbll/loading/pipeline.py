@@ -10,12 +10,13 @@ from mmengine import Config
 from mmengine.dataset import Compose
 from mmengine.structures import PixelData
 
+from mmseg_vbll.compat.configs import type_name
 from mmseg_vbll.datasets.settings import is_mask_step, testing_steps
 from mmseg_vbll.datasets.transforms import as_loaded, image_loader, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.image_format import ImageFormat
+from mmseg_vbll.files.image_format import ImageFormat, Raster
 from mmseg_vbll.loading.data import InputImage
-from mmseg_vbll.models.tiling.geometry import check_geometry
+from mmseg_vbll.models.tiling.geometry import check_geometry, is_geometric
 
 
 def _rescales(step: dict[str, Any]) -> bool:
@@ -31,6 +32,7 @@ class ImagePipeline:
         image_format: the config's, changed by `reading`.
         reading: those of `value_range`, `bands`, `picture_bands` and `no_data` that were given.
         custom_loader: whether the first step is one that we cannot stand in for.
+        only_loads: whether it only loads and packs, so that it can run on a part of an image.
     """
 
     def __init__(self, cfg: Config, native_size: bool = False, **reading: Any) -> None:
@@ -45,6 +47,18 @@ class ImagePipeline:
             self._need_our_loader(f"--{name.replace('_', '-')}")
         self.image_format = ImageFormat() if self.custom_loader else self._load.format.changed(**self.reading)
         self.pads = any(isinstance(step, Pad) for step in self._transforms)
+        self.only_loads = not self.custom_loader and [*map(type_name, self.steps[1:])] == ["PackSegInputs"]
+
+    def size_after(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The height and width that it gives an image of this size."""
+        results = dict(img=np.zeros(size, np.uint8), img_shape=size, ori_shape=size)
+        for step, transform in zip(self.steps[1:], self._transforms, strict=True):
+            results = transform(results) if is_geometric(step) else results
+        return results["img"].shape[:2]  # type: ignore[attr-defined]
+
+    def pack(self, raster: Raster) -> torch.Tensor:
+        """The C×H×W `inputs` of a part of an image, if it `only_loads`."""
+        return self._transforms[0](as_loaded(raster, self._load.to_float32))["inputs"]
 
     def _need_our_loader(self, what: str) -> None:
         if self.custom_loader:

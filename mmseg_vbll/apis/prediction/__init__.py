@@ -71,6 +71,7 @@ def predict(
     probs: bool = False,
     mask_values: bool = False,
     native_size: bool = False,
+    whole_image: bool = False,
     value_range: Sequence[float] | None = None,
     bands: Sequence[int] | None = None,
     picture_bands: Sequence[int] | None = None,
@@ -95,6 +96,7 @@ def predict(
         probs: also store the K×H×W probabilities.
         mask_values: save labels as the values that the dataset's masks use, and not as class indices.
         native_size: skip the test pipeline's resizing, and slide windows over each image.
+        whole_image: keep an image whole even if it is far larger than the training size.
         value_range: black and white in images of more than 8 bits, in place of the config's.
         bands: the images' bands that stand for the model's, counted from 1.
         picture_bands: the three bands that panels and the page show.
@@ -128,7 +130,7 @@ def predict(
     options |= dict(
         bands=bands and list(bands), picture_bands=picture_bands and list(picture_bands), no_data=no_data
     )
-    model = LoadedModel.load(cfg, checkpoint, device, value_range=value_range, **options)
+    model = LoadedModel.load(cfg, checkpoint, device, value_range=value_range, whole_image=whole_image, **options)
     data = model.data
     if (probs or masks or mask_values) and not data.classes:
         raise ConfigError(f"{config} predicts depth, not classes. Leave out --probs, --labels and --mask-values.")

@@ -1,5 +1,6 @@
 """Cut an image into sliding windows, and resample their outputs to the original image."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.tiling.geometry import pipeline_padding
+from mmseg_vbll.models.tiling.lazy_input import LazyInput
 from mmseg_vbll.models.tiling.resampling import Axis, resampled_bands
 
 #: Smaller inputs are padded to this many pixels a side. MiT fails under 29.
@@ -28,27 +30,40 @@ def _starts(length: int, crop: int, stride: int) -> tuple[int, ...]:
     return (*range(0, last, stride), last)
 
 
-class WindowGrid:
-    """The windows of one image. Takes the preprocessed 1×C×H×W image, its sample, and the model's `test_cfg`."""
+def _part_of(axis: Axis, part: slice) -> tuple[Axis, int]:
+    """Of an axis that is neither resized nor flipped: the windows that cover `part`, and where they start."""
+    start, stop = part.start + axis.padding[0], part.stop + axis.padding[0]
+    starts = [first for first in axis.starts if start - axis.extent < first < stop]
+    # The rest of those windows is dropped, as padding is.
+    padding = start - starts[0], starts[-1] + axis.extent - stop
+    shifted = tuple(first - starts[0] for first in starts)
+    return dataclasses.replace(axis, original=stop - start, padding=padding, starts=shifted), starts[0]
 
-    def __init__(self, image: Tensor, sample: SegDataSample, settings: Mapping[str, Any] | None) -> None:
+
+class WindowGrid:
+    """The windows of one image. Takes the preprocessed 1×C×H×W image, its sample, and the model's `test_cfg`.
+
+    Two entries of the sample's metainfo serve large images. `windows` takes the place of a `test_cfg` that does
+    not slide. `only_columns` is a slice of the original image, whose results are what they are in the whole.
+    """
+
+    def __init__(
+        self, image: Tensor | LazyInput, sample: SegDataSample, settings: Mapping[str, Any] | None
+    ) -> None:
         settings = settings or {}
+        if settings.get("mode", "whole") == "whole":
+            settings = sample.get("windows") or settings
         mode = settings.get("mode", "whole")
         if mode not in ("whole", "slide"):
             raise ConfigError(f"test_cfg.mode={mode!r} is unknown. Choose 'whole' or 'slide'.")
         size = image.shape[2:]
         left, right, top, bottom = sample.get("img_padding_size", sample.get("padding_size", (0, 0, 0, 0)))
         original = sample.get("ori_shape", (size[0] - top - bottom, size[1] - left - right))
-        added = pipeline_padding(image[0, :, top : size[0] - bottom, left : size[1] - right], sample.metainfo)
-        bottom, right = bottom + added[0], right + added[1]
-        if min(size) < LEAST_SIDE:
+        if isinstance(image, Tensor):
+            added = pipeline_padding(image[0, :, top : size[0] - bottom, left : size[1] - right], sample.metainfo)
             lacking = [max(LEAST_SIDE - side, 0) for side in size]
-            image, bottom, right = (
-                pad(image, (0, lacking[1], 0, lacking[0])),
-                bottom + lacking[0],
-                right + lacking[1],
-            )
-            size = image.shape[2:]
+            image = pad(image, (0, lacking[1], 0, lacking[0])) if any(lacking) else image
+            size, bottom, right = image.shape[2:], bottom + added[0] + lacking[0], right + added[1] + lacking[1]
         crop, stride = (settings["crop_size"], settings["stride"]) if mode == "slide" else (size, size)
         flip = sample.get("flip") and sample.flip_direction
         self.rows, self.columns = (
@@ -63,9 +78,12 @@ class WindowGrid:
                 [("vertical", (top, bottom)), ("horizontal", (left, right))]
             )
         )
-        self._image = image
+        self._image, self._left = image, 0
+        if "only_columns" in sample:
+            self.columns, self._left = _part_of(self.columns, sample.only_columns)
 
     def window(self, top: int, left: int) -> Tensor:
+        left += self._left
         return self._image[:, :, top : top + self.rows.extent, left : left + self.columns.extent]
 
     def bands(
@@ -80,10 +98,11 @@ class WindowGrid:
 
         def strip(top: int) -> Tensor:
             # One large block goes back to the system when it is freed. A tensor for each window would not.
-            views, whole = [self.window(top, left) for left in self.columns.starts], None
-            for first in range(0, len(views), batch):
-                maps = network(torch.cat(views[first : first + batch])).permute(0, 3, 2, 1)
-                whole = maps.new_empty(len(views), *maps.shape[1:]) if whole is None else whole
+            lefts, whole = self.columns.starts, None
+            for first in range(0, len(lefts), batch):
+                views = torch.cat([self.window(top, left) for left in lefts[first : first + batch]])
+                maps = network(views).permute(0, 3, 2, 1)
+                whole = maps.new_empty(len(lefts), *maps.shape[1:]) if whole is None else whole
                 whole[first : first + batch] = maps
             assert whole is not None
             return whole.flatten(0, 1)
