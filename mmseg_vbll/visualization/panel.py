@@ -1,26 +1,32 @@
-"""One image, its prediction and its maps side by side."""
+"""One image, its prediction and its maps side by side.
 
+A matplotlib figure takes longer than a small network, so only the colour bars are one, and those are drawn once.
+"""
+
+import functools
+import threading
 from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
+from matplotlib import colormaps, font_manager
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from PIL import Image, ImageDraw, ImageFont
 
 from mmseg_vbll.visualization.no_data import label_colours
 from mmseg_vbll.visualization.review_files import with_errors
-from mmseg_vbll.visualization.scales import map_scales
+from mmseg_vbll.visualization.scales import Scale, map_scales
 
-# Inches. A tile is 360 pixels on its longer side.
-_DPI, _TILE, _LEAST_TILE, _GAP, _TITLE, _FOOT = 150, 2.4, 1.7, 0.14, 0.3, 0.75
+# Pixels: a tile's longer side, the least width of its column, and the room around it.
+_TILE, _LEAST_TILE, _GAP, _TITLE, _FOOT = 360, 300, 20, 45, 112
 _LEGEND_CLASSES = 20
-# About this many fit under the first two tiles.
-_LEGEND_LETTERS = 64
+# matplotlib is not safe in threads.
+_FIGURE_LOCK = threading.Lock()
 
 
 def _shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
-    scale = _TILE * _DPI / max(values.shape[:2])
+    scale = _TILE / max(values.shape[:2])
     if scale >= 1:
         return values
     height, width = (max(1, round(side * scale)) for side in values.shape[:2])
@@ -37,16 +43,63 @@ def tiles_of(image: np.ndarray, planes: Mapping[str, np.ndarray]) -> dict[str, n
     }
 
 
-def _legend_entries(labels: np.ndarray, classes: Sequence[str], colours: np.ndarray) -> list[Patch]:
+@functools.lru_cache(maxsize=1024)
+def _text(text: str, size: int) -> np.ndarray:
+    """One line, black on white, in matplotlib's font."""
+    font = ImageFont.truetype(font_manager.findfont(font_manager.FontProperties()), size)
+    text = " ".join(text.split())
+    line = Image.new("RGB", (int(font.getlength(text)) + 2, size * 5 // 4), "white")
+    ImageDraw.Draw(line).text((1, 0), text, "black", font)
+    return np.asarray(line)
+
+
+@functools.lru_cache(maxsize=256)
+def _colour_bar(scale: Scale, width: int, below: bool, above: bool) -> np.ndarray:
+    figure = Figure(figsize=(width / 150, _FOOT / 150), dpi=150)
+    inset, span = (15 + _GAP / 2) / width, scale.top - scale.bottom
+    bar = figure.add_axes((inset, 1 - 30 / _FOOT, 1 - 2 * inset, 15 / _FOOT))
+    extremes = np.array([[scale.bottom - span * below, scale.top + span * above]])
+    scale.draw(extremes, figure.add_axes((0, 0, 1, 1), visible=False), bar)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+
+
+@functools.cache
+def _colour_table(name: str) -> np.ndarray:
+    return colormaps[name].resampled(256)(range(256), bytes=True)[:, :3].copy()
+
+
+def _heat_map(values: np.ndarray, scale: Scale, image: np.ndarray) -> np.ndarray:
+    """The `image`, of the same size, shows where a value is NaN."""
+    holes = np.isnan(values)
+    shares = ((np.where(holes, scale.bottom, values) - scale.bottom) / (scale.top - scale.bottom)).clip(0, 1)
+    codes = (255.99 * (np.sqrt(shares) if scale.spec.square_root else shares)).astype(np.uint8)
+    colours = _colour_table(scale.spec.colours).take(codes, axis=0)
+    return np.where(holes[..., None], image, colours) if holes.any() else colours
+
+
+def _paste(panel: np.ndarray, part: np.ndarray, top: int, left: int) -> None:
+    """What does not fit is cut off."""
+    room = panel[top : top + part.shape[0], max(left, 0) : max(left, 0) + part.shape[1]]
+    room[:] = part[: room.shape[0], : room.shape[1]]
+
+
+def _legend(labels: np.ndarray, classes: Sequence[str], colours: np.ndarray, width: int) -> np.ndarray:
     """The predicted classes; the largest ones, if there are too many."""
-    present, areas = np.unique(labels[labels < len(classes)], return_counts=True)
-    shown = sorted(present[np.argsort(-areas)[:_LEGEND_CLASSES]])
-    # A pair of dollar signs would start matplotlib's maths mode.
-    names = [classes[index].replace("$", r"\$") for index in shown]
-    return [
-        Patch(facecolor=colours[index] / 255, edgecolor="0.3", linewidth=0.4, label=name)
-        for index, name in zip(shown, names, strict=True)
-    ]
+    areas = np.bincount(labels.ravel())[: len(classes)]
+    shown = sorted(np.argsort(-areas)[: min(_LEGEND_CLASSES, np.count_nonzero(areas))])
+    size = 17 if len(shown) <= 12 else 15
+    names, line = [_text(classes[index], size) for index in shown], size + 6
+    column = max((name.shape[1] for name in names), default=0) + line + 12
+    rows = -(-len(shown) // min(max(width // column, 1), 5))
+    legend = np.full((rows * line, width, 3), 255, np.uint8)
+    for place, (index, name) in enumerate(zip(shown, names, strict=True)):
+        top, left = line * (place % rows), column * (place // rows)
+        legend[top + 3 : top + size, left : left + size] = 80
+        legend[top + 4 : top + size - 1, left + 1 : left + size - 1] = colours[index]
+        _paste(legend, name, top, left + line)
+    return legend
 
 
 def draw_panel(
@@ -67,49 +120,36 @@ def draw_panel(
         limits: the scale limits that a map's spec leaves open: the top under its name, the bottom under
             `NAME.bottom`.
     """
-    colours = np.asarray(palette, dtype=np.uint8)
-    aspect = image.shape[0] / image.shape[1]
-    tile_width, tile_height = max(_TILE / max(aspect, 1), _LEAST_TILE), _TILE * min(aspect, 1)
-    scales, pictures = map_scales(len(classes), limits), dict(Image=image)
-    shown = [name for name in scales if name in maps and scales[name].spec.in_panel]
-    if "labels" in maps:
-        pictures["Prediction"] = label_colours(maps["labels"], palette, image)
-    if "truth" in maps:
-        pictures["Errors"] = with_errors(image, maps["labels"], maps["truth"], len(classes))
-    columns = len(pictures) + len(shown)
-    width, height = columns * (tile_width + _GAP) + _GAP, tile_height + _TITLE + _FOOT
-    figure = Figure(figsize=(width, height), dpi=_DPI)
-    canvas = FigureCanvasAgg(figure)
+    scale = _TILE / max(image.shape[:2])
+    height, width = (max(1, round(side * scale)) for side in image.shape[:2])
 
-    def box(column: int, bottom: float, tall: float, inset: float = 0) -> tuple[float, float, float, float]:
-        left = _GAP + column * (tile_width + _GAP) + inset
-        return left / width, bottom / height, (tile_width - 2 * inset) / width, tall / height
+    def fitted(values: np.ndarray, smooth: bool) -> np.ndarray:
+        between = cv2.INTER_AREA if values.shape[1] > width else cv2.INTER_LINEAR
+        return cv2.resize(values, (width, height), interpolation=between if smooth else cv2.INTER_NEAREST)
 
-    tiles = [figure.add_axes(box(column, _FOOT, tile_height)) for column in range(columns)]
-    titles = (*pictures, *(scales[name].spec.title for name in shown))
-    for tile, title in zip(tiles, titles, strict=True):
-        tile.set_axis_off()
-        tile.set_title(title, fontsize=10, pad=4)
-    for tile, (title, picture) in zip(tiles, pictures.items(), strict=False):
-        smooth = title == "Image"
-        shrunk = _shrink(picture, cv2.INTER_AREA if smooth else cv2.INTER_NEAREST)
-        tile.imshow(shrunk, interpolation=None if smooth else "nearest")
-    if "labels" in maps and (entries := _legend_entries(maps["labels"], classes, colours)):
-        figure.legend(
-            handles=entries,
-            loc="upper left",
-            bbox_to_anchor=(0, _FOOT / height),
-            ncols=min(max(_LEGEND_LETTERS // (3 + max(len(str(entry.get_label())) for entry in entries)), 2), 5),
-            fontsize=8 if len(entries) <= 12 else 7,
-            frameon=False,
-            handlelength=1,
-            columnspacing=1,
-        )
+    column, picture = max(width, _LEAST_TILE) + _GAP, fitted(image, True)
+    tiles: list[tuple[str, np.ndarray, np.ndarray | None]] = [("Image", picture, None)]
+    labels, truth = (fitted(maps[k].astype(np.uint16), False) if k in maps else None for k in ("labels", "truth"))
+    if labels is not None:
+        tiles.append(("Prediction", label_colours(labels, palette, picture), None))
+    if labels is not None and truth is not None:
+        tiles.append(("Errors", with_errors(picture, labels, truth, len(classes)), None))
+    legend = np.zeros((0, 0, 3), np.uint8)
+    if labels is not None:
+        legend = _legend(labels, classes, np.asarray(palette, np.uint8), column * len(tiles) - _GAP)
+    for name, own in map_scales(len(classes), limits).items():
+        if name in maps and own.spec.in_panel:
+            values = fitted(maps[name].astype(np.float32, copy=False), True)
+            with _FIGURE_LOCK:
+                colour_bar = _colour_bar(own, column, *own.exceeded(values))
+            tiles.append((own.spec.title, _heat_map(values, own, picture), colour_bar))
 
-    for column, name in enumerate(shown, start=len(pictures)):
-        bar = figure.add_axes(box(column, _FOOT - 0.2, 0.1, inset=0.1))
-        if np.isnan(maps[name]).any():
-            tiles[column].imshow(_shrink(image, cv2.INTER_AREA))
-        scales[name].draw(_shrink(maps[name], cv2.INTER_AREA), tiles[column], bar)
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+    foot = max(_FOOT, len(legend) + _GAP)
+    panel = np.full((_TITLE + height + foot, column * len(tiles) + _GAP, 3), 255, np.uint8)
+    for index, (title, tile, bar) in enumerate(tiles):
+        middle = (_GAP + column) // 2 + index * column
+        for top, part in ((_TITLE - 30, _text(title, 21)), (_TITLE, tile), (_TITLE + height, bar)):
+            if part is not None:
+                _paste(panel, part, top, middle - part.shape[1] // 2)
+    _paste(panel, legend, _TITLE + height + 12, _GAP)
+    return panel

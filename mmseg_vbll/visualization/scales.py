@@ -26,6 +26,11 @@ class Scale:
     bottom: float
     top: float
 
+    def exceeded(self, values: np.ndarray) -> tuple[bool, bool]:
+        """Whether some values lie below the scale, and whether some lie above it."""
+        margin = (self.top - self.bottom) / 1000
+        return bool((values < self.bottom - margin).any()), bool((values > self.top + margin).any())
+
     def draw(self, values: np.ndarray, tile: Axes, bar: Axes | None) -> None:
         """Show the values, and a horizontal colour bar with an arrow at each end that they exceed."""
         span = self.top - self.bottom
@@ -33,7 +38,7 @@ class Scale:
         drawn = tile.imshow(values.clip(self.bottom, self.top), norm=norm, cmap=self.spec.colours)
         if bar is None:
             return
-        below, above = (values < self.bottom - span / 1000).any(), (values > self.top + span / 1000).any()
+        below, above = self.exceeded(values)
         extend = "both" if below and above else "min" if below else "max" if above else "neither"
         colour_bar = bar.figure.colorbar(drawn, cax=bar, orientation="horizontal", extend=extend)
         if self.spec.square_root:
