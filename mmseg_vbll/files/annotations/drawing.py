@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as coco_mask
@@ -13,12 +13,31 @@ from mmseg_vbll.files.annotations.text import parsing
 
 #: Height and width.
 Size = tuple[int, int]
-#: A region, run-length encoded by pycocotools.
+#: A `Patch`, or a region that is run-length encoded by pycocotools.
 Region = Any
 #: The value drawn for a shape that is to be ignored. The background is 0.
 VOID = 255
 # pycocotools allocates memory in proportion to a polygon's outline.
 _MAX_OUTLINE = 4e6
+
+
+class Patch(NamedTuple):
+    """A region as the booleans within its bounding box."""
+
+    top: int
+    left: int
+    inside: np.ndarray
+
+
+def _as_patch(region: Region) -> Patch:
+    if isinstance(region, Patch):
+        return region
+    left, top, width, height = map(int, coco_mask.toBbox(region))
+    return Patch(top, left, coco_mask.decode(region)[top : top + height, left : left + width].view(bool))
+
+
+def _area(region: Region) -> int:
+    return int(np.count_nonzero(region.inside) if isinstance(region, Patch) else coco_mask.area(region))
 
 
 def check_points(points: np.ndarray) -> None:
@@ -70,8 +89,7 @@ class Drawing:
             shapes = list(self.shapes(size))
         # Column by column, as pycocotools decodes.
         values = np.zeros(size, np.uint8, order="F")
-        for value, region in sorted(shapes, key=lambda shape: -int(coco_mask.area(shape[1]))):
-            left, top, width, height = map(int, coco_mask.toBbox(region))
-            box = np.s_[top : top + height, left : left + width]
-            np.copyto(values[box], value, where=coco_mask.decode(region)[box].view(bool))
+        for value, region in sorted(shapes, key=lambda shape: -_area(shape[1])):
+            top, left, inside = _as_patch(region)
+            np.copyto(values[top : top + inside.shape[0], left : left + inside.shape[1]], value, where=inside)
         return np.ascontiguousarray(values)

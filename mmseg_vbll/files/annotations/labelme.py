@@ -17,7 +17,7 @@ from pycocotools import mask as coco_mask
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.class_files import read_class_file
-from mmseg_vbll.files.annotations.drawing import Drawing, Region, Size, check_points
+from mmseg_vbll.files.annotations.drawing import Drawing, Patch, Region, Size, check_points
 from mmseg_vbll.files.annotations.export import Export, number_classes, split_of
 from mmseg_vbll.files.annotations.names import IGNORED
 from mmseg_vbll.files.annotations.text import MEBIBYTE, mentions, parsing, read_text
@@ -27,6 +27,7 @@ from mmseg_vbll.files.listing import Pair, PathIndex, is_image, without_extensio
 _MAX_BYTES = 256 * MEBIBYTE
 # The width that labelme's own converters give to lines and points.
 _STROKE = 10
+_MAX_PATCH = 2**16
 
 
 def _region(shape: Mapping[str, Any], size: Size) -> Region:
@@ -51,7 +52,11 @@ def _region(shape: Mapping[str, Any], size: Size) -> Region:
             canvas.paste(patch.convert("L").point(lambda value: value > 0), (int(points[0][0]), int(points[0][1])))
     else:
         raise ValueError(f"the shape_type {kind!r} has no area")
-    return coco_mask.encode(np.asfortranarray(canvas))
+    box = canvas.getbbox() or (0, 0, 1, 1)
+    # Many large shapes would fill the memory as patches, and many specks are slow to encode at the image's size.
+    if (box[2] - box[0]) * (box[3] - box[1]) > _MAX_PATCH:
+        return coco_mask.encode(np.asfortranarray(canvas))
+    return Patch(box[1], box[0], np.asarray(canvas.crop(box)).view(bool))
 
 
 def _load(path: Path) -> Any:
