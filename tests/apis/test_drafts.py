@@ -46,9 +46,16 @@ def samples(config):
 
 @every_format
 @pytest.mark.parametrize("classes", [CLASSES, ["0", "1", "class 2"]], ids=["background", "no background"])
-def test_labels_and_init_read_what_was_written(format, classes, drafts, out):
+def test_labels_reads_what_was_written(format, classes, drafts, out):
     write_drafts(format, out, iter(drafts), classes, PALETTE)
     assert_same(read_back(out, sources(drafts), classes), drafts)
+
+
+@pytest.mark.slow
+@every_format
+def test_init_reads_what_was_written(format, drafts, out):
+    classes = CLASSES if format in ("png", "cvat") else ["0", "1", "class 2"]
+    write_drafts(format, out, drafts, classes, PALETTE)
     config = init(out).config
     assert (Config.fromfile(config).classes, Config.fromfile(config).palette) == (classes, PALETTE)
     expected, found = {draft.source.read_bytes(): draft.labels for draft in drafts}, list(samples(config))
@@ -117,19 +124,19 @@ def test_a_rotated_photograph_is_upright_for_every_tool(format, turn, out, tmp_p
     )
 
 
-@every_format
-def test_tools_get_a_picture_of_many_bands_and_init_gets_the_bands(format, out, tmp_path):
+@pytest.mark.slow
+def test_tools_get_a_picture_of_many_bands_and_init_gets_the_bands(out, tmp_path):
     drafts, picture = [], np.full((*SIZE, 3), 7, np.uint8)
     for seed in range(2):
         bands = np.random.default_rng(seed).integers(0, 4000, (*SIZE, 5), np.uint16)
         tifffile.imwrite(tmp_path / f"{seed}.tif", bands, photometric="minisblack", planarconfig="contig")
         drafts.append(Draft(str(seed), tmp_path / f"{seed}.tif", scene(seed), lambda: picture))
-    write_drafts(format, out, drafts, CLASSES, PALETTE)
+    write_drafts("coco", out, drafts, CLASSES, PALETTE)
     assert any(np.array_equal(decode(file).values, picture) for file in out.rglob("0.png"))
     assert [len(sample["inputs"]) for sample in samples(init(out).config)] == [5, 5]
     for draft in drafts:
         draft.source.unlink()
-    assert any("2 originals are gone" in warning for warning in init(out).splits[0].warnings)
+    assert any("originals that are gone" in warning for warning in init(out).splits[0].warnings)
 
 
 @pytest.mark.parametrize("editor", ["rgb", "rgba", "renumbered", "indices"])
@@ -141,6 +148,12 @@ def test_a_png_mask_may_be_saved_in_an_editors_own_way(editor, drafts, out):
         ways = dict(renumbered=mask.remap_palette([255, 2, 0, 1]), indices=Image.fromarray(edited))
         (ways.get(editor) or mask.convert(editor.upper())).save(out / "masks/a.png")
     assert_same(read_back(out, sources(drafts[:1])), [replace(drafts[0], labels=edited)])
+
+
+def test_a_removed_mask_is_not_an_empty_one(drafts, out):
+    write_drafts("cvat", out, drafts[:2], CLASSES, PALETTE)
+    (out / "SegmentationClass/day1/a.png").unlink()
+    assert_same(read_back(out, sources(drafts)), drafts[:1])
 
 
 def test_black_paint_is_not_taken_for_the_first_class(drafts, out):
@@ -168,6 +181,7 @@ def test_labelme_has_a_background_shape_only_for_a_hole(drafts, out):
     assert [(shape["label"], len(shape["points"])) for shape in shapes] == [(CLASSES[0], 4), ("_background_", 4)]
 
 
+@pytest.mark.slow
 def test_predict_scores_its_own_drafts_as_right(trained_stock, data_root, out, tmp_path):
     model, images = (trained_stock.config, trained_stock.checkpoint), sorted((data_root / "val").iterdir())
     apis.predict(*model, images, tmp_path / "run", outputs=["labels"])

@@ -93,14 +93,21 @@ def test_cvats_library_imports_the_drafts_and_exports_them_again(format, classes
             assert np.array_equal(labels, left.pop(file.read()).labels)
     assert not left
 
-    # As CVAT exports: by default with no images, and for masks in colours of its own, the background first.
+    # Every shape of one image is deleted. CVAT exports no images by default, and masks in colours of its own.
+    dataset.put(dataset.get("day1/a", "default").wrap(annotations=[]))
+    empty = np.full(SIZE, known.get("background", 255), np.uint8)
+    corrected = [replace(draft, labels=empty) if draft.name == "day1/a" else draft for draft in drafts]
     again = tmp_path / "again"
     if format == "cvat":
-        colours = {name: [(40 * place, 20 * place, 0), [], []] for place, name in enumerate(names)}
+        colours = {name: [(40 * place, 20 * place, 0), [], []] for place, name in enumerate(names[1:], 1)}
         dataset.export(str(again), kind, apply_colormap=True, label_map=colours)
     else:
         dataset.export(str(again), kind)
-    assert_same(read_back(again, [draft.source for draft in drafts[:5]], classes), drafts[:5])
-    shutil.copytree(again, out, dirs_exist_ok=True)
-    assert_same(read_back(out, [draft.source for draft in drafts], classes), drafts)
-    assert Config.fromfile(init(out).config).classes == classes
+    named = [drafts[0], *drafts[2:5]]
+    found = read_back(again, [draft.source for draft in drafts[:5]], classes)
+    assert_same({draft.source: found[draft.source] for draft in named}, named)
+    shutil.copy(out / "drafts.json", again)
+    assert_same(read_back(again, [draft.source for draft in drafts], classes), corrected)
+    result = init(again)
+    assert Config.fromfile(result.config).classes == classes
+    assert sum(split.images for split in result.splits) == len(drafts)

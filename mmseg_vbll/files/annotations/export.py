@@ -69,10 +69,14 @@ class Export:
     def name_of(self, pair: Pair) -> str:
         return self.stated_names.get(pair.image, pair.name)
 
+    def _needed_originals(self) -> dict[Path, Path]:
+        """The original of each draft whose image is absent, or only an 8-bit picture."""
+        pairs = self.originals.items()
+        return {image: Path(own.path) for image, own in pairs if not (own.copied and image.is_file())}
+
     def pairing(self, split: str) -> Pairing:
-        """The pairs to train on. An original that still exists takes the place of its 8-bit picture."""
-        better = {image: Path(own.path) for image, own in self.originals.items() if not own.copied}
-        better = {image: path for image, path in better.items() if path.is_file()}
+        """The pairs to train on."""
+        better = {image: path for image, path in self._needed_originals().items() if path.is_file()}
         pairs = [replace(pair, image=better.get(pair.image, pair.image)) for pair in self.splits[split]]
         return Pairing(pairs, [Path(mask) for pair in self.orphans for mask in pair.masks])
 
@@ -90,8 +94,10 @@ class Export:
         if self.format == "labelme":
             # Its folders are those of the run's inputs, and no splits.
             self.splits = dict(train=self.pairs)
-        if gone := [own.path for own in self.originals.values() if not (own.copied or Path(own.path).is_file())]:
-            self.warnings.append(f"{len(gone)} originals are gone, such as {gone[0]}. Their pictures are used.")
+        if gone := [path for path in self._needed_originals().values() if not path.is_file()]:
+            self.warnings.append(
+                f"Pictures stand in for originals that are gone: {gone[0]} and {len(gone) - 1} more."
+            )
 
     def add(self, split: str, pair: Pair) -> None:
         self.splits.setdefault(split, []).append(pair)

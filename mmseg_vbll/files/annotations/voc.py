@@ -1,10 +1,13 @@
 """PASCAL VOC's layout, which CVAT's mask export and labelme2voc also write."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.class_files import read_class_file
+from mmseg_vbll.files.annotations.draft_list import DraftList
+from mmseg_vbll.files.annotations.drawing import Drawing, Size
 from mmseg_vbll.files.annotations.export import Export, split_of
 from mmseg_vbll.files.annotations.names import BACKGROUND, is_background, is_ignored
 from mmseg_vbll.files.annotations.text import MEBIBYTE, parsing, read_text
@@ -56,6 +59,21 @@ def _add_classes(export: Export, path: Path) -> None:
         export.values.setdefault(255, None)
 
 
+class _Blank(Drawing):
+    """All background."""
+
+    def shapes(self, size: Size) -> tuple[()]:
+        return ()
+
+
+def _blank_masks(root: Path, class_file: Path | None) -> tuple[Drawing, ...]:
+    """What stands for a draft's missing mask. Datumaro writes none for an image whose shapes were all deleted."""
+    if not (class_file and DraftList.read(root)):
+        return ()
+    # Without Datumaro's heading, the folder is as we wrote it, and the user has removed the mask.
+    return (_Blank(class_file),) if read_text(class_file).startswith("# label:") else ()
+
+
 def _split_lists(folder: Path) -> list[Path]:
     lists = sorted((folder / "ImageSets/Segmentation").glob("[!.]*.txt"))
     # VOC's trainval.txt and aug.txt repeat the other lists.
@@ -93,8 +111,10 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
             # Some lists give extensions. But the name of a.jpg.png is a.jpg.
             name = line if line in pairs or line in orphans else without_extension(line)
             chosen.append((split_of(path.stem), name))
+    blank = _blank_masks(root, class_file)
     for split, name in dict.fromkeys(chosen):
-        export.add(split, pairs.get(name) or orphans.get(name) or Pair(name, folder / IMAGES / f"{name}.jpg", ()))
+        pair = pairs.get(name) or orphans.get(name) or Pair(name, folder / IMAGES / f"{name}.jpg", ())
+        export.add(split, replace(pair, masks=pair.masks or blank))
     names = {name for _, name in chosen}
     export.orphans = [pair for name, pair in (orphans | pairs).items() if pair.masks and name not in names]
     return export
