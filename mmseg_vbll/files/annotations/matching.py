@@ -69,8 +69,8 @@ def _by_original(inputs: Collection[Path], export: Export) -> dict[Path, list[Pa
         alike[unicodedata.normalize("NFC", image.name)].append(image)
     found, moved = {}, {}
     for draft, original in export.originals.items():
-        if image := real.get(os.path.realpath(original.path)):
-            found[image] = [draft]
+        if unmoved := real.get(os.path.realpath(original.path)):
+            found[unmoved] = [draft]
             continue
         named = alike[unicodedata.normalize("NFC", Path(original.path).name)]
         same = [image for image in named if image.is_file() and checksum(image) == original.checksum]
