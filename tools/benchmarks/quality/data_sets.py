@@ -15,13 +15,13 @@ _VOID = 255
 Files = Iterator[tuple[str, Path, Path]]
 
 
-def _binary(mask: Image.Image, size: tuple[int, int]) -> np.ndarray:
+def binary_labels(mask: Image.Image, size: tuple[int, int]) -> np.ndarray:
     grey = np.asarray(mask.convert("L"))
     foreground = (grey > (127 if grey.max() > 1 else 0)).astype(np.float32)
     return (cv2.resize(foreground, size, interpolation=cv2.INTER_AREA) >= 0.5).astype(np.uint8)
 
 
-def _dubai_labels(mask: Image.Image, size: tuple[int, int]) -> np.ndarray:
+def dubai_labels(mask: Image.Image, size: tuple[int, int]) -> np.ndarray:
     colours = np.asarray(mask.convert("RGB").resize(size, Image.Resampling.NEAREST))
     labels = np.full(colours.shape[:2], _VOID, np.uint8)
     for label, colour in enumerate(_DUBAI.values()):
@@ -29,7 +29,7 @@ def _dubai_labels(mask: Image.Image, size: tuple[int, int]) -> np.ndarray:
     return labels
 
 
-def _pairs(folder: Path, masks: str = "masks") -> list[tuple[Path, Path]]:
+def pairs_in(folder: Path, masks: str = "masks") -> list[tuple[Path, Path]]:
     return list(zip(sorted((folder / "images").iterdir()), sorted((folder / masks).iterdir()), strict=True))
 
 
@@ -39,24 +39,24 @@ def _in_order(pairs: list[tuple[Path, Path]], **counts: int) -> Files:
 
 
 def _polyps(data: Path) -> Files:
-    yield from _in_order(_pairs(data / "polyps/kvasir"), train=300, val=100, test=100)
-    yield from (("clinicdb", *pair) for pair in _pairs(data / "polyps/clinicdb"))
+    yield from _in_order(pairs_in(data / "polyps/kvasir"), train=300, val=100, test=100)
+    yield from (("clinicdb", *pair) for pair in pairs_in(data / "polyps/clinicdb"))
 
 
 def _dubai(data: Path) -> Files:
     for tile, split in enumerate(["train"] * 4 + ["val", "test"], start=1):
-        yield from ((split, *pair) for pair in _pairs(data / f"dubai/Tile {tile}"))
+        yield from ((split, *pair) for pair in pairs_in(data / f"dubai/Tile {tile}"))
 
 
 def _nuclei(data: Path) -> Files:
-    yield from _in_order(_pairs(data / "nuclei/fluorescence"), train=40, val=8, test=16)
-    yield from (("histology", *pair) for pair in _pairs(data / "nuclei/histology"))
+    yield from _in_order(pairs_in(data / "nuclei/fluorescence"), train=40, val=8, test=16)
+    yield from (("histology", *pair) for pair in pairs_in(data / "nuclei/histology"))
 
 
 def _retina(data: Path) -> Files:
     # Each child's two eyes follow each other, and so share a split.
-    yield from _in_order(_pairs(data / "retina"), train=16, val=4, test=8)
-    yield from (("second_observer", *pair) for pair in _pairs(data / "retina", "masks_2nd")[-8:])
+    yield from _in_order(pairs_in(data / "retina"), train=16, val=4, test=8)
+    yield from (("second_observer", *pair) for pair in pairs_in(data / "retina", "masks_2nd")[-8:])
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _half(width: int, height: int) -> tuple[int, int]:
     return width // 2, height // 2
 
 
-POLYPS = DataSet("polyps", ("background", "polyp"), _polyps, lambda *_: (256, 256), _binary, 600)
-DUBAI = DataSet("dubai", tuple(_DUBAI), _dubai, _half, _dubai_labels, 400)
-NUCLEI = DataSet("nuclei", ("background", "nucleus"), _nuclei, lambda *size: size, _binary, 200)
-RETINA = DataSet("retina", ("background", "vessel"), _retina, _half, _binary, 400)
+POLYPS = DataSet("polyps", ("background", "polyp"), _polyps, lambda *_: (256, 256), binary_labels, 600)
+DUBAI = DataSet("dubai", tuple(_DUBAI), _dubai, _half, dubai_labels, 400)
+NUCLEI = DataSet("nuclei", ("background", "nucleus"), _nuclei, lambda *size: size, binary_labels, 200)
+RETINA = DataSet("retina", ("background", "vessel"), _retina, _half, binary_labels, 400)
