@@ -1,6 +1,7 @@
 """`mmseg-vbll predict`."""
 
 import argparse
+import sys
 from typing import Any
 
 from mmseg_vbll import apis
@@ -34,6 +35,7 @@ def _run(options: argparse.Namespace) -> int:
         compiled=options.compile,
         device=options.device,
         overwrite=options.overwrite,
+        rule=options.rule,
     )
     earlier = f" ({result.reused} reused)" if result.reused else ""
     others = f"Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
@@ -45,6 +47,10 @@ def _run(options: argparse.Namespace) -> int:
         )
     if not result.images:
         return 2
+    if result.accepted is not None:
+        print(f"Accept: {result.accepted:,}. Review: {result.images - result.accepted:,}.\n{result.promise}")
+    for warning in result.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
     print(f"Open {result.out_dir / 'index.html'}")
     return 1 if result.failed else 0
 
@@ -56,6 +62,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="image files, or folders to search")
     parser.add_argument("--out", required=True, metavar="DIR", help="where to write")
     parser.add_argument("--labels", metavar="PATH", help="masks or an export, to find errors and label mistakes")
+    parser.add_argument("--rule", metavar="FILE", help="the rule.json of `decide`, to accept or review each image")
     parser.add_argument("--unknown", nargs="+", default=(), metavar="VALUE", help="labels of objects of no class")
     parser.add_argument("--void", nargs="+", default=(), metavar="VALUE", help="labels to leave out of the scores")
     parser.add_argument(

@@ -18,7 +18,8 @@ from mmseg_vbll.files.geotiff import Grid, read_grid
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.data import DataSettings, InputImage
 from mmseg_vbll.models import UncertaintyDepthEstimator
-from mmseg_vbll.models.samples import arrays_of
+from mmseg_vbll.models.samples import arrays_of, sampled_probs
+from mmseg_vbll.models.scorers.familiarity import held_out_scores
 from mmseg_vbll.models.tiling.geometry import check_geometry
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import ImageRecord
@@ -86,7 +87,10 @@ class UncertaintyMapHook(Hook):
             settings |= dict(checkpoint=None, step=runner.iter)
         is_depth = any(isinstance(module, UncertaintyDepthEstimator) for module in runner.model.modules())
         self._data = data = DataSettings({} if is_depth else dataset.metainfo, _image_format_of(dataset))
-        self._folder = OutputFolder(root, data.classes, data.palette, settings, probs=self.probs)
+        held_out = held_out_scores(runner.model)
+        self._folder = OutputFolder(
+            root, data.classes, data.palette, settings, probs=self.probs, held_out=held_out
+        )
         if self._pending and is_main_process():
             self._folder.files.claim({name: str(path) for path, name in self._pending.items()}, overwrite=True)
         barrier()
@@ -123,7 +127,15 @@ class UncertaintyMapHook(Hook):
                 image, grid = self._read(runner, Path(source))
                 picture = self._data.picture(image)
                 self._records.append(
-                    self._folder.write(name, source, arrays, picture, valid=image.valid, grid=grid)
+                    self._folder.write(
+                        name,
+                        source,
+                        arrays,
+                        picture,
+                        valid=image.valid,
+                        grid=grid,
+                        sampled_probs=sampled_probs(sample),
+                    )
                 )
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
@@ -143,4 +155,6 @@ class UncertaintyMapHook(Hook):
         barrier()
         if is_main_process():
             self._folder.finish(everyone, {}, limits)
+            if self._folder.warning:
+                runner.logger.warning(self._folder.warning)
             runner.logger.info(f"Uncertainty maps of {len(everyone)} images: {self._folder.root / 'index.html'}")

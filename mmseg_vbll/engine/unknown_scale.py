@@ -24,6 +24,7 @@ def forget_unknown_scale(runner: Runner) -> None:
     """A loaded scale stops being true once the weights change."""
     for model in _segmentors(runner):
         model.unknown_scorer.reset()
+        model.familiarity_scorer.reset()
 
 
 def _validation_images(runner: Runner, ignore_index: int) -> list[dict[str, Any]]:
@@ -52,6 +53,7 @@ def add_unknown_scale(runner: Runner, checkpoint: dict) -> None:
         finally:
             for module, training in modes.items():
                 module.training = training
-        saved = model.unknown_scorer.state_dict(prefix="scorers.UnknownScorer.")
-        checkpoint["state_dict"].update({name: values.cpu() for name, values in saved.items()})
-        model.unknown_scorer.reset()
+        for scorer in (model.unknown_scorer, model.familiarity_scorer):
+            saved = scorer.state_dict(prefix=f"scorers.{type(scorer).__name__}.")
+            checkpoint["state_dict"].update({name: values.cpu() for name, values in saved.items()})
+            scorer.reset()

@@ -1,4 +1,4 @@
-"""Image-level scores, for ranking. A higher score means more need of review."""
+"""Image-level scores, for ranking. A higher score means more need of review, except for Dice."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +9,10 @@ from scipy.stats import rankdata
 
 #: What each score means, for the page.
 MEANINGS = dict(
+    expected_dice="The Dice that the model's own probabilities expect. Low is worse",
+    dice="The Dice against the labels: the mean over the classes that occur, without the background",
+    unfamiliar="Whether the image is more unusual than nearly all that were held out from training",
+    unfamiliarity="The median of the unknown map",
     error_rate="The share of labelled pixels that are predicted wrongly",
     label_mistake="How strongly the model disagrees with one region of the mask, relative to the run",
     expected_error="The expected error rate: the mean of 1 − confidence",
@@ -18,8 +22,11 @@ MEANINGS = dict(
     relative_std="The standard deviation as a share of the depth",
     region_epistemic="Epistemic uncertainty without thin lines",
     no_data_share="The share of pixels with no data. Every other score leaves them out",
+    pixels="The number of pixels that hold data",
+    area_m2="Their area on the ground, in square metres",
 )
 #: Each ranking, and the scores whose ranks it averages. Scores that a run lacks are left out.
+#: Where there is an expected Dice, `review_rank` follows that alone.
 RANKINGS = dict(
     review_rank=("expected_error", "interior_novelty", "relative_std"),
     label_next_rank=("region_epistemic", "mean_novelty"),
@@ -78,6 +85,8 @@ def region_scores(planes: Mapping[str, np.ndarray]) -> dict[str, float]:
         scores["expected_error"], scores["interior_doubt"] = doubt.mean(), doubt[inside].mean()
         scores["class_doubt"] = np.mean([value for share, value in classes if share >= least])
         scores |= dict(interior_novelty=known["novelty"][inside].mean()) if "novelty" in planes else {}
+    if "unknown" in planes:
+        scores["unfamiliarity"] = np.median(known["unknown"])
     if "depth" in planes:
         scores["relative_std"] = (np.hypot(known["aleatoric_std"], known["epistemic_std"]) / known["depth"]).mean()
     for name in planes.keys() & {"epistemic", "epistemic_std"}:
@@ -92,6 +101,10 @@ def rankings(scores: Sequence[Mapping[str, float]]) -> dict[str, list[int]]:
         columns = [
             [row.get(name, -np.inf) for row in scores] for name in wanted if any(name in row for row in scores)
         ]
+        # Images that version 0.1.0 predicted have no expected Dice.
+        complete = all("expected_dice" in row for row in scores if "expected_error" in row)
+        if ranking == "review_rank" and complete and any("expected_dice" in row for row in scores):
+            columns = [[-row.get("expected_dice", np.inf) for row in scores]]
         if columns:
             places[ranking] = rankdata(-rankdata(columns, axis=1).sum(0), "ordinal").astype(int).tolist()
     return places

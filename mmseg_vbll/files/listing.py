@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmseg_vbll.files.run_folders import FOLDERS, read_run
+from mmseg_vbll.files.run_folders import EDITS, FOLDERS, read_run
 
 if TYPE_CHECKING:
     from mmseg_vbll.files.annotations.drawing import Drawing
@@ -32,7 +32,7 @@ def list_files(root: Path) -> list[Path]:
             subfolders.clear()
             continue
         visited.add(os.path.realpath(folder))
-        skipped = FOLDERS if "run.json" in names and read_run(Path(folder)) else ()
+        skipped = (*FOLDERS, EDITS) if "run.json" in names and read_run(Path(folder)) else ()
         subfolders[:] = sorted(name for name in subfolders if name not in skipped and not name.startswith("."))
         files += [Path(folder, name) for name in sorted(names)]
     return files

@@ -6,6 +6,8 @@ from typing import Any
 
 FORMAT = "mmseg-vbll-outputs"
 FOLDERS = ("labels", "maps", "panels", "review", "records", "plots")
+#: Where a run keeps the files that a user has changed.
+EDITS = "your_edits"
 
 
 def read_run(folder: Path) -> dict[str, Any]:

@@ -40,12 +40,16 @@ class MaskFormat:
     anomalies: bool = False
 
     @classmethod
+    def indices(cls, classes: int) -> "MaskFormat":
+        void = 255 if classes <= 255 else 65535
+        return cls(MaskEncoding.of(range(classes), [void], (), void))
+
+    @classmethod
     def from_config(cls, cfg: Config, classes: int) -> "MaskFormat":
         """The dataset's own files need not exist."""
         settings = first_dataset(cfg)
         if not settings:
-            void = 255 if classes <= 255 else 65535
-            return cls(MaskEncoding.of(range(classes), [void], (), void))
+            return cls.indices(classes)
         dataset = DATASETS.build(settings | dict(lazy_init=True, pipeline=[]))
         endings = getattr(dataset, "img_suffix", ""), getattr(dataset, "seg_map_suffix", "")
         if any(metric.get("anomaly_masks") for metric in metrics_of(cfg, "test")):

@@ -138,7 +138,14 @@ class LoadedModel:
 
         Stored runs hold it, so a new setting may enter only where it is not at its default.
         """
-        newer = self.added_maps + ["unpadded"] * self.pipeline.pads
+        return self._hash(self.added_maps, more)
+
+    def prediction_id(self) -> str:
+        """The same without the optional maps, which change no label and no score. A rule is tied to it."""
+        return self._hash([], ())
+
+    def _hash(self, maps: list[str], more: tuple[Any, ...]) -> str:
+        newer = maps + ["unpadded"] * self.pipeline.pads
         newer += [json.dumps(item) for item in sorted(self.pipeline.reading.items()) if item[0] != "value_range"]
         digest = hashlib.sha256(json.dumps([self._settings + newer, more], default=str).encode())
         for values in self.model.state_dict().values():

@@ -1,6 +1,7 @@
 """Read and write a prediction on a SegDataSample."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +11,30 @@ from torch import Tensor
 
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.maps import MAPS
+
+# Expected Dice takes every class's probability at about this many evenly spaced pixels.
+_SAMPLED_PIXELS = 2**15
+
+
+def sampling_step(size: Sequence[int]) -> int:
+    """`sampled_probs` has every n-th row and column of an image of this size."""
+    return math.ceil(math.sqrt(math.prod(size) / _SAMPLED_PIXELS))
+
+
+class SampledPixels:
+    """K values at every `sampling_step`-th row and column of an image, gathered a band of rows at a time."""
+
+    def __init__(self, channels: int, size: Sequence[int], device: torch.device) -> None:
+        self._step = sampling_step(size)
+        self._values = torch.empty(channels, *(-(-side // self._step) for side in size), device=device)
+
+    def within(self, rows: slice) -> Tensor:
+        """The sampled values that lie in these rows of the image."""
+        return self._values[:, -(-rows.start // self._step) : -(-rows.stop // self._step)]
+
+    def add(self, rows: slice, values: Tensor) -> None:
+        """Take the samples from the K×rows×W `values`."""
+        self.within(rows).copy_(values[:, -rows.start % self._step :: self._step, :: self._step])
 
 
 def set_fields(sample: SegDataSample, fields: Mapping[str, Tensor]) -> SegDataSample:
@@ -27,6 +52,16 @@ def class_logits(seg_logits: Tensor) -> Tensor:
     if len(seg_logits) > 1:
         return seg_logits
     return torch.cat([1 - seg_logits, seg_logits]).float().clamp(min=1e-12).log()
+
+
+def sampled_probs(sample: SegDataSample) -> np.ndarray | None:
+    """K×h×w probabilities at every `sampling_step`-th row and column. None for depth."""
+    if "pred_sem_seg" not in sample:
+        return None
+    if "seg_logits" not in sample:
+        return sample.sampled_log_probs.data.exp().cpu().numpy()
+    step = sampling_step(sample.seg_logits.shape)
+    return class_logits(sample.seg_logits.data[:, ::step, ::step]).float().softmax(0).cpu().numpy()
 
 
 def arrays_of(sample: SegDataSample, probs: bool = False) -> dict[str, np.ndarray]:

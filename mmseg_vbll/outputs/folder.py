@@ -1,6 +1,7 @@
 """The folder that `predict`, the demo and UncertaintyMapHook all write."""
 
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,22 +10,27 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mmseg_vbll.decisions import background_of, is_unfamiliar_run, unfamiliar_threshold
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.evaluation.image_scores import MEANINGS
 from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.files.atomic import atomic_write, write_text
 from mmseg_vbll.files.geotiff import Grid, write_geotiff
+from mmseg_vbll.files.ground_area import pixel_area
+from mmseg_vbll.outputs.audit_file import drawn_from, names_in, read_draws
 from mmseg_vbll.outputs.image_result import ImageRecord, ImageResult, view_picture
 from mmseg_vbll.outputs.label_files import LabelFiles
 from mmseg_vbll.outputs.no_data import mark_no_data
+from mmseg_vbll.outputs.rule import Rule
 from mmseg_vbll.outputs.run_files import FORMAT_VERSION, GEOTIFF, GEOTIFF_OUTPUTS, OUTPUTS, TILES, RunFiles
-from mmseg_vbll.outputs.score_table import columns_of, ranked_rows, score_table
+from mmseg_vbll.outputs.score_table import Rows, columns_of, ranked_rows, score_table
 from mmseg_vbll.visualization import draw_panel
 from mmseg_vbll.visualization.no_data import with_chequers
 from mmseg_vbll.visualization.page import render_page
 from mmseg_vbll.visualization.panel import tiles_of
 from mmseg_vbll.visualization.review_files import planes_script, thumbnail
 from mmseg_vbll.visualization.scales import run_limits
+from mmseg_vbll.visualization.value_counts import merge_counts
 
 
 class OutputFolder:
@@ -39,6 +45,11 @@ class OutputFolder:
         probs: whether the maps include the K×H×W probabilities.
         fingerprint: the same only for runs that may continue each other.
         label_values: the number or RGB colour to save for each class, in place of its index.
+        held_out: the `unfamiliarity` of the model's held-out images.
+
+    Attributes:
+        warning: after `finish`, a sentence if the run as a whole is unlike the training data.
+        decisions: after `finish` with a rule, the names to `accept` and to `review`.
     """
 
     def __init__(
@@ -51,13 +62,16 @@ class OutputFolder:
         probs: bool = False,
         fingerprint: str | None = None,
         label_values: Sequence[Any] | None = None,
+        held_out: Sequence[float] = (),
     ) -> None:
         for name in outputs:
             if name not in OUTPUTS:
                 raise ConfigError(f"{name!r} is not an output. Choose from {', '.join(OUTPUTS)}.")
         if probs and "maps" not in outputs:
             raise ConfigError("The probabilities are stored with the maps. Write the maps too, or leave them out.")
-        self.root, self.probs = root, probs
+        self.root, self.probs, self._held_out = root, probs, held_out
+        self.warning: str | None = None
+        self.decisions: dict[str, list[str]] = {}
         self._classes, self._palette, self._labels = classes, palette, LabelFiles(classes, palette, label_values)
         self.outputs = [name for name in OUTPUTS if name in outputs and (self._classes or name != "labels")]
         self.draws = "panels" in outputs or "review" in outputs
@@ -94,13 +108,15 @@ class OutputFolder:
         tally: Tally | None = None,
         valid: np.ndarray | None = None,
         grid: Grid | None = None,
+        sampled_probs: np.ndarray | None = None,
     ) -> ImageRecord:
-        """Write one image's files, from what `arrays_of` gives and its RGB `picture` at any size.
+        """Write one image's files, from `arrays_of`, `sampled_probs` and its RGB `picture` at any size.
 
         `valid` says which pixels hold data. With a `grid`, the labels and maps are written as GeoTIFFs too.
         """
         arrays = mark_no_data(arrays, valid, len(self._classes))
-        result, path = ImageResult(arrays, len(self._classes), valid), self.files.path
+        result = ImageResult(arrays, len(self._classes), valid, sampled_probs, background_of(self._classes))
+        path = self.files.path
         if "maps" in self.outputs:
             stored: dict[str, Any] = result.maps | (dict(probs=arrays["probs"]) if self.probs else {})
             with atomic_write(path("maps", name)) as file:
@@ -125,6 +141,8 @@ class OutputFolder:
             with atomic_write(path("review", name, ".jpg")) as file:
                 file.write(thumbnail(picture, result.planes, self._palette))
         record = result.record(name, source)
+        if grid and (area := pixel_area(grid)):
+            record.scores["area_m2"] = area * (math.prod(result.size) if valid is None else int(valid.sum()))
         record = replace(
             record,
             stamp=list(stamp),
@@ -144,32 +162,66 @@ class OutputFolder:
         self.files.path("panels", name, TILES).unlink()
         return panel
 
+    def _mark_unfamiliar(self, rows: Rows) -> None:
+        scored = [scores for _, scores in rows if "unfamiliarity" in scores]
+        threshold = unfamiliar_threshold(self._held_out)
+        for scores in scored if math.isfinite(threshold) else ():
+            scores["unfamiliar"] = scores["unfamiliarity"] > threshold
+        if is_unfamiliar_run([scores["unfamiliarity"] for scores in scored], self._held_out):
+            self.warning = (
+                "These images as a whole are unlike those that the model learned from, so its results may be "
+                "worse than their scores say. Audit a sample before you use them."
+            )
+
+    def _apply(self, rule: Rule, rows: Rows) -> None:
+        self.decisions = dict(accept=[], review=[])
+        for record, scores in rows:
+            scores["decision"] = rule.decision(scores)
+            self.decisions[scores["decision"]].append(record.name)
+
+    def _page(self, rows: Rows, **more: Any) -> dict[str, Any]:
+        columns, records = [name for name in columns_of(rows) if name != "decision"], [row[0] for row in rows]
+
+        def classes_of(record: ImageRecord) -> list[list[float | None]]:
+            expected = dict(enumerate(record.class_dice))
+            return [[*row, expected.get(int(row[0]))] for row in record.classes]
+
+        return dict(
+            id=self.files.run["fingerprint"] or self.files.run["settings"].get("checkpoint") or "",
+            images=[(row.name, row.size, [*map(scores.get, columns)], classes_of(row)) for row, scores in rows],
+            georeferenced=[record.name for record in records if record.georeferenced],
+            columns=columns,
+            meanings=MEANINGS,
+            outputs=self.outputs,
+            warning=self.warning,
+            counts=merge_counts([row.counts for row in records], [math.prod(row.size) for row in records]),
+            **more,
+        )
+
     def finish(
         self,
         records: Sequence[ImageRecord],
         failed: Mapping[str, str],
         limits: Mapping[str, float],
         metrics: Mapping[str, Any] | None = None,
+        rule: Rule | None = None,
     ) -> None:
         """Write any metrics, the table and the page, and mark the run complete."""
         if metrics is not None:
             write_text(self.root / "metrics.json", json.dumps(metrics, indent=2, allow_nan=False) + "\n")
-        rows = ranked_rows(records)
-        write_text(self.root / "scores.csv", score_table(rows, self._classes))
-        columns = columns_of(rows)
-        page = dict(
-            images=[
-                (record.name, record.size, [*map(scores.get, columns)], record.classes) for record, scores in rows
-            ],
-            georeferenced=[record.name for record in records if record.georeferenced],
-            columns=columns,
-            meanings=MEANINGS,
-            outputs=self.outputs,
-            failed=list(failed.values()),
-            metrics=metrics,
-        )
+        rows, summaries = ranked_rows(records), self.files.summaries
+        self._mark_unfamiliar(rows)
+        promise: dict[str, Any] = {}
+        if rule:
+            self._apply(rule, rows)
+            promise = dict(promise=rule.promise, warnings=rule.warnings)
+        summaries.write_scores(score_table(rows, self._classes, summaries.notes()))
+        audit = names_in(drawn_from(read_draws(self.root), (record.name for record in records)))
+        summaries.write_decisions(audit=audit, **promise, **self.decisions)
+        page = self._page(rows, failed=list(failed.values()), metrics=metrics)
         write_text(self.root / "index.html", render_page(page, self._classes, self._palette, limits))
         failures = [dict(source=source, cause=cause) for source, cause in failed.items()]
         if any(record.georeferenced or "no_data_share" in record.scores for record in records):
             self.files.save(format_version=FORMAT_VERSION, no_data_label=self._labels.no_data)
         self.files.save(complete=True, images=len(records), failed=failures, limits=limits)
+        self.files.edits.report()

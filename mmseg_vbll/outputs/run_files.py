@@ -3,8 +3,8 @@
 import dataclasses
 import json
 import os
+import sys
 import zipfile
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,9 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.files.atomic import atomic_write, write_text
 from mmseg_vbll.files.run_folders import FOLDERS, FORMAT, read_run
+from mmseg_vbll.outputs.edits import Edits, checksum_of
 from mmseg_vbll.outputs.image_result import ImageRecord
+from mmseg_vbll.outputs.summaries import AREAS, DECISIONS, SCORES, Summaries
 from mmseg_vbll.version import __version__
 
 #: Version 2 adds GeoTIFFs and pixels with no data. A run with neither is still written as version 1.
@@ -28,7 +30,7 @@ TILES = ".tiles"
 #: A georeferenced image has these outputs a second time, with this suffix.
 GEOTIFF_OUTPUTS, GEOTIFF = ("labels", "maps"), ".tif"
 _IMAGE_FILES = OUTPUTS | dict(panels=(".png", TILES), records=(".npz",))
-_SUMMARIES = ("scores.csv", "index.html", "metrics.json", "plots/reliability.png", "plots/risk_coverage.png")
+_SUMMARIES = (SCORES, DECISIONS, "index.html", "metrics.json", "plots/reliability.png", "plots/risk_coverage.png")
 # Most file systems take 255 bytes, and the longest suffix is .tiles.part.
 LONGEST_NAME = 244
 _ADVICE = "Choose another folder, or add --overwrite."
@@ -45,6 +47,8 @@ class RunFiles:
     def __init__(self, root: Path, about: Mapping[str, Any]) -> None:
         self.root = root
         self.run = dict(format=FORMAT, format_version=1, package_version=__version__, **about)
+        self.edits = Edits(root)
+        self.summaries = Summaries(root, self.edits, self.run.get("checksums", {}))
 
     def path(self, kind: str, name: str, suffix: str | None = None) -> Path:
         return self.root / kind / f"{name}{suffix or _IMAGE_FILES[kind][0]}"
@@ -68,6 +72,8 @@ class RunFiles:
         # An edited run.json must not reach outside the folder.
         if not Path(name).is_absolute() and ".." not in Path(name).parts:
             record, paths = self.read_record(name), list(self._paths(name))
+            for path in self._edited_labels(name, record):
+                self.edits.keep(path)
             # Beside other images' outputs, a GeoTIFF is the user's own. QGIS keeps statistics in the .aux.xml.
             for kind in GEOTIFF_OUTPUTS if record and record.georeferenced else ():
                 paths += [self.path(kind, name, suffix) for suffix in (GEOTIFF, f"{GEOTIFF}.aux.xml")]
@@ -75,17 +81,21 @@ class RunFiles:
                 os.unlink(path)
 
     def labels_checksum(self, name: str, suffix: str | None = None) -> int | None:
-        path = self.path("labels", name, suffix)
-        return zlib.crc32(path.read_bytes()) if os.path.isfile(path) else None
+        return checksum_of(self.path("labels", name, suffix))
+
+    def _edited_labels(self, name: str, record: ImageRecord | None) -> list[Path]:
+        """The label files that are not as they were written. With no record, any may have been edited."""
+        written = {None: record and record.labels_checksum, GEOTIFF: record and record.geotiff_checksum}
+        changed = (
+            suffix for suffix in written if self.labels_checksum(name, suffix) not in (None, written[suffix])
+        )
+        return [self.path("labels", name, suffix) for suffix in changed]
 
     def check_unedited(self, name: str) -> None:
         """Refuse to overwrite predicted labels that someone has corrected in place."""
-        if (record := self.read_record(name)) is None:
-            return
-        for suffix, written in ((None, record.labels_checksum), (GEOTIFF, record.geotiff_checksum)):
-            if self.labels_checksum(name, suffix) not in (None, written):
-                path = self.path("labels", name, suffix)
-                raise DataError(f"{path} has been edited, and would now be written again. Move it away first.")
+        record = self.read_record(name)
+        for path in self._edited_labels(name, record) if record else ():
+            raise DataError(f"{path} has been edited, and would now be written again. Move it away first.")
 
     def _check_can_continue(self, earlier: Mapping[str, Any], sources: Mapping[str, str]) -> None:
         if earlier.get("fingerprint") is None or earlier["fingerprint"] != self.run.get("fingerprint"):
@@ -119,12 +129,17 @@ class RunFiles:
             write_text(self.root / "run.json", json.dumps(earlier | dict(complete=False, fingerprint=None)))
         for name in earlier.get("sources", ()) if overwrite else ():
             self.remove(name)
+        self.summaries.checksums = dict(earlier.get("checksums", {}))
+        self.summaries.remove_scores(earlier.get("classes", []))
+        if AREAS in self.summaries.checksums:
+            self.summaries.remove(AREAS)
+            print(f"The decisions in {self.root} are cleared. Run `mmseg-vbll decide` again.", file=sys.stderr)
         self.save(complete=False, sources=({} if overwrite else earlier.get("sources", {})) | dict(sources))
         for name in _SUMMARIES:
             (self.root / name).unlink(missing_ok=True)
 
     def save(self, **entries: Any) -> None:
-        self.run |= entries
+        self.run |= entries | dict(checksums=self.summaries.checksums)
         write_text(self.root / "run.json", json.dumps(self.run, indent=2) + "\n")
 
     def write_record(self, record: ImageRecord, tally: Tally) -> None:

@@ -1,19 +1,19 @@
 """Rank a run's images, and format `scores.csv`."""
 
-import csv
-import io
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from mmseg_vbll.evaluation.image_scores import rankings
+from mmseg_vbll.evaluation.image_scores import MEANINGS, RANKINGS, rankings
 from mmseg_vbll.evaluation.label_mistakes import mistake_scores
+from mmseg_vbll.files.tables import Table, as_cell, as_text, format_table
+from mmseg_vbll.maps import MAPS
 from mmseg_vbll.outputs.image_result import ImageRecord
 
-_MONTHS = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+Rows = list[tuple[ImageRecord, dict[str, Any]]]
+_FIRST_COLUMNS = (*RANKINGS, "decision", "expected_dice", "dice", "unfamiliar")
 
 
-def ranked_rows(records: Sequence[ImageRecord]) -> list[tuple[ImageRecord, dict[str, Any]]]:
+def ranked_rows(records: Sequence[ImageRecord]) -> Rows:
     """Each record with its ranks and scores, the first to review first."""
     records = sorted(records, key=lambda record: record.name)
     mistakes = mistake_scores([record.disputes for record in records])
@@ -26,31 +26,38 @@ def ranked_rows(records: Sequence[ImageRecord]) -> list[tuple[ImageRecord, dict[
         (record, {name: ranks[index] for name, ranks in places.items()} | scores[index])
         for index, record in enumerate(records)
     ]
+    for record, own in rows:
+        own["pixels"] = round(record.size[0] * record.size[1] * (1 - own.get("no_data_share", 0)))
+        if "mistake_rank" in own and not own.get("label_mistake"):
+            own["mistake_rank"] = None
     return sorted(rows, key=lambda row: row[1].get("review_rank", 0))
 
 
-def columns_of(rows: Sequence[tuple[ImageRecord, dict[str, Any]]]) -> list[str]:
+def columns_of(rows: Rows) -> list[str]:
     """Every score that any image has. One whose mask is all void, or that has no data, lacks some."""
     longest_first = sorted((scores for _, scores in rows), key=len, reverse=True)
-    return list(dict.fromkeys(name for scores in longest_first for name in scores))
+    found = dict.fromkeys(name for scores in longest_first for name in scores)
+    return list({name: None for name in _FIRST_COLUMNS if name in found} | found)
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =cmd|… as a formula, and read 007 or 1-2 as a number or a date."""
-    risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("'", "\t", "\r"))
-    rest = re.sub(_MONTHS, "", cell.lower()).strip("0123456789.,:/-+e% ")
-    numeric = (any(map(str.isdigit, cell)) and not rest) or cell.lower() in ("true", "false")
-    return f"'{cell}" if risky or numeric else cell
+def note_columns(table: Table, classes: Sequence[str]) -> list[int]:
+    """The places of the columns that a user has added."""
+    ours = {"name", "source", "decision", *MEANINGS, *RANKINGS, *(f"mean_{name}" for name in MAPS)}
+    ours |= {f"{score}_{name}" for score in ("share", "expected_dice") for name in classes}
+    return [place for place, name in enumerate(table.header) if name not in ours]
 
 
-def score_table(rows: Sequence[tuple[ImageRecord, dict[str, Any]]], classes: Sequence[str]) -> str:
-    table, columns = io.StringIO(), columns_of(rows)
-    writer = csv.writer(table)
-    writer.writerow(["name", "source", *columns, *(f"share_{name}" for name in classes)])
+def score_table(rows: Rows, classes: Sequence[str], notes: Table | None = None) -> str:
+    """`notes` has `name` and then a user's own columns, which go at the end."""
+    columns, with_dice = columns_of(rows), any(record.class_dice for record, _ in rows)
+    header = ["name", "source", *columns, *(f"share_{name}" for name in classes)]
+    header += [f"expected_dice_{name}" for name in classes] * with_dice + (notes.header[1:] if notes else [])
+    noted = {row[0].removeprefix("'"): row[1:] for row in notes.rows} if notes else {}
+    blank, lines = [""] * (len(notes.header) - 1 if notes else 0), []
     for record, scores in rows:
         shares = {index: share for index, share, _ in record.classes}
         numbers = [*map(scores.get, columns), *(shares.get(index, 0) for index in range(len(classes)))]
-        cells = (f"{number:.6g}" if isinstance(number, float) else number for number in numbers)
-        writer.writerow([_as_text(record.name), _as_text(record.source), *cells])
-    # Without the byte order mark, Excel misreads accents.
-    return "\ufeff" + table.getvalue()
+        numbers += (record.class_dice or [None] * len(classes)) * with_dice
+        texts = as_text(record.name), as_text(record.source)
+        lines.append([*texts, *map(as_cell, numbers), *noted.get(record.name, blank)])
+    return format_table(header, lines)

@@ -4,12 +4,14 @@ import functools
 import os
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
+from mmseg_vbll.apis.prediction.label_format import stored_label_format
 from mmseg_vbll.apis.prediction.label_sources import export_at
 from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
 from mmseg_vbll.apis.prediction.run import PredictionRun
@@ -20,8 +22,10 @@ from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.files.run_folders import FOLDERS, read_run
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.reading import read_config
+from mmseg_vbll.models.scorers.familiarity import held_out_scores
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.names import keep_earlier_names, output_names
+from mmseg_vbll.outputs.rule import Rule
 from mmseg_vbll.outputs.run_files import GEOTIFF_OUTPUTS, OUTPUTS
 
 # The last release that changed the results. Runs of that release or a later one can be continued.
@@ -39,6 +43,9 @@ class PredictResult:
         failed: why each of the others was left out, by its path.
         skipped: how many files are not images.
         metrics: with labels, what metrics.json holds.
+        accepted: with a rule, how many images it accepts.
+        promise: with a rule, what it guarantees.
+        warnings: what to know of the results, such as that the images are unlike the training data.
     """
 
     out_dir: Path
@@ -47,6 +54,9 @@ class PredictResult:
     failed: dict[str, str]
     skipped: int
     metrics: dict[str, float | None] | None
+    accepted: int | None = None
+    promise: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def _check_outside_outputs(paths: Sequence[Path], out_dir: Path) -> None:
@@ -80,6 +90,7 @@ def predict(
     compiled: bool = False,
     device: str | None = None,
     overwrite: bool = False,
+    rule: str | Path | None = None,
 ) -> PredictResult:
     """Predict on images, or continue the same run in `out_dir`. An unusable image is reported and skipped.
 
@@ -105,12 +116,14 @@ def predict(
         compiled: use `torch.compile`.
         device: by default a GPU, if there is one.
         overwrite: remove an earlier run in `out_dir`, and start again.
+        rule: the `rule.json` that `decide` wrote for this model, to accept each image or send it to review.
     """
     out_dir, masks = Path(out_dir), None if labels is None else Path(labels)
     if masks is not None and not masks.exists():
         raise DataError(f"{masks} is not a folder or a file. Give --labels the masks' folder, or an export.")
     if masks is None and (unknown or void):
         raise ConfigError("--unknown and --void say how labels are read. Add --labels, or leave them out.")
+    saved_rule = None if rule is None else Rule.read(Path(rule))
     cfg = read_config(config)
     naming = MaskNaming.of(cfg)
     # An export's folder holds its images too.
@@ -134,6 +147,12 @@ def predict(
     data = model.data
     if (probs or masks or mask_values) and not data.classes:
         raise ConfigError(f"{config} predicts depth, not classes. Leave out --probs, --labels and --mask-values.")
+    model_id = model.prediction_id()
+    if saved_rule and saved_rule.model != model_id:
+        raise DataError(
+            f"{rule} was learned for another model or other settings, with {saved_rule.checkpoint}. Use those, "
+            "or audit this model with `pick` and `decide`."
+        )
     if model.is_plain:
         print(f"{config} is a plain model. `mmseg-vbll fit` adds the Bayesian maps.", file=sys.stderr)
 
@@ -146,18 +165,34 @@ def predict(
     values = model.masks.class_values(len(data.classes)) if mask_values else None
     hashed = [_RESULTS_VERSION, sorted(outputs), probs, masks and model.masks.fingerprint()]
     fingerprint = model.fingerprint(*hashed, *(values or ()))
-    folder = OutputFolder(out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values)
+    held_out = held_out_scores(model.model)
+    folder = OutputFolder(
+        out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values, held_out
+    )
+    folder.files.run |= dict(
+        model=model_id, image_format=asdict(data.image_format), masks=stored_label_format(model)
+    )
     names = output_names(found.images, found.folders)
     given = None if masks is None else GivenLabels(masks, names, model, unknown, void)
     if given:
         given.check_usable()
 
-    with lock_folder(out_dir):
+    with lock_folder(out_dir), ExitStack() as on_exit:
+        on_exit.callback(folder.files.edits.report)
         names = keep_earlier_names(names, {} if overwrite else read_run(out_dir).get("sources", {}))
         folder.files.claim({name: os.path.abspath(path) for path, name in names.items()}, overwrite)
         run = PredictionRun(model, folder, given)
         pending = run.select_pending(names)
         reused = len(run.records)
         run.predict_all(pending)
-        metrics = run.finish()
-    return PredictResult(out_dir, len(run.records), reused, run.failed, found.skipped, metrics)
+        metrics = run.finish(saved_rule)
+    warnings = (folder.warning,) if folder.warning else ()
+    result = PredictResult(
+        out_dir, len(run.records), reused, run.failed, found.skipped, metrics, warnings=warnings
+    )
+    if saved_rule is None:
+        return result
+    if warnings:
+        warnings += ("The rule's promise holds only if its audit was of images like these.",)
+    accepted = len(folder.decisions["accept"])
+    return replace(result, accepted=accepted, promise=saved_rule.promise, warnings=warnings + saved_rule.warnings)

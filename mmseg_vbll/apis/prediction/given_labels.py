@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from mmseg.structures import SegDataSample
 
+from mmseg_vbll.apis.prediction.label_format import LabelFormat
 from mmseg_vbll.apis.prediction.label_sources import find_labels
 from mmseg_vbll.datasets.checks import Split, build_split_report, refuse
 from mmseg_vbll.datasets.survey import Finding
@@ -48,7 +49,7 @@ class GivenLabels:
         void: Sequence[object] = (),
     ) -> None:
         self._data, self._format = data, masks = model.data, model.masks
-        source = find_labels(folder, names, model, unknown, void)
+        source = find_labels(folder, names, LabelFormat.of(model), unknown, void)
         self._encoding, self._anomalies = encoding, anomalies = source.encoding, source.anomalies
         self.pairs = {pair.image: pair for pair in source.pairs}
         classes, palette = (["known", "unknown"], []) if anomalies else (data.classes, data.palette)

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
-from mmseg_vbll.datasets.provenance import label_changes
+from mmseg_vbll.apis.prediction.label_format import LabelFormat
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.annotations import find_export
 from mmseg_vbll.files.annotations.class_files import parse_value
@@ -19,7 +18,6 @@ from mmseg_vbll.files.annotations.matching import class_labels, encoding_by_name
 from mmseg_vbll.files.annotations.names import is_background, name_key
 from mmseg_vbll.files.listing import Pair, PathIndex, pair_by_path_ending
 from mmseg_vbll.files.masks import MaskEncoding, Value, as_value, read_mask
-from mmseg_vbll.loading.model import LoadedModel
 
 _FIX = (
     "Rename the classes in the config to match. Or name those that the model lacks with --unknown, to score them "
@@ -68,9 +66,9 @@ def _marked(flag: str, given: Sequence[object], label: int, export: Export | Non
     return marked
 
 
-def _by_name(export: Export, model: LoadedModel, marked: Mapping[Any, int]) -> MaskEncoding | None:
+def _by_name(export: Export, expected: LabelFormat, marked: Mapping[Any, int]) -> MaskEncoding | None:
     """Returns None if the config's own mask values are to be used."""
-    masks, classes = model.masks, model.data.classes
+    masks, classes = expected.masks, expected.classes
     void = masks.encoding.ignore_index
     try:
         others = dict.fromkeys(masks.void_names, void) | dict(marked)
@@ -114,14 +112,18 @@ def _anomaly_encoding(
 
 
 def find_labels(
-    path: Path, names: Mapping[Path, str], model: LoadedModel, unknown: Sequence[object], void: Sequence[object]
+    path: Path,
+    names: Mapping[Path, str],
+    expected: LabelFormat,
+    unknown: Sequence[object],
+    void: Sequence[object],
 ) -> LabelSource:
     """Pair the images with their labels. `unknown` and `void` are the flags' class names or mask values."""
-    export, masks, count = export_at(path), model.masks, len(model.data.classes)
+    export, masks, count = export_at(path), expected.masks, len(expected.classes)
     if export:
         pairs = pair_with_export(names, export)
     else:
-        pairs = pair_by_path_ending(names, path, *masks.endings, MaskNaming.of(model.cfg).as_mask)
+        pairs = pair_by_path_ending(names, path, *masks.endings, expected.naming.as_mask)
     if not any(pair.masks for pair in pairs):
         raise DataError(f"No file in {path} is named like an input. Give each mask its image's name.")
 
@@ -131,8 +133,8 @@ def find_labels(
     if unknown and (encoding := _anomaly_encoding(pairs, export, marked, masks.encoding)):
         print("The labels mark only unknown objects, so classes are not scored.", file=sys.stderr)
         return LabelSource(pairs, encoding, anomalies=True)
-    if not (export and export.classes and (encoding := _by_name(export, model, marked))):
-        for change in [] if masks.export_names else label_changes(model.meta, masks.encoding):
+    if not (export and export.classes and (encoding := _by_name(export, expected, marked))):
+        for change in expected.changes:
             print(f"Warning: {change}", file=sys.stderr)
         encoding = replace(masks.encoding, labels={**masks.encoding.labels, **marked})
     jpeg = any(Path(mask).suffix.lower() in (".jpg", ".jpeg") for pair in pairs for mask in pair.masks)
@@ -140,4 +142,4 @@ def find_labels(
         print("The masks are JPEG, so they are thresholded halfway between their two values.", file=sys.stderr)
         encoding = replace(encoding, soft_edges=True)
     upright = bool(export and export.originals)
-    return LabelSource(pairs, replace(encoding, palette=model.data.palette), upright=upright)
+    return LabelSource(pairs, replace(encoding, palette=expected.palette), upright=upright)

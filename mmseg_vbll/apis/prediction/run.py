@@ -26,9 +26,10 @@ from mmseg_vbll.files.geotiff import Grid, read_grid
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.maps import MAPS
-from mmseg_vbll.models.samples import arrays_of
+from mmseg_vbll.models.samples import arrays_of, sampled_probs
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import ImageRecord, view_picture
+from mmseg_vbll.outputs.rule import Rule
 from mmseg_vbll.outputs.run_files import stamp_of
 
 # A larger image is written before the next is predicted, since holding the maps of both would double the memory.
@@ -139,7 +140,9 @@ class PredictionRun:
     def _write(self, path: Path, name: str, sample: SegDataSample, kept: _ForWriting) -> ImageRecord:
         tally = self._labels.tally(sample) if self._labels else None
         arrays, stamp = arrays_of(sample, self._folder.probs), self._stamps[path]
-        return self._folder.write(name, str(path), arrays, kept.picture, stamp, tally, kept.valid, kept.grid)
+        return self._folder.write(
+            name, str(path), arrays, kept.picture, stamp, tally, kept.valid, kept.grid, sampled_probs(sample)
+        )
 
     def predict_all(self, names: Mapping[Path, str]) -> None:
         """While the model works on one image, one thread reads the next and another writes the last."""
@@ -166,7 +169,7 @@ class PredictionRun:
                     del sample
             finish_writing()
 
-    def finish(self) -> dict[str, Any] | None:
+    def finish(self, rule: Rule | None = None) -> dict[str, Any] | None:
         """Draw the panels, and write the summaries. Returns any metrics."""
         folder, metrics = self._folder, None
         limits = folder.limits_for(self.records)
@@ -193,5 +196,5 @@ class PredictionRun:
                 metrics = self._labels.metrics(tally)
             if ("", "calibration") in tally:
                 save_plots(tally, folder.root / "plots")
-        folder.finish(self.records, self.failed, limits, metrics)
+        folder.finish(self.records, self.failed, limits, metrics, rule)
         return metrics

@@ -16,9 +16,10 @@ from mmseg_vbll.functional import AnalyticEstimator, LogitDistribution, MonteCar
 from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.heads.bayesian import BayesianHead
-from mmseg_vbll.models.samples import set_fields
+from mmseg_vbll.models.samples import SampledPixels, set_fields
 from mmseg_vbll.models.scorers import FittedScorer, Maps, NoveltyScorer, Scorer, UnknownScorer
 from mmseg_vbll.models.scorers.base import build_scorer_for
+from mmseg_vbll.models.scorers.familiarity import FamiliarityScorer
 from mmseg_vbll.models.segmentors.base import CheckedModel
 from mmseg_vbll.models.segmentors.checkpoint_checks import (
     check_can_freeze,
@@ -74,7 +75,12 @@ class UncertaintyEncoderDecoder(CheckedModel):
         self.estimator = _build_estimator(**(estimator or {}))
         self.keep_labels = keep_labels
         self.freeze_features, self.head_warmup_iters = freeze_features, head_warmup_iters
-        built = [NoveltyScorer(), *(MODELS.build(dict(settings)) for settings in scorers), UnknownScorer()]
+        built = [
+            NoveltyScorer(),
+            *(MODELS.build(dict(settings)) for settings in scorers),
+            UnknownScorer(),
+            FamiliarityScorer(),
+        ]
         # By name, so that a checkpoint's entries do not depend on the order in the config.
         self.scorers = nn.ModuleDict({type(scorer).__name__: scorer for scorer in built})
         if len(self.scorers) < len(built):
@@ -85,6 +91,10 @@ class UncertaintyEncoderDecoder(CheckedModel):
     @property
     def unknown_scorer(self) -> UnknownScorer:
         return cast(UnknownScorer, self.scorers["UnknownScorer"])
+
+    @property
+    def familiarity_scorer(self) -> FamiliarityScorer:
+        return cast(FamiliarityScorer, self.scorers["FamiliarityScorer"])
 
     def _load_from_state_dict(self, *args: Any) -> None:
         # What these have now is not expected of the checkpoint.
@@ -132,7 +142,10 @@ class UncertaintyEncoderDecoder(CheckedModel):
     def predict(
         self, inputs: Tensor, data_samples: list[SegDataSample] | None = None, keep_logits: bool = True
     ) -> list[SegDataSample]:
-        """Add labels and maps to each sample. Without `keep_logits`, nothing is K×H×W and labels are int16."""
+        """Add labels and maps to each sample.
+
+        Without `keep_logits`, labels are int16, and `sampled_log_probs` has only the pixels of `sampled_probs`.
+        """
         check_can_predict(self._unfit or [])
         samples = data_samples or [SegDataSample() for _ in inputs]
         return [
@@ -175,7 +188,8 @@ class UncertaintyEncoderDecoder(CheckedModel):
         for rows, band in grid.bands(run, self.num_classes, network.align_corners):
             yield rows, channels[0].split(band)
 
-    def _field_bands(self, grids: Mapping[Any, WindowGrid], keep_logits: bool) -> Iterator[Band]:
+    def _field_bands(self, grids: Mapping[Any, WindowGrid], sampled: SampledPixels | None) -> Iterator[Band]:
+        """The sample's fields, a band at a time. The logits are one of them, unless `sampled` takes them."""
         estimator, scorers = self.estimator, self.ready_scorers()
         if self.compiled and isinstance(estimator, AnalyticEstimator):
             estimator = AnalyticEstimator(compiled=True)
@@ -185,8 +199,10 @@ class UncertaintyEncoderDecoder(CheckedModel):
             found = {
                 MAPS[name].sample_field: values for name, values in select_maps(names, prediction, maps).items()
             }
-            found["pred_sem_seg"] = prediction.labels if keep_logits else prediction.labels.short()
-            if keep_logits:
+            found["pred_sem_seg"] = prediction.labels.short() if sampled else prediction.labels
+            if sampled:
+                sampled.add(bands[0][0], prediction.log_probs.transpose(0, 1))
+            else:
                 found["seg_logits"] = prediction.log_probs
             # A band has its rows where a batch has its images.
             yield bands[0][0], {k: v.transpose(0, 1) if v.ndim == 3 else v[None] for k, v in found.items()}
@@ -196,8 +212,11 @@ class UncertaintyEncoderDecoder(CheckedModel):
     ) -> Iterator[Band]:
         """The sample's fields for a 1×C×H×W image, `block_rows` rows at a time, or else all in one block."""
         grids = {network: WindowGrid(image, sample, network.test_cfg) for network in self.networks()}
-        bands = self._field_bands(grids, keep_logits)
-        for rows, fields in join_bands(bands, grids[self].rows.original, block_rows):
+        size = grids[self].rows.original, grids[self].columns.original
+        sampled = None if keep_logits else SampledPixels(self.num_classes, size, image.device)
+        for rows, fields in join_bands(self._field_bands(grids, sampled), size[0], block_rows):
+            if sampled:
+                fields["sampled_log_probs"] = sampled.within(rows)
             yield rows, fields | dict(aleatoric_entropy=fields["total_entropy"] - fields["epistemic_entropy"])
 
 

@@ -1,4 +1,4 @@
-"""A model's outputs at a sample of held-out pixels, on which the scale of `unknown` is set."""
+"""A model's outputs at a sample of held-out pixels, on which `unknown` and `unfamiliar` are set."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -17,11 +17,15 @@ _PIXELS, _LOGITS = 2**17, 2**22
 
 @dataclass(frozen=True)
 class HeldOutSample:
-    """Each network's outputs at P pixels, their labels, and how many pixels each stands for."""
+    """Each network's outputs at P pixels, their labels, and how many pixels each stands for.
+
+    `counts` says how many of the pixels each image has, in order.
+    """
 
     outputs: list[NetworkOutputs]
     labels: Tensor
     areas: Tensor
+    counts: list[int]
 
 
 def _read(network: UncertaintyEncoderDecoder, image: ImagePoints) -> tuple[Tensor, Channels]:
@@ -50,10 +54,19 @@ def sample_outputs(model: UncertaintyEncoderDecoder, images: Collection[dict[str
     for of_one_network in zip(*reads, strict=True):
         rows, channels = zip(*of_one_network, strict=True)
         outputs.append(channels[0].split(torch.cat(rows)))
-    return HeldOutSample(outputs, torch.cat(labels), torch.cat(areas))
+    return HeldOutSample(outputs, torch.cat(labels), torch.cat(areas), list(map(len, labels)))
+
+
+def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
+    values, order = values.sort()
+    return values[torch.searchsorted(weights[order].cumsum(0), weights.sum() / 2)]
 
 
 def calibrate_unknown(model: UncertaintyEncoderDecoder, sample: HeldOutSample) -> None:
-    """Fit the model's UnknownScorer, after which it predicts the `unknown` map."""
+    """Fit the model's UnknownScorer, after which it predicts `unknown`, and record each image's median of it."""
     (logits, _), prediction = sample.outputs[0], model.pool(sample.outputs, model.estimator)
-    model.unknown_scorer.fit(logits, prediction, merge_maps(sample.outputs), sample.areas)
+    maps = merge_maps(sample.outputs)
+    model.unknown_scorer.fit(logits, prediction, maps, sample.areas)
+    unknown = model.unknown_scorer.score_pixels(logits, prediction, maps)["unknown"]
+    images = (values.cpu().split(sample.counts) for values in (unknown, sample.areas))
+    model.familiarity_scorer.set_state(held_out=torch.stack(list(map(_weighted_median, *images))))

@@ -12,7 +12,19 @@ from mmseg_vbll import apis
 from quality.data_sets import DUBAI, POLYPS, binary_labels, dubai_labels, pairs_in
 
 _CHIP, _POLYP_SIZE = 252, (256, 256)
-_CAMVID = ("sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "bicyclist")
+_CAMVID = (
+    "sky",
+    "building",
+    "pole",
+    "road",
+    "pavement",
+    "tree",
+    "sign",
+    "fence",
+    "car",
+    "pedestrian",
+    "bicyclist",
+)
 
 #: A split's name, an image's name, its picture, and its class indices with 255 for void.
 Examples = Iterator[tuple[str, str, Image.Image, np.ndarray]]

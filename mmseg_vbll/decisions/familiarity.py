@@ -1,0 +1,37 @@
+"""Compare new images with those that were held out from training, by a score that is high for strange ones."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+#: With fewer held-out images, nothing is said.
+MIN_HELD_OUT = 3
+_FALSE_ALARMS = 0.05
+# A large run makes any shift significant, so most of its images must also outscore a held-out one.
+_SIGNIFICANCE, _LEAST_AUROC = 0.01, 0.7
+
+
+def unfamiliar_threshold(held_out: ArrayLike) -> float:
+    """The score that at most 5% of images like the held-out ones exceed.
+
+    It is the conformal quantile. Few images give a noisy one, and under 19 none, so it is no lower than the upper
+    end of a normal 95% prediction interval.
+    """
+    scores = np.sort(np.asarray(held_out, float))
+    count = len(scores)
+    if count < MIN_HELD_OUT:
+        return math.inf
+    spread = scores.std(ddof=1) * math.sqrt(1 + 1 / count)
+    normal = scores.mean() + stats.t.isf(_FALSE_ALARMS / 2, count - 1) * spread
+    return float(max(normal, scores[min(math.ceil((count + 1) * (1 - _FALSE_ALARMS)), count) - 1]))
+
+
+def is_unfamiliar_run(scores: ArrayLike, held_out: ArrayLike) -> bool:
+    """Whether a run's scores are clearly higher than the held-out images', by a Mann–Whitney test."""
+    scores, held_out = np.asarray(scores, float), np.asarray(held_out, float)
+    if len(held_out) < MIN_HELD_OUT or not len(scores):
+        return False
+    test = stats.mannwhitneyu(scores, held_out, alternative="greater", method="asymptotic")
+    return bool(test.pvalue < _SIGNIFICANCE and test.statistic >= _LEAST_AUROC * len(scores) * len(held_out))

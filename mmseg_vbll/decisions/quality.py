@@ -1,0 +1,95 @@
+"""An image's Dice: measured against a mask, or expected from the model's probabilities.
+
+Both are the mean over the classes that occur in the prediction or the truth, without the background. An image
+with no such class scores 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmseg_vbll.files.annotations.names import is_background
+
+# Probability that is spread over this share of an image counts as one independent chance of an object.
+_OBJECT_SHARE = 0.01
+
+
+def background_of(classes: Sequence[str]) -> int | None:
+    """The class that is named background or, failing that, the first of two."""
+    named = (index for index, name in enumerate(classes) if is_background(name))
+    return next(named, 0 if len(classes) == 2 else None)
+
+
+def _mean_over_classes(dice: np.ndarray, occurs: np.ndarray, background: int | None) -> float:
+    """`occurs` is each class's probability of counting."""
+    if background is not None:
+        dice, occurs = np.delete(dice, background), np.delete(occurs, background)
+    return float(dice @ occurs / occurs.sum()) if (occurs == 1).any() else float(np.prod(1 - occurs))
+
+
+def dice(labels: np.ndarray, truth: np.ndarray, classes: int, background: int | None = None) -> float:
+    """The Dice of H×W `labels`. Pixels whose `truth` is no class are left out."""
+    known = (truth >= 0) & (truth < classes)
+    labels, truth = labels[known], truth[known]
+    sizes = np.bincount(labels, minlength=classes)[:classes] + np.bincount(truth, minlength=classes)
+    overlap = np.bincount(truth[labels == truth], minlength=classes)
+    return _mean_over_classes(2 * overlap / np.maximum(sizes, 1), (sizes > 0).astype(float), background)
+
+
+@dataclass(frozen=True)
+class ClassSums:
+    """What expected Dice needs of an image. Each has K values, and the first three are shares of its pixels.
+
+    Attributes:
+        predicted: the area that is predicted as the class.
+        overlap: the sum of the class's probability within that area.
+        missed: its sum elsewhere.
+        peak: its largest value there.
+    """
+
+    predicted: np.ndarray
+    overlap: np.ndarray
+    missed: np.ndarray
+    peak: np.ndarray
+
+    @classmethod
+    def of(cls, probs: np.ndarray, labels: np.ndarray) -> "ClassSums":
+        """From K×P probabilities and P labels."""
+        own = labels == np.arange(len(probs))[:, None]
+        inside, outside, count = probs * own, probs * ~own, max(len(labels), 1)
+        sums = (values.sum(1, dtype=np.float64) / count for values in (own, inside, outside))
+        return cls(next(sums), next(sums), next(sums), outside.max(1, initial=0))
+
+    @property
+    def _absent(self) -> np.ndarray:
+        """The probability that a class which is not predicted is truly absent."""
+        return np.minimum(1 - self.peak, np.exp(-self.missed / _OBJECT_SHARE))
+
+    def class_dice(self) -> np.ndarray:
+        """Each class's expected Dice. One that is not predicted scores 1 if it is absent, and otherwise 0."""
+        sizes = np.maximum(self.predicted + self.overlap + self.missed, 1e-300)
+        return np.where(self.predicted > 0, 2 * self.overlap / sizes, self._absent)
+
+    def image_dice(self, background: int | None) -> float:
+        predicted = self.predicted > 0
+        return _mean_over_classes(
+            self.class_dice() * predicted, np.where(predicted, 1, 1 - self._absent), background
+        )
+
+
+def expected_dice(
+    probs: np.ndarray, background: int | None = None, valid: np.ndarray | None = None
+) -> tuple[float, np.ndarray]:
+    """The expected Dice of the most probable labels, for the image and for each class.
+
+    For a class with the probabilities p and the predicted mask h, it is 2 Σ h·p / (Σ h + Σ p).
+
+    Args:
+        probs: K×H×W probabilities.
+        background: the class that does not count towards the image's Dice.
+        valid: H×W, false for pixels to leave out.
+    """
+    probs = probs.reshape(len(probs), -1) if valid is None else probs[:, valid]
+    sums = ClassSums.of(probs, probs.argmax(0))
+    return sums.image_dice(background), sums.class_dice()
