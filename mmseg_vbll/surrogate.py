@@ -16,8 +16,8 @@ try:
     from botorch.posteriors import GPyTorchPosterior
     from gpytorch.distributions import MultivariateNormal
     from linear_operator import to_linear_operator
-except ImportError as error:
-    raise ImportError("VBLLSurrogate needs BoTorch. Run: pip install botorch") from error
+except (ImportError, AttributeError) as error:  # With torch 2.16, BoTorch misses torch.jit.script.
+    raise ImportError("VBLLSurrogate needs BoTorch. Run: pip install botorch 'torch<2.16'") from error
 
 __all__ = ["VBLLSurrogate"]
 

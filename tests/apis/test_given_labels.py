@@ -48,7 +48,7 @@ def test_a_planted_region_comes_first_among_the_label_mistakes(learned, data_roo
         predict(
             learned.config, learned.checkpoint, data_root / "train", tmp_path / "out", labels=masks, outputs=[]
         )
-        return {name[1:]: int(row["mistake_rank"]) for name, row in table_of(tmp_path / "out").items()}
+        return {name[1:]: float(row["mistake_rank"] or "inf") for name, row in table_of(tmp_path / "out").items()}
 
     masks = shutil.copytree(data_root / "trainannot", tmp_path / "masks")
     before = ranks(masks)

@@ -9,7 +9,7 @@ from helpers import save_image
 from mmengine import Config
 from mmseg.apis import inference_model, init_model
 from PIL import Image
-from scipy.stats import entropy, rankdata
+from scipy.stats import entropy
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
@@ -87,8 +87,8 @@ def test_folders_are_mirrored_and_names_stay_text(trained, images, tmp_path):
     rows = list(csv.DictReader((out / "scores.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert {row["name"] for row in rows} == {"a.JPG", "a.png", "deep/a", f"'{odd}"}
     assert [row["review_rank"] for row in rows] == ["1", "2", "3", "4"]
-    places = sum(rankdata([float(row[name]) for row in rows]) for name in ("expected_error", "interior_novelty"))
-    assert list(places) == sorted(places, reverse=True)
+    expected = [float(row["expected_dice"]) for row in rows]
+    assert expected == sorted(expected) and expected[0] < expected[-1]
 
 
 def test_bad_images_are_named_and_the_rest_are_done(trained, images, tmp_path):

@@ -85,9 +85,19 @@ def test_a_batch_gives_what_its_images_give_alone(variant, device):
 
 def test_without_logits_no_array_has_a_value_for_each_class_and_pixel():
     model, images = tiny_model("vbll"), torch.randn(1, 3, 64, 90)
-    full = 11 * 256 * 360
-    assert largest_tensor(model.predict, images, samples(ori_shape=(256, 360)), keep_logits=False) < full / 4
-    assert largest_tensor(model.predict, images, samples(ori_shape=(256, 360))) >= full
+    full = 11 * 384 * 540
+    assert largest_tensor(model.predict, images, samples(ori_shape=(384, 540)), keep_logits=False) < full / 4
+    assert largest_tensor(model.predict, images, samples(ori_shape=(384, 540))) >= full
+
+
+@pytest.mark.parametrize("block_rows", [None, 50])
+def test_the_sampled_probabilities_are_those_of_every_third_row_and_column(block_rows):
+    model, images = tiny_model("vbll"), torch.randn(1, 3, 64, 90)
+    with torch.no_grad():
+        whole = model.predict(images, samples(ori_shape=(385, 541)))[0].seg_logits.data
+        blocks = model.predict_blocks(images, samples(ori_shape=(385, 541))[0], False, block_rows)
+        sampled = torch.cat([fields["sampled_log_probs"] for _, fields in blocks], 1)
+    torch.testing.assert_close(sampled, whole[:, ::3, ::3])
 
 
 def test_the_reference_estimator_can_be_chosen():
