@@ -239,7 +239,7 @@ def test_a_missing_compiler_ends_the_run_with_one_message(trained, data_root, tm
     monkeypatch.setattr(
         UncertaintyEncoderDecoder,
         "predict",
-        lambda self, **batch: no_compiler() if self.compiled else predict_bayesian(self, **batch),
+        lambda self, *batch, **more: no_compiler() if self.compiled else predict_bayesian(self, *batch, **more),
     )
     with pytest.raises(ConfigError, match=r"failed \(No working C\+\+ compiler found\).*leave out --compile"):
         predict(trained.config, trained.checkpoint, data_root / "test", tmp_path, compiled=True)
