@@ -66,7 +66,9 @@ def test_an_audit_is_marked_by_key_across_a_reload(visit, tmp_path):
     loaded(page).keyboard.down("g")
     page.keyboard.up("g")
     assert page.inner_text("#name") == order[2] and page.inner_text("aside .audit-progress") == "4 of 5 marked"
+    assert "1 skipped" in page.inner_text("aside")
     press(page, "b")
+    assert "skipped" not in page.inner_text("aside")
     wanted = dict(zip(order, ["good", "bad", "bad", "good", "good"], strict=True))
     assert downloaded(page, "aside .download-audit") == wanted
 

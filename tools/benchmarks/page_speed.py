@@ -1,10 +1,11 @@
-"""How quick the review page is with 5,000 images, in headless Chromium.
+"""How quick the review page is with 100,000 images, in headless Chromium.
 
 python tools/benchmarks/page_speed.py OUT    # a folder that `predict` wrote, whose images are repeated
 """
 
 import argparse
 import dataclasses
+import math
 import shutil
 import tempfile
 import time
@@ -15,31 +16,32 @@ from playwright.sync_api import sync_playwright
 
 from mmseg_vbll.files.run_folders import read_run
 from mmseg_vbll.outputs.folder import OutputFolder
-from mmseg_vbll.outputs.run_files import OUTPUTS, RunFiles
+from mmseg_vbll.outputs.run_files import RunFiles
 
-_IMAGES = 5000
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
-def write_repeated(source: Path, target: Path) -> None:
+def write_repeated(source: Path, target: Path, count: int) -> None:
     run, files = read_run(source), RunFiles(source, {})
     originals = list(filter(None, map(files.read_record, run["sources"])))
     folder, records = OutputFolder(target, run["classes"], run["palette"], {}, ["review"]), []
     (target / "review").mkdir()
-    for index in range(_IMAGES):
-        original = originals[index % len(originals)]
-        records.append(dataclasses.replace(original, name=f"image_{index}"))
-        for suffix in OUTPUTS["review"]:
-            link = folder.files.path("review", records[-1].name, suffix)
-            link.symlink_to(files.path("review", original.name, suffix).resolve())
-    folder.finish(records, {}, run["limits"])
+    for copy in range(math.ceil(count / len(originals))):
+        (target / "review" / str(copy)).symlink_to((source / "review").resolve())
+        records += [dataclasses.replace(original, name=f"{copy}/{original.name}") for original in originals]
+    start = time.process_time()
+    folder.finish(records[:count], {}, run["limits"])
+    megabytes = (target / "index.html").stat().st_size / 1e6
+    print(f"The table and a page of {megabytes:.0f} MB took {time.process_time() - start:.0f} s of CPU to write.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--images", type=int, default=100_000)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
-        write_repeated(parser.parse_args().out, Path(name))
+        write_repeated(args.out, Path(name), args.images)
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         steps: dict[str, Callable[[], object]] = {
             "Load": lambda: page.goto(Path(name, "index.html").as_uri()),
@@ -48,6 +50,7 @@ def main() -> None:
             "Open an image": lambda: page.evaluate("document.querySelector('.card').click()"),
             "Switch the map": lambda: page.keyboard.press("2"),
             "Next image": lambda: page.keyboard.press("ArrowRight"),
+            "Mark, and next": lambda: page.keyboard.press("g"),
         }
         for title, step in steps.items():
             start = time.perf_counter()

@@ -24,7 +24,12 @@ const AUDIT_PLACE = { show: "audit", page: "", layer: "", opacity: "" };
 
 function renderMarking() {
   const done = auditSample.filter(markOf).length, all = auditSample.length, marked = markedImages();
-  byId("audit").hidden = !all;
+  // An audit may have been done with masks instead.
+  byId("audit").hidden = !done && !inAudit() && auditSample.every(({ decision }) => decision === "audited");
+  const skipped = auditSample.findLastIndex(markOf) + 1 - done;
+  for (const note of document.querySelectorAll(".skipped")) {
+    note.textContent = skipped ? `${skipped} skipped. Mark them too, or the sample is not random.` : "";
+  }
   for (const span of document.querySelectorAll(".audit-progress")) span.textContent = `${done} of ${all} marked`;
   for (const button of document.querySelectorAll(".download-audit")) button.disabled = !done;
   byId("start-audit").textContent = done === 0 ? "Start" : done < all ? "Continue" : "Look again";

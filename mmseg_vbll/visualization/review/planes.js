@@ -50,7 +50,7 @@ function painted({ width, height, planes }, codes, colours) {
 // The edge of each class's regions, in its colour. It lets a faint overlay be judged against the image.
 function outlined(content, codes) {
   const { width, height } = content, edges = new Uint16Array(codes.length).fill(2 ** 16 - 1);
-  const reach = Math.ceil(Math.max(width, height) / 700), down = reach * width;
+  const reach = Math.ceil(Math.max(width, height) / 400), down = reach * width;
   const compare = (pixel, other) => {
     if (codes[pixel] === codes[other]) return;
     edges[pixel] = codes[pixel];

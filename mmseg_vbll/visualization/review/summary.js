@@ -29,7 +29,7 @@ function showMetrics() {
     box.querySelector("div").append(mapTable);
     return;
   }
-  const headline = ["mIoU", "NLL", "ECE"].map((name) => `${name} ${figure(run.metrics[name])}`);
+  const headline = ["mIoU", "NLL", "ECE"].map((name) => `${name}\u00a0${figure(run.metrics[name])}`);
   box.querySelector("summary").textContent = `Metrics and plots: ${headline.join(" · ")}`;
   box.querySelector("div").append(
     table(["Metric", ""], overall),
