@@ -1,7 +1,10 @@
 """A config's training or validation images with their masks, as the model sees images when it is tested."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
 from mmengine import Config
@@ -16,6 +19,8 @@ from mmseg_vbll.models.tiling.geometry import check_geometry
 
 # More add little to a sample of pixels, and the time grows with them.
 _MOST_IMAGES = 8192
+# How far decoding may run ahead of the network. One image always may, whatever its size.
+_MOST_AHEAD, _PIXELS_AHEAD = 4, 2**24
 
 
 def _with_masks(steps: Sequence[dict[str, Any]], own_steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -75,18 +80,29 @@ class LabelledImages:
     def __len__(self) -> int:
         return len(self._chosen)
 
+    def _load(self, dataset: Any, index: int) -> dict[str, Any]:
+        try:
+            packed = dataset[index]
+            mask = packed["data_samples"].gt_sem_seg.data
+        except (OSError, AssertionError, AttributeError, KeyError) as error:
+            files = dataset.get_data_info(index)
+            name = files.get("seg_map_path", "which the config does not name")
+            raise DataError(
+                f"{files['img_path']} or its mask, {name}, cannot be loaded ({error}). Replace or remove the pair."
+            ) from error
+        for label in self._unknown_ids:
+            mask[mask == label] = self._ignore_index
+        return packed
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for dataset, index in self._chosen:
-            try:
-                packed = dataset[index]
-                mask = packed["data_samples"].gt_sem_seg.data
-            except (OSError, AssertionError, AttributeError, KeyError) as error:
-                files = dataset.get_data_info(index)
-                name = files.get("seg_map_path", "which the config does not name")
-                raise DataError(
-                    f"{files['img_path']} or its mask, {name}, cannot be loaded ({error}). "
-                    "Replace or remove the pair."
-                ) from error
-            for label in self._unknown_ids:
-                mask[mask == label] = self._ignore_index
-            yield packed
+        """Yield the images in order, while threads decode the next few. An error comes in its image's turn."""
+        # A DataLoader would draw from torch's random numbers, and put a traceback into each error's message.
+        with ThreadPoolExecutor(_MOST_AHEAD) as pool:
+            started = (pool.submit(self._load, *entry) for entry in self._chosen)
+            pending, ahead = deque(islice(started, 1)), _MOST_AHEAD
+            while pending:
+                packed = pending.popleft().result()
+                pixels = packed["data_samples"].gt_sem_seg.data.numel()
+                ahead = min(ahead, max(1, _PIXELS_AHEAD // pixels))
+                pending.extend(islice(started, max(0, ahead - len(pending))))
+                yield packed
