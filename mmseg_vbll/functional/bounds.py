@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from mmseg_vbll.functional.logits import LogitDistribution, per_class
+from mmseg_vbll.functional.upsampled_softmax import BilinearResize
 
 #: A linear map from N×K×h×w to the labels' N×K×H×W, for any K.
 Resize = Callable[[Tensor], Tensor]
@@ -23,6 +24,8 @@ def same_size(values: Tensor) -> Tensor:
 
 def _shifted_log_softmax(mean: Tensor, offset: Tensor, labels: Tensor, resize: Resize) -> Tensor:
     """μ_y − LSE(μ + offset)."""
+    if isinstance(resize, BilinearResize):
+        return resize.at_labels(mean, labels) - resize.logsumexp(mean + offset)
     own_offset = resize(offset).gather(1, labels[:, None])[:, 0]
     return -cross_entropy(resize(mean + offset), labels, reduction="none") - own_offset
 
@@ -53,9 +56,10 @@ def knowles_minka_bound(
         raise ValueError("The Knowles–Minka bound is for t-VBLL and Het-VBLL. Use the Jensen bound for VBLL.")
     alpha = per_class(alpha, logits.mean)
     k = 1 + logits.weight_variance
-    gap = logits.noise.mean() / 4 - alpha + alpha.square() * logits.noise.mean_inverse()
-    penalty = (gap * k).sum(1, keepdim=True) / 2
-    return _shifted_log_softmax(logits.mean, alpha * k, labels, resize) - resize(penalty)[:, 0]
+    offset = alpha * k
+    costs = torch.addcmul(logits.noise.mean(), 4 * alpha.square(), logits.noise.mean_inverse()) * k
+    penalty = costs.sum(1, keepdim=True) / 8 - offset.sum(1, keepdim=True) / 2
+    return _shifted_log_softmax(logits.mean, offset, labels, resize) - resize(penalty)[:, 0]
 
 
 def marginal_bound(

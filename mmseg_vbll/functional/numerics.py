@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,9 +41,32 @@ def bounded_exp(x: Tensor) -> Tensor:
 
     exp(89) overflows float32. A plain clamp would stay finite too, but with no gradient to pull x back.
     """
-    capped = x.clamp(max=_EXP_LIMIT)
-    power = quick_exp(capped)
-    return torch.addcmul(power, power, x - capped)
+    # The compiler does not trace a Function that has a `jvp`.
+    is_eager_training = x.requires_grad and not torch.compiler.is_compiling()
+    return _BoundedExp.apply(x) if is_eager_training else _BoundedExp.forward(x)
+
+
+class _BoundedExp(torch.autograd.Function):
+    """Its slope is its value, up to the limit: two passes where autograd takes twelve."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        capped = x.clamp(max=_EXP_LIMIT)
+        power = quick_exp(capped)
+        return torch.addcmul(power, power, x - capped)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.save_for_backward(output)
+        ctx.save_for_forward(output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient * ctx.saved_tensors[0].clamp(max=math.exp(_EXP_LIMIT))
+
+    jvp = backward
 
 
 def entropy(log_probs: Tensor) -> Tensor:

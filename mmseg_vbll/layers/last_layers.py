@@ -17,6 +17,8 @@ class _LastLayer(nn.Module):
         """Takes N×C rows or N×C×H×W maps."""
         if features.ndim == 2:
             return self.posterior(features, self.mean(features))
+        if self.training and self.posterior.can_fuse(features):
+            return self.posterior.fused(features, self.mean)
         return self.posterior(features, conv2d(features, self.mean.weight[:, :, None, None], self.mean.bias))
 
     def kl_terms(self, logits: LogitDistribution, mask: Tensor | None = None) -> dict[str, Tensor]:

@@ -1,20 +1,23 @@
 """The variational posterior of a last layer: the weights' covariance, the noise model and their priors."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.functional import LogitDistribution
+from mmseg_vbll.functional import LogitDistribution, LogNormalNoise
 from mmseg_vbll.functional.numerics import at_least_float32
+from mmseg_vbll.layers.covariance import DiagonalCovariance
 from mmseg_vbll.layers.noise_models import (
     InverseGammaNoiseModel,
     LogNormalNoiseModel,
     NoiseModel,
     PointNoiseModel,
 )
+from mmseg_vbll.layers.projections import is_worth_fusing, project_maps
 from mmseg_vbll.layers.weights import GaussianWeights
 
 #: The version of the posterior's entries in a checkpoint.
@@ -55,6 +58,29 @@ class Posterior(nn.Module):
             weight_variance = self.weights.covariance(features, squares)
             return LogitDistribution(at_least_float32(mean), weight_variance, self.noise(features, squares))
 
+    def can_fuse(self, features: Tensor) -> bool:
+        """Whether `fused` gives what `forward` does, and sooner. A subclass may compute something else."""
+        forms = {type(module.covariance) for module in self.modules() if isinstance(module, GaussianWeights)}
+        is_usual = type(self) is Posterior and type(self.noise) in get_args(NoiseModel)
+        return is_usual and forms == {DiagonalCovariance} and is_worth_fusing(features)
+
+    def fused(self, features: Tensor, mean_layer: Any, kept: Tensor | None = None) -> LogitDistribution:
+        """`forward` on N×C×H×W features, with the plain layer's product too, in a faster form for training.
+
+        `kept` is N×C: what channel dropout multiplies the plain layer's input by.
+        """
+        with torch.autocast(features.device.type, enabled=False):
+            noise, mean, variance = self.noise, _mean_matrix(mean_layer), self.weights.covariance.diagonal()
+            mean = mean if kept is None else mean * pad(kept, (0, 1), value=1)[:, None]
+            if not isinstance(noise, LogNormalNoiseModel):
+                mean, variance = project_maps(features, [mean], [variance])
+                # These noise models read neither the features nor their squares.
+                return LogitDistribution(mean, variance, noise(features, features))
+            mean, log_mean, variance, log_variance = project_maps(
+                features, [mean, noise.mean], [variance, noise.weights.covariance.diagonal()]
+            )
+            return LogitDistribution(mean, variance, LogNormalNoise(log_mean, log_variance))
+
     def kl_terms(
         self, mean_layer: Any, logits: LogitDistribution, mask: Tensor | None = None
     ) -> dict[str, Tensor]:
@@ -66,7 +92,7 @@ class Posterior(nn.Module):
             mask: how much each row or pixel counts in that average, N or N×H×W.
         """
         with torch.autocast(logits.mean.device.type, enabled=False):
-            mean = torch.cat([mean_layer.weight.flatten(1), mean_layer.bias[:, None]], dim=1)
+            mean = _mean_matrix(mean_layer)
             precision = _average(logits.noise.mean_inverse(), mask) if logits.noise.is_random else 1.0
             return dict(weights=self._weights_kl(mean, precision), noise=self.noise.kl())
 
@@ -88,6 +114,10 @@ class FaithfulPosterior(Posterior):
     def _weights_kl(self, mean: Tensor, precision: Any) -> Tensor:
         # Without this, the prior's gradient would be 100 times too large against the data's at Σ = 0.01.
         return super()._weights_kl(_divide_gradient(mean, precision[:, None]), precision)
+
+
+def _mean_matrix(layer: Any) -> Tensor:
+    return torch.cat([layer.weight.flatten(1), layer.bias[:, None]], dim=1)
 
 
 def _divide_gradient(values: Tensor, divisor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, interpolate, linear
 
 from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.functional.upsampled_softmax import BilinearResize
 from mmseg_vbll.layers.novelty import Novelty
 from mmseg_vbll.layers.posterior import PRIOR_NAMES, classification_posterior
 from mmseg_vbll.models.heads.base import PosteriorHead
@@ -99,9 +100,7 @@ class BayesianHead(PosteriorHead):
         labelled = labels != self.ignore_index
         if self.observer is not None and len(inputs):
             self.observer([features, *self.levels(inputs)], labelled)
-        resize = functools.partial(
-            interpolate, size=labels.shape[1:], mode="bilinear", align_corners=self.align_corners
-        )
+        resize = BilinearResize((labels.shape[1], labels.shape[2]), self.align_corners)
         full_mean = functools.cache(lambda: resize(logits.mean))
         weight = None if self.sampler is None else self.sampler.sample(full_mean(), labels[:, None])
 

@@ -58,8 +58,8 @@ class BoundLoss(nn.Module):
             )
 
     def _scored_pixels(self, logits: LogitDistribution, labels: Tensor) -> tuple:
-        """An index of the pixels that the mean is taken over."""
-        return (...,)
+        """An index of the pixels that the mean is taken over. An empty one means all."""
+        return ()
 
     def forward(
         self,
@@ -78,8 +78,7 @@ class BoundLoss(nn.Module):
             counts = counts * self.class_weight[labels]
 
         if isinstance(logits, LogitDistribution):
-            if reduction_override is None:
-                scored = self._scored_pixels(logits, labels)
+            if reduction_override is None and (scored := self._scored_pixels(logits, labels)):
                 labels, counts, whole = labels[scored], counts[scored], resize
                 resize = lambda values: whole(values)[scored]  # noqa: E731
             losses = -self.bound(logits, labels, resize)
