@@ -4,8 +4,10 @@ Attention is fused, and never forms its weights. Tokens stay N×H×W×C, which i
 layout too, so nothing is transposed on the way.
 """
 
+import math
 from typing import Any
 
+import torch
 from mmseg.models.backbones.mit import MixVisionTransformer, TransformerEncoderLayer
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
@@ -25,6 +27,26 @@ def _convolve(conv: nn.Module, tokens: Tensor) -> Tensor:
     return conv(tokens.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
+def _pointwise(conv: Any, tokens: Tensor) -> Tensor:
+    """A 1×1 convolution. On a CPU, a matrix product has the faster backward pass."""
+    if conv.training and tokens.is_cpu:
+        return linear(tokens, conv.weight.flatten(1), conv.bias)
+    return _convolve(conv, tokens)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    """Of N×heads×L×C tensors. A CPU's backward pass gives each head of each image to one thread only."""
+    parts = 1
+    if query.requires_grad and query.is_cpu and not torch.compiler.is_compiling():
+        count, heads, length, _ = query.shape
+        parts = math.gcd(length, torch.get_num_threads() // math.gcd(count * heads, torch.get_num_threads()))
+    if parts == 1:
+        return scaled_dot_product_attention(query, key, value, dropout_p=dropout)
+    key, value = (each.repeat_interleave(parts, dim=1) for each in (key, value))
+    shared_out = query.unflatten(2, (parts, -1)).flatten(1, 2)
+    return scaled_dot_product_attention(shared_out, key, value, dropout_p=dropout).reshape(query.shape)
+
+
 def _attend(layer: Any, tokens: Tensor) -> Tensor:
     attention, width = layer.attn, tokens.shape[3]
     context = layer.norm(_convolve(layer.sr, tokens)) if layer.sr_ratio > 1 else tokens
@@ -34,14 +56,14 @@ def _attend(layer: Any, tokens: Tensor) -> Tensor:
     query, key, value = (
         part.flatten(1, 2).unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in (query, key, value)
     )
-    mixed = scaled_dot_product_attention(query, key, value, dropout_p=attention.dropout * layer.training)
+    mixed = _attention(query, key, value, attention.dropout * layer.training)
     return layer.dropout_layer(layer.proj_drop(attention.out_proj(mixed.transpose(1, 2).reshape(tokens.shape))))
 
 
 def _feed_forward(layer: Any, tokens: Tensor) -> Tensor:
     widen, spatial, activate, drop, narrow, _ = layer.layers
-    hidden = drop(activate(_convolve(spatial, _convolve(widen, tokens))))
-    return layer.dropout_layer(drop(_convolve(narrow, hidden)))
+    hidden = drop(activate(_convolve(spatial, _pointwise(widen, tokens))))
+    return layer.dropout_layer(drop(_pointwise(narrow, hidden)))
 
 
 def _block(block: Any, tokens: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 A 1×1 convolution commutes with resizing, so each level's slice of the fusion runs while that level is small.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,13 +11,12 @@ from mmcv.cnn import ConvModule
 from mmseg.models.decode_heads import SegformerHead
 from mmseg.models.utils import resize
 from mmseg.registry import MODELS
-from scipy import sparse
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmseg_vbll.models.heads.bayesian import BayesianHead
-from mmseg_vbll.models.tiling.resampling import SparseMatrix, bilinear
+from mmseg_vbll.models.heads.training_fusion import can_fuse, fuse, upsampling
 
 # Features in one band, which then stays in a CPU's cache from the fusion to the logits.
 _BAND_FEATURES = 2**20
@@ -38,17 +36,6 @@ def _folded(module: Any) -> tuple[Tensor, Tensor]:
         return weight, bias
     scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
     return weight * scale[:, None], (bias - norm.running_mean) * scale + (norm.bias if norm.affine else 0)
-
-
-@functools.lru_cache(maxsize=4)
-def _upsampling(sizes: tuple[tuple[int, int], ...], align_corners: bool) -> SparseMatrix:
-    """From the pixels of all levels but the first, laid end to end, to their sum at the first one's size."""
-    (height, width), *coarse = sizes
-    parts = [
-        sparse.kron(bilinear(h, height, align_corners), bilinear(w, width, align_corners), "csr")
-        for h, w in coarse
-    ]
-    return SparseMatrix(sparse.hstack(parts, format="csr"), torch.empty(0, dtype=torch.float32))
 
 
 def _linear_projections(head: SegformerHead) -> nn.ModuleList:
@@ -75,6 +62,8 @@ class _BayesianSegformerHead(BayesianHead, SegformerHead):
     def features(self, inputs: Sequence[Tensor]) -> Tensor:
         levels = self._transform_inputs(inputs)
         fusion = self.fusion_conv
+        if can_fuse(self, levels):
+            return fusion.activate(fusion.norm(fuse(self, levels)))
         slices = fusion.conv.weight.split(self.channels, dim=1)
         fused = conv2d(self.convs[0](levels[0]), slices[0], fusion.conv.bias)
         for level, conv, weight in zip(levels[1:], self.convs[1:], slices[1:], strict=True):
@@ -106,7 +95,7 @@ class _BayesianSegformerHead(BayesianHead, SegformerHead):
             return linear(rows, slices[index] @ weight, linear(shift, slices[index], None if index else bias))
 
         coarse = torch.cat([share(index, level) for index, level in enumerate(levels) if index]).float()
-        upsampled = _upsampling(tuple(level.shape[1:3] for level in levels), self.align_corners)
+        upsampled = upsampling(tuple(level.shape[1:3] for level in levels), self.align_corners)
         _, height, width, _ = levels[0].shape
         step = max(1, _BAND_FEATURES // (width * self.channels))
         for top in range(0, height, step):

@@ -11,6 +11,8 @@ from mmseg_vbll.layers import KnowlesMinkaBound, VBLLClassifier
 from speed.measuring import Row, gibibytes, in_new_process, in_turns
 from speed.subjects import Subjects
 
+_PEER = "stock step with cross-entropy"
+
 
 def _step(subjects: Subjects, bayesian: bool, count: int, side: int) -> Callable[[], object]:
     model, batch = subjects.model(19, bayesian).train(), subjects.batch(count, side, side, 19)
@@ -26,29 +28,32 @@ def _step_peak(subjects: Subjects, bayesian: bool, count: int, side: int) -> flo
     return gibibytes(subjects.device != "cpu")
 
 
+def step_time(subjects: Subjects, rounds: int, count: int, side: int) -> Row:
+    times = in_turns({str(kind): _step(subjects, kind, count, side) for kind in (True, False)}, rounds)
+    return f"Training step, {count}×{side}×{side}", times["True"], _PEER, times["False"], "s"
+
+
 def step_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     for count, side in ((2, 512), (1, 1024)):
-        times = in_turns({str(kind): _step(subjects, kind, count, side) for kind in (True, False)}, rounds)
-        peer = "stock step with cross-entropy"
-        yield f"Training step, {count}×{side}×{side}", times["True"], peer, times["False"], "s"
+        yield step_time(subjects, rounds, count, side)
         ours, stock = (in_new_process(_step_peak, subjects, kind, count, side) for kind in (True, False))
-        yield "Its peak memory", ours, peer, stock, "GiB"
+        yield "Its peak memory", ours, _PEER, stock, "GiB"
 
 
-def _features(device: str) -> tuple[torch.Tensor, torch.Tensor]:
-    features = torch.rand(1, 128, 128, 256, device=device).movedim(-1, 1).requires_grad_()
-    return features, torch.randint(19, (1, 128, 128), device=device)
+def _features(device: str, side: int) -> tuple[torch.Tensor, torch.Tensor]:
+    features = torch.rand(1, side, side, 256, device=device).movedim(-1, 1).requires_grad_()
+    return features, torch.randint(19, (1, side, side), device=device)
 
 
-def _loss(device: str, covariance: str) -> Callable[[], None]:
+def _loss(device: str, covariance: str, side: int = 128) -> Callable[[], None]:
     layer, bound = VBLLClassifier(256, 19, covariance=covariance).to(device), KnowlesMinkaBound().to(device)
-    features, labels = _features(device)
+    features, labels = _features(device, side)
 
     def work() -> None:
         logits = layer(features)
         torch.autograd.grad(
             sum(layer.kl_terms(logits).values()) / 3e6 - bound(logits, labels).mean(),
-            [features, *layer.parameters()],
+            [features, *layer.parameters(), *bound.parameters()],
         )
 
     return work
@@ -61,20 +66,19 @@ def _dense_extra(device: str) -> float:
     return gibibytes(device != "cpu") - before
 
 
-def loss_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
-    device = subjects.device
-    peer = vbll.HetClassification(256, 19, 1 / 3e6, parameterization="diagonal").to(device)
-    features, labels = _features(device)
+def loss_time(subjects: Subjects, rounds: int, side: int = 128) -> Row:
+    peer = vbll.HetClassification(256, 19, 1 / 3e6, parameterization="diagonal").to(subjects.device)
+    features, labels = _features(subjects.device, side)
 
     def theirs() -> None:
         peer(features.movedim(1, -1).flatten(0, 2)).train_loss_fn(labels.flatten()).backward()
 
-    times = in_turns(dict(ours=_loss(device, "diagonal"), theirs=theirs), min(rounds, 3))
-    yield (
-        "Het-VBLL's loss and its gradient, 128×128×256 features",
-        times["ours"],
-        "`vbll`, diagonal",
-        times["theirs"],
-        "s",
-    )
-    yield "The memory that it adds with a dense covariance", in_new_process(_dense_extra, device), "", None, "GiB"
+    times = in_turns(dict(ours=_loss(subjects.device, "diagonal", side), theirs=theirs), rounds)
+    work = f"Het-VBLL's loss and its gradient, {side}×{side}×256 features"
+    return work, times["ours"], "`vbll`, diagonal", times["theirs"], "s"
+
+
+def loss_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    yield loss_time(subjects, rounds)
+    extra = in_new_process(_dense_extra, subjects.device)
+    yield "The memory that it adds with a dense covariance", extra, "", None, "GiB"
