@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mmseg_vbll.errors import DataError, InstallError
 from mmseg_vbll.files.atomic import atomic_path
@@ -57,18 +58,27 @@ def missing_rasterio(path: Path) -> str:
     )
 
 
-@contextmanager
-def open_raster(path: Path, mode: str = "r", **profile: Any) -> Iterator[Any]:
-    """`rasterio.open`, with a bounded cache. Enter and leave it in one thread."""
+def _settings() -> Any:
+    """A context for calls to GDAL. Enter and leave it in one thread."""
     import rasterio
 
     # GDAL would list the whole folder for each file. It still looks for world files by name.
-    with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE", GDAL_CACHEMAX=_CACHE_BYTES):
-        with _WARNINGS_LOCK, warnings.catch_warnings():
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-            opened = rasterio.open(path.absolute(), mode, **profile)
-        with opened as file:
-            yield file
+    return rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE", GDAL_CACHEMAX=_CACHE_BYTES)
+
+
+def _open(path: Path, mode: str, **profile: Any) -> Any:
+    import rasterio
+
+    with _settings(), _WARNINGS_LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        return rasterio.open(path.absolute(), mode, **profile)
+
+
+@contextmanager
+def open_raster(path: Path, **profile: Any) -> Iterator[Any]:
+    """`rasterio.open` for reading, with a bounded cache. Enter and leave it in one thread."""
+    with _settings(), _open(path, "r", **profile) as file:
+        yield file
 
 
 def read_grid(path: Path) -> Grid:
@@ -114,7 +124,7 @@ def geotiff_writer(
     path: Path,
     grid: Grid,
     names: Sequence[str],
-    dtype: np.dtype,
+    dtype: DTypeLike,
     no_data: float,
     colours: Mapping[int, Sequence[int]] | None = None,
     tags: Mapping[str, str] | None = None,
@@ -122,45 +132,37 @@ def geotiff_writer(
     """Write a tiled, compressed file with these bands, atomically. `colours` and `tags` are the first band's.
 
     Yields `write(top, left, bands)`. Give it whole tiles, since a tile that is written twice is stored twice.
+    It may be called from another thread.
     """
     import rasterio
 
     place = dict(crs=grid.crs, transform=grid.transform, gcps=grid.gcps, rpcs=grid.rpcs)
     shape = dict(height=grid.size[0], width=grid.size[1], count=len(names), dtype=dtype, nodata=no_data)
     layout = dict(tiled=True, blockxsize=TILE, blockysize=TILE, interleave="band", bigtiff="if_safer")
-    packing = dict(compress="deflate", predictor=3, zlevel=1) if dtype.kind == "f" else dict(compress="deflate")
+    packing = dict(compress="deflate") | (dict(predictor=3, zlevel=1) if np.dtype(dtype).kind == "f" else {})
     unwritten = OSError(errno.EIO, "GDAL could not write the whole file. Is the disk full?", str(path))
 
     def write(top: int, left: int, bands: Iterable[np.ndarray]) -> None:
         for index, values in enumerate(bands, start=1):
             try:
-                file.write(values, index, window=rasterio.windows.Window(left, top, *values.shape[::-1]))
+                with _settings():
+                    file.write(values, index, window=rasterio.windows.Window(left, top, *values.shape[::-1]))
             except rasterio.errors.RasterioIOError as error:
                 raise unwritten from error
 
     with atomic_path(path) as partial:
         # GDAL would try to open what a killed run has left.
         partial.unlink(missing_ok=True)
-        with open_raster(partial, "w", driver="GTiff", **place, **shape, **layout, **packing) as file:
+        file = _open(partial, "w", driver="GTiff", **place, **shape, **layout, **packing)
+        try:
             if colours:
                 file.write_colormap(1, {value: tuple(colour) for value, colour in colours.items()})
             file.update_tags(1, **(tags or {}))
             file.descriptions = tuple(names)
             yield write
+        finally:
+            with _settings():
+                file.close()
         # GDAL only logs a failure to write the tiles that were still in its cache.
         if not has_every_tile(partial):
             raise unwritten
-
-
-def write_geotiff(
-    path: Path,
-    grid: Grid,
-    bands: Mapping[str, np.ndarray],
-    no_data: float,
-    colours: Mapping[int, Sequence[int]] | None = None,
-    tags: Mapping[str, str] | None = None,
-) -> None:
-    with geotiff_writer(
-        path, grid, list(bands), next(iter(bands.values())).dtype, no_data, colours, tags
-    ) as write:
-        write(0, 0, bands.values())

@@ -103,6 +103,7 @@ class LoadedModel:
         self.added_maps = self._add_maps([maps] if isinstance(maps, str) else maps)
         value_range = pipeline.image_format.value_range
         self._settings = [cfg.model, pipeline.steps, native_size, value_range, bfloat16, classes]
+        self._settings += ["whole_image"] * whole_image
 
     @classmethod
     def load(
@@ -152,16 +153,10 @@ class LoadedModel:
             digest.update(values.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
-    def _is_too_large(self, input_size: Any) -> bool:
-        return self._may_slide and math.prod(input_size) > max(_WHOLE_PIXELS, _WHOLE_CROPS * math.prod(self._crop))
-
-    def slides_by_itself(self, size: tuple[int, int]) -> bool:
-        """Whether an image of this size goes through windows although the config tests on whole images."""
-        return self._may_slide and self._is_too_large(self.pipeline.size_after(size))
-
     def choose_windows(self, sample: SegDataSample, input_size: Any) -> None:
         """Give the sample `windows` if its input is too large to be whole, and say so the first time."""
-        if not self._is_too_large(input_size):
+        most = max(_WHOLE_PIXELS, _WHOLE_CROPS * math.prod(self._crop))
+        if not self._may_slide or math.prod(input_size) <= most:
             return
         height, width = window = [max(side, _LEAST_WINDOW) for side in self._crop]
         sample.set_metainfo(dict(windows=_sliding(window)))

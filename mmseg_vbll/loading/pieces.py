@@ -11,7 +11,7 @@ from mmseg_vbll.files.geotiff import TILE
 from mmseg_vbll.files.image_format import Raster
 from mmseg_vbll.files.scene import Scene
 from mmseg_vbll.loading.model import LoadedModel
-from mmseg_vbll.models.samples import set_fields
+from mmseg_vbll.models.samples import class_logits, sampling_step, set_fields
 from mmseg_vbll.models.tiling.lazy_input import LazyInput, works_by_pixel
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE, WindowGrid
 
@@ -21,11 +21,15 @@ _ROW_LOGITS, _WIDTHS = 2**27, (2048, 8192)
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows and columns of an image, and their prediction. Pieces end at the edges of GeoTIFF tiles."""
+    """Some rows and columns of an image, and their prediction. Pieces end at the edges of GeoTIFF tiles.
+
+    `sampled_at` says which of its own rows and columns the `sampled_log_probs` of its sample are at.
+    """
 
     rows: slice
     columns: slice
     sample: SegDataSample
+    sampled_at: tuple[slice, slice]
 
 
 def reads_by_window(model: LoadedModel) -> bool:
@@ -47,13 +51,17 @@ def _column_spans(model: LoadedModel, grid: WindowGrid, sample: SegDataSample) -
 
 
 def _pieces(model: LoadedModel, image: Any, sample: SegDataSample, keep_logits: bool) -> Iterator[Piece]:
-    spans = _column_spans(model, WindowGrid(image, sample, model.model.test_cfg), sample)
-    about = dict(img_path=sample.get("img_path"))
+    grid = WindowGrid(image, sample, model.model.test_cfg)
+    spans, about = _column_spans(model, grid, sample), dict(img_path=sample.get("img_path"))
     for columns in spans:
         if len(spans) > 1:
             sample.set_metainfo(dict(only_columns=columns))
+        step = sampling_step((grid.rows.original, columns.stop - columns.start))
         for rows, fields in model.blocks(image, sample, keep_logits, TILE):
-            yield Piece(rows, columns, set_fields(SegDataSample(metainfo=about), fields))
+            at = slice(-rows.start % step, None, step), slice(0, None, step)
+            if "seg_logits" in fields:
+                fields["sampled_log_probs"] = class_logits(fields["seg_logits"][:, at[0], at[1]]).log_softmax(0)
+            yield Piece(rows, columns, set_fields(SegDataSample(metainfo=about), fields), at)
 
 
 def _lazy_pieces(

@@ -16,7 +16,7 @@ from mmseg_vbll.datasets.transforms import as_loaded, image_loader, with_our_loa
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.image_format import ImageFormat, Raster
 from mmseg_vbll.loading.data import InputImage
-from mmseg_vbll.models.tiling.geometry import check_geometry, is_geometric
+from mmseg_vbll.models.tiling.geometry import check_geometry
 
 
 def _rescales(step: dict[str, Any]) -> bool:
@@ -48,13 +48,6 @@ class ImagePipeline:
         self.image_format = ImageFormat() if self.custom_loader else self._load.format.changed(**self.reading)
         self.pads = any(isinstance(step, Pad) for step in self._transforms)
         self.only_loads = not self.custom_loader and [*map(type_name, self.steps[1:])] == ["PackSegInputs"]
-
-    def size_after(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The height and width that it gives an image of this size."""
-        results = dict(img=np.zeros(size, np.uint8), img_shape=size, ori_shape=size)
-        for step, transform in zip(self.steps[1:], self._transforms, strict=True):
-            results = transform(results) if is_geometric(step) else results
-        return results["img"].shape[:2]  # type: ignore[attr-defined]
 
     def pack(self, raster: Raster) -> torch.Tensor:
         """The C×H×W `inputs` of a part of an image, if it `only_loads`."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mmseg_vbll.evaluation.pixels import read_pixels
 from mmseg_vbll.maps import MAPS
+from mmseg_vbll.models.samples import SampledPixels, class_logits
 from mmseg_vbll.models.tiling.bands import Band, join_bands
 from mmseg_vbll.models.tiling.windows import WindowGrid
 
@@ -36,6 +37,8 @@ def plain_blocks(
 ) -> Iterator[Band]:
     """Like our segmentors' `predict_blocks`. mmseg's own sliding holds every logit of the image."""
     grid = WindowGrid(image, sample, model.test_cfg)
+    size = grid.rows.original, grid.columns.original
+    sampled = SampledPixels(max(model.out_channels, 2), size, image.device)
 
     def bands() -> Iterator[Band]:
         for rows, logits in grid.bands(
@@ -43,6 +46,8 @@ def plain_blocks(
         ):
             band = model.postprocess_result(logits.transpose(0, 1)[None])[0]
             band.set_metainfo(dict(img_path=sample.get("img_path")))
+            sampled.add(rows, class_logits(band.seg_logits.data))
             yield rows, plain_fields(band, names) | (dict(seg_logits=band.seg_logits.data) if keep_logits else {})
 
-    return join_bands(bands(), grid.rows.original, block_rows)
+    for rows, fields in join_bands(bands(), size[0], block_rows):
+        yield rows, fields | ({} if keep_logits else dict(sampled_log_probs=sampled.within(rows).log_softmax(0)))

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmseg_vbll.decisions import background_of, is_unfamiliar_run, unfamiliar_threshold
+from mmseg_vbll.decisions import is_unfamiliar_run, unfamiliar_threshold
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.evaluation.image_scores import MEANINGS
 from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.files.atomic import atomic_write, write_text
-from mmseg_vbll.files.geotiff import Grid, write_geotiff
+from mmseg_vbll.files.geotiff import Grid
 from mmseg_vbll.files.ground_area import pixel_area
 from mmseg_vbll.outputs.audit_file import drawn_from, names_in, read_draws
-from mmseg_vbll.outputs.image_result import ImageRecord, ImageResult, view_picture
+from mmseg_vbll.outputs.image_result import ImageRecord, Part, view_picture
+from mmseg_vbll.outputs.image_writer import ImageWriter, has_only_tiffs
 from mmseg_vbll.outputs.label_files import LabelFiles
-from mmseg_vbll.outputs.no_data import mark_no_data
 from mmseg_vbll.outputs.rule import Rule
 from mmseg_vbll.outputs.run_files import FORMAT_VERSION, GEOTIFF, GEOTIFF_OUTPUTS, OUTPUTS, TILES, RunFiles
 from mmseg_vbll.outputs.score_table import Rows, columns_of, ranked_rows, score_table
@@ -83,7 +83,8 @@ class OutputFolder:
     def done(self, name: str, stamp: list[int]) -> ImageRecord | None:
         """The image's record, if its inputs are unchanged and its outputs all there."""
         record = self.files.read_record(name)
-        paths = [self.files.path(kind, name, suffix) for kind in self.outputs for suffix in OUTPUTS[kind]]
+        usual = {*self.outputs} - {*GEOTIFF_OUTPUTS} if record and has_only_tiffs(record.size) else self.outputs
+        paths = [self.files.path(kind, name, suffix) for kind in usual for suffix in OUTPUTS[kind]]
         paths += [
             self.files.path(kind, name, GEOTIFF) for kind in self.geotiffs if record and record.georeferenced
         ]
@@ -114,21 +115,24 @@ class OutputFolder:
 
         `valid` says which pixels hold data. With a `grid`, the labels and maps are written as GeoTIFFs too.
         """
-        arrays = mark_no_data(arrays, valid, len(self._classes))
-        result = ImageResult(arrays, len(self._classes), valid, sampled_probs, background_of(self._classes))
-        path = self.files.path
-        if "maps" in self.outputs:
-            stored: dict[str, Any] = result.maps | (dict(probs=arrays["probs"]) if self.probs else {})
-            with atomic_write(path("maps", name)) as file:
-                np.savez(file, **stored)
-            if grid:
-                probs = enumerate(zip(self._classes, stored.get("probs", ()), strict=False))
-                bands = result.maps | {f"probs_{index}_{label}": values for index, (label, values) in probs}
-                write_geotiff(path("maps", name, GEOTIFF), grid, bands, np.nan)
-        if "labels" in self.outputs:
-            self._labels.write_png(path("labels", name), arrays["labels"])
-            if grid:
-                self._labels.write_geotiff(path("labels", name, GEOTIFF), arrays["labels"], grid)
+        with self.image_writer(name, arrays[next(iter(arrays))].shape[-2:], grid) as image:
+            image.add(Part(arrays, valid, sampled_probs))
+        return self.finish_image(image, source, picture, stamp, tally)
+
+    def image_writer(self, name: str, size: Sequence[int], grid: Grid | None) -> ImageWriter:
+        """For an image that comes in parts. Call `finish_image` after its `with` block."""
+        return ImageWriter(self.files, self._labels, self.outputs, name, (size[0], size[1]), grid)
+
+    def finish_image(
+        self,
+        image: ImageWriter,
+        source: str,
+        picture: np.ndarray | None,
+        stamp: Sequence[int],
+        tally: Tally | None,
+    ) -> ImageRecord:
+        """Write what the panel and the page show of it, and mark it as done."""
+        name, grid, result, path = image.name, image.grid, image.result, self.files.path
         picture = view_picture(picture, result.size if self.draws else (1, 1))
         if self.draws and "valid" in result.planes:
             picture = with_chequers(picture, result.planes["valid"])
@@ -142,7 +146,7 @@ class OutputFolder:
                 file.write(thumbnail(picture, result.planes, self._palette))
         record = result.record(name, source)
         if grid and (area := pixel_area(grid)):
-            record.scores["area_m2"] = area * (math.prod(result.size) if valid is None else int(valid.sum()))
+            record.scores["area_m2"] = area * result.pixels
         record = replace(
             record,
             stamp=list(stamp),

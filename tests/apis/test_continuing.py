@@ -110,6 +110,7 @@ def test_another_model_other_settings_and_other_files_are_never_mixed_in(
     for change, cause in [
         (dict(checkpoint=tmp_path / "other.pth"), "another model"),
         (dict(probs=True), "other settings"),
+        (dict(whole_image=True), "other settings"),
         (dict(labels=data_root / "testannot"), "other settings"),
         (dict(inputs=data_root / "val"), "other inputs"),
     ]:

@@ -59,7 +59,10 @@ def test_an_image_far_larger_than_the_crop_slides_unless_it_is_to_be_whole(varia
 def test_which_images_slide(crop, size, steps, slides):
     model = tiny_model(None)
     model.data_preprocessor.size = crop
-    assert loaded(model, *steps).slides_by_itself(size) == slides
+    model = loaded(model, *steps)
+    packed = model.pipeline(InputImage(Raster(np.zeros((*size, 3), np.uint8))))
+    model.choose_windows(packed["data_samples"], packed["inputs"].shape[1:])
+    assert ("windows" in packed["data_samples"]) == slides
 
 
 @pytest.mark.parametrize(
@@ -86,4 +89,6 @@ def test_pieces_add_up_to_the_whole(variant, steps, padding, count, monkeypatch)
     for piece in found:
         expected = {name: values[:, piece.rows, piece.columns] for name, values in whole.items()}
         own = {name: field.data for name, field in piece.sample.items()}
+        sampled = expected["seg_logits"][:, piece.sampled_at[0], piece.sampled_at[1]]
+        expected["sampled_log_probs"] = sampled.log_softmax(0)
         torch.testing.assert_close(own, expected, atol=1e-4, rtol=1e-4)

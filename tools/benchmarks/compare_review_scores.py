@@ -44,7 +44,7 @@ def measure(model: LoadedModel, data: Path, split: str) -> dict[str, list]:
     columns, rows = defaultdict(list), []
     for image in tqdm(images, split):
         sample = model.predict(model.pipeline(labels.read(image)), keep_logits=True)
-        result, mask = ImageResult(arrays_of(sample), len(classes)), sample.gt_sem_seg.data[0].byte().numpy()
+        result, mask = ImageResult.of(arrays_of(sample), len(classes)), sample.gt_sem_seg.data[0].byte().numpy()
         rows.append(result.record("", "").scores)
         predicted = sample.pred_sem_seg.data[0].byte().cpu().numpy()
         edges = cv2.morphologyEx(predicted, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0
@@ -52,7 +52,7 @@ def measure(model: LoadedModel, data: Path, split: str) -> dict[str, list]:
             columns[name].append(value)
         for kind in _KINDS * _PLANTINGS:
             sample.gt_sem_seg.data = torch.from_numpy(plant(mask, len(classes), kind, rng))[None]
-            columns[kind].append(disagreements(ImageResult(arrays_of(sample), len(classes)).planes))
+            columns[kind].append(disagreements(ImageResult.of(arrays_of(sample), len(classes)).planes))
     return columns | {name: [-place for place in rankings(rows)[name]] for name in _RANKS}
 
 

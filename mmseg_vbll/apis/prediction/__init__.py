@@ -140,10 +140,11 @@ def predict(
         for image in filter(is_georeferenced, found.images):
             raise InstallError(missing_rasterio(image))
     options: dict[str, Any] = dict(native_size=native_size, bfloat16=bfloat16, compiled=compiled, maps=maps)
+    options |= dict(whole_image=whole_image)
     options |= dict(
         bands=bands and list(bands), picture_bands=picture_bands and list(picture_bands), no_data=no_data
     )
-    model = LoadedModel.load(cfg, checkpoint, device, value_range=value_range, whole_image=whole_image, **options)
+    model = LoadedModel.load(cfg, checkpoint, device, value_range=value_range, **options)
     data = model.data
     if (probs or masks or mask_values) and not data.classes:
         raise ConfigError(f"{config} predicts depth, not classes. Leave out --probs, --labels and --mask-values.")

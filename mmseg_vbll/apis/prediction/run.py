@@ -1,11 +1,11 @@
 """The loop of `predict`: choose the images that are still to do, predict them, and write the summaries."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +14,24 @@ import numpy as np
 from mmseg.structures import SegDataSample
 from tqdm import tqdm
 
+from mmseg_vbll.apis.prediction.background import Background
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
+from mmseg_vbll.apis.prediction.reading import ImageReader, LargeImage, SmallImage
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.plots import save_plots
-from mmseg_vbll.evaluation.tally import Tally
+from mmseg_vbll.evaluation.tally import Tally, merged
 from mmseg_vbll.files import sidecars
-from mmseg_vbll.files.band_summary import summarise_bands
 from mmseg_vbll.files.decoding import decode, is_tiff
-from mmseg_vbll.files.geotiff import Grid, read_grid
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.loading.pieces import Piece
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.samples import arrays_of, sampled_probs
 from mmseg_vbll.outputs.folder import OutputFolder
-from mmseg_vbll.outputs.image_result import ImageRecord, view_picture
+from mmseg_vbll.outputs.image_result import ImageRecord, Part
 from mmseg_vbll.outputs.rule import Rule
 from mmseg_vbll.outputs.run_files import stamp_of
-
-# A larger image is written before the next is predicted, since holding the maps of both would double the memory.
-_OVERLAP_PIXELS = 2**23
-
-
-@dataclass(frozen=True)
-class _ForWriting:
-    """What is kept of an image while the model runs. `picture` is shrunk, so that a large one is not held."""
-
-    picture: np.ndarray | None
-    valid: np.ndarray | None
-    grid: Grid | None
 
 
 def _misread_by_version_1(path: Path) -> bool:
@@ -65,7 +54,7 @@ class PredictionRun:
     def __init__(self, model: LoadedModel, folder: OutputFolder, labels: GivenLabels | None) -> None:
         self._model, self._folder, self._labels = model, folder, labels
         self._stamps: dict[Path, list[int]] = {}
-        self._flat: list[Path] = []
+        self._reader, self._keeps_logits = ImageReader(model, folder, labels), folder.probs or bool(labels)
         self.records: list[ImageRecord] = []
         self.failed: dict[str, str] = {}
 
@@ -126,48 +115,60 @@ class PredictionRun:
                 pending[path] = name
         return pending
 
-    def _read(self, path: Path) -> tuple[dict[str, Any], _ForWriting]:
-        data, folder = self._model.data, self._folder
-        image = self._labels.read(path) if self._labels else data.read(path)
-        assert image.file is not None
-        # With labels, the checks give this warning.
-        if data.image_format.value_range and not self._labels:
-            self._flat += [path] * summarise_bands(image.file, data.image_format)[0].looks_flat(data.image_format)
-        grid = read_grid(path) if image.file.georeferenced and folder.geotiffs else None
-        picture = view_picture(data.picture(image)) if folder.draws else None
-        return self._model.pipeline(image), _ForWriting(picture, image.valid, grid)
+    def _write(self, image: SmallImage, name: str, sample: SegDataSample) -> None:
+        with self._skip_on_error(image.path):
+            tally = self._labels.tally(sample) if self._labels else None
+            arrays, about = arrays_of(sample, self._folder.probs), (image.picture, self._stamps[image.path], tally)
+            self.records.append(
+                self._folder.write(
+                    name, str(image.path), arrays, *about, image.valid, image.grid, sampled_probs(sample)
+                )
+            )
 
-    def _write(self, path: Path, name: str, sample: SegDataSample, kept: _ForWriting) -> ImageRecord:
-        tally = self._labels.tally(sample) if self._labels else None
-        arrays, stamp = arrays_of(sample, self._folder.probs), self._stamps[path]
-        return self._folder.write(
-            name, str(path), arrays, kept.picture, stamp, tally, kept.valid, kept.grid, sampled_probs(sample)
+    def _write_in_parts(self, image: LargeImage, name: str) -> None:
+        tally: Tally = {}
+
+        def add(piece: Piece, valid: np.ndarray | None) -> None:
+            sample, top, left = piece.sample, piece.rows.start, piece.columns.start
+            if self._labels:
+                tally.update(merged([tally, self._labels.tally(sample)]))
+            sampled = sample.sampled_log_probs.data.exp().cpu().numpy() if "sampled_log_probs" in sample else None
+            writer.add(Part(arrays_of(sample, self._folder.probs), valid, sampled, piece.sampled_at, top, left))
+
+        total = math.prod(image.size)
+        with (
+            tqdm(desc=image.path.name, total=total, unit="pixel", unit_scale=True, leave=False) as progress,
+            self._reader.open(image, self._keeps_logits) as (picture, pieces),
+            self._folder.image_writer(name, image.size, image.grid) as writer,
+            Background() as writing,
+        ):
+            for piece, valid in pieces:
+                writing.start(add, piece, valid)
+                progress.update((piece.rows.stop - piece.rows.start) * (piece.columns.stop - piece.columns.start))
+        self.records.append(
+            self._folder.finish_image(writer, str(image.path), picture, self._stamps[image.path], tally)
         )
 
     def predict_all(self, names: Mapping[Path, str]) -> None:
-        """While the model works on one image, one thread reads the next and another writes the last."""
-        paths, keep_logits = list(names), self._folder.probs or bool(self._labels)
-        writing: list[tuple[Path, Future[ImageRecord]]] = []
+        """While the model works on one image, one thread reads the next and another writes the last.
 
-        def finish_writing() -> None:
-            if writing:
-                path, written = writing.pop()
-                with self._skip_on_error(path):
-                    self.records.append(written.result())
-
-        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-            reading = [reader.submit(self._read, first) for first in paths[:1]]
+        A large image has the memory to itself, and its parts are written as they come.
+        """
+        paths = list(names)
+        with Background() as reading, Background() as writing:
             for index, path in enumerate(tqdm(paths, "Predicting", unit="image", disable=not paths)):
-                reading += [reader.submit(self._read, following) for following in paths[index + 1 : index + 2]]
                 with self._skip_on_error(path):
-                    packed, kept = reading.pop(0).result()
-                    sample = self._model.predict(packed, keep_logits)
-                    finish_writing()
-                    writing.append((path, writer.submit(self._write, path, names[path], sample, kept)))
-                    if sample.ori_shape[0] * sample.ori_shape[1] > _OVERLAP_PIXELS:
-                        finish_writing()
-                    del sample
-            finish_writing()
+                    image = reading.wait() or self._reader.read(path)
+                    if isinstance(image, LargeImage):
+                        writing.wait()
+                        self._write_in_parts(image, names[path])
+                    else:
+                        if index + 1 < len(paths):
+                            reading.start(self._reader.read, paths[index + 1])
+                        writing.start(
+                            self._write, image, names[path], self._model.predict(image.packed, self._keeps_logits)
+                        )
+                    del image
 
     def finish(self, rule: Rule | None = None) -> dict[str, Any] | None:
         """Draw the panels, and write the summaries. Returns any metrics."""
@@ -177,10 +178,10 @@ class PredictionRun:
         waiting = [record.name for record in self.records if folder.awaits_panel(record.name)]
         for name in tqdm(waiting, "Drawing", unit="panel", disable=not waiting):
             folder.write_panel(name, limits)
-        if self._flat:
+        if self._reader.flat:
             print(
                 "Warning: These images span under a tenth of the value range, and look flat: "
-                f"{some_of(self._flat)}. If they are in other units, give --value-range.",
+                f"{some_of(self._reader.flat)}. If they are in other units, give --value-range.",
                 file=sys.stderr,
             )
         if self._labels:

@@ -23,10 +23,6 @@ def _step_names(steps: Any) -> Iterator[str]:
             yield from _step_names(step)
 
 
-def is_geometric(step: Any) -> bool:
-    return any(map(_GEOMETRIC.search, _step_names(step)))
-
-
 def check_geometry(steps: Any, config: object) -> None:
     """Raise ConfigError unless the maps of these pipeline steps can be aligned with the original image."""
     padded = False

@@ -35,7 +35,8 @@ class LazyInput:
         padded = [max(unit * math.ceil(side / unit), wanted) for side, wanted in zip(size, least, strict=True)]
         self._fill = preprocessor.pad_val if settings else 0
         self.shape = torch.Size([1, -1, *(max(side, least_side) for side in padded)])
-        self.is_cpu = torch.device(preprocessor.device).type == "cpu"
+        self.device = torch.device(preprocessor.device)
+        self.is_cpu = self.device.type == "cpu"
 
     def __getitem__(self, index: tuple[slice, slice, slice, slice]) -> Tensor:
         rows, columns = index[2:]
