@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Sequence
 
 from mmseg_vbll import apis
-from mmseg_vbll.cli import check, convert, demo, export, fit, init, predict
+from mmseg_vbll.cli import check, convert, decide, demo, export, fit, init, pick, predict
 from mmseg_vbll.compat.quiet import hide_routine_warnings
 from mmseg_vbll.errors import VBLLError
 from mmseg_vbll.version import __version__
 
-_COMMANDS = (demo, init, check, fit, predict, export, convert)
+_COMMANDS = (demo, init, check, fit, predict, pick, decide, export, convert)
 _STOCK_SCRIPTS = dict(train=apis.train, test=apis.test)
 
 

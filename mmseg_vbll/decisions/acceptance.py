@@ -58,7 +58,7 @@ def more_labels_needed(
     None if no audit of these images would do.
     """
     audit, bad, others = _checked(audit_scores, audit_bad, scores, risk)
-    allowed = risk * _at_least(others, others) / len(others)
+    allowed = risk * _at_least(others, others) / max(len(others), 1)
     slack = allowed - _at_least(audit[bad], others) / max(len(audit), 1)
     # The least n with (1 + n × the audit's rate of bad images at or above the score) / (n + 1) ≤ allowed.
     needed = ((1 - allowed)[slack > 0] / slack[slack > 0]).min(initial=math.inf) - len(audit)

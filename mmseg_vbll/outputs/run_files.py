@@ -46,7 +46,7 @@ class RunFiles:
 
     def __init__(self, root: Path, about: Mapping[str, Any]) -> None:
         self.root = root
-        self.run = dict(format=FORMAT, format_version=1, package_version=__version__, **about)
+        self.run: dict[str, Any] = dict(format=FORMAT, format_version=1, package_version=__version__) | dict(about)
         self.edits = Edits(root)
         self.summaries = Summaries(root, self.edits, self.run.get("checksums", {}))
 

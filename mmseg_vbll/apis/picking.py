@@ -1,0 +1,116 @@
+"""Choose images of a run to label, and export them with their predictions as drafts."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from mmseg_vbll.datasets.duplicates import thumbnail_of
+from mmseg_vbll.decisions import choose_for_training, draw_audit, training_candidates
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.drafts import Draft, write_drafts
+from mmseg_vbll.files.locks import lock_folder
+from mmseg_vbll.files.run_folders import FOLDERS
+from mmseg_vbll.outputs.audit_file import Draw, drawn_from, hash_of_names, names_in, read_draws, write_draws
+from mmseg_vbll.outputs.finished_run import FinishedRun, check_is_run
+
+PURPOSES = ("audit", "training")
+_VOID = 255
+
+
+@dataclass(frozen=True)
+class PickResult:
+    """The `names` that were picked from `images`. `earlier` counts those that other seeds drew for the audit."""
+
+    names: list[str]
+    images: int
+    earlier: int
+    out_dir: Path | None
+
+
+def _check_count(count: int, available: int, run: FinishedRun) -> None:
+    if count > available:
+        raise ConfigError(f"{run.root} has only {available:,} images to pick from. Give a --count up to that.")
+
+
+def _for_audit(run: FinishedRun, count: int, seed: int) -> tuple[Draw, list[Draw]]:
+    """The new draw, and the run's draws with other seeds."""
+    scored = [run.names[index] for index in np.flatnonzero(~np.isnan(run.expected_dice()))]
+    draws = drawn_from(read_draws(run.root), run.names)
+    # A seed that is given again must see what it saw the first time.
+    place = next((place for place, draw in enumerate(draws) if draw.seed == seed), len(draws))
+    before = set(names_in(draws[:place]))
+    taken = [index for index, name in enumerate(scored) if name in before]
+    _check_count(count, len(scored) - len(taken), run)
+    names = [scored[index] for index in draw_audit(len(scored), count, seed, taken)]
+    return Draw(seed, hash_of_names(run.names), names), draws[:place] + draws[place + 1 :]
+
+
+def _record(run: FinishedRun, new: Draw) -> None:
+    draws = {(draw.population, draw.seed): draw for draw in (*read_draws(run.root), new)}.values()
+    write_draws(run.root, list(draws))
+    summaries, audit = run.files.summaries, names_in(drawn_from(draws, run.names))
+    summaries.write_decisions(**summaries.read_decisions() | dict(audit=audit))
+
+
+def _for_training(run: FinishedRun, count: int, seed: int) -> list[str]:
+    usable = np.flatnonzero(~np.isnan(run.numbers("expected_error")))
+    _check_count(count, len(usable), run)
+    # A plain model has no epistemic map to rank by.
+    information = -run.numbers("label_next_rank" if run.has("label_next_rank") else "review_rank")
+    candidates = usable[training_candidates(information[usable], count, seed)]
+    names = [run.names[index] for index in candidates]
+    thumbnails = (thumbnail_of(run.picture(name), None) for name in tqdm(names, "Comparing", unit="image"))
+    descriptors = [np.zeros(16 * 16) if thumbnail is None else thumbnail.ravel() for thumbnail in thumbnails]
+    return [names[index] for index in choose_for_training(information[candidates], descriptors, count)]
+
+
+def _drafts(run: FinishedRun, names: Sequence[str]) -> Iterator[Draft]:
+    for name in tqdm(names, "Exporting", unit="image"):
+        labels = run.labels(name)
+        labels[labels == len(run.classes)] = _VOID
+        yield Draft(name, run.source(name), labels, functools.partial(run.picture, name))
+
+
+def pick(
+    run_dir: str | Path,
+    count: int,
+    purpose: str,
+    out_dir: str | Path | None = None,
+    *,
+    format: str = "png",
+    seed: int = 0,
+) -> PickResult:
+    """Choose images to label.
+
+    Args:
+        run_dir: the folder that `predict` wrote.
+        count: how many images.
+        purpose: 'audit' draws them at random, and records the draw for `decide` and the page. 'training' chooses
+            informative ones that differ from each other.
+        out_dir: a new folder for the images and their drafts. An audit that is marked on the page needs none.
+        format: 'png', 'labelme', 'coco' or 'cvat'.
+        seed: the same seed gives the same images. For an audit, another seed adds to those already drawn.
+    """
+    root, out = Path(run_dir), None if out_dir is None else Path(out_dir)
+    if purpose not in PURPOSES:
+        raise ConfigError(f"The purpose {purpose!r} is unknown. Choose from {', '.join(PURPOSES)}.")
+    if count < 1 or seed < 0:
+        raise ConfigError(f"The count is {count} and the seed {seed}. Give a count from 1, and a seed from 0.")
+    if out is None and purpose == "training":
+        raise ConfigError("Images for training need a folder to go to. Add --out.")
+    if out and any(out.resolve().is_relative_to((root / name).resolve()) for name in FOLDERS):
+        raise DataError(f"{out} lies among the run's own outputs. Choose another folder.")
+    check_is_run(root)
+    with lock_folder(root):
+        run = FinishedRun(root)
+        draw, others = _for_audit(run, count, seed) if purpose == "audit" else (None, [])
+        names = draw.names if draw else _for_training(run, count, seed)
+        if out:
+            write_drafts(format, out, _drafts(run, names), run.classes, run.about["palette"])
+        if draw:
+            _record(run, draw)
+    return PickResult(names, len(run.names), len({*names_in(others)} - {*names}), out)

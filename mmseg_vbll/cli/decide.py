@@ -1,0 +1,83 @@
+"""`mmseg-vbll decide`."""
+
+import argparse
+import math
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from mmseg_vbll import apis
+from mmseg_vbll.outputs.rule import RULE, Rule
+from mmseg_vbll.outputs.summaries import AREAS, SCORES
+
+_SHOWN_CLASSES = 6
+
+
+def _why_nothing(result: apis.DecideResult, folder: str) -> str:
+    if result.more_labels is None:
+        return (
+            "Nothing can be accepted, and more labels would not help: even the best-scored images are bad too "
+            "often, or too few. Allow a higher risk or a lower Dice, or improve the model."
+        )
+    command = f"pick {shlex.quote(folder)} --for audit --count {result.more_labels} --seed {result.next_seed}"
+    return (
+        f"Nothing can be accepted yet. It would take at least {result.more_labels:,} more audited images, "
+        f"if they turn out like these: mmseg-vbll {command}"
+    )
+
+
+def _print_shares(shares: dict[str, tuple[float, ...]], path: Path) -> None:
+    known = [(name, values) for name, values in shares.items() if not math.isnan(values[1])]
+    if not known:
+        print(f"{path} has the predicted shares only. To correct them, give masks of three images or more.")
+        return
+    print(f"Shares of the area, with 95% intervals ({path}):")
+    for name, (predicted, share, low, high) in sorted(known, key=lambda item: -item[1][1])[:_SHOWN_CLASSES]:
+        interval = "too rare for an interval" if math.isnan(low) else f"{low:.1%} to {high:.1%}"
+        print(f"  {name}: {share:.1%} ({interval}), predicted {predicted:.1%}")
+
+
+def _about_rule(rule: Rule, path: Path) -> str:
+    if rule.threshold is None:
+        return f"{path} accepts no new image: a fixed threshold needs a larger audit, or a higher risk."
+    return f"For new images, `predict --rule {path}` accepts an expected Dice of {rule.threshold:.3g} or more."
+
+
+def _run(options: argparse.Namespace) -> int:
+    folder = Path(options.folder)
+    result = apis.decide(folder, options.labels, options.min_dice, options.risk, void=options.void)
+    print(
+        f"Accept: {len(result.accept):,}. Review: {len(result.review):,}. "
+        f"Audited: {len(result.audited):,}, of which {len(result.bad):,} are bad. See {folder / SCORES}."
+    )
+    if result.ignored:
+        print(
+            f"{len(result.ignored):,} labelled images are outside the drawn sample, and do not count towards it."
+        )
+    if result.accept or result.review:
+        print(result.promise if result.more_labels == 0 else _why_nothing(result, options.folder))
+    _print_shares(result.shares, folder / AREAS)
+    if result.rule:
+        print(_about_rule(result.rule, folder / RULE))
+    for warning in result.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    return 0
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("decide", help="accept or review each image of a run, from a random audit")
+    parser.add_argument("folder", metavar="RUN", help="the folder that `predict` wrote")
+    parser.add_argument(
+        "--labels", required=True, nargs="+", metavar="PATH", help="the audit's masks or export, or a CSV of marks"
+    )
+    parser.add_argument("--min-dice", type=float, metavar="D", help="with masks: an image below this is bad")
+    parser.add_argument(
+        "--risk",
+        type=float,
+        default=0.1,
+        metavar="R",
+        help="the share of bad accepted images (default: %(default)s)",
+    )
+    parser.add_argument("--void", nargs="+", default=(), metavar="VALUE", help="labels to leave out")
+    parser.set_defaults(run=_run)

@@ -1,0 +1,40 @@
+"""`mmseg-vbll pick`."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any
+
+from mmseg_vbll import apis
+from mmseg_vbll.apis.picking import PURPOSES
+from mmseg_vbll.files.drafts import FORMATS
+
+
+def _run(options: argparse.Namespace) -> int:
+    folder, out = options.folder, options.out
+    result = apis.pick(folder, options.count, options.purpose, out, format=options.format, seed=options.seed)
+    picked = f"{len(result.names):,} of {result.images:,} images"
+    if options.purpose == "training":
+        print(f"Chose {picked}. Correct the drafts in {out}, and add them to your training data.")
+        return 0
+    print(f"Drew {picked} at random" + (f", beside {result.earlier:,} drawn before." if result.earlier else "."))
+    command = f"mmseg-vbll decide {shlex.quote(folder)} --labels"
+    if out:
+        earlier = " EARLIER_LABELS" if result.earlier else ""
+        print(f"Correct the drafts in {out}, then run: {command} {shlex.quote(out)}{earlier} --min-dice 0.7")
+    page = Path(folder) / "index.html"
+    print(f"{'Or mark' if out else 'Mark'} them in {page}, download audit.csv, then run: {command} audit.csv")
+    return 0
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("pick", help="choose images to label, and export their predictions as drafts")
+    parser.add_argument("folder", metavar="RUN", help="the folder that `predict` wrote")
+    parser.add_argument("--count", required=True, type=int, metavar="N", help="how many images")
+    parser.add_argument(
+        "--for", required=True, choices=PURPOSES, dest="purpose", help="a random audit, or informative images"
+    )
+    parser.add_argument("--out", metavar="DIR", help="a new folder for the drafts")
+    parser.add_argument("--format", choices=FORMATS, default="png", help="of the drafts (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, metavar="S", help="another seed adds to an audit")
+    parser.set_defaults(run=_run)

@@ -1,0 +1,238 @@
+"""`pick` and `decide`, on made-up runs and then with a model."""
+
+import csv
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import save_image, table_of
+from PIL import Image
+from run_helpers import SIZE, made_up_run
+from sklearn.metrics import f1_score
+
+from mmseg_vbll import apis, decisions
+from mmseg_vbll.cli import main
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.drafts import FORMATS
+
+NAMES = ["=1+1", "007", "café", "day 1/a,b", *(f"frame_{index:03}" for index in range(116))]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    root = tmp_path_factory.mktemp("made_up")
+    truth, predicted = made_up_run(root, NAMES)
+    dice = {name: f1_score(truth[name].ravel(), predicted[name].ravel()) for name in NAMES}
+    return SimpleNamespace(root=root, truth=truth, predicted=predicted, dice=dice)
+
+
+@pytest.fixture
+def run(original, tmp_path):
+    return shutil.copytree(original.root / "run", tmp_path / "run")
+
+
+def masks_of(original, names, folder):
+    for name in names:
+        save_image(original.truth[name], folder / f"{name}.png")
+    return folder
+
+
+def marks_of(original, names, path):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = ([name, "bad" if original.dice[name] < 0.5 else "good"] for name in names)
+        csv.writer(file).writerows([["name", "mark"], *rows])
+    return path
+
+
+def rows_of(path, **options):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file, **options))
+
+
+def test_an_audit_decides_every_other_image(original, run, tmp_path):
+    drawn = apis.pick(run, 50, "audit").names
+    result = apis.decide(run, masks_of(original, drawn, tmp_path / "masks"), 0.5, 0.1)
+
+    rows = {name.removeprefix("'"): row for name, row in table_of(run).items()}
+    others = sorted(set(NAMES) - set(drawn))
+    scores = ([float(rows[name]["expected_dice"]) for name in some] for some in (drawn, others))
+    accepted = decisions.accept(next(scores), [original.dice[name] < 0.5 for name in drawn], next(scores), 0.1)
+    assert result.accept == list(np.array(others)[accepted]) and 0.5 < accepted.mean() < 1
+    assert (result.audited, result.warnings, result.more_labels) == (sorted(drawn), (), 0)
+    for kind in ("accept", "review", "audited"):
+        assert sorted(name for name, row in rows.items() if row["decision"] == kind) == getattr(result, kind)
+    assert {name: float(row["dice"]) for name, row in rows.items() if row["dice"]} == pytest.approx(
+        {name: original.dice[name] for name in drawn}, abs=1e-5
+    )
+    assert "at most 10% of the accepted images have a Dice below 0.5" in result.promise
+    disc = rows_of(run / "areas.csv")[1]
+    assert list(disc) == ["class", "predicted_share", "share", "low", "high"]
+    assert float(disc["share"]) == pytest.approx(np.mean(list(original.truth.values())), abs=1e-4)
+    assert not (run / "your_edits").exists()
+
+
+def test_marks_decide_as_masks_do_and_replace_the_earlier_result(original, run, tmp_path):
+    drawn = apis.pick(run, 50, "audit").names
+    by_masks = apis.decide(run, masks_of(original, drawn, tmp_path / "masks"), 0.5)
+    by_marks = apis.decide(run, marks_of(original, drawn, tmp_path / "marks.csv"))
+    assert by_marks.accept == by_masks.accept and "would be marked bad" in by_marks.promise
+    assert {row["dice"] for row in table_of(run).values()} == {""} == {rows_of(run / "areas.csv")[1]["share"]}
+    assert len(apis.decide(run, tmp_path / "marks.csv", risk=0.3).accept) > len(by_marks.accept)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_drafts_that_nobody_corrected_are_refused(format, run, tmp_path):
+    apis.pick(run, 4, "audit", tmp_path / "drafts", format=format)
+    with pytest.raises(DataError, match="drafts have not been corrected"):
+        apis.decide(run, tmp_path / "drafts", 0.5)
+
+
+def test_corrected_drafts_are_scored(original, run, tmp_path):
+    drawn = apis.pick(run, 12, "audit", tmp_path / "drafts").names
+    for name in drawn[:9]:
+        with Image.open(path := tmp_path / "drafts/masks" / f"{name}.png") as draft:
+            corrected = Image.fromarray(original.truth[name])
+            corrected.putpalette(draft.getpalette())
+        corrected.save(path)
+    result = apis.decide(run, tmp_path / "drafts", 0.5)
+    assert result.bad == sorted(name for name in drawn[:9] if original.dice[name] < 0.5)
+    assert "3 of the 12 audited images' labels are exactly the predictions" in result.warnings[0]
+
+
+def test_a_small_audit_says_how_many_more_and_another_seed_adds_them(original, run, tmp_path, capsys):
+    first = apis.pick(run, 6, "audit").names
+    assert main(["decide", str(run), "--labels", str(marks_of(original, first, tmp_path / "a.csv"))]) == 0
+    more = apis.decide(run, tmp_path / "a.csv").more_labels
+    assert more >= 3 and f"--for audit --count {more} --seed 1" in capsys.readouterr().out
+    second = apis.pick(run, 40, "audit", seed=1)
+    assert not {*first} & {*second.names} and second.earlier == 6
+    assert apis.pick(run, 6, "audit").names == first and apis.pick(run, 40, "audit", seed=1) == second
+    result = apis.decide(run, [tmp_path / "a.csv", marks_of(original, second.names, tmp_path / "b.csv")])
+    assert len(result.audited) == 46 and result.accept
+
+
+def test_labels_that_are_no_random_sample_get_a_warning(original, run, tmp_path):
+    def warnings(names):
+        return " ".join(apis.decide(run, marks_of(original, names, tmp_path / "marks.csv")).warnings)
+
+    by_rank = [name.removeprefix("'") for name in table_of(run)]
+    assert "their expected Dice differs" in warnings(by_rank[-30:])
+    assert "their names lie together" in warnings(NAMES[:30])
+    assert not warnings(np.random.default_rng(0).choice(NAMES, 30, replace=False))
+    assert "5 of the 30 drawn images have no label" in warnings(apis.pick(run, 30, "audit").names[:25])
+    assert "drawn images have no label" in json.loads((run / "rule.json").read_text())["warnings"][0]
+
+
+def test_labels_beside_the_sample_teach_nothing_but_a_bad_one_is_not_accepted(original, run, tmp_path):
+    drawn = apis.pick(run, 50, "audit").names
+    before = apis.decide(run, marks := marks_of(original, drawn, tmp_path / "marks.csv"))
+    with marks.open("a") as file:
+        file.write(f"{before.accept[-1]},bad\n")
+    after = apis.decide(run, marks)
+    assert (after.accept, after.ignored) == (before.accept[:-1], before.accept[-1:])
+
+
+def test_a_table_saved_by_a_german_spreadsheet_decides_alike_and_keeps_its_notes(original, run, tmp_path):
+    marks = marks_of(original, apis.pick(run, 50, "audit").names, tmp_path / "marks.csv")
+    expected, rows = apis.decide(run, marks), rows_of(run / "scores.csv")
+    with (run / "scores.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, delimiter=";")
+        writer.writerow([*rows[0], "Notiz"])
+        for name, source, *numbers in (row.values() for row in reversed(rows)):
+            writer.writerow([name, source, *(cell.replace(".", ",") for cell in numbers), f"{name}; gut"])
+    assert apis.decide(run, marks).accept == expected.accept
+    assert all(row["Notiz"] == f"{row['name']}; gut" for row in rows_of(run / "scores.csv", delimiter=";"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("image,mark\n007,good", "needs the columns name and mark"),
+        ("name,mark\n007,ok", "has the marks ok"),
+        ("name,mark\n7,good", "names images that .* lacks: 7"),
+        ("name,mark\n007,", "has no marks"),
+        ("name,mark\n007,good\n'007,bad", "007 is labelled twice"),
+    ],
+)
+def test_unclear_marks_are_refused_and_change_nothing(text, message, run, tmp_path):
+    before = (run / "scores.csv").read_bytes()
+    (tmp_path / "marks.csv").write_text(text)
+    with pytest.raises(DataError, match=message):
+        apis.decide(run, tmp_path / "marks.csv")
+    assert (run / "scores.csv").read_bytes() == before
+
+
+def test_marks_as_people_type_them(run, tmp_path):
+    (tmp_path / "marks.csv").write_text("\nName; Mark\r\n cafe\u0301 ; Bad\r\n'007;GOOD\r\n=1+1;\r\n", "utf-8-sig")
+    result = apis.decide(run, tmp_path / "marks.csv")
+    assert (result.audited, result.bad) == (["007", "café"], ["café"])
+
+
+def test_what_would_give_a_wrong_result_is_refused(original, run, tmp_path):
+    masks = masks_of(original, NAMES[4:8], tmp_path / "masks")
+    with pytest.raises(ConfigError, match="--min-dice"):
+        apis.decide(run, masks)
+    with pytest.raises(ConfigError, match="The risk is 10"):
+        apis.decide(run, masks, 0.5, 10)
+    with pytest.raises(DataError, match="holds the predictions themselves"):
+        apis.decide(run, run / "labels", 0.5)
+    save_image(original.truth[NAMES[4]] * 255, tmp_path / "white" / f"{NAMES[4]}.png")
+    with pytest.raises(DataError, match="255 is read as void"):
+        apis.decide(run, tmp_path / "white", 0.5)
+    save_image(np.zeros((5, 5), np.uint8), masks / f"{NAMES[8]}.png")
+    with pytest.raises(DataError, match=NAMES[8]):
+        apis.decide(run, masks, 0.5)
+    shutil.copy(masks / f"{NAMES[4]}.png", run / "labels")
+    with pytest.raises(DataError, match="no longer the prediction"):
+        apis.decide(run, masks, 0.5)
+    lines = (run / "scores.csv").read_bytes().splitlines(keepends=True)
+    (run / "scores.csv").write_bytes(b"".join(lines[:-1]))
+    with pytest.raises(DataError, match="one row for each of the 120 images"):
+        apis.pick(run, 3, "audit")
+    with pytest.raises(DataError, match=r"has no run\.json"):
+        apis.decide(tmp_path / "nowhere", masks, 0.5)
+    assert not (tmp_path / "nowhere").exists()
+
+
+@pytest.mark.parametrize("values", [[0, 255], [[9, 9, 9], [9, 0, 9]]])
+def test_labels_saved_as_mask_values_are_read_back_as_classes(values, tmp_path):
+    truth, predicted = made_up_run(tmp_path, ["a", "b"], values=values)
+    apis.decide(tmp_path / "run", tmp_path / "truth", 0.5)
+    dice = f1_score(truth["a"].ravel(), predicted["a"].ravel())
+    assert float(table_of(tmp_path / "run")["a"]["dice"]) == pytest.approx(dice, abs=1e-5)
+
+
+def test_picking_for_training_takes_one_frame_of_each_scene(tmp_path):
+    rng = np.random.default_rng(0)
+    scenes = rng.integers(20, 230, (5, 3, 4, 3)).repeat(8, 1).repeat(8, 2)
+    pictures = [(scene + rng.integers(0, 20, (*SIZE, 3))).astype(np.uint8) for scene in scenes for _ in range(6)]
+    made_up_run(tmp_path, [f"{scene}_{frame}" for scene in "abcde" for frame in range(6)], pictures=pictures)
+    names = apis.pick(tmp_path / "run", 5, "training", tmp_path / "drafts").names
+    assert sorted(name[0] for name in names) == list("abcde")
+    assert table_of(tmp_path / "run")[names[0]]["label_next_rank"] == "1"
+    assert not (tmp_path / "run/audit.json").exists()
+    with pytest.raises(ConfigError, match="only 30 images"):
+        apis.pick(tmp_path / "run", 31, "training", tmp_path / "more")
+
+
+def test_a_models_run_is_decided_and_its_rule_is_for_that_model_alone(trained, learned, data_root, tmp_path):
+    images, masks, out = data_root / "train", data_root / "trainannot", tmp_path / "out"
+    apis.predict(learned.config, learned.checkpoint, images, tmp_path / "scored", labels=masks, outputs=[])
+    apis.predict(learned.config, learned.checkpoint, images, out, outputs=["labels"])
+    apis.decide(out, masks, 0.5)
+    rows = table_of(out)
+    assert {n: float(row["dice"]) for n, row in table_of(tmp_path / "scored").items()} == pytest.approx(
+        {n: float(row["dice"]) for n, row in rows.items()}, abs=1e-5
+    )
+
+    scores = sorted(float(row["expected_dice"]) for row in rows.values())
+    rule = tmp_path / "rule.json"
+    rule.write_text(json.dumps(json.loads((out / "rule.json").read_text()) | dict(threshold=scores[2])))
+    result = apis.predict(learned.config, learned.checkpoint, images, out, outputs=["labels"], rule=rule)
+    assert (result.reused, result.accepted) == (len(rows), len(rows) - 2) and "90% confidence" in result.promise
+    assert [row["decision"] for row in table_of(out).values()][1:3] == ["review", "accept"]
+    assert not (out / "areas.csv").exists() and not (out / "your_edits").exists()
+    with pytest.raises(DataError, match="learned for another model"):
+        apis.predict(trained.config, trained.checkpoint, images, tmp_path / "other", rule=rule)
