@@ -191,7 +191,8 @@ class OutputFolder:
             return [[*row, expected.get(int(row[0]))] for row in record.classes]
 
         return dict(
-            id=self.files.run["fingerprint"] or self.files.run["settings"].get("checkpoint") or "",
+            # The marks stay through a rerun that gives the same predictions, such as one with labels.
+            id=self.files.run.get("model") or self.files.run["settings"].get("checkpoint") or "",
             images=[(row.name, row.size, [*map(scores.get, columns)], classes_of(row)) for row, scores in rows],
             georeferenced=[record.name for record in records if record.georeferenced],
             columns=columns,

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from page_helpers import NAMES, loaded, names, press, write_decisions, write_page
 
-from mmseg_vbll.outputs.score_table import _as_text
+from mmseg_vbll.files.tables import as_text
 
 
 def downloaded(page, button):
@@ -33,26 +33,27 @@ def test_decisions_are_shown_filtered_by_and_read_afresh(visit, tmp_path):
     assert page.inner_text("#promise") == "At most <i>10%" and "Not random." in page.inner_text("#warnings")
     facts = page.locator(".card").first.locator(".facts span").all_text_contents()
     assert facts == ["audited, Dice 0.250", "unfamiliar", "expected Dice 0"]
-    page.select_option("#show", "accept")
-    assert names(page) == NAMES[4:]
+    assert page.locator("#decided button").all_text_contents() == ["Accept: 4", "Review: 3", "Audited: 1"]
+    page.click("#decided .accept")
+    assert names(page) == NAMES[4:] and page.input_value("#show") == "accept"
     page.check("#unfamiliar")
     assert names(page) == ["i6"]
 
-    write_decisions(tmp_path, accept=["i3"])
+    write_decisions(tmp_path, promise="At most 10%", review=NAMES[1:], audited=["i0"])
     page.reload()
-    assert names(page) == ["i3"]
+    assert names(page) == [] and page.inner_text("#promise").startswith("No image can be accepted")
     write_decisions(tmp_path, accept=["i3"], version=2)
     page.reload()
     assert names(page) == [] and "newer mmseg-vbll" in page.inner_text("#warnings")
 
 
 def test_an_audit_is_marked_by_key_across_a_reload(visit, tmp_path):
-    write_decisions(write_page(tmp_path), audit=NAMES[1:6])
+    order = ["i4", "i1", "i5", "i3", "i2"]
+    write_decisions(write_page(tmp_path), audit=order)
     page = loaded(visit(tmp_path, "image=i0&sort=expected_dice&search=i0"))
     press(page, "b", "Escape")
     page.click("#start-audit")
-    order = names(loaded(page))
-    assert sorted(order) == NAMES[1:6] and order not in (NAMES[1:6], NAMES[5:0:-1])
+    assert names(loaded(page)) == order
     assert page.inner_text("#layers [aria-pressed=true]") == "2 Prediction"
     assert "Dice" not in page.inner_text("body")
 
@@ -98,7 +99,7 @@ def test_names_are_downloaded_as_scores_csv_writes_them(visit, tmp_path):
     page.reload()
     assert loaded(page).inner_text("#position") == f"{len(odd)} of {len(odd)}"
     press(page, "Escape")
-    wanted = [_as_text(name).encode(errors="backslashreplace").decode() for name in odd]
+    wanted = [as_text(name).encode(errors="backslashreplace").decode() for name in odd]
     assert list(downloaded(page, "#download-marks")) == wanted
 
 

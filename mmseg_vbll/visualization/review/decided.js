@@ -8,15 +8,6 @@ async function loadDecisions() {
   return {};
 }
 
-// FNV-1a, with a last mixing so that names which differ in one digit land far apart.
-function hashOf(text) {
-  let hash = 0x811c9dc5;
-  for (const character of text) hash = Math.imul(hash ^ character.codePointAt(0), 0x01000193);
-  hash = Math.imul(hash ^ (hash >>> 16), 0x85ebca6b);
-  hash = Math.imul(hash ^ (hash >>> 13), 0xc2b2ae35);
-  return (hash ^ (hash >>> 16)) >>> 0;
-}
-
 const decisions = await loadDecisions();
 const imagesIn = (names = []) => names.map((name) => imageNamed.get(name)).filter(Boolean);
 for (const decision of ["accept", "review", "audited"]) {
@@ -24,6 +15,6 @@ for (const decision of ["accept", "review", "audited"]) {
 }
 for (const image of imagesIn(Object.keys(decisions.dice ?? {}))) image.auditDice = decisions.dice[image.name];
 
-// In an order that has nothing to do with any score, so that the first part of the sample is a random sample too.
-const auditSample = imagesIn(decisions.audit).sort((a, b) => hashOf(a.name) - hashOf(b.name));
+// In the order drawn, so that its first part is a random sample too, and a later draw comes after it.
+const auditSample = imagesIn(decisions.audit);
 const inAudit = () => asked("show") === "audit" && auditSample.length > 0;

@@ -46,6 +46,6 @@ document.querySelector("header").addEventListener("input", ({ target }) => {
 document.querySelector("header").addEventListener("focusout", () => (typingIn = null));
 addEventListener("popstate", () => (typingIn = null));
 
-byId("no-match").querySelector("button").onclick = () => go(Object.fromEntries(FILTER_KEYS.map((key) => [key, ""])), { step: true });
+byId("no-match").querySelector("button").onclick = () => go(NO_FILTERS, { step: true });
 byId("class").parentElement.hidden = !run.classes.length;
 byId("unfamiliar").parentElement.hidden = !columnIndex.has("unfamiliar");

@@ -7,6 +7,21 @@ function showFailures() {
   box.querySelector("ul").append(...run.failed.map((cause) => element("li", {}, cause)));
 }
 
+function showDecisions() {
+  const box = byId("decided"), titles = { accept: "Accept", review: "Review", audited: "Audited" };
+  const buttons = Object.entries(titles).flatMap(([show, title]) => {
+    const count = imagesIn(decisions[show]).length, onclick = () => go({ ...NO_FILTERS, show }, { step: true });
+    return count || show !== "audited" ? [element("button", { className: `badge ${show}`, onclick }, `${title}: ${count}`)] : [];
+  });
+  box.hidden = false;
+  box.querySelector(".bar").prepend(...buttons);
+  // A saved rule gives no areas.
+  box.querySelector("a").hidden = !decisions.audited.length;
+  // The promise of `decide` is empty when nothing is accepted, and would read as reassurance.
+  const nothing = decisions.audited.length && decisions.review.length && !decisions.accept.length;
+  byId("promise").textContent = nothing ? "No image can be accepted at this risk. The decide command prints what would help." : decisions.promise;
+}
+
 function showMetrics() {
   const overall = [], classes = [], maps = new Map();
   for (const [key, value] of Object.entries(run.metrics)) {
@@ -41,6 +56,6 @@ function showMetrics() {
 }
 
 new Set([run.warning, ...(decisions.warnings ?? [])].filter(Boolean)).forEach((text) => warn(text));
-Object.assign(byId("promise"), { hidden: !decisions.promise, textContent: decisions.promise ?? "" });
+if (decisions.promise) showDecisions();
 if (run.failed.length) showFailures();
 if (run.metrics) showMetrics();
