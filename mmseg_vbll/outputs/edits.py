@@ -27,7 +27,8 @@ class Edits:
         for copy in itertools.chain([first], later):
             if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                self._copies[shutil.copy2(path, copy)] = path
+                shutil.copy2(path, copy)
+                self._copies[copy] = path
                 return
             if filecmp.cmp(path, copy, shallow=False):
                 return

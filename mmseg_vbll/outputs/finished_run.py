@@ -129,7 +129,7 @@ class FinishedRun:
     def write_columns(self, columns: Mapping[str, Sequence[str]], after: str) -> None:
         """Set these columns of the table. New ones go `after` the named one, and the rest stays as it is."""
         table, order = self._table, self._index_of_row.tolist()
-        for column, cells in reversed(columns.items()):
+        for column, cells in reversed(list(columns.items())):
             header = list(map(str.strip, table.header))
             place = header.index(column) if column in header else header.index(after) + 1
             span = slice(place, place + (column in header))

@@ -22,7 +22,7 @@ def ranked_rows(records: Sequence[ImageRecord]) -> Rows:
         for record, mistake in zip(records, mistakes, strict=True)
     ]
     places = rankings(scores)
-    rows = [
+    rows: Rows = [
         (record, {name: ranks[index] for name, ranks in places.items()} | scores[index])
         for index, record in enumerate(records)
     ]
@@ -57,7 +57,7 @@ def score_table(rows: Rows, classes: Sequence[str], notes: Table | None = None) 
     for record, scores in rows:
         shares = {index: share for index, share, _ in record.classes}
         numbers = [*map(scores.get, columns), *(shares.get(index, 0) for index in range(len(classes)))]
-        numbers += (record.class_dice or [None] * len(classes)) * with_dice
+        numbers += record.class_dice or [None] * len(classes) * with_dice
         texts = as_text(record.name), as_text(record.source)
         lines.append([*texts, *map(as_cell, numbers), *noted.get(record.name, blank)])
     return format_table(header, lines)

@@ -1,7 +1,7 @@
 """The benchmark's data sets, and a model of each from `init --backbone dinov2-small` and `fit`."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,9 @@ import numpy as np
 from PIL import Image
 
 from mmseg_vbll import apis
-from quality.data_sets import DUBAI, POLYPS, binary_labels, dubai_labels, pairs_in
+from mmseg_vbll.files.run_folders import read_run
+from mmseg_vbll.outputs.finished_run import FinishedRun
+from quality.data_sets import DUBAI, NUCLEI, POLYPS, binary_labels, dubai_labels, pairs_in
 
 _CHIP, _POLYP_SIZE = 252, (256, 256)
 _CAMVID = (
@@ -58,6 +60,36 @@ def _dubai(data: Path) -> Examples:
                     yield split, f"tile{tile}_{image.stem}_{top}_{left}", picture.crop(box), chip
 
 
+def _nuclei(data: Path) -> Examples:
+    """At most the top left 256×256 pixels of each."""
+    splits = itertools.cycle(["train", "test", "val"])
+    for kind in ("fluorescence", "histology"):
+        for image, mask in pairs_in(data / "nuclei" / kind):
+            picture = Image.open(image).convert("RGB")
+            labels = binary_labels(Image.open(mask), picture.size)[:256, :256]
+            yield (
+                kind if kind == "histology" else next(splits),
+                image.stem,
+                picture.crop((0, 0, *labels.shape[::-1])),
+                labels,
+            )
+
+
+def fit_folder(data: Path, classes: Sequence[str], root: Path) -> tuple[Path, Path]:
+    """The config and checkpoint of a model of `data`, which is made in `root` unless it is there."""
+    if not (root / "model/model.pth").exists():
+        named = [f"{label}={value}" for value, label in enumerate(classes)]
+        apis.init(data, root / "config.py", backbone="dinov2-small", classes=named, void=[255], overwrite=True)
+        apis.fit(root / "config.py", None, root / "model", overwrite=True)
+    return root / "model/config.py", root / "model/model.pth"
+
+
+def scored_run(model: tuple[Path, Path], images: Path, masks: Path | None, out: Path) -> FinishedRun:
+    if not read_run(out).get("complete"):
+        apis.predict(*model, images, out, labels=masks, outputs=["labels"])
+    return FinishedRun(out)
+
+
 @dataclass(frozen=True)
 class Task:
     """`runs` names the splits that figures are reported on."""
@@ -79,15 +111,14 @@ class Task:
                 for kind, image in (("images", picture), ("masks", Image.fromarray(labels.astype(np.uint8)))):
                     (self.folder(work, split) / kind).mkdir(parents=True, exist_ok=True)
                     image.save(self.folder(work, split) / kind / f"{name}.png", compress_level=1)
-            classes = [f"{label}={value}" for value, label in enumerate(self.classes)]
-            config = root / "config.py"
-            apis.init(root / "data", config, backbone="dinov2-small", classes=classes, void=[255], overwrite=True)
-            apis.fit(config, None, root / "model", overwrite=True)
-        return root / "model/config.py", root / "model/model.pth"
+        return fit_folder(root / "data", self.classes, root)
+
+    def run(self, data: Path, work: Path, split: str) -> FinishedRun:
+        model, folder = self.fitted(data, work), self.folder(work, split)
+        return scored_run(model, folder / "images", folder / "masks", work / self.name / "runs" / split)
 
 
-TASKS = (
-    Task("polyps", POLYPS.classes, _polyps, dict(test="Kvasir", clinicdb="ClinicDB")),
-    Task("dubai", DUBAI.classes, _dubai, dict(test="Dubai")),
-    Task("camvid", _CAMVID, _camvid, dict(test="CamVid")),
-)
+KVASIR = Task("polyps", POLYPS.classes, _polyps, dict(test="Kvasir", clinicdb="ClinicDB"))
+AERIAL = Task("dubai", DUBAI.classes, _dubai, dict(test="Dubai"))
+CAMVID = Task("camvid", _CAMVID, _camvid, dict(test="CamVid"))
+CELLS = Task("nuclei", NUCLEI.classes, _nuclei, dict(test="Fluorescence", histology="Histology"))

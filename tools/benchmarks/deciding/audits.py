@@ -1,0 +1,89 @@
+"""Tables from many random audits of runs in which every image has a mask."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy import stats
+
+from mmseg_vbll import decisions
+from mmseg_vbll.outputs.finished_run import FinishedRun
+
+Runs = Mapping[str, FinishedRun]
+Rows = Iterator[list[str]]
+_AUDITS, _RISK = 2000, 0.1
+
+
+def _audits(total: int, count: int) -> Iterator[np.ndarray]:
+    return (decisions.draw_audit(total, count, seed) for seed in range(_AUDITS))
+
+
+def correlations(runs: Runs) -> Rows:
+    yield ["Run", "Images", "Mean Dice", "`expected_dice`", "Mean confidence", "Mean entropy", "Mean error"]
+    for name, run in runs.items():
+        dice, expected = run.numbers("dice"), run.expected_dice()
+        scores = expected, run.numbers("mean_confidence"), -run.numbers("mean_total")
+        values = dice.mean(), *(stats.spearmanr(score, dice)[0] for score in scores), abs(expected - dice).mean()
+        yield [name, str(len(dice)), *(f"{value:.2f}" for value in values)]
+
+
+def acceptance(runs: Runs, audited: int = 50) -> Rows:
+    yield ["Run", "Least Dice", "Bad in all", "Accepted", "Bad among them", "Best threshold", "Oracle"]
+    for name, run in runs.items():
+        scores = run.expected_dice()
+        for least in (0.5, 0.7):
+            bad, accepted, risks = run.numbers("dice") < least, [], []
+            for audit in _audits(len(bad), audited):
+                chosen = decisions.accept(scores[audit], bad[audit], np.delete(scores, audit), _RISK)
+                accepted.append(chosen.mean())
+                risks.append(np.delete(bad, audit)[chosen].sum() / max(chosen.sum(), 1))
+            counts = np.arange(1, len(bad) + 1)
+            best = counts[bad[np.argsort(-scores)].cumsum() <= _RISK * counts].max(initial=0) / len(bad)
+            oracle = min((1 - bad.mean()) / (1 - _RISK), 1)
+            risk = f"{np.mean(risks):.1%} ± {100 * stats.sem(risks):.1f}"
+            yield [
+                name,
+                str(least),
+                f"{bad.mean():.0%}",
+                f"{np.mean(accepted):.0%}",
+                risk,
+                f"{best:.0%}",
+                f"{oracle:.0%}",
+            ]
+
+
+def rules(runs: Runs, least: float = 0.5) -> Rows:
+    """The run stands for the source of new images, so the audit is drawn from it with replacement."""
+    yield ["Run", "Audited", "Audits that give a threshold", "Accepted", "Audits whose threshold exceeds the risk"]
+    for name, run in runs.items():
+        scores = np.where(run.numbers("unfamiliar") == 1, -np.inf, run.expected_dice())
+        bad, rng = run.numbers("dice") < least, np.random.default_rng(0)
+        for audited in (50, 150):
+            found = []
+            for audit in rng.integers(len(bad), size=(_AUDITS, audited)):
+                threshold = decisions.acceptance_threshold(scores[audit], bad[audit], scores, _RISK)
+                chosen = scores >= (np.inf if threshold is None else threshold)
+                found.append([threshold is not None, chosen.mean(), bad[chosen].sum() > _RISK * chosen.sum()])
+            yield [name, str(audited), *(f"{share:.0%}" for share in np.mean(found, 0))]
+
+
+def _true_shares(run: FinishedRun) -> np.ndarray:
+    masks = (Image.open(Path(run.about["settings"]["labels"]) / f"{name}.png") for name in run.names)
+    counts = np.array([mask.histogram()[: len(run.classes)] for mask in masks])
+    return counts / counts.sum(1, keepdims=True)
+
+
+def areas(runs: Runs, audited: int = 30) -> Rows:
+    yield ["Run", "Class", "True share", "Predicted", "Intervals that cover", "Width against the audit's own"]
+    for name, run in runs.items():
+        predicted, truth = np.stack([run.numbers(f"share_{c}") for c in run.classes], 1), _true_shares(run)
+        total, target, found = len(truth), truth.mean(0), []
+        for audit in _audits(total, audited):
+            _, _, low, high = decisions.estimate_shares(predicted, audit, truth[audit])
+            own = 2 * stats.t.ppf(0.975, audited - 1) * stats.sem(truth[audit]) * np.sqrt(1 - audited / total)
+            found.append(np.where(np.isnan(low), np.nan, [(low <= target) & (target <= high), high - low, own]))
+        covered, width, own_width = np.nanmean(found, 0)
+        for k in range(len(run.classes) == 2, len(run.classes)):
+            shares = (f"{share:.1%}" for share in (target[k], predicted[:, k].mean(), covered[k]))
+            yield [name, run.classes[k], *shares, f"{width[k] / own_width[k]:.2f}"]
