@@ -36,7 +36,11 @@ def _run(options: argparse.Namespace) -> int:
         device=options.device,
         overwrite=options.overwrite,
         rule=options.rule,
+        distributed=True,
     )
+    # The first process reports. torchrun would stop it if another one failed.
+    if result.rank:
+        return 0
     earlier = f" ({result.reused} reused)" if result.reused else ""
     others = f"Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
     print(f"Images done: {result.images}{earlier}. {others}")

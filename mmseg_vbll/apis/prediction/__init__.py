@@ -14,6 +14,7 @@ from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.apis.prediction.label_format import stored_label_format
 from mmseg_vbll.apis.prediction.label_sources import export_at
 from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
+from mmseg_vbll.apis.prediction.processes import Processes, is_one_of_several, join_processes, use_own_gpu
 from mmseg_vbll.apis.prediction.run import PredictionRun
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
 from mmseg_vbll.files.decoding import is_georeferenced
@@ -46,6 +47,7 @@ class PredictResult:
         accepted: with a rule, how many images it accepts.
         promise: with a rule, what it guarantees.
         warnings: what to know of the results, such as that the images are unlike the training data.
+        rank: which of a split run's processes this is. They all get the whole run's result.
     """
 
     out_dir: Path
@@ -57,6 +59,7 @@ class PredictResult:
     accepted: int | None = None
     promise: str | None = None
     warnings: tuple[str, ...] = ()
+    rank: int = 0
 
 
 def _check_outside_outputs(paths: Sequence[Path], out_dir: Path) -> None:
@@ -65,6 +68,16 @@ def _check_outside_outputs(paths: Sequence[Path], out_dir: Path) -> None:
     for path in paths:
         if any(map(Path(os.path.realpath(path)).is_relative_to, written)):
             raise DataError(f"{path} lies where the outputs would go. Choose another output folder.")
+
+
+def _with_verdicts(result: PredictResult, folder: OutputFolder, rule: Rule | None) -> PredictResult:
+    warnings = [folder.warning] if folder.warning else []
+    if rule is None:
+        return replace(result, warnings=tuple(warnings))
+    if warnings:
+        warnings.append("The rule's promise holds only if its audit was of images like these.")
+    accepted = len(folder.decisions.get("accept", ()))
+    return replace(result, accepted=accepted, promise=rule.promise, warnings=(*warnings, *rule.warnings))
 
 
 def predict(
@@ -91,6 +104,7 @@ def predict(
     device: str | None = None,
     overwrite: bool = False,
     rule: str | Path | None = None,
+    distributed: bool = False,
 ) -> PredictResult:
     """Predict on images, or continue the same run in `out_dir`. An unusable image is reported and skipped.
 
@@ -117,6 +131,7 @@ def predict(
         device: by default a GPU, if there is one.
         overwrite: remove an earlier run in `out_dir`, and start again.
         rule: the `rule.json` that `decide` wrote for this model, to accept each image or send it to review.
+        distributed: under `torchrun`, split the images among its processes, which must all make this call.
     """
     out_dir, masks = Path(out_dir), None if labels is None else Path(labels)
     if masks is not None and not masks.exists():
@@ -144,6 +159,8 @@ def predict(
     options |= dict(
         bands=bands and list(bands), picture_bands=picture_bands and list(picture_bands), no_data=no_data
     )
+    if distributed := distributed and is_one_of_several():
+        use_own_gpu()
     model = LoadedModel.load(cfg, checkpoint, device, value_range=value_range, **options)
     data = model.data
     if (probs or masks or mask_values) and not data.classes:
@@ -175,25 +192,23 @@ def predict(
     )
     names = output_names(found.images, found.folders)
     given = None if masks is None else GivenLabels(masks, names, model, unknown, void)
-    if given:
-        given.check_usable()
 
-    with lock_folder(out_dir), ExitStack() as on_exit:
-        on_exit.callback(folder.files.edits.report)
-        names = keep_earlier_names(names, {} if overwrite else read_run(out_dir).get("sources", {}))
-        folder.files.claim({name: os.path.abspath(path) for path, name in names.items()}, overwrite)
-        run = PredictionRun(model, folder, given)
-        pending = run.select_pending(names)
+    with ExitStack() as on_exit:
+        processes = on_exit.enter_context(join_processes(out_dir)) if distributed else Processes()
+        if len({*processes.gather((fingerprint, *map(str, names)))}) > 1:
+            raise ConfigError("The processes have different inputs, weights or settings. Give all the same.")
+        run, pending = PredictionRun(model, folder, given, processes), {}
+        if processes.is_main:
+            if given:
+                given.check_usable()
+            on_exit.enter_context(lock_folder(out_dir))
+            on_exit.callback(folder.files.edits.report)
+            names = keep_earlier_names(names, {} if overwrite else read_run(out_dir).get("sources", {}))
+            folder.files.claim({name: os.path.abspath(path) for path, name in names.items()}, overwrite)
+            pending = run.select_pending(names)
         reused = len(run.records)
         run.predict_all(pending)
         metrics = run.finish(saved_rule)
-    warnings = (folder.warning,) if folder.warning else ()
-    result = PredictResult(
-        out_dir, len(run.records), reused, run.failed, found.skipped, metrics, warnings=warnings
-    )
-    if saved_rule is None:
-        return result
-    if warnings:
-        warnings += ("The rule's promise holds only if its audit was of images like these.",)
-    accepted = len(folder.decisions["accept"])
-    return replace(result, accepted=accepted, promise=saved_rule.promise, warnings=warnings + saved_rule.warnings)
+        result = PredictResult(out_dir, len(run.records), reused, run.failed, found.skipped, metrics)
+        result = processes.from_main(_with_verdicts(result, folder, saved_rule))
+    return replace(result, rank=processes.rank)

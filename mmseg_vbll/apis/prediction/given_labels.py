@@ -38,6 +38,7 @@ class GivenLabels:
 
     Attributes:
         pairs: each image's pair.
+        findings: what the checks need of each pair that has been read.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class GivenLabels:
         ids = sorted({label for label in encoding.labels.values() if len(classes) <= label != ignored})
         self._metric = UncertaintyMetric(unknown_ids=ids, anomaly_masks=anomalies, ignore_index=ignored)
         self._metric.dataset_meta = dict(classes=data.classes)
-        self._findings: dict[Path, Finding] = {}
+        self.findings: dict[Path, Finding] = {}
         self._read_early: dict[Path, InputImage | DataError] = {}
 
     def checksums(self, path: Path) -> list[int]:
@@ -92,7 +93,7 @@ class GivenLabels:
         self._split.labels_of(with_edges(mask) if self._encoding.soft_edges else mask.content)
         if image.file.georeferenced and isinstance(source, Path):
             check_same_grid(path, source)
-        self._findings[path] = Finding(pair, values.shape[:2], turn != 1, bands, mask.content)
+        self.findings[path] = Finding(pair, values.shape[:2], turn != 1, bands, mask.content)
         encoding = self._encoding
         return replace(image, mask=void_no_data(encoding.apply(mask), valid, encoding.ignore_index))
 
@@ -107,19 +108,19 @@ class GivenLabels:
             except DataError as error:
                 self._read_early[path] = DataError(str(error))
                 continue
-            if len(self._findings) == 1:
+            if len(self.findings) == 1:
                 self._read_early[path] = image
                 print(f"Masks are paired as {path} is with {self.pairs[path].masks[0]}", file=sys.stderr)
             seen |= {label for label in needed if np.any(image.mask == label)}
             if seen == needed:
                 return
-        if not self._findings:
+        if not self.findings:
             refuse([str(error) for error in self._read_early.values()])
-        refuse(build_split_report(self._split, list(self._findings.values())).problems)
+        refuse(build_split_report(self._split, list(self.findings.values())).problems)
 
     def print_warnings(self) -> None:
         """Print the warnings about the pairs that have been read."""
-        for warning in build_split_report(self._split, list(self._findings.values())).warnings:
+        for warning in build_split_report(self._split, list(self.findings.values())).warnings:
             print(f"Warning: {warning}", file=sys.stderr)
 
     def tally(self, sample: SegDataSample) -> Tally:

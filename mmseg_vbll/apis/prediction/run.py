@@ -3,11 +3,11 @@
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from mmseg_vbll.apis.prediction.background import Background
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
+from mmseg_vbll.apis.prediction.processes import Processes
 from mmseg_vbll.apis.prediction.reading import ImageReader, LargeImage, SmallImage
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import DataError
@@ -24,6 +25,7 @@ from mmseg_vbll.evaluation.tally import Tally, merged
 from mmseg_vbll.files import sidecars
 from mmseg_vbll.files.decoding import decode, is_tiff
 from mmseg_vbll.files.image_format import ImageFormat
+from mmseg_vbll.files.run_folders import read_run
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.pieces import Piece
 from mmseg_vbll.maps import MAPS
@@ -32,6 +34,8 @@ from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import ImageRecord, Part
 from mmseg_vbll.outputs.rule import Rule
 from mmseg_vbll.outputs.run_files import stamp_of
+
+T = TypeVar("T")
 
 
 def _misread_by_version_1(path: Path) -> bool:
@@ -51,8 +55,10 @@ def _misread_by_version_1(path: Path) -> bool:
 class PredictionRun:
     """Writes to a claimed folder. `records` are the finished images, and `failed` says why each other is not."""
 
-    def __init__(self, model: LoadedModel, folder: OutputFolder, labels: GivenLabels | None) -> None:
-        self._model, self._folder, self._labels = model, folder, labels
+    def __init__(
+        self, model: LoadedModel, folder: OutputFolder, labels: GivenLabels | None, processes: Processes
+    ) -> None:
+        self._model, self._folder, self._labels, self._processes = model, folder, labels, processes
         self._stamps: dict[Path, list[int]] = {}
         self._reader, self._keeps_logits = ImageReader(model, folder, labels), folder.probs or bool(labels)
         self.records: list[ImageRecord] = []
@@ -150,13 +156,38 @@ class PredictionRun:
         )
 
     def predict_all(self, names: Mapping[Path, str]) -> None:
+        """Predict this process's share of the main one's `names`, and pool the results of all."""
+        processes, root = self._processes, self._folder.root
+        names, self._stamps, claimed = processes.from_main(
+            (names, self._stamps, processes.is_main and read_run(root))
+        )
+        if not all(processes.gather(read_run(root) == claimed)):
+            raise DataError(f"{root} is not the same folder on every machine. Put it on a shared file system.")
+        paths = list(names)
+        if processes.count > 1:
+            # Dealt out by the files' sizes, so that the shares take about as long.
+            paths.sort(key=lambda path: self._stamps[path][0], reverse=True)
+        self._predict(processes.share_of(paths), names)
+        findings = self._labels.findings if self._labels else {}
+        everyone = processes.gather((self.records, self.failed, self._reader.flat, findings))
+        for records, failed, flat, found in everyone[1:] if processes.is_main else ():
+            self.records += records
+            self.failed |= failed
+            self._reader.flat += flat
+            findings |= found
+
+    def _progress(self, work: Sequence[T], title: str, unit: str) -> Iterable[T]:
+        processes = self._processes
+        title += f" (1 of {processes.count} processes)" if processes.count > 1 else ""
+        return tqdm(work, title, unit=unit, disable=not (work and processes.is_main))
+
+    def _predict(self, paths: Sequence[Path], names: Mapping[Path, str]) -> None:
         """While the model works on one image, one thread reads the next and another writes the last.
 
         A large image has the memory to itself, and its parts are written as they come.
         """
-        paths = list(names)
         with Background() as reading, Background() as writing:
-            for index, path in enumerate(tqdm(paths, "Predicting", unit="image", disable=not paths)):
+            for index, path in enumerate(self._progress(paths, "Predicting", "image")):
                 with self._skip_on_error(path):
                     image = reading.wait() or self._reader.read(path)
                     if isinstance(image, LargeImage):
@@ -170,14 +201,24 @@ class PredictionRun:
                         )
                     del image
 
-    def finish(self, rule: Rule | None = None) -> dict[str, Any] | None:
-        """Draw the panels, and write the summaries. Returns any metrics."""
-        folder, metrics = self._folder, None
-        limits = folder.limits_for(self.records)
-        folder.files.save(limits=limits)
-        waiting = [record.name for record in self.records if folder.awaits_panel(record.name)]
-        for name in tqdm(waiting, "Drawing", unit="panel", disable=not waiting):
+    def _draw_panels(self) -> dict[str, float]:
+        """Returns the limits of the colour scales."""
+        folder, processes, limits, waiting = self._folder, self._processes, {}, []
+        if processes.is_main:
+            limits = folder.limits_for(self.records)
+            folder.files.save(limits=limits)
+            waiting = [record.name for record in self.records if folder.awaits_panel(record.name)]
+        limits, waiting = processes.from_main((limits, waiting))
+        for name in self._progress(processes.share_of(waiting), "Drawing", "panel"):
             folder.write_panel(name, limits)
+        processes.gather(None)
+        return limits
+
+    def finish(self, rule: Rule | None = None) -> dict[str, Any] | None:
+        """Draw the panels and, in the main process, write the summaries. Returns any metrics."""
+        folder, metrics, limits = self._folder, None, self._draw_panels()
+        if not self._processes.is_main:
+            return None
         if self._reader.flat:
             print(
                 "Warning: These images span under a tenth of the value range, and look flat: "

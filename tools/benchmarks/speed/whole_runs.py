@@ -1,62 +1,97 @@
-"""`predict` from files to files, on a large image and on many. Memory is the host's, even with a GPU."""
+"""`predict` from files to files, with every default output. Memory is the host's, even with a GPU."""
 
+import copy
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 
 from mmseg_vbll import apis
+from mmseg_vbll.loading.model import LoadedModel
 from speed.measuring import Row, gibibytes, in_new_process, seconds
 from speed.subjects import Subjects
 
+# The size, the number and the format of the images in each timed folder.
+_FOLDERS = (((1024, 2048), 8, "png"), ((360, 480), 100, "jpg"))
 
-def _save_model(subjects: Subjects, folder: Path) -> None:
-    subjects.config(19).dump(folder / "config.py")
+
+def _save_model(subjects: Subjects, folder: Path, whole: bool = False) -> None:
+    """With `whole`, its config tests on whole images. It never resizes them."""
+    cfg = subjects.config(19)
+    cfg.model.test_cfg = dict(mode="whole") if whole else cfg.model.test_cfg
+    cfg.test_pipeline = [step for step in cfg.test_pipeline if step.type != "Resize"]
+    cfg.test_dataloader.dataset.pipeline = cfg.test_pipeline
+    cfg.dump(folder / "config.py")
     meta = dict(dataset_meta=dict(classes=list(map(str, range(19))), palette=torch.randint(256, (19, 3)).tolist()))
     torch.save(dict(state_dict=subjects.model(19).cpu().state_dict(), meta=meta), folder / "model.pth")
 
 
-def _ours(device: str, folder: Path, inputs: Path, panels: bool = True) -> tuple[float, float]:
-    def work() -> None:
-        files, outputs = (folder / "config.py", folder / "model.pth"), ["labels", "maps", *["panels"] * panels]
-        result = apis.predict(
-            *files, inputs, folder / "out", outputs=outputs, native_size=True, device=device, overwrite=True
-        )
-        if result.failed:
-            raise RuntimeError(f"Some images failed: {result.failed}")
-
-    return seconds(work), gibibytes()
+def _predict(device: str, folder: Path, inputs: Path) -> None:
+    out = tempfile.mkdtemp(dir=folder)
+    if failed := apis.predict(folder / "config.py", folder / "model.pth", inputs, out, device=device).failed:
+        raise RuntimeError(f"Some images failed: {failed}")
 
 
-@torch.no_grad()
-def _stock(subjects: Subjects) -> float:
-    subjects.model(19, bayesian=False).test_step(subjects.batch(1, 4000, 6000, 19))
-    return gibibytes()
+def _time_and_peak(device: str, folder: Path, inputs: Path) -> tuple[float, float]:
+    return seconds(lambda: _predict(device, folder, inputs)), gibibytes()
+
+
+def _save_images(subjects: Subjects, folder: Path, size: tuple[int, int], count: int, suffix: str) -> None:
+    folder.mkdir()
+    for index, picture in enumerate(np.split(subjects.picture(count * size[0], size[1]), count)):
+        Image.fromarray(picture).save(folder / f"{index}.{suffix}", quality=95, compress_level=1)
+
+
+def _folder_times(device: str, folder: Path, inputs: Path, rounds: int) -> dict[str, float]:
+    """The network starts from decoded images in memory, and stops at the tensors of the labels and maps."""
+    model = LoadedModel.load(folder / "config.py", folder / "model.pth", device)
+    packed = [model.pipeline(model.data.read(path)) for path in inputs.iterdir()]
+
+    def network(images: list[dict]) -> None:
+        for image in images:
+            model.predict(dict(image, data_samples=copy.copy(image["data_samples"])))
+
+    network(packed[:1])
+    works = dict(ours=lambda: _predict(device, folder, inputs), network=lambda: network(packed))
+    times = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds)]
+    return {name: float(np.median([one[name] for one in times])) for name in works}
+
+
+def folder_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    for size, count, suffix in _FOLDERS:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            _save_model(subjects, folder)
+            _save_images(subjects, folder / "images", size, count, suffix)
+            times = _folder_times(subjects.device, folder, folder / "images", min(rounds, 2))
+        work = f"`predict` on {count} images of {size[0]}×{size[1]}, with every default output"
+        yield work, times["ours"], "their labels and maps alone", times["network"], "s"
 
 
 def large_image_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder, results = Path(name), []
-        _save_model(subjects, folder)
+        _save_model(subjects, folder, whole=True)
         for size in ((4000, 6000), (2000, 3000)):
             Image.fromarray(subjects.picture(*size)).save(folder / "large.jpg", quality=95)
-            results.append(in_new_process(_ours, subjects.device, folder, folder / "large.jpg"))
-    yield "`predict` on 4000×6000", results[0][0], "a quarter of the pixels", results[1][0], "s"
-    yield "Its peak memory", results[0][1], "stock mmseg, labels only", in_new_process(_stock, subjects), "GiB"
+            results.append(in_new_process(_time_and_peak, subjects.device, folder, folder / "large.jpg"))
+    work = "`predict` on 4000×6000, with a config that tests on whole images"
+    yield work, results[0][0], "a quarter of the pixels", results[1][0], "s"
+    yield "Its peak memory", results[0][1], "a quarter of the pixels", results[1][1], "GiB"
 
 
 def many_images_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder, peaks = Path(name), []
         _save_model(subjects, folder)
-        Image.fromarray(subjects.picture(180, 240)).save(folder / "one.jpg")
+        Image.fromarray(subjects.picture(90, 120)).save(folder / "one.jpg")
         (folder / "many").mkdir()
-        for count in (100, 1000):
+        for count in (50, 500):
             for index in range(count):
                 shutil.copy(folder / "one.jpg", folder / f"many/{index}.jpg")
-            # Panels would take many minutes.
-            peaks.append(in_new_process(_ours, subjects.device, folder, folder / "many", False)[1])
-    yield "Peak memory of `predict` on 1,000 images, without panels", peaks[1], "100 images", peaks[0], "GiB"
+            peaks.append(in_new_process(_time_and_peak, subjects.device, folder, folder / "many")[1])
+    yield "Peak memory of `predict` on 500 images", peaks[1], "50 images", peaks[0], "GiB"
