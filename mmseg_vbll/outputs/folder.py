@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
-from PIL import Image
 
 from mmseg_vbll.decisions import is_unfamiliar_run, unfamiliar_threshold
 from mmseg_vbll.errors import ConfigError
@@ -162,7 +162,8 @@ class OutputFolder:
         with np.load(self.files.path("panels", name, TILES)) as tiles:
             panel = draw_panel(tiles["image"], tiles, self._classes, self._palette, limits)
         with atomic_write(self.files.path("panels", name)) as file:
-            Image.fromarray(panel).save(file, "PNG")
+            # A fifth of the time that Pillow takes, for a fifth more bytes.
+            file.write(imagecodecs.png_encode(panel, level=1, filter=imagecodecs.PNG.FILTER.NONE))
         self.files.path("panels", name, TILES).unlink()
         return panel
 

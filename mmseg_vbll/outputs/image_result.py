@@ -132,7 +132,9 @@ class ImageResult:
             at = part.sampled_at or (slice(None, None, sampling_step(self.size)),) * 2
             labels = arrays["labels"][at]
             inside = labels < self._classes
-            sums = ClassSums.of(part.sampled_probs[:, inside], labels[inside])
+            # Indexing with `inside` would put the classes last in memory, which is slower to sum.
+            probs = part.sampled_probs.reshape(self._classes, -1).compress(inside.ravel(), axis=1)
+            sums = ClassSums.of(probs, labels[inside])
             self._sampled.append((sums, np.count_nonzero(inside) * at[0].step * at[1].step))
         if "truth" in known and (labelled := known["truth"] < self._classes).any():
             pairs = [known[name].astype(np.uint16)[labelled] for name in ("labels", "truth")]
@@ -142,6 +144,9 @@ class ImageResult:
         step = view_step(self.size)
         rows, columns = (slice(math.ceil(start / step), None) for start in (top, left))
         for name, values in arrays.items():
+            if values.shape == self.size:
+                self._planes[name] = np.ascontiguousarray(values[::step, ::step])
+                continue
             if name not in self._planes:
                 # Parts that lack `valid` leave it true. Only those with no data have labels beyond 16 bits.
                 kind = np.int32 if values.dtype.kind in "iu" else values.dtype

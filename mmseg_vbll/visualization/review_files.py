@@ -6,10 +6,10 @@ A plane is an H×W array of labels or of a map, subsampled if the image is large
 import base64
 import io
 import json
-import zlib
 from collections.abc import Mapping, Sequence
 
 import cv2
+import imagecodecs
 import numpy as np
 from matplotlib import colormaps
 from PIL import Image
@@ -42,13 +42,14 @@ def _packed(name: str, values: np.ndarray) -> dict:
             values = np.where(holes, 0 if holes.all() else np.nanmin(values), values)
         first, last = float(values.min()), float(values.max())
         first, last = (last, first) if name in MAPS and MAPS[name].low_is_uncertain else (first, last)
-        shares = ((values - first) / (last - first or 1)).clip(0, 1)
+        shares = values - first
+        shares /= last - first or 1
         # Most maps crowd at their certain end, where squaring gives finer steps.
         power = 2 if shares.mean() < 1 / 3 else 1
-        codes = np.rint(255 * (shares if power == 1 else np.sqrt(shares))).astype(np.uint8)
+        codes = cv2.convertScaleAbs(shares if power == 1 else np.sqrt(shares, out=shares), alpha=255)
         # Differences from the row above compress to about half.
         codes, about = np.diff(codes, axis=0, prepend=np.uint8(0)), dict(first=first, last=last, power=power)
-    return about | dict(codes=base64.b64encode(zlib.compress(codes.tobytes(), 1)).decode())
+    return about | dict(codes=base64.b64encode(imagecodecs.deflate_encode(codes.tobytes(), level=1)).decode())
 
 
 def planes_script(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> str:

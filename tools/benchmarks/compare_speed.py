@@ -10,7 +10,7 @@ from speed.inference import inference_rows, many_classes_rows, option_rows
 from speed.second_opinion import second_opinion_rows
 from speed.subjects import Subjects
 from speed.training import loss_rows, step_rows
-from speed.whole_runs import large_image_rows, many_images_rows
+from speed.whole_runs import folder_rows, large_image_rows, many_images_rows
 
 _PARTS = dict(
     inference=inference_rows,
@@ -20,6 +20,7 @@ _PARTS = dict(
     onnx=onnx_rows,
     step=step_rows,
     loss=loss_rows,
+    folder=folder_rows,
     large=large_image_rows,
     many=many_images_rows,
 )

@@ -1,16 +1,18 @@
 """The loop of `predict`: choose the images that are still to do, predict them, and write the summaries."""
 
+import itertools
 import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import cv2
 import numpy as np
+import torch
 from mmseg.structures import SegDataSample
 from tqdm import tqdm
 
@@ -209,8 +211,10 @@ class PredictionRun:
             folder.files.save(limits=limits)
             waiting = [record.name for record in self.records if folder.awaits_panel(record.name)]
         limits, waiting = processes.from_main((limits, waiting))
-        for name in self._progress(processes.share_of(waiting), "Drawing", "panel"):
-            folder.write_panel(name, limits)
+        with ExitStack() as stack:
+            threads = itertools.cycle([stack.enter_context(Background()) for _ in range(torch.get_num_threads())])
+            for name in self._progress(processes.share_of(waiting), "Drawing", "panel"):
+                next(threads).start(folder.write_panel, name, limits)
         processes.gather(None)
         return limits
 
