@@ -25,11 +25,11 @@ _PASS_BLOCK = 512, 4096
 def blocks_of(size: tuple[int, int], step: int) -> Iterator[tuple[slice, slice]]:
     """The rows and columns of blocks that cover an image, and that all start at multiples of `step`."""
     sides = (step * math.ceil(side / step) for side in _PASS_BLOCK)
-    spans = (
+    rows, columns = (
         [slice(start, min(start + side, length)) for start in range(0, length, side)]
         for length, side in zip(size, sides, strict=True)
     )
-    return itertools.product(*spans)  # type: ignore[return-value]
+    return itertools.product(rows, columns)
 
 
 @dataclasses.dataclass(frozen=True)

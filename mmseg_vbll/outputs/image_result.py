@@ -135,7 +135,7 @@ class ImageResult:
             # Indexing with `inside` would put the classes last in memory, which is slower to sum.
             probs = part.sampled_probs.reshape(self._classes, -1).compress(inside.ravel(), axis=1)
             sums = ClassSums.of(probs, labels[inside])
-            self._sampled.append((sums, np.count_nonzero(inside) * at[0].step * at[1].step))
+            self._sampled.append((sums, int(np.count_nonzero(inside)) * at[0].step * at[1].step))
         if "truth" in known and (labelled := known["truth"] < self._classes).any():
             pairs = [known[name].astype(np.uint16)[labelled] for name in ("labels", "truth")]
             self._labelled.append(np.stack(pairs))

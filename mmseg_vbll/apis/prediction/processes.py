@@ -66,7 +66,7 @@ def join_processes(out_dir: Path) -> Iterator[Processes]:
             on_exit.callback(torch.distributed.destroy_process_group)
         group = torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
         on_exit.callback(torch.distributed.destroy_process_group, group)
-        processes = Processes(*dist.get_dist_info(), group)
+        processes = Processes(dist.get_rank(), dist.get_world_size(), group)
         if len({*processes.gather(os.path.abspath(out_dir))}) > 1:
             print(f"The processes have different output folders, so {out_dir} is not split.", file=sys.stderr)
             processes = Processes()
