@@ -14,15 +14,15 @@ def _square(left, side):
     return mask
 
 
-def made_up_run(root, names, seed=0, values=None, pictures=None):
+def made_up_run(root, names, seed=0, values=None, pictures=None, grid=None, overwrite=False):
     """Writes images/, truth/ and run/. About a third of the predictions miss. Returns the truth and the labels."""
     rng, truths, predictions = np.random.default_rng(seed), {}, {}
     folder = OutputFolder(
         root / "run", CLASSES, PALETTE, dict(command="predict", checkpoint="a.pth"), ["labels"], False, "f", values
     )
     folder.files.run["model"] = "model"
-    folder.root.mkdir(parents=True)
-    folder.files.claim({name: str(root / "images" / f"{name}.png") for name in names}, False)
+    folder.root.mkdir(parents=True, exist_ok=True)
+    folder.files.claim({name: str(root / "images" / f"{name}.png") for name in names}, overwrite)
     records = []
     for index, name in enumerate(names):
         side, misses = rng.integers(8, 14), rng.random() < 0.3
@@ -34,7 +34,7 @@ def made_up_run(root, names, seed=0, values=None, pictures=None):
         picture = rng.integers(0, 256, (*SIZE, 3), np.uint8) if pictures is None else pictures[index]
         save_image(picture, root / "images" / f"{name}.png")
         save_image(truths[name], root / "truth" / f"{name}.png")
-        records.append(folder.write(name, f"{name}.png", arrays, picture, sampled_probs=probs))
+        records.append(folder.write(name, f"{name}.png", arrays, picture, grid=grid, sampled_probs=probs))
         predictions[name] = labels
     folder.finish(records, {}, folder.limits_for(records))
     return truths, predictions

@@ -47,6 +47,12 @@ def test_every_command_parses_and_every_flag_is_in_the_manual():
     assert flags - set(re.findall(r"--[\w-]+", "".join(PAGES.values()))) == set()
 
 
+def test_the_decisions_example_runs():
+    names = {}
+    exec(*blocks("decisions.md", "python"), names)
+    assert 0 < names["accepted"].mean() < 1
+
+
 def test_the_layers_example_runs():
     (example,) = (block for block in blocks("python.md", "python") if "VBLLClassifier" in block)
     names = {}

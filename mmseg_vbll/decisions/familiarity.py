@@ -8,24 +8,23 @@ from scipy import stats
 
 #: With fewer held-out images, nothing is said.
 MIN_HELD_OUT = 3
-_FALSE_ALARMS = 0.05
+_FALSE_ALARMS, _CONFIDENCE = 0.05, 0.9
 # A large run makes any shift significant, so most of its images must also outscore a held-out one.
 _SIGNIFICANCE, _LEAST_AUROC = 0.01, 0.7
 
 
 def unfamiliar_threshold(held_out: ArrayLike) -> float:
-    """The score that at most 5% of images like the held-out ones exceed.
+    """The score that, with 90% confidence, at most 5% of images like the held-out ones exceed.
 
-    It is the conformal quantile. Few images give a noisy one, and under 19 none, so it is no lower than the upper
-    end of a normal 95% prediction interval.
+    It is a tolerance bound. The distribution-free one needs 45 images, so a higher normal one replaces it.
     """
     scores = np.sort(np.asarray(held_out, float))
     count = len(scores)
     if count < MIN_HELD_OUT:
         return math.inf
-    spread = scores.std(ddof=1) * math.sqrt(1 + 1 / count)
-    normal = scores.mean() + stats.t.isf(_FALSE_ALARMS / 2, count - 1) * spread
-    return float(max(normal, scores[min(math.ceil((count + 1) * (1 - _FALSE_ALARMS)), count) - 1]))
+    factor = stats.nct.ppf(_CONFIDENCE, count - 1, stats.norm.isf(_FALSE_ALARMS) * math.sqrt(count))
+    place = max(int(stats.binom.ppf(1 - _CONFIDENCE, count, _FALSE_ALARMS)), 1)
+    return float(max(scores.mean() + factor * scores.std(ddof=1) / math.sqrt(count), scores[-place]))
 
 
 def is_unfamiliar_run(scores: ArrayLike, held_out: ArrayLike) -> bool:

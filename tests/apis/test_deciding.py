@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import save_image, table_of
 from PIL import Image
+from rasterio import CRS, Affine
 from run_helpers import SIZE, made_up_run
 from sklearn.metrics import f1_score
 
@@ -16,6 +17,7 @@ from mmseg_vbll import apis, decisions
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.drafts import FORMATS
+from mmseg_vbll.files.geotiff import Grid
 
 NAMES = ["=1+1", "007", "café", "day 1/a,b", *(f"frame_{index:03}" for index in range(116))]
 
@@ -236,3 +238,12 @@ def test_a_models_run_is_decided_and_its_rule_is_for_that_model_alone(trained, l
     assert not (out / "areas.csv").exists() and not (out / "your_edits").exists()
     with pytest.raises(DataError, match="learned for another model"):
         apis.predict(trained.config, trained.checkpoint, images, tmp_path / "other", rule=rule)
+
+
+def test_a_georeferenced_runs_areas_are_also_in_square_metres(tmp_path):
+    grid = Grid(SIZE, CRS.from_epsg(32633), Affine(10, 0, 400_000, 0, -10, 5e6))
+    truth, predicted = made_up_run(tmp_path, NAMES[4:14], grid=grid)
+    apis.decide(tmp_path / "run", tmp_path / "truth", 0.5)
+    disc = rows_of(tmp_path / "run/areas.csv")[1]
+    areas = [100 * sum(mask.sum() for mask in masks.values()) for masks in (predicted, truth, truth)]
+    assert [float(disc[name]) for name in ("predicted_m2", "area_m2", "high_m2")] == pytest.approx(areas, rel=1e-4)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 from mmseg_vbll.decisions import draw_audit, is_unfamiliar_run, looks_random, unfamiliar_threshold
 
@@ -16,11 +17,10 @@ def test_random_samples_seldom_look_otherwise():
     assert not looks_random(values, np.argsort(values)[:150:5])
 
 
-@pytest.mark.parametrize("held_out", [5, 40])
-def test_at_most_a_twentieth_of_familiar_images_are_unfamiliar(held_out):
-    rng = np.random.default_rng(1)
-    thresholds = np.array([unfamiliar_threshold(rng.normal(size=held_out)) for _ in range(400)])
-    assert 0.005 < (rng.normal(size=(200, 400)) > thresholds).mean() <= 0.05
+@pytest.mark.parametrize(("held_out", "source"), [(5, stats.norm), (30, stats.norm), (150, stats.expon)])
+def test_nine_thresholds_of_ten_flag_at_most_a_twentieth_of_familiar_images(held_out, source):
+    thresholds = [unfamiliar_threshold(scores) for scores in source.rvs(size=(300, held_out), random_state=1)]
+    assert 0.86 < (source.sf(thresholds) <= 0.05).mean() < 0.98
 
 
 def test_a_run_is_unfamiliar_only_if_its_shift_is_large():
