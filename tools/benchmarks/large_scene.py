@@ -1,4 +1,4 @@
-"""Time and peak memory of `predict` on one large tiled GeoTIFF, a mosaic of the given images."""
+"""Time and peak memory of `predict` on one large tiled GeoTIFF, a mosaic of the given images, with random weights."""
 
 import argparse
 import itertools
@@ -8,14 +8,27 @@ from pathlib import Path
 
 import numpy as np
 import rasterio
+from mmengine import Config
 from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.files.geotiff import TILE, Grid, geotiff_writer
 from speed.measuring import gibibytes, in_new_process, seconds
+from speed.subjects import Subjects
+from speed.whole_runs import save_model
 
 _PATCH = 2 * TILE
+
+
+class _Narrow(Subjects):
+    """A SegFormer so small that the time goes to the maps and the files."""
+
+    def config(self, classes: int, bayesian: bool = True) -> Config:
+        cfg = super().config(classes, bayesian)
+        cfg.model.backbone.update(embed_dims=8, num_layers=[1] * 4, mlp_ratio=1, sr_ratios=[32, 16, 8, 4])
+        cfg.model.decode_head.update(in_channels=[8, 16, 40, 64], channels=16)
+        return cfg
 
 
 def write_scene(path: Path, images: Path, size: tuple[int, int]) -> None:
@@ -31,7 +44,7 @@ def write_scene(path: Path, images: Path, size: tuple[int, int]) -> None:
 
 def _measure(config: Path, checkpoint: Path, scene: Path, out: Path) -> tuple[float, float, float]:
     def work() -> None:
-        if failed := apis.predict(config, checkpoint, scene, out, native_size=True).failed:
+        if failed := apis.predict(config, checkpoint, scene, out).failed:
             raise RuntimeError(failed)
 
     return seconds(work), time.process_time(), gibibytes()
@@ -39,16 +52,20 @@ def _measure(config: Path, checkpoint: Path, scene: Path, out: Path) -> tuple[fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path)
-    parser.add_argument("checkpoint", type=Path)
     parser.add_argument("images", type=Path, help="a folder of RGB images")
+    parser.add_argument("--narrow", action="store_true", help="a far smaller network than SegFormer-B0")
+    parser.add_argument("--classes", type=int, default=19, help="default: %(default)s")
     parser.add_argument("--size", type=int, nargs=2, default=(20_000, 20_000), metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the scene and the run there")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        scene, out = ((options.keep or Path(name)) / own for own in ("scene.tif", "run"))
+        folder = options.keep or Path(name)
+        scene, out = folder / "scene.tif", folder / "run"
+        if out.exists():
+            parser.error(f"{out} exists, and would be continued. Give --keep another folder.")
         write_scene(scene, options.images, tuple(options.size))
-        wall, processor, peak = in_new_process(_measure, options.config, options.checkpoint, scene, out)
+        files = save_model((_Narrow if options.narrow else Subjects)(None, None, "cpu"), folder, options.classes)
+        wall, processor, peak = in_new_process(_measure, *files, scene, out)
         written = sum(file.stat().st_size for file in out.rglob("*")) / 2**30
     print(f"{wall:.0f} s, {processor:.0f} s of CPU time, {peak:.2f} GiB of memory, {written:.1f} GiB written")
 

@@ -19,15 +19,17 @@ from speed.subjects import Subjects
 _FOLDERS = (((1024, 2048), 8, "png"), ((360, 480), 100, "jpg"))
 
 
-def _save_model(subjects: Subjects, folder: Path, whole: bool = False) -> None:
-    """With `whole`, its config tests on whole images. It never resizes them."""
-    cfg = subjects.config(19)
+def save_model(subjects: Subjects, folder: Path, classes: int = 19, whole: bool = False) -> tuple[Path, Path]:
+    """Returns the config and the checkpoint. It never resizes images, and with `whole` it has no windows."""
+    cfg = subjects.config(classes)
     cfg.model.test_cfg = dict(mode="whole") if whole else cfg.model.test_cfg
     cfg.test_pipeline = [step for step in cfg.test_pipeline if step.type != "Resize"]
     cfg.test_dataloader.dataset.pipeline = cfg.test_pipeline
     cfg.dump(folder / "config.py")
-    meta = dict(dataset_meta=dict(classes=list(map(str, range(19))), palette=torch.randint(256, (19, 3)).tolist()))
-    torch.save(dict(state_dict=subjects.model(19).cpu().state_dict(), meta=meta), folder / "model.pth")
+    legend = dict(classes=list(map(str, range(classes))), palette=torch.randint(256, (classes, 3)).tolist())
+    state = subjects.model(classes).cpu().state_dict()
+    torch.save(dict(state_dict=state, meta=dict(dataset_meta=legend)), folder / "model.pth")
+    return folder / "config.py", folder / "model.pth"
 
 
 def _predict(device: str, folder: Path, inputs: Path) -> None:
@@ -65,7 +67,7 @@ def folder_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     for size, count, suffix in _FOLDERS:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            _save_model(subjects, folder)
+            save_model(subjects, folder)
             _save_images(subjects, folder / "images", size, count, suffix)
             times = _folder_times(subjects.device, folder, folder / "images", min(rounds, 2))
         work = f"`predict` on {count} images of {size[0]}×{size[1]}, with every default output"
@@ -75,7 +77,7 @@ def folder_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
 def large_image_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder, results = Path(name), []
-        _save_model(subjects, folder, whole=True)
+        save_model(subjects, folder, whole=True)
         for size in ((4000, 6000), (2000, 3000)):
             Image.fromarray(subjects.picture(*size)).save(folder / "large.jpg", quality=95)
             results.append(in_new_process(_time_and_peak, subjects.device, folder, folder / "large.jpg"))
@@ -87,7 +89,7 @@ def large_image_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
 def many_images_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder, peaks = Path(name), []
-        _save_model(subjects, folder)
+        save_model(subjects, folder)
         Image.fromarray(subjects.picture(90, 120)).save(folder / "one.jpg")
         (folder / "many").mkdir()
         for count in (50, 500):
