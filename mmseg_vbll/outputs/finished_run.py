@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoding import decode
@@ -14,6 +13,7 @@ from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.run_folders import read_run
 from mmseg_vbll.files.tables import Table, as_text, format_table
 from mmseg_vbll.outputs.edits import checksum_of
+from mmseg_vbll.outputs.image_writer import has_only_tiffs
 from mmseg_vbll.outputs.run_files import FORMAT_VERSION, RunFiles
 from mmseg_vbll.outputs.summaries import SCORES
 
@@ -112,6 +112,11 @@ class FinishedRun:
     def labels(self, name: str) -> np.ndarray:
         """The H×W predicted class indices, with K where there is no data."""
         path, record = self.files.path("labels", name), self.files.read_record(name)
+        if record and has_only_tiffs(record.size):
+            raise DataError(
+                f"{self.source(name)} is too large to export or to compare with a mask. Mark it on the review "
+                "page, or cut it into tiles, as gdal_retile.py does, and predict on those."
+            )
         if not path.is_file():
             raise DataError(f"{path} is missing. Run `mmseg-vbll predict` again, with `labels` among --write.")
         if record and record.labels_checksum not in (None, checksum_of(path)):
@@ -119,8 +124,7 @@ class FinishedRun:
                 f"{path} has been edited, so it is no longer the prediction. Move it to a folder of your own "
                 "labels, and run `mmseg-vbll predict` again."
             )
-        with Image.open(path) as file:
-            saved = np.atleast_3d(np.asarray(file))
+        saved = np.atleast_3d(decode(path).values)
         labels = np.full(saved.shape[:2], len(self.classes), np.int16)
         for label, value in enumerate(self.about["label_values"]):
             labels[(saved == value).all(2)] = label

@@ -11,8 +11,9 @@ from helpers import blocky_pair, save_image, table_of, tiny_config, tiny_model
 from PIL import Image
 from raster_helpers import TRANSFORM, write_geotiff
 
-from mmseg_vbll.apis import predict
+from mmseg_vbll.apis import decide, pick, predict
 from mmseg_vbll.apis.prediction import reading
+from mmseg_vbll.errors import DataError
 from mmseg_vbll.files import decoded, geotiff, scene
 from mmseg_vbll.loading import pieces
 from mmseg_vbll.loading.model import LoadedModel
@@ -130,3 +131,15 @@ def test_a_scene_too_large_to_decode_gets_tiffs_alone_and_its_run_continues(in_p
     np.testing.assert_equal(*(tifffile.imread(out / f"maps/{name}.tif") for name in "ab"))
     assert float(table_of(out)["a"]["pixels"]) == MASK.size and (out / "panels/a.png").exists()
     assert json.loads((out / "run.json").read_text())["format_version"] == 2
+
+    # Marks need no pixels. Drafts and masks do.
+    assert sorted(pick(out, 2, "audit").names) == ["a", "b"]
+    (tmp_path / "marks.csv").write_text("name,mark\na,good\nb,bad\n")
+    assert decide(out, tmp_path / "marks.csv").bad == ["b"]
+    save_image(MASK, tmp_path / "masks/a.png")
+    with pytest.raises(DataError, match=r"a\.tif is too large to export or to compare"):
+        decide(out, tmp_path / "masks", 0.5)
+    with pytest.raises(DataError, match=r"\.tif is too large to export"):
+        pick(out, 1, "audit", tmp_path / "drafts")
+    with pytest.raises(DataError, match="Cut it into tiles"):
+        pick(out, 1, "training", tmp_path / "drafts")
