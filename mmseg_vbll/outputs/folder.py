@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import imagecodecs
 import numpy as np
 
 from mmseg_vbll.decisions import is_unfamiliar_run, unfamiliar_threshold
@@ -17,6 +16,7 @@ from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.files.atomic import atomic_write, write_text
 from mmseg_vbll.files.geotiff import Grid
 from mmseg_vbll.files.ground_area import pixel_area
+from mmseg_vbll.files.png import encode_png
 from mmseg_vbll.outputs.audit_file import drawn_from, names_in, read_draws
 from mmseg_vbll.outputs.image_result import ImageRecord, Part, view_picture
 from mmseg_vbll.outputs.image_writer import ImageWriter, has_only_tiffs
@@ -162,8 +162,7 @@ class OutputFolder:
         with np.load(self.files.path("panels", name, TILES)) as tiles:
             panel = draw_panel(tiles["image"], tiles, self._classes, self._palette, limits)
         with atomic_write(self.files.path("panels", name)) as file:
-            # A fifth of the time that Pillow takes, for a fifth more bytes.
-            file.write(imagecodecs.png_encode(panel, level=1, filter=imagecodecs.PNG.FILTER.NONE))
+            file.write(encode_png(panel))
         self.files.path("panels", name, TILES).unlink()
         return panel
 
