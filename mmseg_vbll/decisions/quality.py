@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmseg_vbll.files.annotations.names import is_background
 
@@ -61,25 +62,24 @@ class ClassSums:
         sums = (values.sum(1, dtype=np.float64) / count for values in (own, inside, outside))
         return cls(next(sums), next(sums), next(sums), outside.max(1, initial=0))
 
-    @property
-    def _absent(self) -> np.ndarray:
-        """The probability that a class which is not predicted is truly absent."""
-        return np.minimum(1 - self.peak, np.exp(-self.missed / _OBJECT_SHARE))
+    def _absent(self, prior: ArrayLike) -> np.ndarray:
+        """The probability that a class which is not predicted is truly absent: its odds times the prior's."""
+        own, prior = np.minimum(1 - self.peak, np.exp(-self.missed / _OBJECT_SHARE)), np.asarray(prior)
+        return own * prior / np.maximum(own * prior + (1 - own) * (1 - prior), 1e-300)
 
-    def class_dice(self) -> np.ndarray:
+    def class_dice(self, absent: ArrayLike) -> np.ndarray:
         """Each class's expected Dice. One that is not predicted scores 1 if it is absent, and otherwise 0."""
         sizes = np.maximum(self.predicted + self.overlap + self.missed, 1e-300)
-        return np.where(self.predicted > 0, 2 * self.overlap / sizes, self._absent)
+        return np.where(self.predicted > 0, 2 * self.overlap / sizes, self._absent(absent))
 
-    def image_dice(self, background: int | None) -> float:
+    def image_dice(self, background: int | None, absent: ArrayLike) -> float:
         predicted = self.predicted > 0
-        return _mean_over_classes(
-            self.class_dice() * predicted, np.where(predicted, 1, 1 - self._absent), background
-        )
+        occurs = np.where(predicted, 1, 1 - self._absent(absent))
+        return _mean_over_classes(self.class_dice(absent) * predicted, occurs, background)
 
 
 def expected_dice(
-    probs: np.ndarray, background: int | None = None, valid: np.ndarray | None = None
+    probs: np.ndarray, background: int | None = None, valid: np.ndarray | None = None, absent: ArrayLike = 0.5
 ) -> tuple[float, np.ndarray]:
     """The expected Dice of the most probable labels, for the image and for each class.
 
@@ -89,7 +89,8 @@ def expected_dice(
         probs: K×H×W probabilities.
         background: the class that does not count towards the image's Dice.
         valid: H×W, false for pixels to leave out.
+        absent: for each class, the share of images like this one that lack it.
     """
     probs = probs.reshape(len(probs), -1) if valid is None else probs[:, valid]
     sums = ClassSums.of(probs, probs.argmax(0))
-    return sums.image_dice(background), sums.class_dice()
+    return sums.image_dice(background, absent), sums.class_dice(absent)

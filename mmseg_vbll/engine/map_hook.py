@@ -19,7 +19,7 @@ from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.data import DataSettings, InputImage
 from mmseg_vbll.models import UncertaintyDepthEstimator
 from mmseg_vbll.models.samples import arrays_of, sampled_probs
-from mmseg_vbll.models.scorers.familiarity import held_out_scores
+from mmseg_vbll.models.scorers.familiarity import held_out_of
 from mmseg_vbll.models.tiling.geometry import check_geometry
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import ImageRecord
@@ -87,7 +87,7 @@ class UncertaintyMapHook(Hook):
             settings |= dict(checkpoint=None, step=runner.iter)
         is_depth = any(isinstance(module, UncertaintyDepthEstimator) for module in runner.model.modules())
         self._data = data = DataSettings({} if is_depth else dataset.metainfo, _image_format_of(dataset))
-        held_out = held_out_scores(runner.model)
+        held_out = held_out_of(runner.model)
         self._folder = OutputFolder(
             root, data.classes, data.palette, settings, probs=self.probs, held_out=held_out
         )

@@ -115,14 +115,21 @@ class ImagePoints:
         return total / count
 
 
-def draw_points(model: Any, images: Collection[dict[str, Any]], each: int) -> Iterator[ImagePoints]:
-    """Up to `each` pixels of every image that has labels. `images` are packed by a test pipeline, with masks."""
+def draw_points(
+    model: Any, images: Collection[dict[str, Any]], each: int, void: bool = False
+) -> Iterator[ImagePoints]:
+    """Up to `each` pixels of every image that has labels. `images` are packed by a test pipeline, with masks.
+
+    With `void`, unlabelled pixels are drawn too, and get the label that follows the classes.
+    """
     head, generator, found = model.decode_head, torch.Generator().manual_seed(0), False
     for packed in images:
         mask = _checked_mask(packed["data_samples"], head.num_classes, head.ignore_index)
         labelled = mask != head.ignore_index
         if not labelled.any():
             continue
+        if void:
+            mask, labelled = mask.where(labelled, head.num_classes), torch.ones_like(labelled)
         positions, areas = _draw(mask, labelled, min(each, int(labelled.sum())), generator)
         height, width = mask.shape
         points = torch.stack([(positions % width + 0.5) / width, (positions // width + 0.5) / height], dim=1)

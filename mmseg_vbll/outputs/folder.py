@@ -17,6 +17,7 @@ from mmseg_vbll.files.atomic import atomic_write, write_text
 from mmseg_vbll.files.geotiff import Grid
 from mmseg_vbll.files.ground_area import pixel_area
 from mmseg_vbll.files.png import encode_png
+from mmseg_vbll.models.scorers.familiarity import HeldOut
 from mmseg_vbll.outputs.audit_file import drawn_from, names_in, read_draws
 from mmseg_vbll.outputs.image_result import ImageRecord, Part, view_picture
 from mmseg_vbll.outputs.image_writer import ImageWriter, has_only_tiffs
@@ -45,7 +46,7 @@ class OutputFolder:
         probs: whether the maps include the K×H×W probabilities.
         fingerprint: the same only for runs that may continue each other.
         label_values: the number or RGB colour to save for each class, in place of its index.
-        held_out: the `unfamiliarity` of the model's held-out images.
+        held_out: what the model's held-out images were like.
 
     Attributes:
         warning: after `finish`, a sentence if the run as a whole is unlike the training data.
@@ -62,14 +63,14 @@ class OutputFolder:
         probs: bool = False,
         fingerprint: str | None = None,
         label_values: Sequence[Any] | None = None,
-        held_out: Sequence[float] = (),
+        held_out: HeldOut | None = None,
     ) -> None:
         for name in outputs:
             if name not in OUTPUTS:
                 raise ConfigError(f"{name!r} is not an output. Choose from {', '.join(OUTPUTS)}.")
         if probs and "maps" not in outputs:
             raise ConfigError("The probabilities are stored with the maps. Write the maps too, or leave them out.")
-        self.root, self.probs, self._held_out = root, probs, held_out
+        self.root, self.probs, self._held_out = root, probs, held_out or HeldOut()
         self.warning: str | None = None
         self.decisions: dict[str, list[str]] = {}
         self._classes, self._palette, self._labels = classes, palette, LabelFiles(classes, palette, label_values)
@@ -144,7 +145,7 @@ class OutputFolder:
             write_text(path("review", name, ".js"), planes_script(picture, result.planes))
             with atomic_write(path("review", name, ".jpg")) as file:
                 file.write(thumbnail(picture, result.planes, self._palette))
-        record = result.record(name, source)
+        record = result.record(name, source, self._held_out.absent)
         if grid and (area := pixel_area(grid)):
             record.scores["area_m2"] = area * result.pixels
         record = replace(
@@ -168,10 +169,10 @@ class OutputFolder:
 
     def _mark_unfamiliar(self, rows: Rows) -> None:
         scored = [scores for _, scores in rows if "unfamiliarity" in scores]
-        threshold = unfamiliar_threshold(self._held_out)
+        threshold = unfamiliar_threshold(self._held_out.unfamiliarity)
         for scores in scored if math.isfinite(threshold) else ():
             scores["unfamiliar"] = scores["unfamiliarity"] > threshold
-        if is_unfamiliar_run([scores["unfamiliarity"] for scores in scored], self._held_out):
+        if is_unfamiliar_run([scores["unfamiliarity"] for scores in scored], self._held_out.unfamiliarity):
             self.warning = (
                 "These images as a whole are unlike those that the model learned from, so its results may be "
                 "worse than their scores say. Audit a sample before you use them."

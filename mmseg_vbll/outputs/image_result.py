@@ -180,7 +180,8 @@ class ImageResult:
             peak=np.max([sums.peak for sums, _ in self._sampled], axis=0),
         )
 
-    def record(self, name: str, source: str) -> ImageRecord:
+    def record(self, name: str, source: str, absent: Sequence[float] | float = 0.5) -> ImageRecord:
+        """`absent` is each class's prior probability of not occurring."""
         scores, planes = self._measured(), self.planes
         missing = dict(no_data_share=1 - self.pixels / math.prod(self.size)) if "valid" in planes else {}
         if "valid" in planes and not planes["valid"].any():
@@ -201,6 +202,6 @@ class ImageResult:
         if self._sampled:
             sums = self._class_sums()
             # Rounded as in scores.csv, so that `decide` and a rule see the same number.
-            scores["expected_dice"] = round(sums.image_dice(self._background), 6)
-            more["class_dice"] = sums.class_dice().round(6).tolist()
+            scores["expected_dice"] = round(sums.image_dice(self._background, absent), 6)
+            more["class_dice"] = sums.class_dice(absent).round(6).tolist()
         return ImageRecord(name, source, list(self.size), scores, rows, image_limits(known), disputes, **more)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import STOCK_HEADS, blocky_pair, save_image, tiny_config
+from helpers import STOCK_HEADS, blocky_pair, save_image, table_of, tiny_config
 from mmengine import Config
 from mmengine.runner import Runner
 from mmseg.apis import inference_model, init_model
@@ -16,7 +16,9 @@ from mmseg_vbll.apis import fit, fitting, predict
 from mmseg_vbll.apis.fitting import last_layer as last_layer_fit
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
+from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.reading import build_model, remove_downloads
+from mmseg_vbll.models.scorers.familiarity import held_out_of
 
 NO_VAL = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 TIMM = dict(_delete_=True, type="TIMMBackbone", model_name="resnet10t", pretrained=True, out_indices=(1, 2, 3, 4))
@@ -114,7 +116,9 @@ def test_a_configs_own_steps_and_settings_carry_over(stock, data_root, tmp_path)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_fit_calibrates_and_its_printed_scores_are_those_of_a_real_test(learned, tmp_path, monkeypatch, device):
+def test_fit_calibrates_and_its_printed_scores_are_those_of_a_real_test(
+    learned, data_root, tmp_path, monkeypatch, device
+):
     monkeypatch.setattr(last_layer_fit, "_STEPS", 60)
     saved = torch.load(learned.checkpoint)
     for name in ("weight", "bias"):
@@ -138,6 +142,16 @@ def test_fit_calibrates_and_its_printed_scores_are_those_of_a_real_test(learned,
     predict(result.config, result.checkpoint, tmp_path / "striped.png", tmp_path / "maps", outputs=["maps"])
     novelty = np.load(tmp_path / "maps/maps/striped.npz")["novelty"]
     assert novelty[:, 40:].mean() > novelty[:, :24].mean() + 1
+
+    held_out = held_out_of(LoadedModel.load(result.config, result.checkpoint).model)
+    lacking = sum(~np.isin(range(11), Image.open(path)) for path in (data_root / "valannot").iterdir())
+    assert held_out.absent == pytest.approx((lacking + 0.5) / 4)
+    assert not predict(result.config, result.checkpoint, data_root / "val", tmp_path / "val", outputs=[]).warnings
+    rows = table_of(tmp_path / "val").values()
+    assert {row["unfamiliar"] for row in rows} == {"false"}
+    assert sorted(float(row["unfamiliarity"]) for row in rows) == pytest.approx(
+        sorted(held_out.unfamiliarity), abs=0.03
+    )
 
 
 @pytest.mark.parametrize("scale_only", [True, False])

@@ -23,12 +23,14 @@ def test_expected_dice_is_the_mean_over_masks_drawn_from_the_probabilities():
 
 
 def test_an_empty_prediction_scores_the_probability_that_nothing_is_there():
-    def score(peak):
+    def score(peak, absent=0.5):
         foreground = np.full((40, 40), 1e-6)
         foreground[:8, :8] = peak
-        return expected_dice(np.stack([1 - foreground, foreground]), 0)[0]
+        return expected_dice(np.stack([1 - foreground, foreground]), 0, absent=absent)[0]
 
     assert score(1e-6) > 0.99 > score(0.05) > 0.3 > score(0.4)
+    # Where nearly every image has an object, a blank prediction has missed it.
+    assert score(0.05, absent=0.01) < 0.05 and score(0.05, absent=0.95) > 0.95
     empty = np.zeros((4, 4), int)
     assert (dice(empty, empty, 2, 0), dice(empty, np.eye(4, dtype=int), 2, 0)) == (1, 0)
 

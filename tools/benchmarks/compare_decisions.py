@@ -30,7 +30,7 @@ def _familiarity(data: Path, work: Path) -> audits.Rows:
         for kind in ("anomaly", "obstacle") if task is CAMVID else ():
             images = data / "road_unknowns" / kind / "images"
             runs[f"Road {kind} scenes"] = scored_run(model, images, None, work / task.name / "runs" / kind)
-        held_out = torch.load(model[1], weights_only=True)["state_dict"]["scorers.FamiliarityScorer.held_out"]
+        held_out = torch.load(model[1], weights_only=True)["state_dict"]["scorers.FamiliarityScorer.unfamiliarity"]
         for name, run in runs.items():
             warned = "yes" if is_unfamiliar_run(run.numbers("unfamiliarity"), held_out) else "no"
             yield [task.runs["test"], name, str(len(run.names)), f"{run.numbers('unfamiliar').mean():.1%}", warned]

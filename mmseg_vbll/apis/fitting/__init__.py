@@ -163,7 +163,7 @@ def fit(
         with tqdm(held_out.spread(_HELD_OUT_IMAGES), "Calibrating", unit="image") as images:
             sample = sample_outputs(model, images)
     if choice is None:
-        scores = score(model.pool(sample.outputs, model.estimator).log_probs, sample.labels, sample.areas)
+        scores = score(*sample.labelled(model.pool(sample.outputs, model.estimator).log_probs))
         choice = Choice(round(model.decode_head.effective_pixels), False, scores, scores)
     if second_opinion and isinstance(model, SecondOpinionEncoderDecoder):
         before, after = choose_weight(model, sample, search=val is not None)

@@ -57,12 +57,11 @@ def choose_weight(
     first = predict(sample.outputs[0][0], model.estimator, model.keep_labels)
     second = predict(sample.outputs[1][0], model.estimator)
     if search:
-        own, other = (each.log_probs.gather(1, sample.labels[:, None])[:, 0].exp() for each in (first, second))
+        (own, labels, areas), (other, _, _) = sample.labelled(first.log_probs), sample.labelled(second.log_probs)
+        own, other = (each.gather(1, labels[:, None])[:, 0].exp() for each in (own, other))
         model.second_weight = max(
             _WEIGHTS,
-            key=lambda weight: float(sample.areas @ torch.lerp(own, other, weight).clamp(min=1e-30).log()),
+            key=lambda weight: float(areas @ torch.lerp(own, other, weight).clamp(min=1e-30).log()),
         )
-    before, after = (
-        score(each.log_probs, sample.labels, sample.areas) for each in (first, model.mix(first, second))
-    )
+    before, after = (score(*sample.labelled(each.log_probs)) for each in (first, model.mix(first, second)))
     return before, after

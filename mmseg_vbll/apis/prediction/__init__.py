@@ -23,7 +23,7 @@ from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.files.run_folders import FOLDERS, read_run
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.reading import read_config
-from mmseg_vbll.models.scorers.familiarity import held_out_scores
+from mmseg_vbll.models.scorers.familiarity import held_out_of
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.names import keep_earlier_names, output_names
 from mmseg_vbll.outputs.rule import Rule
@@ -183,7 +183,7 @@ def predict(
     values = model.masks.class_values(len(data.classes)) if mask_values else None
     hashed = [_RESULTS_VERSION, sorted(outputs), probs, masks and model.masks.fingerprint()]
     fingerprint = model.fingerprint(*hashed, *(values or ()))
-    held_out = held_out_scores(model.model)
+    held_out = held_out_of(model.model)
     folder = OutputFolder(
         out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values, held_out
     )

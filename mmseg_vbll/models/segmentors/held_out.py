@@ -19,13 +19,18 @@ _PIXELS, _LOGITS = 2**17, 2**22
 class HeldOutSample:
     """Each network's outputs at P pixels, their labels, and how many pixels each stands for.
 
-    `counts` says how many of the pixels each image has, in order.
+    `counts` says how many of the pixels each image has, in order. Void has the label that follows the classes.
     """
 
     outputs: list[NetworkOutputs]
     labels: Tensor
     areas: Tensor
     counts: list[int]
+
+    def labelled(self, log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """P×K `log_probs`, the labels and the areas, without void."""
+        known = self.labels < log_probs.shape[1]
+        return log_probs[known], self.labels[known], self.areas[known]
 
 
 def _read(network: UncertaintyEncoderDecoder, image: ImagePoints) -> tuple[Tensor, Channels]:
@@ -46,7 +51,7 @@ def sample_outputs(model: UncertaintyEncoderDecoder, images: Collection[dict[str
     """Run the model on images that a test pipeline has packed with their masks."""
     each = max(1, min(_PIXELS, _LOGITS // model.num_classes) // len(images))
     reads, labels, areas = [], [], []
-    for image in draw_points(model, images, each):
+    for image in draw_points(model, images, each, void=True):
         reads.append([_read(network, image) for network in model.networks()])
         labels.append(image.labels)
         areas.append(image.areas)
@@ -63,10 +68,17 @@ def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def calibrate_unknown(model: UncertaintyEncoderDecoder, sample: HeldOutSample) -> None:
-    """Fit the model's UnknownScorer, after which it predicts `unknown`, and record each image's median of it."""
+    """Fit the model's UnknownScorer, after which it predicts `unknown`, and record what the images were like."""
     (logits, _), prediction = sample.outputs[0], model.pool(sample.outputs, model.estimator)
     maps = merge_maps(sample.outputs)
-    model.unknown_scorer.fit(logits, prediction, maps, sample.areas)
+    model.unknown_scorer.fit(logits, prediction, maps, sample.areas * (sample.labels < model.num_classes))
+    # A new image has no mask, so these medians must include void as its own does.
     unknown = model.unknown_scorer.score_pixels(logits, prediction, maps)["unknown"]
     images = (values.cpu().split(sample.counts) for values in (unknown, sample.areas))
-    model.familiarity_scorer.set_state(held_out=torch.stack(list(map(_weighted_median, *images))))
+    classes = torch.arange(model.num_classes)
+    lacking = torch.stack([~torch.isin(classes, labels) for labels in sample.labels.cpu().split(sample.counts)])
+    model.familiarity_scorer.set_state(
+        unfamiliarity=torch.stack(list(map(_weighted_median, *images))),
+        # Jeffreys' prior, so that few images rule nothing out.
+        absent=(lacking.sum(0) + 0.5) / (len(lacking) + 1),
+    )
