@@ -1,4 +1,4 @@
-"""Time and peak memory of `predict` on one large tiled GeoTIFF, a mosaic of the given images, with random weights."""
+"""Time and peak memory of `predict` on a large tiled GeoTIFF, a mosaic of given images, with random weights."""
 
 import argparse
 import itertools
