@@ -12,6 +12,8 @@ from speed.measuring import Row, gibibytes, in_new_process, in_turns
 from speed.subjects import Subjects
 
 _PEER = "stock step with cross-entropy"
+# Images and their side, in the order of the memory that they take.
+_BATCHES = ((2, 512), (1, 1024))
 
 
 def _step(subjects: Subjects, bayesian: bool, count: int, side: int) -> Callable[[], object]:
@@ -22,10 +24,15 @@ def _step(subjects: Subjects, bayesian: bool, count: int, side: int) -> Callable
     return lambda: model.train_step(copy.deepcopy(batch), wrapper)
 
 
-def _step_peak(subjects: Subjects, bayesian: bool, count: int, side: int) -> float:
-    step = _step(subjects, bayesian, count, side)
-    step(), step()
-    return gibibytes(subjects.device != "cpu")
+def _step_peaks(subjects: Subjects, bayesian: bool) -> list[float]:
+    peaks = []
+    for count, side in _BATCHES:
+        step = _step(subjects, bayesian, count, side)
+        # The second has the optimiser's state too.
+        step(), step()
+        peaks.append(gibibytes(subjects.device != "cpu"))
+        del step
+    return peaks
 
 
 def step_time(subjects: Subjects, rounds: int, count: int, side: int) -> Row:
@@ -34,9 +41,9 @@ def step_time(subjects: Subjects, rounds: int, count: int, side: int) -> Row:
 
 
 def step_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
-    for count, side in ((2, 512), (1, 1024)):
+    peaks = [in_new_process(_step_peaks, subjects, kind) for kind in (True, False)]
+    for (count, side), ours, stock in zip(_BATCHES, *peaks, strict=True):
         yield step_time(subjects, rounds, count, side)
-        ours, stock = (in_new_process(_step_peak, subjects, kind, count, side) for kind in (True, False))
         yield "Its peak memory", ours, _PEER, stock, "GiB"
 
 
