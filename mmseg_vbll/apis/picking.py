@@ -14,7 +14,7 @@ from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.drafts import Draft, write_drafts
 from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.files.run_folders import FOLDERS
-from mmseg_vbll.outputs.audit_file import Draw, drawn_from, hash_of_names, names_in, read_draws, write_draws
+from mmseg_vbll.outputs.audit_file import Draw, drawn_from, hash_of_names, names_in, read_picks, write_picks
 from mmseg_vbll.outputs.finished_run import FinishedRun, check_is_run
 
 PURPOSES = ("audit", "training")
@@ -23,12 +23,16 @@ _VOID = 255
 
 @dataclass(frozen=True)
 class PickResult:
-    """The `names` that were picked from `images`. `earlier` counts those that other seeds drew for the audit."""
+    """The `names` that were picked from `images`.
+
+    For an audit, `earlier` counts those that other seeds drew, and `replaced` those that this seed drew before.
+    """
 
     names: list[str]
     images: int
     earlier: int
     out_dir: Path | None
+    replaced: int = 0
 
 
 def _check_count(count: int, available: int, run: FinishedRun) -> None:
@@ -36,22 +40,19 @@ def _check_count(count: int, available: int, run: FinishedRun) -> None:
         raise ConfigError(f"{run.root} has only {available:,} images to pick from. Give a --count up to that.")
 
 
-def _for_audit(run: FinishedRun, count: int, seed: int) -> tuple[Draw, list[Draw]]:
-    """The new draw, and the run's draws with other seeds."""
+def _for_audit(run: FinishedRun, draws: Sequence[Draw], count: int, seed: int) -> list[str]:
     scored = [run.names[index] for index in np.flatnonzero(~np.isnan(run.expected_dice()))]
-    draws = drawn_from(read_draws(run.root), run.names)
     # A seed that is given again must see what it saw the first time.
     place = next((place for place, draw in enumerate(draws) if draw.seed == seed), len(draws))
     before = set(names_in(draws[:place]))
     taken = [index for index, name in enumerate(scored) if name in before]
     _check_count(count, len(scored) - len(taken), run)
-    names = [scored[index] for index in draw_audit(len(scored), count, seed, taken)]
-    return Draw(seed, hash_of_names(run.names), names), draws[:place] + draws[place + 1 :]
+    return [scored[index] for index in draw_audit(len(scored), count, seed, taken)]
 
 
-def _record(run: FinishedRun, new: Draw) -> None:
-    draws = {(draw.population, draw.seed): draw for draw in (*read_draws(run.root), new)}.values()
-    write_draws(run.root, list(draws))
+def _record(run: FinishedRun, recorded: Sequence[Draw], new: Draw, training: Sequence[str]) -> None:
+    draws = {(draw.population, draw.seed): draw for draw in (*recorded, new)}.values()
+    write_picks(run.root, draws, training)
     summaries, audit = run.files.summaries, names_in(drawn_from(draws, run.names))
     summaries.write_decisions(**summaries.read_decisions() | dict(audit=audit))
 
@@ -102,15 +103,22 @@ def pick(
         raise ConfigError(f"The count is {count} and the seed {seed}. Give a count from 1, and a seed from 0.")
     if out is None and purpose == "training":
         raise ConfigError("Images for training need a folder to go to. Add --out.")
+    if out is None and format != "png":
+        raise ConfigError(f"Drafts in the format {format} need a folder to go to. Add --out.")
     if out and any(out.resolve().is_relative_to((root / name).resolve()) for name in FOLDERS):
         raise DataError(f"{out} lies among the run's own outputs. Choose another folder.")
     check_is_run(root)
     with lock_folder(root):
         run = FinishedRun(root)
-        draw, others = _for_audit(run, count, seed) if purpose == "audit" else (None, [])
-        names = draw.names if draw else _for_training(run, count, seed)
+        recorded, training = read_picks(root)
+        draws = drawn_from(recorded, run.names) if purpose == "audit" else []
+        names = _for_audit(run, draws, count, seed) if purpose == "audit" else _for_training(run, count, seed)
         if out:
             write_drafts(format, out, _drafts(run, names), run.classes, run.about["palette"])
-        if draw:
-            _record(run, draw)
-    return PickResult(names, len(run.names), len({*names_in(others)} - {*names}), out)
+        if purpose == "audit":
+            _record(run, recorded, Draw(seed, hash_of_names(run.names), names), training)
+        else:
+            write_picks(root, recorded, [*training, *names])
+    earlier = {*names_in(draw for draw in draws if draw.seed != seed)} - {*names}
+    replaced = sum(len(draw.names) for draw in draws if draw.seed == seed and draw.names != names)
+    return PickResult(names, len(run.names), len(earlier), out, replaced)

@@ -49,11 +49,13 @@ def _run(options: argparse.Namespace) -> int:
     result = apis.decide(folder, options.labels, options.min_dice, options.risk, void=options.void)
     print(
         f"Accept: {len(result.accept):,}. Review: {len(result.review):,}. "
-        f"Audited: {len(result.audited):,}, of which {len(result.bad):,} are bad. See {folder / SCORES}."
+        f"Audited: {len(result.audited):,}, of which {len(result.bad):,} {'is' if len(result.bad) == 1 else 'are'} "
+        f"bad. See {folder / SCORES}."
     )
     if result.ignored:
         print(
-            f"{len(result.ignored):,} labelled images are outside the drawn sample, and do not count towards it."
+            f"Labelled images that do not count towards the audit: {len(result.ignored):,}. "
+            "They were not drawn, or under half of their draw is labelled."
         )
     if result.accept or result.review:
         print(result.promise if result.more_labels == 0 else _why_nothing(result, options.folder))

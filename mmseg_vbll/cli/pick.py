@@ -18,6 +18,8 @@ def _run(options: argparse.Namespace) -> int:
         print(f"Chose {picked}. Correct the drafts in {out}, and add them to your training data.")
         return 0
     print(f"Drew {picked} at random" + (f", beside {result.earlier:,} drawn before." if result.earlier else "."))
+    if result.replaced:
+        print(f"They replace the {result.replaced:,} that this seed drew before. Another --seed adds to an audit.")
     command = f"mmseg-vbll decide {shlex.quote(folder)} --labels"
     if out:
         earlier = " EARLIER_LABELS" if result.earlier else ""

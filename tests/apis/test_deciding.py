@@ -115,6 +115,14 @@ def test_a_small_audit_says_how_many_more_and_another_seed_adds_them(original, r
     assert len(result.audited) == 46 and result.accept
 
 
+def test_a_seed_that_is_given_again_says_what_it_replaces(run, capsys):
+    assert [apis.pick(run, count, "audit").replaced for count in (30, 30, 40)] == [0, 0, 30]
+    assert main(["pick", str(run), "--count", "10", "--for", "audit"]) == 0
+    assert "They replace the 40 that this seed drew before" in capsys.readouterr().out
+    with pytest.raises(ConfigError, match="Add --out"):
+        apis.pick(run, 10, "audit", format="coco")
+
+
 def test_labels_that_are_no_random_sample_get_a_warning(original, run, tmp_path):
     def warnings(names):
         return " ".join(apis.decide(run, marks_of(original, names, tmp_path / "marks.csv")).warnings)
@@ -122,6 +130,8 @@ def test_labels_that_are_no_random_sample_get_a_warning(original, run, tmp_path)
     by_rank = [name.removeprefix("'") for name in table_of(run)]
     assert "their expected Dice differs" in warnings(by_rank[-30:])
     assert "their names lie together" in warnings(NAMES[:30])
+    assert not warnings(np.random.default_rng(0).choice(NAMES, 30, replace=False))
+    assert "20 of the 30 drawn images have no label" in warnings(apis.pick(run, 30, "audit").names[::3])
     assert not warnings(np.random.default_rng(0).choice(NAMES, 30, replace=False))
     assert "5 of the 30 drawn images have no label" in warnings(apis.pick(run, 30, "audit").names[:25])
     assert "drawn images have no label" in json.loads((run / "rule.json").read_text())["warnings"][0]
@@ -152,6 +162,7 @@ def test_a_table_saved_by_a_german_spreadsheet_decides_alike_and_keeps_its_notes
     ("text", "message"),
     [
         ("image,mark\n007,good", "needs the columns name and mark"),
+        ("name,mark,model\n007,good,mother", "predictions of another model"),
         ("name,mark\n007,ok", "has the marks ok"),
         ("name,mark\n7,good", "names images that .* lacks: 7"),
         ("name,mark\n007,", "has no marks"),
@@ -167,7 +178,9 @@ def test_unclear_marks_are_refused_and_change_nothing(text, message, run, tmp_pa
 
 
 def test_marks_as_people_type_them(run, tmp_path):
-    (tmp_path / "marks.csv").write_text("\nName; Mark\r\n cafe\u0301 ; Bad\r\n'007;GOOD\r\n=1+1;\r\n", "utf-8-sig")
+    (tmp_path / "marks.csv").write_text(
+        "\nName; Mark; Model\r\n cafe\u0301 ; Bad; mmodel\r\n'007;GOOD\r\n=1+1;\r\n", "utf-8-sig"
+    )
     result = apis.decide(run, tmp_path / "marks.csv")
     assert (result.audited, result.bad) == (["007", "café"], ["café"])
 
@@ -180,6 +193,11 @@ def test_what_would_give_a_wrong_result_is_refused(original, run, tmp_path):
         apis.decide(run, masks, 0.5, 10)
     with pytest.raises(DataError, match="holds the predictions themselves"):
         apis.decide(run, run / "labels", 0.5)
+    with pytest.raises(DataError, match=r"holds the image .* itself"):
+        apis.decide(run, shutil.copytree(original.root / "images", tmp_path / "copies"), 0.5)
+    (tmp_path / "audit.xlsx").touch()
+    with pytest.raises(DataError, match="Save it as CSV"):
+        apis.decide(run, tmp_path / "audit.xlsx")
     save_image(original.truth[NAMES[4]] * 255, tmp_path / "white" / f"{NAMES[4]}.png")
     with pytest.raises(DataError, match="255 is read as void"):
         apis.decide(run, tmp_path / "white", 0.5)
@@ -212,9 +230,10 @@ def test_picking_for_training_takes_one_frame_of_each_scene(tmp_path):
     pictures = [(scene + rng.integers(0, 20, (*SIZE, 3))).astype(np.uint8) for scene in scenes for _ in range(6)]
     made_up_run(tmp_path, [f"{scene}_{frame}" for scene in "abcde" for frame in range(6)], pictures=pictures)
     names = apis.pick(tmp_path / "run", 5, "training", tmp_path / "drafts").names
+    (marks := tmp_path / "marks.csv").write_text("name,mark\n" + "".join(f"{name},good\n" for name in names))
     assert sorted(name[0] for name in names) == list("abcde")
     assert table_of(tmp_path / "run")[names[0]]["label_next_rank"] == "1"
-    assert not (tmp_path / "run/audit.json").exists()
+    assert "picked for training" in apis.decide(tmp_path / "run", marks).warnings[0]
     with pytest.raises(ConfigError, match="only 30 images"):
         apis.pick(tmp_path / "run", 31, "training", tmp_path / "more")
 

@@ -46,7 +46,6 @@ def test_ranges_ranks_and_searches(visit, tmp_path):
     assert names(page)[:3] == ["i5", "i2", decomposed] and "unranked" in page.locator(".card").nth(2).inner_text()
     page.check("#reverse")
     assert names(page)[:3] == ["i2", "i5", decomposed]
-    page.select_option("#filter", "expected_dice")
     page.locator("#most").press_sequentially("0.25")
     assert names(page) == ["i2", decomposed, "i1"]
     page.select_option("#filter", "error_rate")
@@ -65,7 +64,7 @@ def test_a_threshold_is_typed_kept_for_each_map_and_counted_over_the_run(visit, 
     assert page.input_value("#limit") == ""
     page.fill("#limit", "0.86")
     below = rows_of(page, "#rejected")
-    press(page, "Enter", "5")
+    press(page, "Enter", "Control+Alt+[")
     above = rows_of(page, "#rejected")
     # Even images keep 28 columns, none wrong. Odd ones keep 56, of which 8 are wrong.
     for rows, title in ((above, "Rejected: above 0.28"), (below, "Rejected: below 0.86")):

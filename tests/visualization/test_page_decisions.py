@@ -18,8 +18,9 @@ def downloaded(page, button):
         page.click(button)
     content = Path(download.value.path()).read_bytes()
     header, *rows = csv.reader(io.StringIO(content.decode("utf-8-sig"), newline=""))
-    assert content.startswith(codecs.BOM_UTF8) and header == ["name", "mark"]
-    return dict(rows)
+    assert content.startswith(codecs.BOM_UTF8) and header == ["name", "mark", "model"]
+    assert {model for _, _, model in rows} == {"mone"}
+    return {name: mark for name, mark, _ in rows}
 
 
 def test_decisions_are_shown_filtered_by_and_read_afresh(visit, tmp_path):
@@ -72,6 +73,10 @@ def test_an_audit_is_marked_by_key_across_a_reload(visit, tmp_path):
     assert "skipped" not in page.inner_text("aside")
     wanted = dict(zip(order, ["good", "bad", "bad", "good", "good"], strict=True))
     assert downloaded(page, "aside .download-audit") == wanted
+
+    write_decisions(tmp_path, audit=order, audited=order, accept=["i7"], promise="At most 10%")
+    page.reload()
+    assert loaded(page).is_visible("#promise")
 
     press(page, "x", "Escape")
     page.select_option("#show", "bad")

@@ -1,18 +1,20 @@
 """Which labelled images count as the random audit, and what speaks against their being one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 from mmseg_vbll.apis.deciding.verdicts import Verdict
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.decisions import looks_random
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.outputs.audit_file import drawn_from, names_in, read_draws
+from mmseg_vbll.outputs.audit_file import drawn_from, names_in, read_picks
 from mmseg_vbll.outputs.finished_run import FinishedRun
 
 _DRAW = "Draw a sample with `mmseg-vbll pick --for audit`."
+_CHANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,17 @@ def _unchanged_drafts(verdicts: list[Verdict]) -> list[str]:
     return [warning] if unchanged > len(verdicts) / 10 else []
 
 
-def _doubts(run: FinishedRun, scores: np.ndarray, indices: np.ndarray) -> list[str]:
+def _come_from(names: Collection[str], picked: Collection[str], run: FinishedRun) -> bool:
+    """Whether more of the names are among those picked than chance would put there."""
+    present = run.index.keys() & picked
+    shared = len(present.intersection(names))
+    return bool(stats.hypergeom.sf(shared - 1, len(run.names), len(present), len(names)) < _CHANCE)
+
+
+def _doubts(run: FinishedRun, scores: np.ndarray, indices: np.ndarray, training: Collection[str]) -> list[str]:
     """For labels that `pick` did not draw."""
+    if _come_from([run.names[index] for index in indices], training, run):
+        return [f"The labelled images were picked for training, and not at random. {_DRAW}"]
     scored = np.flatnonzero(~np.isnan(scores))
     places = np.searchsorted(scored, indices)
     signs = {"their expected Dice differs from the others'": scores[scored], "their names lie together": scored}
@@ -50,7 +61,7 @@ def _doubts(run: FinishedRun, scores: np.ndarray, indices: np.ndarray) -> list[s
 
 def find_sample(run: FinishedRun, scores: np.ndarray, verdicts: Mapping[str, Verdict]) -> Sample:
     """The recorded draws of which at least half is labelled or, with none, every labelled image."""
-    recorded = read_draws(run.root)
+    recorded, training = read_picks(run.root)
     current = drawn_from(recorded, run.names)
     labelled = [draw for draw in recorded if 2 * sum(name in verdicts for name in draw.names) >= len(draw.names)]
     drawn = names_in(draw for draw in labelled if draw in current)
@@ -59,13 +70,14 @@ def find_sample(run: FinishedRun, scores: np.ndarray, verdicts: Mapping[str, Ver
         raise DataError("No labelled image has both data and labelled pixels. Give --labels other images.")
     indices = np.sort([run.index[name] for name in names])
     warnings = _unchanged_drafts([verdicts[name] for name in names])
-    if skipped := [name for name in drawn if name not in verdicts]:
+    due = drawn or names_in(draw for draw in current if _come_from(names, draw.names, run))
+    if skipped := [name for name in due if name not in verdicts]:
         warnings.append(
-            f"{len(skipped):,} of the {len(drawn):,} drawn images have no label: {some_of(skipped)}. "
+            f"{len(skipped):,} of the {len(due):,} drawn images have no label: {some_of(skipped)}. "
             "If the hard ones were skipped, the promise does not hold. Label them all."
         )
     if not drawn:
-        warnings += _doubts(run, scores, indices)
+        warnings += _doubts(run, scores, indices, training)
     if labelled and not drawn:
         warnings.append(f"The run has gained or lost images since this sample was drawn from it. {_DRAW}")
     return Sample(indices, warnings, names_in(current), max((draw.seed for draw in current), default=-1) + 1)

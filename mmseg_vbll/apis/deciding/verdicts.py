@@ -1,5 +1,6 @@
 """What `decide --labels` says of each image: a reviewer's mark, or its Dice and its true class shares."""
 
+import filecmp
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ from mmseg_vbll.files.tables import Table
 from mmseg_vbll.outputs.finished_run import FinishedRun
 
 _MARKS = dict(good=False, bad=True)
+# What to do with a file that is often given to --labels, by its suffix.
+_UNREAD = {".zip": "Unzip it into a new folder, and give that."}
+_UNREAD |= dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save it as CSV UTF-8, and give that.")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,13 @@ def _from_marks(path: Path, run: FinishedRun) -> Iterator[tuple[str, Verdict]]:
     cells, marks = table.column("name"), table.column("mark")
     if cells is None or marks is None:
         raise DataError(f"{path} needs the columns name and mark. Put those words in its first line.")
+    # Two models' audits of the same images hold the same names, and both are downloaded as audit.csv.
+    models = {cell.strip() for cell in table.column("model") or ()} - {""}
+    if "model" in run.about and models - {f"m{run.about['model'][:12]}"}:
+        raise DataError(
+            f"{path} judges the predictions of another model, or of other settings, than {run.root} holds. "
+            "Give the file from this run's page, which a browser may have saved as audit (1).csv."
+        )
     marked = [(cell, mark.strip().lower()) for cell, mark in zip(cells, marks, strict=True) if mark.strip()]
     if unclear := {mark: None for _, mark in marked if mark not in _MARKS}:
         raise DataError(f"{path} has the marks {some_of(unclear)}. Write good or bad, or leave the cell empty.")
@@ -74,6 +85,9 @@ def _from_masks(
     if source.anomalies:
         raise DataError(f"{path} marks only unknown objects, so it gives no Dice. Give labels of the classes.")
     pairs, encoding = [pair for pair in source.pairs if pair.masks], source.encoding
+    for pair in pairs:
+        if any(isinstance(m, Path) and pair.image.is_file() and filecmp.cmp(m, pair.image) for m in pair.masks):
+            raise DataError(f"{path} holds the image {pair.name} itself. Give --labels the masks, or the export.")
     orientation = "upright" if source.upright else expected.masks.orientation
     split = Split("given", Pairing(pairs), run.classes, encoding, orientation, palette=expected.palette)
     verdicts, findings, problems, empty = [], [], [], []
@@ -112,7 +126,12 @@ def read_verdicts(
 ) -> dict[str, Verdict]:
     """By image name. The paths are all files of marks, or all masks and exports."""
     for path in (path for path in paths if not path.exists()):
-        raise DataError(f"{path} is not a folder or a file. Give --labels masks, an export, or a CSV of marks.")
+        hint = " A browser saves the page's file in its folder of downloads." * (path.suffix == ".csv")
+        raise DataError(
+            f"{path} is not a folder or a file. Give --labels masks, an export, or a CSV of marks.{hint}"
+        )
+    for path in (path for path in paths if path.is_file() and path.suffix.lower() in _UNREAD):
+        raise DataError(f"{path} cannot be read as labels. {_UNREAD[path.suffix.lower()]}")
     if len(set(map(is_marks, paths))) != 1:
         raise ConfigError("--labels takes either marks or masks, since they judge an image differently. Give one.")
     found: dict[str, Verdict] = {}

@@ -19,7 +19,7 @@ function renderFilters() {
   setOptions(byId("show"), [["", "all"], ...(auditSample.length ? [["audit", "the audit sample"]] : []), ...groups], asked("show"));
   setOptions(byId("sort"), [["", "order of scores.csv"], ...scores, ["name", "name"]], asked("sort"));
   setOptions(byId("class"), [["", "any"], ...run.classes.map((name, label) => [`${label}`, name])], `${askedClass()}`);
-  setOptions(byId("filter"), scores, asked("filter"));
+  setOptions(byId("filter"), scores, asked("filter") || "expected_dice");
   for (const id of ["least", "most"]) setNumber(byId(id), askedMeasure("filter") ? askedNumber(id) : null);
   for (const id of ["reverse", "unfamiliar"]) byId(id).checked = asked(id) !== "";
   if (byId("search").value !== asked("search")) byId("search").value = asked("search");

@@ -24,8 +24,10 @@ const AUDIT_PLACE = { show: "audit", page: "", layer: "", opacity: "" };
 
 function renderMarking() {
   const done = auditSample.filter(markOf).length, all = auditSample.length, marked = markedImages();
+  const decided = auditSample.every(({ decision }) => decision === "audited");
   // An audit may have been done with masks instead.
-  byId("audit").hidden = !done && !inAudit() && auditSample.every(({ decision }) => decision === "audited");
+  byId("audit").hidden = !done && !inAudit() && decided;
+  byId("decided").classList.toggle("not-in-audit", !decided);
   const skipped = auditSample.findLastIndex(markOf) + 1 - done;
   for (const note of document.querySelectorAll(".skipped")) {
     note.textContent = skipped ? `${skipped} skipped. Mark them too, or the sample is not random.` : "";

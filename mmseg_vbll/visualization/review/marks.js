@@ -53,8 +53,10 @@ function asText(name) {
 
 function downloadMarks(chosen, filename) {
   const cell = (text) => (/[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text);
-  const rows = chosen.filter(markOf).map((image) => `${cell(asText(image.name))},${markOf(image)}\r\n`);
+  // `decide` refuses the marks of another model. The letter keeps a spreadsheet from reading its hash as a number.
+  const model = cell(`m${run.id.slice(0, 12)}`);
+  const rows = chosen.filter(markOf).map((image) => `${cell(asText(image.name))},${markOf(image)},${model}\r\n`);
   // A byte of a name that is not UTF-8 is escaped, as in scores.csv.
-  const text = `\ufeffname,mark\r\n${rows.join("")}`.replace(/\p{Surrogate}/gu, (half) => `\\u${half.charCodeAt(0).toString(16)}`);
+  const text = `\ufeffname,mark,model\r\n${rows.join("")}`.replace(/\p{Surrogate}/gu, (half) => `\\u${half.charCodeAt(0).toString(16)}`);
   element("a", { href: URL.createObjectURL(new Blob([text], { type: "text/csv" })), download: filename }).click();
 }

@@ -94,7 +94,9 @@ const VIEWER_KEYS = {
 
 document.addEventListener("keydown", (event) => {
   const key = event.key.toLowerCase(), own = key.startsWith("arrow") && event.target.matches("input, select");
-  if (!byId("viewer").open || own || event.ctrlKey || event.metaKey || event.altKey) return;
+  // Many keyboards type [ and ] with AltGr or Option.
+  const shortcut = event.metaKey || ((event.ctrlKey || event.altKey) && !(event.altKey && "[]".includes(key)));
+  if (!byId("viewer").open || own || shortcut) return;
   const layer = /^\d$/.test(key) && viewer.content && layersOf(viewer.content)[(Number(key) + 9) % 10];
   if (event.target === byId("limit")) {
     if (key !== "enter" && key !== "escape") return;
