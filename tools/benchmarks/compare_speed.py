@@ -9,8 +9,8 @@ from speed.exported import onnx_rows
 from speed.inference import inference_rows, many_classes_rows, option_rows
 from speed.second_opinion import second_opinion_rows
 from speed.subjects import Subjects
-from speed.training import loss_rows, step_rows
-from speed.whole_runs import folder_rows, large_image_rows, many_images_rows
+from speed.training import loss_rows, step_rows, training_memory_rows
+from speed.whole_runs import folder_rows, large_image_rows, run_memory_rows
 
 _PARTS = dict(
     inference=inference_rows,
@@ -22,7 +22,8 @@ _PARTS = dict(
     loss=loss_rows,
     folder=folder_rows,
     large=large_image_rows,
-    many=many_images_rows,
+    training_memory=training_memory_rows,
+    run_memory=run_memory_rows,
 )
 
 

@@ -1,4 +1,4 @@
-"""Time and peak memory of `predict` on a large tiled GeoTIFF, a mosaic of given images, with random weights."""
+"""Time and peak memory of `predict` on a large tiled GeoTIFF, a mosaic of images, with random weights."""
 
 import argparse
 import itertools

@@ -41,10 +41,7 @@ def step_time(subjects: Subjects, rounds: int, count: int, side: int) -> Row:
 
 
 def step_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
-    peaks = [in_new_process(_step_peaks, subjects, kind) for kind in (True, False)]
-    for (count, side), ours, stock in zip(_BATCHES, *peaks, strict=True):
-        yield step_time(subjects, rounds, count, side)
-        yield "Its peak memory", ours, _PEER, stock, "GiB"
+    return (step_time(subjects, rounds, count, side) for count, side in _BATCHES)
 
 
 def _features(device: str, side: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -87,5 +84,11 @@ def loss_time(subjects: Subjects, rounds: int, side: int = 128) -> Row:
 
 def loss_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     yield loss_time(subjects, rounds)
+
+
+def training_memory_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    peaks = [in_new_process(_step_peaks, subjects, kind) for kind in (True, False)]
+    for (count, side), ours, stock in zip(_BATCHES, *peaks, strict=True):
+        yield f"Training step, {count}×{side}×{side}", ours, _PEER, stock, "GiB"
     extra = in_new_process(_dense_extra, subjects.device)
-    yield "The memory that it adds with a dense covariance", extra, "", None, "GiB"
+    yield "What the loss adds with a dense covariance, 128×128×256 features", extra, "", None, "GiB"

@@ -1,9 +1,10 @@
 """`predict` from files to files, with every default output. Memory is the host's, even with a GPU."""
 
 import copy
-import shutil
+import functools
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ from speed.measuring import Row, gibibytes, in_new_process, seconds
 from speed.subjects import Subjects
 
 # The size, the number and the format of the images in each timed folder.
-_FOLDERS = (((1024, 2048), 8, "png"), ((360, 480), 100, "jpg"))
+_FOLDERS = (((1024, 2048), 6, "png"), ((360, 480), 80, "jpg"))
+_LARGE = "`predict` on 4000×6000, with a config that tests on whole images"
 
 
 def save_model(subjects: Subjects, folder: Path, classes: int = 19, whole: bool = False) -> tuple[Path, Path]:
@@ -38,8 +40,9 @@ def _predict(device: str, folder: Path, inputs: Path) -> None:
         raise RuntimeError(f"Some images failed: {failed}")
 
 
-def _time_and_peak(device: str, folder: Path, inputs: Path) -> tuple[float, float]:
-    return seconds(lambda: _predict(device, folder, inputs)), gibibytes()
+def _peak(device: str, folder: Path, inputs: Path) -> float:
+    _predict(device, folder, inputs)
+    return gibibytes()
 
 
 def _save_images(subjects: Subjects, folder: Path, size: tuple[int, int], count: int, suffix: str) -> None:
@@ -74,26 +77,28 @@ def folder_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
         yield work, times["ours"], "their labels and maps alone", times["network"], "s"
 
 
+@contextmanager
+def _large_images(subjects: Subjects) -> Iterator[tuple[Path, list[Path]]]:
+    """A folder with a model that tests on whole images, and two JPEGs that are too large for that."""
+    with tempfile.TemporaryDirectory() as name:
+        paths = [Path(name, "large.jpg"), Path(name, "quarter.jpg")]
+        save_model(subjects, Path(name), whole=True)
+        for path, size in zip(paths, ((4000, 6000), (2000, 3000)), strict=True):
+            Image.fromarray(subjects.picture(*size)).save(path, quality=95)
+        yield Path(name), paths
+
+
 def large_image_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as name:
-        folder, results = Path(name), []
-        save_model(subjects, folder, whole=True)
-        for size in ((4000, 6000), (2000, 3000)):
-            Image.fromarray(subjects.picture(*size)).save(folder / "large.jpg", quality=95)
-            results.append(in_new_process(_time_and_peak, subjects.device, folder, folder / "large.jpg"))
-    work = "`predict` on 4000×6000, with a config that tests on whole images"
-    yield work, results[0][0], "a quarter of the pixels", results[1][0], "s"
-    yield "Its peak memory", results[0][1], "a quarter of the pixels", results[1][1], "GiB"
+    with _large_images(subjects) as (folder, paths):
+        large, quarter = (seconds(functools.partial(_predict, subjects.device, folder, path)) for path in paths)
+    yield _LARGE, large, "a quarter of the pixels", quarter, "s"
 
 
-def many_images_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as name:
-        folder, peaks = Path(name), []
-        save_model(subjects, folder)
-        Image.fromarray(subjects.picture(90, 120)).save(folder / "one.jpg")
-        (folder / "many").mkdir()
+def run_memory_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    with _large_images(subjects) as (folder, paths):
+        large, quarter = (in_new_process(_peak, subjects.device, folder, path) for path in paths)
+        yield _LARGE, large, "a quarter of the pixels", quarter, "GiB"
         for count in (50, 500):
-            for index in range(count):
-                shutil.copy(folder / "one.jpg", folder / f"many/{index}.jpg")
-            peaks.append(in_new_process(_time_and_peak, subjects.device, folder, folder / "many")[1])
-    yield "Peak memory of `predict` on 500 images", peaks[1], "50 images", peaks[0], "GiB"
+            _save_images(subjects, folder / str(count), (90, 120), count, "jpg")
+        many, few = (in_new_process(_peak, subjects.device, folder, folder / name) for name in ("500", "50"))
+        yield "`predict` on 500 images of 90×120", many, "50 images", few, "GiB"
