@@ -33,7 +33,6 @@ _SCORES = (
     "mean_novelty",
     "interior_novelty",
 )
-_RANKS = ("review_rank", "label_next_rank")
 
 
 def measure(model: LoadedModel, data: Path, split: str) -> dict[str, list]:
@@ -53,7 +52,7 @@ def measure(model: LoadedModel, data: Path, split: str) -> dict[str, list]:
         for kind in _KINDS * _PLANTINGS:
             sample.gt_sem_seg.data = torch.from_numpy(plant(mask, len(classes), kind, rng))[None]
             columns[kind].append(disagreements(ImageResult.of(arrays_of(sample), len(classes)).planes))
-    return columns | {name: [-place for place in rankings(rows)[name]] for name in _RANKS}
+    return columns | dict(label_next_rank=[-place for place in rankings(rows)["label_next_rank"]])
 
 
 def beyond_boundaries(columns: dict[str, list], name: str) -> float:
@@ -83,7 +82,7 @@ def main() -> None:
     splits = [measure(model, options.data, split) for split in ("val", "test")]
 
     print("| Score | `val` | `test` | `val`, beyond boundaries | `test`, beyond boundaries |\n|---|" + "---:|" * 4)
-    for name in (*_RANKS, *_SCORES, "boundaries"):
+    for name in ("label_next_rank", *_SCORES, "boundaries"):
         cells = [f"{spearmanr(columns[name], columns['error_rate'])[0]:.2f}" for columns in splits]
         cells += ["–" if name == "boundaries" else f"{beyond_boundaries(columns, name):.2f}" for columns in splits]
         print(f"| `{name}` | {' | '.join(cells)} |")
