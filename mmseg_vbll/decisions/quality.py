@@ -62,20 +62,17 @@ class ClassSums:
         sums = (values.sum(1, dtype=np.float64) / count for values in (own, inside, outside))
         return cls(next(sums), next(sums), next(sums), outside.max(1, initial=0))
 
-    def _absent(self, prior: ArrayLike) -> np.ndarray:
-        """The probability that a class which is not predicted is truly absent: its odds times the prior's."""
-        own, prior = np.minimum(1 - self.peak, np.exp(-self.missed / _OBJECT_SHARE)), np.asarray(prior)
-        return own * prior / np.maximum(own * prior + (1 - own) * (1 - prior), 1e-300)
-
-    def class_dice(self, absent: ArrayLike) -> np.ndarray:
-        """Each class's expected Dice. One that is not predicted scores 1 if it is absent, and otherwise 0."""
-        sizes = np.maximum(self.predicted + self.overlap + self.missed, 1e-300)
-        return np.where(self.predicted > 0, 2 * self.overlap / sizes, self._absent(absent))
-
-    def image_dice(self, background: int | None, absent: ArrayLike) -> float:
+    def dice(self, background: int | None, prior: ArrayLike) -> tuple[float, np.ndarray]:
+        """The expected Dice of the image and of each class. An unpredicted class scores 1 if it is absent."""
         predicted = self.predicted > 0
-        occurs = np.where(predicted, 1, 1 - self._absent(absent))
-        return _mean_over_classes(self.class_dice(absent) * predicted, occurs, background)
+        absent = np.minimum(1 - self.peak, np.exp(-self.missed / _OBJECT_SHARE))
+        # Only an empty prediction needs the prior. Which classes occur together differs too much between sites.
+        if background is not None and not np.delete(predicted, background).any():
+            prior = np.asarray(prior)
+            absent = absent * prior / np.maximum(absent * prior + (1 - absent) * (1 - prior), 1e-300)
+        own = 2 * self.overlap / np.maximum(self.predicted + self.overlap + self.missed, 1e-300)
+        image = _mean_over_classes(own, np.where(predicted, 1, 1 - absent), background)
+        return image, np.where(predicted, own, absent)
 
 
 def expected_dice(
@@ -89,8 +86,7 @@ def expected_dice(
         probs: K×H×W probabilities.
         background: the class that does not count towards the image's Dice.
         valid: H×W, false for pixels to leave out.
-        absent: for each class, the share of images like this one that lack it.
+        absent: for each class, the share of images like this one that lack it. Only an empty prediction uses it.
     """
     probs = probs.reshape(len(probs), -1) if valid is None else probs[:, valid]
-    sums = ClassSums.of(probs, probs.argmax(0))
-    return sums.image_dice(background, absent), sums.class_dice(absent)
+    return ClassSums.of(probs, probs.argmax(0)).dice(background, absent)

@@ -31,6 +31,8 @@ def test_an_empty_prediction_scores_the_probability_that_nothing_is_there():
     assert score(1e-6) > 0.99 > score(0.05) > 0.3 > score(0.4)
     # Where nearly every image has an object, a blank prediction has missed it.
     assert score(0.05, absent=0.01) < 0.05 and score(0.05, absent=0.95) > 0.95
+    water = np.array([1e-5, 1 - 2e-5, 1e-5])[:, None, None] * np.ones((40, 40))
+    assert expected_dice(water, 0, absent=[0.5, 0.5, 1e-4])[0] > 0.99
     empty = np.zeros((4, 4), int)
     assert (dice(empty, empty, 2, 0), dice(empty, np.eye(4, dtype=int), 2, 0)) == (1, 0)
 
