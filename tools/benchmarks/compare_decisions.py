@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from deciding import audits, large_run, picking
-from deciding.tasks import AERIAL, CAMVID, CELLS, KVASIR, scored_run
+from deciding.tasks import AERIAL, CAMVID, CELLS, KVASIR, road_scenes, scored_run
 from mmseg_vbll.decisions import is_unfamiliar_run
 from quality.feature_cache import cached_tokens
 
@@ -28,7 +28,7 @@ def _familiarity(data: Path, work: Path) -> audits.Rows:
     for task in (KVASIR, CELLS, CAMVID, AERIAL):
         model, runs = task.fitted(data, work), {name: task.run(data, work, s) for s, name in task.runs.items()}
         for kind in ("anomaly", "obstacle") if task is CAMVID else ():
-            images = data / "road_unknowns" / kind / "images"
+            images = road_scenes(data, kind, work)
             runs[f"Road {kind} scenes"] = scored_run(model, images, None, work / task.name / "runs" / kind)
         held_out = torch.load(model[1], weights_only=True)["state_dict"]["scorers.FamiliarityScorer.unfamiliarity"]
         for name, run in runs.items():

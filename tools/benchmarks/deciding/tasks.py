@@ -75,6 +75,16 @@ def _nuclei(data: Path) -> Examples:
             )
 
 
+def road_scenes(data: Path, kind: str, work: Path) -> Path:
+    """A folder of them at CamVid's width."""
+    (folder := work / "road_scenes" / kind).mkdir(parents=True, exist_ok=True)
+    for image in (data / "road_unknowns" / kind / "images").iterdir():
+        Image.open(image).convert("RGB").resize((480, 270), Image.Resampling.BICUBIC).save(
+            folder / f"{image.stem}.png"
+        )
+    return folder
+
+
 def fit_folder(data: Path, classes: Sequence[str], root: Path) -> tuple[Path, Path]:
     """The config and checkpoint of a model of `data`, which is made in `root` unless it is there."""
     if not (root / "model/model.pth").exists():
