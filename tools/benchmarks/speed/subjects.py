@@ -13,6 +13,7 @@ from PIL import Image
 from mmseg_vbll.apis.demonstration.scenes import draw_scene
 from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.loading.reading import build_model, packaged_config, read_checkpoint
+from speed.trained import trained
 
 from mmseg.structures import SegDataSample  # isort: skip (mmseg cannot be imported before mmseg_vbll)
 
@@ -20,13 +21,27 @@ _CONFIG = "segformer/segformer_mit-b0-het-vbll_8xb1-160k_cityscapes-1024x1024.py
 _PER_CLASS = ("decode_head.conv_seg.", "decode_head.posterior.weights.", "decode_head.posterior.noise.")
 
 
+def _repeated(checkpoint: Path, classes: int) -> dict[str, torch.Tensor]:
+    """The checkpoint's classes are repeated, a little shifted, until there are that many."""
+    state = read_checkpoint(checkpoint)["state_dict"]
+    repeats, own = np.divmod(np.arange(classes), len(state["decode_head.conv_seg.bias"]))
+    state = {name: values[own] if name.startswith(_PER_CLASS) else values for name, values in state.items()}
+    state["decode_head.conv_seg.bias"] -= torch.from_numpy(repeats)
+    return state
+
+
 @dataclass(frozen=True)
 class Subjects:
-    """`checkpoint` is a trained Het-VBLL SegFormer-B0's, and `images` a folder. Either may be absent."""
+    """`checkpoint` is a trained Het-VBLL SegFormer-B0's, and `images` a folder. Either may be absent.
+
+    With `camvid`, the weights of other networks and last layers are trained on it, and kept in `cache`.
+    """
 
     checkpoint: Path | None
     images: Path | None
     device: str
+    camvid: Path | None = None
+    cache: Path = Path("work_dirs/speed")
 
     def config(self, classes: int, bayesian: bool = True) -> Config:
         """The Cityscapes recipe: 1024×1024 windows that slide by 768."""
@@ -45,14 +60,9 @@ class Subjects:
         return cfg
 
     def weights(self, classes: int) -> dict[str, torch.Tensor]:
-        """The checkpoint's classes are repeated, a little shifted, until there are that many."""
         if self.checkpoint is None:
             return self._untrained(classes)
-        state = read_checkpoint(self.checkpoint)["state_dict"]
-        repeats, own = np.divmod(np.arange(classes), len(state["decode_head.conv_seg.bias"]))
-        state = {name: values[own] if name.startswith(_PER_CLASS) else values for name, values in state.items()}
-        state["decode_head.conv_seg.bias"] -= torch.from_numpy(repeats)
-        return state
+        return _repeated(self.checkpoint, classes)
 
     def _untrained(self, classes: int) -> dict[str, torch.Tensor]:
         """Random weights, with variances of the size that training leaves, and with novelty."""
@@ -71,9 +81,21 @@ class Subjects:
     def model(self, classes: int, bayesian: bool = True, **settings: Any) -> Any:
         cfg = self.config(classes, bayesian)
         cfg.model.update(settings)
-        model, weights = build_model(cfg), self.weights(classes)
+        return self._loaded(cfg, self.weights(classes))
+
+    def trained_model(self, name: str, layer: str | None, classes: int = 19) -> Any:
+        """One of `trained`'s networks, with the windows of the Cityscapes recipe."""
+        assert self.camvid is not None
+        network = trained(name, layer, self.camvid, self.cache)
+        cfg = Config.fromfile(network.config)
+        cfg.model.decode_head.num_classes, cfg.model.test_cfg = classes, self.config(classes).model.test_cfg
+        cfg.model.data_preprocessor = self.config(classes).model.data_preprocessor
+        return self._loaded(cfg, _repeated(network.checkpoint, classes))
+
+    def _loaded(self, cfg: Config, weights: dict[str, torch.Tensor]) -> Any:
+        model = build_model(cfg)
         model.load_state_dict({name: weights.get(name, own) for name, own in model.state_dict().items()})
-        if bayesian:
+        if hasattr(model, "unknown_scorer"):
             # Any scale takes the same time.
             model.unknown_scorer.set_state(weights=torch.tensor([1.0, 1, 0, 0, 0, 0]), quantiles=torch.arange(8.0))
         return model.to(self.device)
