@@ -49,8 +49,8 @@ def _run(options: argparse.Namespace) -> int:
     result = apis.decide(folder, options.labels, options.min_dice, options.risk, void=options.void)
     print(
         f"Accept: {len(result.accept):,}. Review: {len(result.review):,}. "
-        f"Audited: {len(result.audited):,}, of which {len(result.bad):,} {'is' if len(result.bad) == 1 else 'are'} "
-        f"bad. See {folder / SCORES}."
+        f"Audited: {len(result.audited):,}, of which {len(result.bad):,} "
+        f"{'is' if len(result.bad) == 1 else 'are'} bad. See {folder / SCORES}."
     )
     if result.ignored:
         print(

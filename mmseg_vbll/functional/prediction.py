@@ -1,7 +1,7 @@
 """Class probabilities and total, aleatoric and epistemic entropy, from a distribution over logits."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import repeat, starmap
 
 import torch
@@ -50,7 +50,8 @@ def _swap_to_top(log_probs: Tensor, chosen: Tensor) -> Tensor:
 
 def with_labels(prediction: Prediction, labels: Tensor) -> Prediction:
     """The same prediction, in which each of `labels` has swapped probabilities with the most probable class."""
-    return replace(prediction, log_probs=_swap_to_top(prediction.log_probs, labels[:, None]))
+    log_probs = _swap_to_top(prediction.log_probs, labels[:, None])
+    return Prediction(log_probs, prediction.total, prediction.aleatoric, prediction.epistemic)
 
 
 @torch.no_grad()

@@ -32,9 +32,10 @@ class SampledPixels:
         """The sampled values that lie in these rows of the image."""
         return self._values[:, -(-rows.start // self._step) : -(-rows.stop // self._step)]
 
-    def add(self, rows: slice, values: Tensor) -> None:
-        """Take the samples from the K×rows×W `values`."""
-        self.within(rows).copy_(values[:, -rows.start % self._step :: self._step, :: self._step])
+    def add(self, rows: slice, values: Tensor, left: int = 0) -> None:
+        """Take the samples from K×rows×columns `values`, whose first column is `left`."""
+        taken = values[:, -rows.start % self._step :: self._step, -left % self._step :: self._step]
+        self.within(rows).narrow(2, -(-left // self._step), taken.shape[2]).copy_(taken)
 
 
 def set_fields(sample: SegDataSample, fields: Mapping[str, Tensor]) -> SegDataSample:

@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.functional import MonteCarloEstimator, predict
 from mmseg_vbll.models import UncertaintyTTAModel
-from mmseg_vbll.models.tiling import resampling, windows
+from mmseg_vbll.models.tiling import windows
 
 WHOLE, SLIDE = ConfigDict(mode="whole"), ConfigDict(mode="slide", crop_size=(40, 48), stride=(24, 30))
 METAS = {
@@ -22,9 +22,8 @@ METAS = {
 
 
 @pytest.fixture(autouse=True)
-def _many_bands(monkeypatch):
-    monkeypatch.setitem(windows._BAND_LOGITS, "cpu", 11 * 90 * 3)
-    monkeypatch.setattr(resampling, "_BLOCK_ROWS", 7)
+def _many_tiles(monkeypatch):
+    monkeypatch.setitem(windows._TILE_LOGITS, "cpu", 11 * 90 * 3)
 
 
 def samples(count=1, **meta):

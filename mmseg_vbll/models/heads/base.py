@@ -54,7 +54,7 @@ class PosteriorHead(BaseDecodeHead):
         """Return the distribution of the logits. Dropout affects only the mean, not the variances."""
         is_stock_layer = type(self).cls_seg is BaseDecodeHead.cls_seg and type(self.conv_seg) is nn.Conv2d
         drops_channels = self.dropout is None or type(self.dropout) is nn.Dropout2d
-        if not (self.training and is_stock_layer and drops_channels and self.posterior.can_fuse(features)):
+        if not (is_stock_layer and drops_channels and self.posterior.can_fuse(features)):
             return self.posterior(features, self.cls_seg(features))
         ones = self.conv_seg.weight.new_ones(*features.shape[:2], 1, 1)
         kept = None if self.dropout is None else self.dropout(ones).flatten(1)

@@ -22,6 +22,8 @@ class Scorer(nn.Module):
     """
 
     maps: ClassVar[tuple[MapSpec, ...]] = ()
+    #: Set this if `score_window` and `score_pixels` read only the `mean` of their logits. It is faster.
+    mean_only: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -19,6 +19,7 @@ class HeldOut(NamedTuple):
 class FamiliarityScorer(FittedScorer):
     """Keeps `HeldOut` in the checkpoint. It has no map of its own."""
 
+    mean_only = True
     state = HeldOut._fields
     unfamiliarity: Tensor
     absent: Tensor

@@ -12,6 +12,7 @@ class MaxLogitScorer(Scorer):
     """Gives `max_logit`, the largest mean logit of each pixel."""
 
     maps = (MapSpec("max_logit", "Max logit", "logit", "cividis_r", low_is_uncertain=True),)
+    mean_only = True
 
     def score_pixels(self, logits: LogitDistribution, prediction: Prediction, maps: Maps) -> Maps:
         return dict(max_logit=logits.mean.amax(1))

@@ -16,6 +16,7 @@ class NoveltyScorer(Scorer):
     """Gives `novelty`: how far a pixel's features lie from those of the training pixels."""
 
     maps = (MAPS["novelty"],)
+    mean_only = True
 
     def is_ready(self, head: Any) -> bool:
         return bool(head.novelty.fitted)

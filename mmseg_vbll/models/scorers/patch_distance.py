@@ -44,6 +44,7 @@ class PatchDistanceScorer(FittedScorer):
     Adding a distance to a logit score follows Galesso, Argus and Brox (2023).
     """
 
+    mean_only = True
     state = ("bank", "covariance", "probe_weight", "probe_bias")
     bank: Tensor
     covariance: Tensor

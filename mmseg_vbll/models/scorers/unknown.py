@@ -36,6 +36,7 @@ class UnknownScorer(FittedScorer):
     """Gives `unknown`. It exceeds t on a share of 10^−t of the known pixels of held-out images."""
 
     maps = (MapSpec("unknown", "Unknown", "−log₁₀ of the false-alarm rate", "inferno", 0, 4),)
+    mean_only = True
     state = ("weights", "quantiles")
     weights: Tensor
     quantiles: Tensor

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import AnalyticEstimator, LogitDistribution, MonteCarloEstimator, Prediction, predict
+from mmseg_vbll.functional.cell_summary import CellSummary, summarise
 from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.heads.bayesian import BayesianHead
@@ -25,14 +26,16 @@ from mmseg_vbll.models.segmentors.checkpoint_checks import (
     check_can_freeze,
     check_can_predict,
 )
-from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
-from mmseg_vbll.models.tiling.bands import Band, join_bands
+from mmseg_vbll.models.segmentors.coarse_outputs import Channels, Logits, coarse_outputs
+from mmseg_vbll.models.tiling.bands import Band, Tile, join_bands, join_tiles
 from mmseg_vbll.models.tiling.windows import WindowGrid
 
 #: The maps that a Prediction has, without any scorer.
 PREDICTION_MAPS = ("total", "aleatoric", "epistemic", "confidence")
 #: One network's logits, and its scorers' maps so far, at the same pixels.
-NetworkOutputs = tuple[LogitDistribution, Maps]
+NetworkOutputs = tuple[Logits, Maps]
+# Summarising the cells saves little on an image of up to this many pixels, or with fewer pixels for each cell.
+_SMALL_IMAGE, _PIXELS_PER_CELL = 2**16, 3
 _ESTIMATORS = {estimator.__name__: estimator for estimator in (AnalyticEstimator, MonteCarloEstimator)}
 
 
@@ -52,6 +55,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         head_warmup_iters: do so for this many first steps, and then train everything.
         keep_labels: predict the class with the largest mean logit, as a plain model does.
         scorers: the settings of scorers whose maps to add, such as `dict(type='MaxLogitScorer')`.
+        every_pixel: run the estimator on each pixel of a large image too, and not on the feature map. Slower.
         **kwargs: the arguments of CheckedModel and EncoderDecoder.
     """
 
@@ -62,6 +66,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         head_warmup_iters: int = 0,
         keep_labels: bool = False,
         scorers: Sequence[Mapping[str, Any]] = (),
+        every_pixel: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -73,7 +78,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         # Padding that the head does not ignore would be a label beyond its classes, or a wrong one.
         self.data_preprocessor.seg_pad_val = self.decode_head.ignore_index
         self.estimator = _build_estimator(**(estimator or {}))
-        self.keep_labels = keep_labels
+        self.keep_labels, self.every_pixel = keep_labels, every_pixel
         self.freeze_features, self.head_warmup_iters = freeze_features, head_warmup_iters
         built = [
             NoveltyScorer(),
@@ -159,7 +164,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
 
     def pool(self, outputs: Sequence[NetworkOutputs], estimator: Estimator) -> Prediction:
         """The prediction from each network's outputs at the same pixels."""
-        return predict(outputs[0][0], estimator, self.keep_labels)
+        return predict_logits(outputs[0][0], estimator, self.keep_labels)
 
     def predict_pixels(
         self, outputs: Sequence[NetworkOutputs], scorers: Sequence[Scorer], estimator: Estimator
@@ -167,13 +172,19 @@ class UncertaintyEncoderDecoder(CheckedModel):
         """That prediction and the scorers' maps. The scorers get the first network's logits."""
         logits, prediction, maps = outputs[0][0], self.pool(outputs, estimator), merge_maps(outputs)
         for scorer in scorers:
-            maps = maps | scorer.score_pixels(logits, prediction, maps)
+            maps = maps | scorer.score_pixels(cast(LogitDistribution, logits), prediction, maps)
         return prediction, maps
 
-    def _output_bands(
-        self, network: "UncertaintyEncoderDecoder", grid: WindowGrid
-    ) -> Iterator[tuple[slice, NetworkOutputs]]:
-        """A network's logits and coarse maps at the image's own pixels, a band of rows at a time."""
+    def _summarises(self, grid: WindowGrid, cells: int) -> bool:
+        """Whether to run the estimator on the feature map, which is `cells` wide, and not on every pixel."""
+        allowed = isinstance(self.estimator, AnalyticEstimator) and not self.every_pixel
+        allowed = allowed and all(scorer.mean_only for net in self.networks() for scorer in net.ready_scorers())
+        return allowed and grid.pixels > _SMALL_IMAGE and grid.pixels_per_cell(cells) >= _PIXELS_PER_CELL
+
+    def _output_tiles(
+        self, network: "UncertaintyEncoderDecoder", grid: WindowGrid, estimator: Estimator
+    ) -> Iterator[tuple[slice, slice, NetworkOutputs]]:
+        """A network's logits and coarse maps at the image's own pixels, a tile at a time."""
         scorers, extract = network.ready_scorers(), network.extract_feat
         channels: list[Channels] = []
 
@@ -181,31 +192,34 @@ class UncertaintyEncoderDecoder(CheckedModel):
             # On a CPU, the compiled network is slower than the plain one.
             backbone = torch.compile(extract) if self.compiled and not views.is_cpu else extract
             with torch.autocast(views.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-                stack, found = coarse_outputs(network.decode_head, scorers, backbone(views))
+                stack, found = coarse_outputs(network.decode_head, scorers, backbone(views), reduce)
             channels[:] = [found]
             return stack
 
-        for rows, band in grid.bands(run, self.num_classes, network.align_corners):
-            yield rows, channels[0].split(band)
+        def reduce(logits: LogitDistribution) -> Logits:
+            return summarise(logits, estimator) if self._summarises(grid, logits.mean.shape[3]) else logits
 
-    def _field_bands(self, grids: Mapping[Any, WindowGrid], sampled: SampledPixels | None) -> Iterator[Band]:
-        """The sample's fields, a band at a time. The logits are one of them, unless `sampled` takes them."""
+        for rows, columns, tile in grid.tiles(run, self.num_classes, network.align_corners):
+            yield rows, columns, channels[0].split(tile)
+
+    def _field_tiles(self, grids: Mapping[Any, WindowGrid], sampled: SampledPixels | None) -> Iterator[Tile]:
+        """The sample's fields, a tile at a time. The logits are one of them, unless `sampled` takes them."""
         estimator, scorers = self.estimator, self.ready_scorers()
         if self.compiled and isinstance(estimator, AnalyticEstimator):
             estimator = AnalyticEstimator(compiled=True)
-        names = [name for name in self.map_names() if name != "aleatoric"]
-        for bands in zip(*(self._output_bands(*item) for item in grids.items()), strict=True):
-            prediction, maps = self.predict_pixels([outputs for _, outputs in bands], scorers, estimator)
+        names = self.map_names()
+        for tiles in zip(*(self._output_tiles(*item, estimator) for item in grids.items()), strict=True):
+            rows, columns, _ = tiles[0]
+            prediction, maps = self.predict_pixels([outputs for *_, outputs in tiles], scorers, estimator)
             found = {
                 MAPS[name].sample_field: values for name, values in select_maps(names, prediction, maps).items()
             }
             found["pred_sem_seg"] = prediction.labels.short() if sampled else prediction.labels
             if sampled:
-                sampled.add(bands[0][0], prediction.log_probs.transpose(0, 1))
+                sampled.add(rows, prediction.log_probs[0], columns.start)
             else:
-                found["seg_logits"] = prediction.log_probs
-            # A band has its rows where a batch has its images.
-            yield bands[0][0], {k: v.transpose(0, 1) if v.ndim == 3 else v[None] for k, v in found.items()}
+                found["seg_logits"] = prediction.log_probs[0]
+            yield rows, columns, found
 
     def predict_blocks(
         self, image: Tensor, sample: SegDataSample, keep_logits: bool, block_rows: int | None = None
@@ -214,10 +228,18 @@ class UncertaintyEncoderDecoder(CheckedModel):
         grids = {network: WindowGrid(image, sample, network.test_cfg) for network in self.networks()}
         size = grids[self].rows.original, grids[self].columns.original
         sampled = None if keep_logits else SampledPixels(self.num_classes, size, image.device)
-        for rows, fields in join_bands(self._field_bands(grids, sampled), size[0], block_rows):
-            if sampled:
-                fields["sampled_log_probs"] = sampled.within(rows)
-            yield rows, fields | dict(aleatoric_entropy=fields["total_entropy"] - fields["epistemic_entropy"])
+        bands = join_tiles(self._field_tiles(grids, sampled), size[1])
+        for rows, fields in join_bands(bands, size[0], block_rows):
+            yield rows, fields | (dict(sampled_log_probs=sampled.within(rows)) if sampled else {})
+
+
+def predict_logits(logits: Logits, estimator: Estimator, keep_labels: bool = False) -> Prediction:
+    """`predict`, for a distribution or for its summary."""
+    if isinstance(logits, CellSummary):
+        return logits.predict(
+            keep_labels, compiled=isinstance(estimator, AnalyticEstimator) and estimator.compiled
+        )
+    return predict(logits, estimator, keep_labels)
 
 
 def merge_maps(outputs: Sequence[NetworkOutputs]) -> Maps:

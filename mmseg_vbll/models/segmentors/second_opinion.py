@@ -6,9 +6,9 @@ from typing import Any
 from mmseg.registry import MODELS
 
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.functional import Prediction, mix_predictions, predict
+from mmseg_vbll.functional import Prediction, mix_predictions
 from mmseg_vbll.functional.prediction import Estimator, with_labels
-from mmseg_vbll.models.segmentors.encoder_decoder import NetworkOutputs, UncertaintyEncoderDecoder
+from mmseg_vbll.models.segmentors.encoder_decoder import NetworkOutputs, UncertaintyEncoderDecoder, predict_logits
 
 
 @MODELS.register_module()
@@ -46,7 +46,7 @@ class SecondOpinionEncoderDecoder(UncertaintyEncoderDecoder):
         )
 
     def pool(self, outputs: Sequence[NetworkOutputs], estimator: Estimator) -> Prediction:
-        first, second = super().pool(outputs, estimator), predict(outputs[1][0], estimator)
+        first, second = super().pool(outputs, estimator), predict_logits(outputs[1][0], estimator)
         return self.mix(first, second)
 
     def mix(self, first: Prediction, second: Prediction) -> Prediction:

@@ -1,11 +1,24 @@
-"""Join narrow bands of rows into a whole image, or into blocks of a chosen height."""
+"""Join tiles into bands of rows, and those into a whole image, or into blocks of a chosen height."""
 
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor
 
 #: Some of an image's rows, and a C×rows×W tensor for each field of a sample.
 Band = tuple[slice, dict[str, Tensor]]
+#: The same for some rows and columns.
+Tile = tuple[slice, slice, dict[str, Tensor]]
+
+
+def join_tiles(tiles: Iterable[Tile], width: int) -> Iterator[Band]:
+    """Takes tiles in reading order."""
+    row = []
+    for rows, columns, fields in tiles:
+        row.append(fields)
+        if columns.stop == width:
+            yield rows, {name: torch.cat([tile[name] for tile in row], dim=2) for name in fields}
+            row = []
 
 
 def join_bands(bands: Iterable[Band], height: int, block_rows: int | None = None) -> Iterator[Band]:

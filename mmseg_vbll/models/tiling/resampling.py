@@ -1,7 +1,7 @@
-"""Resample the windows' low-resolution outputs to the original image, a band of rows at a time.
+"""Resample the windows' low-resolution outputs to the original image, a tile at a time.
 
 Upsampling, averaging overlaps, unpadding, unflipping and resizing are all linear, and act on rows and columns
-separately. So one sparse matrix for each axis does them all, with no intermediate result.
+separately. So one sparse matrix for each axis does them all. A tile takes a small dense block of each.
 """
 
 import functools
@@ -14,8 +14,9 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-# Bands that share one pass along the columns.
-_BLOCK_ROWS = 64
+from mmseg_vbll.models.tiling.bands import join_tiles
+
+_BAND_TILE_WIDTH = 256
 
 
 def bilinear(source: int, target: int, align_corners: bool) -> sparse.csr_array:
@@ -80,7 +81,6 @@ class Axis:
         return self.padding[0] + (1 - shares if self.flipped else shares) * (self.length - sum(self.padding))
 
 
-@functools.lru_cache(maxsize=32)
 def _resampling_matrix(axis: Axis, coarse: int, align_corners: bool) -> sparse.csr_array:
     """The matrix from the windows' outputs, each `coarse` long and concatenated, to the original pixels."""
     length = axis.length
@@ -93,37 +93,64 @@ def _resampling_matrix(axis: Axis, coarse: int, align_corners: bool) -> sparse.c
     )
 
 
-def resampled_bands(
-    strip: Callable[[int], Tensor], rows: Axis, columns: Axis, align_corners: bool, band_rows: int
-) -> Iterator[tuple[slice, Tensor]]:
-    """Yield each band's slice of the image's rows, and its values as rows×C×columns.
+@functools.lru_cache(maxsize=32)
+def _spans(axis: Axis, coarse: int, align_corners: bool, step: int) -> list[tuple[slice, np.ndarray, np.ndarray]]:
+    """Each `step` pixels of the original axis, the coarse lines that they use, and the dense matrix from those."""
+    matrix, spans = _resampling_matrix(axis, coarse, align_corners), []
+    for start in range(0, axis.original, step):
+        part = matrix[start : start + step]
+        used = np.unique(part.indices)
+        spans.append((slice(start, start + part.shape[0]), used, part[:, used].toarray()))
+    return spans
 
-    `strip(top)` computes the windows that start at that row, side by side, as columns×rows×C. A strip is
-    dropped once the bands have passed it, so memory does not grow with the image's height.
+
+def resampled_tiles(
+    strip: Callable[[int], Tensor], rows: Axis, columns: Axis, align_corners: bool, size: tuple[int, int]
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield each tile's rows and columns in the image, and its 1×C×rows×columns values, in reading order.
+
+    `strip(top)` computes the windows that start at that row, side by side, as C×rows×columns. A strip is
+    dropped once the tiles have passed it, so memory does not grow with the image's height.
     """
     strips = {0: strip(0)}
-    coarse_width, coarse_height, channels = strips[0].shape
-    across = SparseMatrix(
-        _resampling_matrix(columns, coarse_width // len(columns.starts), align_corners), strips[0]
-    )
-    down = _resampling_matrix(rows, coarse_height, align_corners)
-    block_rows = band_rows * max(1, _BLOCK_ROWS // band_rows)
-    for first in range(0, rows.original, block_rows):
-        block = down[first : first + block_rows]
-        used = np.unique(block.indices)
-        owners, lines = np.divmod(used, coarse_height)
+    channels, height, width = strips[0].shape
+    like = strips[0].new_empty(0)
+    spans_across = [
+        (span, _index(used, like.device), like.new_tensor(matrix.T))
+        for span, used, matrix in _spans(columns, width // len(columns.starts), align_corners, size[1])
+    ]
+    for tile_rows, used, matrix in _spans(rows, height, align_corners, size[0]):
+        owners, lines = np.divmod(used, height)
         strips = {owner: strips[owner] for owner in strips if owner in owners}
         pieces = []
         for owner in np.unique(owners).tolist():
             if owner not in strips:
                 strips[owner] = strip(rows.starts[owner])
             # Counted from the end, which stays in place when the top is cut off.
-            own = lines[owners == owner] - coarse_height
-            pieces.append(strips[owner][:, own.tolist()])
-            if not rows.flipped and -3 * own[0] < strips[owner].shape[1]:
+            own = lines[owners == owner] - height
+            pieces.append(strips[owner][:, _index(own + strips[owner].shape[1], like.device)])
+            if not rows.flipped and owner + 1 < len(rows.starts) and -3 * own[0] < strips[owner].shape[1]:
                 strips[owner] = strips[owner][:, own[0] :].clone()
-        wide = across(torch.cat(pieces, dim=1).flatten(1))
-        table, sums = wide.T.contiguous().view(len(used), -1), SparseMatrix(block[:, used], wide)
-        for start in range(0, block.shape[0], band_rows):
-            band = sums(table, start, start + band_rows).unflatten(1, (channels, -1))
-            yield slice(first + start, first + start + len(band)), band
+        table, down = torch.cat(pieces, dim=1).flatten(0, 1), like.new_tensor(matrix).expand(channels, -1, -1)
+        for tile_columns, index, across in spans_across:
+            with torch.autocast(like.device.type, enabled=False):
+                tile = torch.bmm(down, (table[:, index] @ across).unflatten(0, (channels, -1)))
+            yield tile_rows, tile_columns, tile[None]
+
+
+def resampled_bands(
+    strip: Callable[[int], Tensor], rows: Axis, columns: Axis, align_corners: bool, band_rows: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """The same in bands of whole rows, as rows×C×columns, from strips of columns×rows×C."""
+    size = band_rows, _BAND_TILE_WIDTH
+    tiles = resampled_tiles(lambda top: strip(top).permute(2, 1, 0), rows, columns, align_corners, size)
+    named = ((down, across, dict(values=tile[0])) for down, across, tile in tiles)
+    for down, band in join_tiles(named, columns.original):
+        yield down, band["values"].transpose(0, 1)
+
+
+def _index(places: np.ndarray, device: torch.device) -> slice | Tensor:
+    """For ascending places. A slice spares a copy."""
+    if places[-1] - places[0] + 1 == len(places):
+        return slice(int(places[0]), int(places[-1]) + 1)
+    return torch.as_tensor(places, dtype=torch.long, device=device)

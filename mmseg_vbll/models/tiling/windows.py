@@ -1,6 +1,7 @@
 """Cut an image into sliding windows, and resample their outputs to the original image."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,12 +13,14 @@ from torch.nn.functional import pad
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.tiling.geometry import pipeline_padding
 from mmseg_vbll.models.tiling.lazy_input import LazyInput
-from mmseg_vbll.models.tiling.resampling import Axis, resampled_bands
+from mmseg_vbll.models.tiling.resampling import Axis, resampled_bands, resampled_tiles
 
 #: Smaller inputs are padded to this many pixels a side. MiT fails under 29.
 LEAST_SIDE = 32
-# Logits in one band: near the cache on a CPU, and enough to keep a GPU busy.
-_BAND_LOGITS = {"cpu": 2**18, "other": 2**24}
+# Logits in one tile: near the cache on a CPU, and enough to keep a GPU busy.
+_TILE_LOGITS = {"cpu": 2**18, "other": 2**24}
+# Each band resamples its own coarse lines, so thinner ones would repeat that work.
+_LEAST_BAND_ROWS = 16
 # Pixels in one batch of windows. A CPU is no faster for more than one.
 _BATCH_PIXELS = {"cpu": 0, "other": 2**22}
 
@@ -78,34 +81,54 @@ class WindowGrid:
                 [("vertical", (top, bottom)), ("horizontal", (left, right))]
             )
         )
-        self._image, self._left = image, 0
+        self._image, self._left, self._device = image, 0, "cpu" if image.is_cpu else "other"
+        #: The size of the whole original image.
+        self.pixels = self.rows.original * self.columns.original
         if "only_columns" in sample:
             self.columns, self._left = _part_of(self.columns, sample.only_columns)
+
+    def pixels_per_cell(self, cells: int) -> float:
+        """How many original pixels a cell covers, if a window's feature map is `cells` wide."""
+        axis = self.columns
+        return (axis.extent / cells * axis.original / (axis.length - sum(axis.padding))) ** 2
 
     def window(self, top: int, left: int) -> Tensor:
         left += self._left
         return self._image[:, :, top : top + self.rows.extent, left : left + self.columns.extent]
 
-    def bands(
+    def _strip(self, network: Callable[[Tensor], Tensor], top: int) -> Tensor:
+        """The outputs of the windows that start at that row, side by side, as C×rows×columns."""
+        batch = max(1, _BATCH_PIXELS[self._device] // (self.rows.extent * self.columns.extent))
+        # One large block goes back to the system when it is freed. A tensor for each window would not.
+        lefts, whole = self.columns.starts, None
+        for first in range(0, len(lefts), batch):
+            views = torch.cat([self.window(top, left) for left in lefts[first : first + batch]])
+            maps = network(views).permute(1, 2, 0, 3)
+            if len(lefts) == 1:
+                return maps[:, :, 0].contiguous()
+            whole = maps.new_empty(*maps.shape[:2], len(lefts), maps.shape[3]) if whole is None else whole
+            whole[:, :, first : first + batch] = maps
+        assert whole is not None
+        return whole.flatten(2)
+
+    def tiles(
         self, network: Callable[[Tensor], Tensor], classes: int, align_corners: bool
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """Run `network` on batches of windows, and yield bands of the original image as rows×C×columns.
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Run `network` on batches of windows. Yields rows, columns and 1×C×rows×columns values of the image.
 
         Overlaps are averaged, and the padding, flip and resizing undone, as mmseg does for plain logits.
         """
-        device = "cpu" if self._image.is_cpu else "other"
-        batch = max(1, _BATCH_PIXELS[device] // (self.rows.extent * self.columns.extent))
+        # A tile's height costs four times what its width does, since the columns are resampled first.
+        pixels = max(1, _TILE_LOGITS[self._device] // classes)
+        width = min(16 * math.ceil(math.sqrt(pixels) / 8), self.columns.original)
+        size = max(1, pixels // width), width
+        return resampled_tiles(lambda top: self._strip(network, top), self.rows, self.columns, align_corners, size)
 
-        def strip(top: int) -> Tensor:
-            # One large block goes back to the system when it is freed. A tensor for each window would not.
-            lefts, whole = self.columns.starts, None
-            for first in range(0, len(lefts), batch):
-                views = torch.cat([self.window(top, left) for left in lefts[first : first + batch]])
-                maps = network(views).permute(0, 3, 2, 1)
-                whole = maps.new_empty(len(lefts), *maps.shape[1:]) if whole is None else whole
-                whole[first : first + batch] = maps
-            assert whole is not None
-            return whole.flatten(0, 1)
-
-        band_rows = max(1, _BAND_LOGITS[device] // (classes * self.columns.original))
-        return resampled_bands(strip, self.rows, self.columns, align_corners, band_rows)
+    def bands(
+        self, network: Callable[[Tensor], Tensor], classes: int, align_corners: bool
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The same values, in bands of whole rows, as rows×C×columns."""
+        height = max(_LEAST_BAND_ROWS, _TILE_LOGITS[self._device] // (classes * self.columns.original))
+        return resampled_bands(
+            lambda top: self._strip(network, top).permute(2, 1, 0), self.rows, self.columns, align_corners, height
+        )

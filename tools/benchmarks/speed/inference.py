@@ -9,6 +9,7 @@ import torch
 
 from mmseg_vbll.evaluation import UncertaintyMetric
 from mmseg_vbll.functional.numerics import fast_argmax
+from mmseg_vbll.models.tiling.bands import join_tiles
 from mmseg_vbll.models.tiling.windows import WindowGrid
 from speed.measuring import Row, gibibytes, in_new_process, in_turns
 from speed.subjects import Subjects
@@ -34,7 +35,9 @@ def _labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
     def logits(views: torch.Tensor) -> torch.Tensor:
         return torch.cat([head.cls_seg(band) for band in head.feature_bands(model.extract_feat(views))], dim=2)
 
-    return torch.cat([fast_argmax(band) for _, band in grid.bands(logits, model.num_classes, model.align_corners)])
+    tiles = grid.tiles(logits, model.num_classes, model.align_corners)
+    labels = ((rows, columns, dict(labels=fast_argmax(tile))) for rows, columns, tile in tiles)
+    return torch.cat([band["labels"][0] for _, band in join_tiles(labels, grid.columns.original)])
 
 
 def inference_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:

@@ -58,9 +58,4 @@ def trained(name: str, layer: str | None, camvid: Path, cache: Path) -> Network:
     for split in ("train", "val", "test"):
         cfg[f"{split}_dataloader"].dataset.data_root = str(camvid.resolve())
     stock = train(cfg, cache / name)
-    if layer is None:
-        return stock
-    # Without a validation split `fit` takes the default |D|, and spares the search.
-    cfg.val_dataloader = cfg.val_cfg = cfg.val_evaluator = None
-    cfg.dump(config := cache / name / "without_val.py")
-    return Network(config, stock.checkpoint).fitted(layer, **LAYERS[layer])
+    return stock if layer is None else stock.fitted(layer, **LAYERS[layer])
