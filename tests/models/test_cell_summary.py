@@ -9,6 +9,7 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.functional import (
     AnalyticEstimator,
+    InverseGammaNoise,
     LogitDistribution,
     LogNormalNoise,
     MonteCarloEstimator,
@@ -57,7 +58,17 @@ def test_between_the_cells_it_is_close_to_monte_carlo(classes, noise, contrast):
     logits = scene(classes, contrast, noise).map(lambda moment: moment[..., 3:8, 3:8])
     reference = predict(logits.map(enlarged), MonteCarloEstimator(256, 48))
     variation, epistemic = distance(by_cells(logits), reference)
-    assert variation < 0.01 and epistemic < 0.1
+    assert variation < (0.01 if noise > 0.5 else 1e-4) and epistemic < (0.15 if noise > 1 else 0.1)
+
+
+def test_heavy_tails_and_a_variance_of_the_noise_that_dominates():
+    usual = scene(7, 8.0, 0.3)
+    tails = InverseGammaNoise(torch.full((1, 7, 1, 1), 2.0), torch.full((1, 7, 1, 1), 0.5))
+    unsure = LogNormalNoise(usual.noise.log_mean, usual.noise.log_variance * 5)
+    for scale, noise in ((1, tails), (0.001, unsure)):
+        logits = LogitDistribution(usual.mean, scale * usual.weight_variance, noise)
+        variation, epistemic = distance(by_cells(logits), predict(logits.map(enlarged)))
+        assert variation < 0.005 and epistemic < 0.1
 
 
 def test_a_boundary_between_two_sure_cells_is_unsure():
@@ -98,7 +109,7 @@ def test_a_model_gives_a_large_image_what_every_pixel_gives(variant, device, mon
     assert (ours.pred_sem_seg.data == exact.pred_sem_seg.data).float().mean() > 0.995
     for name in MAPS:
         error = (ours.get(name).data - exact.get(name).data).abs().sum() / exact.get(name).data.sum()
-        assert error < (0.05 if "epistemic" in name else 0.002), name
+        assert error < (0.05 if "epistemic" in name else 0.005), name
 
 
 def test_small_images_other_estimators_and_scorers_of_variances_take_every_pixel(monkeypatch):

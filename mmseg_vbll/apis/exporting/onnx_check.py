@@ -12,6 +12,7 @@ from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.samples import maps_of
 
 # Batch, height and width. None is that of the tracing.
+# Small enough that torch, like the graph, runs the estimator on every pixel.
 _SIZES = ((1, 128, 320), (2, 192, 160))
 # A backbone such as UNet refuses these in torch too.
 _ODD_SIZES = ((1, 131, 97), (3, 19, 45))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from speed.subjects import Subjects
 _SIZE = (1024, 2048)
 
 
-def _batch(subjects: Subjects, model: Any) -> dict[str, Any]:
+def frame_batch(subjects: Subjects, model: Any) -> dict[str, Any]:
     return model.data_preprocessor(subjects.batch(1, *_SIZE, model.num_classes))
 
 
@@ -28,7 +29,7 @@ def predict_one(model: Any, batch: dict[str, Any], **options: Any) -> Any:
 
 
 @torch.no_grad()
-def _labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
+def labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
     """Our path with the mean alone: the same backbone, decoder and bands."""
     head, grid = model.decode_head, WindowGrid(batch["inputs"], batch["data_samples"][0], model.test_cfg)
 
@@ -40,28 +41,43 @@ def _labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
     return torch.cat([band["labels"][0] for _, band in join_tiles(labels, grid.columns.original)])
 
 
+@torch.no_grad()
+def _backbone_only(model: Any, batch: dict[str, Any]) -> None:
+    grid = WindowGrid(batch["inputs"], batch["data_samples"][0], model.test_cfg)
+    for top, left in itertools.product(grid.rows.starts, grid.columns.starts):
+        model.extract_feat(grid.window(top, left))
+
+
 def inference_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     ours, stock = subjects.model(19), subjects.model(19, bayesian=False)
-    batch = _batch(subjects, ours)
+    batch = frame_batch(subjects, ours)
     metric, scored = UncertaintyMetric(), [predict_one(ours, batch).to_dict()]
     metric.dataset_meta = dict(classes=list(map(str, range(19))))
     times = in_turns(
         dict(
             ours=lambda: predict_one(ours, batch, keep_logits=False),
             stock=lambda: predict_one(stock, batch),
-            labels=lambda: _labels_only(ours, batch),
+            labels=lambda: labels_only(ours, batch),
+            backbone=lambda: _backbone_only(ours, batch),
             test=lambda: predict_one(ours, batch),
             metric=lambda: metric.process({}, scored),
         ),
         rounds,
     )
-    agreeing = (_labels_only(ours, batch) == predict_one(stock, batch).pred_sem_seg.data[0]).float().mean()
+    agreeing = (labels_only(ours, batch) == predict_one(stock, batch).pred_sem_seg.data[0]).float().mean()
     if agreeing < 0.99:
         raise RuntimeError(
             f"Only {agreeing:.1%} of our labels are the stock model's, so the times compare nothing."
         )
     yield "Labels and all maps", times["ours"], "stock mmseg, labels only", times["stock"], "s"
     yield "The same", times["ours"], "our path, labels only", times["labels"], "s"
+    yield (
+        "Our backbone alone, which is the limit",
+        times["backbone"],
+        "stock mmseg, labels only",
+        times["stock"],
+        "s",
+    )
     yield (
         "With the probabilities too, as in `test`",
         times["test"],
@@ -76,7 +92,7 @@ def option_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     models = {"": subjects.model(19)} | {
         name: subjects.model(19, **{name: True}) for name in ("bfloat16", "compiled")
     }
-    batch = _batch(subjects, models[""])
+    batch = frame_batch(subjects, models[""])
     works = {
         name: functools.partial(predict_one, model, batch, keep_logits=False) for name, model in models.items()
     }
@@ -91,13 +107,13 @@ def option_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
 
 def _peak(subjects: Subjects, classes: int, bayesian: bool) -> float:
     model = subjects.model(classes, bayesian)
-    predict_one(model, _batch(subjects, model), **(dict(keep_logits=False) if bayesian else {}))
+    predict_one(model, frame_batch(subjects, model), **(dict(keep_logits=False) if bayesian else {}))
     return gibibytes(subjects.device != "cpu")
 
 
 def many_classes_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     ours, stock = subjects.model(150), subjects.model(150, bayesian=False)
-    batch = _batch(subjects, ours)
+    batch = frame_batch(subjects, ours)
     works = dict(ours=lambda: predict_one(ours, batch, keep_logits=False), stock=lambda: predict_one(stock, batch))
     times = in_turns(works, min(rounds, 2))
     yield "150 classes", times["ours"], "stock mmseg, labels only", times["stock"], "s"
