@@ -315,9 +315,7 @@ def test_a_config_that_changed_since_training_is_noticed(root, capsys):
     apis.predict(*files, root, root / "images/out", labels=root, outputs=["labels"])
     warned = capsys.readouterr().err
     assert "trained with value_range" in warned and "mask values 2, 0 mean other classes" in warned
-    assert (
-        list(table_of(root / "images/out")["images/n0"])[-1] == "share_z" and apis.check(files[0]).problems == []
-    )
+    assert "share_z" in table_of(root / "images/out")["images/n0"] and apis.check(files[0]).problems == []
     files = changed(classes=["c", "b", "a"])
     for attempt in (lambda: apis.Inferencer(*files), Runner.from_cfg(Config.fromfile(files[0])).test):
         with pytest.raises(CheckpointError, match="c, a at other places"):

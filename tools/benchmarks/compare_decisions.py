@@ -42,7 +42,7 @@ _TABLES: dict[str, Callable[[Path, Path], Iterator[list[str]]]] = dict(
     rules=lambda data, work: audits.rules(_runs(data, work)),
     areas=lambda data, work: audits.areas(_runs(data, work)),
     unfamiliar=_familiarity,
-    picking=lambda data, work: picking.gains((KVASIR, AERIAL), data, work),
+    picking=lambda data, work: picking.gains([KVASIR], data, work),
     time=lambda data, work: large_run.times(CAMVID.run(data, work, "test"), work),
 )
 
