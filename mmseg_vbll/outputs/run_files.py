@@ -48,7 +48,7 @@ class RunFiles:
         self.root = root
         self.run: dict[str, Any] = dict(format=FORMAT, format_version=1, package_version=__version__) | dict(about)
         self.edits = Edits(root)
-        self.summaries = Summaries(root, self.edits, self.run.get("checksums", {}))
+        self.summaries = Summaries(root, self.edits, about.get("checksums", {}))
 
     def path(self, kind: str, name: str, suffix: str | None = None) -> Path:
         return self.root / kind / f"{name}{suffix or _IMAGE_FILES[kind][0]}"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 
 from mmseg_vbll.files.image_format import MAX_DEVIATIONS, ImageFormat
-from mmseg_vbll.functional import InverseGammaNoise
+from mmseg_vbll.functional import InverseGammaNoise, LogitDistribution
 from mmseg_vbll.functional.analytic import estimate_without_branches
 from mmseg_vbll.functional.portable import PortableFunctions, TabulatedNoise
 from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
@@ -108,10 +108,10 @@ class NetworkStage(nn.Module):
 
 
 def _tabulated(channels: Channels) -> Channels:
-    noise = channels.logits.noise
-    if not isinstance(noise, InverseGammaNoise):
+    logits = channels.logits
+    if not (isinstance(logits, LogitDistribution) and isinstance(logits.noise, InverseGammaNoise)):
         return channels
-    return Channels(dataclasses.replace(channels.logits, noise=TabulatedNoise.of(noise)), channels.names)
+    return Channels(dataclasses.replace(logits, noise=TabulatedNoise.of(logits.noise)), channels.names)
 
 
 class BandStage(nn.Module):

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.models.pixel_sampling import ImagePoints, Window, draw_points
+from mmseg_vbll.models.scorers import Maps
 from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
-from mmseg_vbll.models.segmentors.encoder_decoder import NetworkOutputs, UncertaintyEncoderDecoder, merge_maps
+from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder, merge_maps
 
 # The sample has this many pixels, or fewer where they would have more than this many logits.
 _PIXELS, _LOGITS = 2**17, 2**22
@@ -22,7 +24,7 @@ class HeldOutSample:
     `counts` says how many of the pixels each image has, in order. Void has the label that follows the classes.
     """
 
-    outputs: list[NetworkOutputs]
+    outputs: list[tuple[LogitDistribution, Maps]]
     labels: Tensor
     areas: Tensor
     counts: list[int]

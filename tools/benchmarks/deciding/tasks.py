@@ -70,7 +70,7 @@ def _nuclei(data: Path) -> Examples:
             yield (
                 kind if kind == "histology" else next(splits),
                 image.stem,
-                picture.crop((0, 0, *labels.shape[::-1])),
+                picture.crop((0, 0, labels.shape[1], labels.shape[0])),
                 labels,
             )
 

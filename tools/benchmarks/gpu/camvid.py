@@ -43,6 +43,8 @@ def _config(camvid: Path, work_dir: str, device: str) -> Config:
     cfg.work_dir, cfg.model.data_preprocessor.size = work_dir, (_HEIGHT, _WIDTH)
     cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = cfg.default_hooks.checkpoint = None
     del cfg.default_hooks["uncertainty"]
+    # mmengine keeps a visualizer by its name, with the folder that it first wrote to.
+    cfg.visualizer.name = work_dir
     for split in ("train", "test"):
         loader = cfg[f"{split}_dataloader"]
         loader.dataset.data_root = str(camvid)
