@@ -161,16 +161,19 @@ def pair_by_path_ending(
     images = {os.path.abspath(image) for image in names}
     files = [file for file in list_images(folder)[0] if os.path.abspath(file) not in images]
     with_ending, plain = (by_name(files, folder, ending) for ending in (mask_ending, ""))
+    stems, ending = {key.rpartition("/")[2] for key in (*with_ending, *plain)}, without_extension(image_ending)
     tails = {}
     for image in names:
-        tails[image] = tuple(_tails(os.path.abspath(image))[1:])
+        # An audit has masks for a few images among very many.
+        stem = without_extension(image.name)
+        if any(own in stems or own + image.suffix in stems for own in (stem, stem.removesuffix(ending))):
+            tails[image] = tuple(_tails(os.path.abspath(image))[1:])
     uses = Counter(tail for own in set(tails.values()) for tail in own)
     pairs = []
     for image, name in names.items():
         found = (
-            masks_of(place.removesuffix(without_extension(image_ending)), image, with_ending)
-            or masks_of(place, image, plain)
-            for tail in tails[image]
+            masks_of(place.removesuffix(ending), image, with_ending) or masks_of(place, image, plain)
+            for tail in tails.get(image, ())
             if uses[tail] == 1 or tail.count("/") == name.count("/")
             for place in (as_mask(tail), tail)
         )
