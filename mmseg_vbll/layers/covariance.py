@@ -78,8 +78,11 @@ class DenseCovariance(DiagonalCovariance):
         return unit * self.log_std.exp()[:, None]
 
     def forward(self, features: Tensor, squares: Tensor) -> Tensor:
+        roots = self._root()
+        if len(roots) == 1:  # nothing to save, and `torch.func` cannot pass a checkpoint
+            return _squared_length(features, roots[0])[:, None]
         # One output at a time, recomputed in the backward pass: storing them all takes pixels × K × C values.
-        lengths = [checkpoint(_squared_length, features, root, use_reentrant=False) for root in self._root()]
+        lengths = [checkpoint(_squared_length, features, root, use_reentrant=False) for root in roots]
         return torch.stack(lengths, dim=1)
 
     def diagonal(self) -> Tensor:

@@ -9,28 +9,19 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+from experiments.classification import PRIORS, scores
 from experiments.networks import NAMES, BayesianClassifier, PlainClassifier
 from experiments.side_by_side import train_side_by_side
 from experiments.tables import report, summary
 from PIL import Image
 from sklearn.datasets import load_digits
-from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 from tqdm import tqdm
 
-from mmseg_vbll.evaluation.scores import calibration_error
-
-# Appendix E.2.2. It gives none for VBLL, which keeps its defaults.
-PRIORS = {
-    "vbll": dict(prior_scale=1.0),
-    "t-vbll": dict(prior_scale=1.0, wishart_scale=10.0),
-    "het-vbll": dict(prior_scale=10.0, noise_prior_scale=0.01),
-}
-#: Factors on those `prior_scale`s, for validation to choose from.
+#: Factors on the paper's `prior_scale`s, for validation to choose from.
 WIDENINGS = (1, 10, 100)
 CHECK_EPOCHS = 10
-ECE_BINS = 15
 
 
 def write_digits(folder: Path) -> None:
@@ -78,17 +69,8 @@ def train(networks: list[Any], features: Tensor, labels: Tensor, splits: list[An
 
 
 @torch.no_grad()
-def scores(network: Any, features: Tensor, labels: Tensor, unseen: Tensor) -> list[float]:
-    """Accuracy in percent, ECE, NLL, and the AUROC with which the largest probability finds `unseen`."""
-    predictive = network.predictive(features)
-    confidence, winners = predictive.probs.max(1)
-    correct = (winners == labels).float()
-    bins = (confidence * ECE_BINS).long().clamp(max=ECE_BINS - 1)
-    ece = calibration_error(*(np.bincount(bins, weights) for weights in (None, correct, confidence)))
-    # The log keeps apart probabilities that round to 1.
-    sureness = torch.cat([predictive.logits, network.predictive(unseen).logits]).amax(1)
-    auroc = roc_auc_score(torch.arange(len(sureness)) < len(labels), sureness)
-    return [100 * float(correct.mean()), float(ece), -float(predictive.log_prob(labels).mean()), auroc]
+def network_scores(network: Any, features: Tensor, labels: Tensor, unseen: Tensor) -> list[float]:
+    return scores(network.predictive(features).logits, labels, network.predictive(unseen).logits)
 
 
 def main() -> None:
@@ -139,7 +121,7 @@ def main() -> None:
     for name, networks in models.items():
         pairs = zip(networks, splits, strict=True)
         accuracy, *rest = zip(
-            *(scores(net, features[test], labels[test], unseen) for net, (*_, test) in pairs), strict=True
+            *(network_scores(net, features[test], labels[test], unseen) for net, (*_, test) in pairs), strict=True
         )
         rows.append([name, summary(accuracy, 1), *(summary(column, 3) for column in rest)])
     report(rows, options.work_dir / "frozen_features.md")

@@ -54,7 +54,8 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
 
 
 def summary(values: Sequence[float], digits: int = 2) -> str:
-    return " ± ".join(f"{part:.{digits}f}" for part in mean_and_error(values)).replace("-", "−")
+    parts = mean_and_error(values) if len(values) > 1 else values
+    return " ± ".join(f"{part:.{digits}f}" for part in parts).replace("-", "−")
 
 
 def report(rows: list[list[str]], path: Path) -> None:
