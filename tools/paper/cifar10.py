@@ -27,6 +27,7 @@ COPIES = 8
 WARM_UP_EPOCHS = 2
 #: The softmax is the control: it tells the effect of a layer from that of training a new one.
 LAYERS = {"softmax": "Softmax", **NAMES}
+FROZEN_LAYERS = LAYERS | {"het-default": "Het-VBLL with its default priors"}
 
 
 def read_images(folder: Path, held_out: list[str], device: str) -> Part:
@@ -60,7 +61,8 @@ def classifier(layer: str, hidden: nn.Module, labels: Tensor) -> Any:
     classes = int(labels.max()) + 1
     if layer == "softmax":
         return PlainClassifier(hidden, CHANNELS[-1], classes)
-    return BayesianClassifier(hidden, CHANNELS[-1], classes, len(labels), layer, **PRIORS[layer])
+    variant, priors = ("het-vbll", {}) if layer == "het-default" else (layer, PRIORS[layer])
+    return BayesianClassifier(hidden, CHANNELS[-1], classes, len(labels), variant, **priors)
 
 
 @torch.no_grad()
@@ -122,7 +124,7 @@ def run_seed(seed: int, known: Part, test: Part, folder: Path, options: argparse
     def frozen_batch(rows: Tensor) -> Part:
         return copies[torch.randint(COPIES, rows.shape), rows], cpu_labels[rows]
 
-    for layer, name in LAYERS.items():
+    for layer, name in FROZEN_LAYERS.items():
         torch.manual_seed(seed)
         network = classifier(layer, nn.Identity(), labels)
         fit(network, frozen_batch, epochs=options.frozen_epochs, checkpoint=folder / f"frozen_{layer}_{seed}.pth")
@@ -143,7 +145,7 @@ def main() -> None:
     parser.add_argument("--work-dir", type=Path, default=Path("work_dirs/paper"))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0, help="to share the seeds out between processes")
-    parser.add_argument("--epochs", type=int, default=60, help="of the plain network")
+    parser.add_argument("--epochs", type=int, default=160, help="of the plain network")
     parser.add_argument("--frozen-epochs", type=int, default=30)
     parser.add_argument("--tuned-epochs", type=int, default=12)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
