@@ -21,6 +21,9 @@ except (ImportError, AttributeError) as error:  # With torch 2.16, BoTorch misse
 
 __all__ = ["VBLLSurrogate"]
 
+# With torch's own starting weights the features are nearly linear, so the posterior is too sure between points.
+_INITIAL_GAIN = 3.0
+
 
 class VBLLSurrogate(Model):
     """One output, from ELU layers and a `VBLLRegressor`. It scales inputs and targets itself.
@@ -58,6 +61,10 @@ class VBLLSurrogate(Model):
             )
         sizes = [bounds.shape[1], *widths]
         self.hidden = nn.Sequential(*(part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ELU())))
+        with torch.no_grad():
+            for layer in self.hidden[::2]:
+                layer.weight *= _INITIAL_GAIN
+            self.hidden[0].bias *= _INITIAL_GAIN
         self.last = VBLLRegressor(sizes[-1], 1, variant, prior_scale=prior_scale, **settings)
         self.register_buffer("bounds", bounds.clone())
         self.register_buffer("centre", torch.tensor(0.0))
@@ -81,7 +88,10 @@ class VBLLSurrogate(Model):
 
     @torch.enable_grad()
     def fit(self, train_X: Tensor, train_Y: Tensor, steps: int = 1000, learning_rate: float = 3e-3) -> None:
-        """Train on all the n×d points and n×1 values so far. A later call continues from these weights."""
+        """Train on all the n×d points and n×1 values so far.
+
+        A later call continues from these weights. In a search, a new model at each step finds better optima.
+        """
         count, size = len(train_X), self.bounds.shape[1]
         if not count or train_X.shape != (count, size) or train_Y.shape != (count, 1):
             raise DataError(

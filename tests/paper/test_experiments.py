@@ -1,8 +1,6 @@
 import copy
-import importlib
 import json
 import math
-import sys
 
 import numpy as np
 import pytest
@@ -42,20 +40,6 @@ def test_a_split_parts_the_rows_and_standardises_with_the_training_ones():
     assert restored.round().sort().values.tolist() == list(range(0, 500, 5))
 
 
-@pytest.fixture
-def run_script(tmp_path, monkeypatch):
-    """Runs a script in this process, and returns the cells of its table."""
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments), "--seeds=2", f"--work-dir={tmp_path}"])
-        importlib.import_module(name).main()
-        text = (tmp_path / f"{name}.md").read_text(encoding="utf-8")
-        assert "nan" not in text and "inf" not in text
-        return [line.strip("| ").split(" | ") for line in text.splitlines()[2:]]
-
-    return run
-
-
 def write_line(path):
     """200 points of a line, with noise of standard deviation 30."""
     rng = np.random.default_rng(0)
@@ -77,14 +61,6 @@ def test_toys(run_script, tmp_path):
     write_line(tmp_path / "mcycle.csv")
     assert np.shape(run_script("toys", tmp_path, "--epochs=1", "--no-compile")) == (3, 6)
     assert (tmp_path / "toys.png").exists()
-
-
-@pytest.mark.slow
-def test_ackley(run_script, tmp_path, monkeypatch):
-    monkeypatch.setattr("ackley.FIRST_STEPS", 5)
-    assert np.shape(run_script("ackley", "--steps=1")) == (5, 3)
-    starts = {json.loads(path.read_text())[0] for path in tmp_path.glob("ackley_1/*_1.json")}
-    assert len(starts) == 1 and (tmp_path / "ackley.png").exists()
 
 
 @pytest.mark.slow

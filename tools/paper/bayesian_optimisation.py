@@ -1,4 +1,4 @@
-"""Section 5.4: Bayesian optimisation with and without outliers. A stopped run resumes, and more steps extend one."""
+"""Section 5.4: Bayesian optimisation with and without outliers. A stopped run resumes."""
 
 import argparse
 import functools
@@ -13,7 +13,7 @@ from experiments.full_batch import FullBatchTrainer
 from experiments.networks import NAMES
 from experiments.objectives import PROBLEMS
 from experiments.optimisation import OUTLIER_PROBABILITIES, STARTING_POINTS, Run, optimise
-from experiments.surrogates import CONTROLS, Method, gaussian_processes, paper_networks
+from experiments.surrogates import CONTROLS, Method, Surrogates, gaussian_processes, paper_networks
 from experiments.tables import report, summary
 from matplotlib.figure import Figure
 
@@ -23,6 +23,7 @@ METHODS = {
     "d-gp": "D-GP",
     **NAMES,
     **{f"control-{variant}": f"{NAMES[variant]}, `vbll` package" for variant in CONTROLS},
+    **{f"surrogate-{variant}": f"`VBLLSurrogate`, {NAMES[variant]}" for variant in ("t-vbll", "het-vbll")},
 }
 PATIENCE = 100
 
@@ -32,9 +33,14 @@ def build_method(name: str, options: argparse.Namespace) -> Method | None:
         return None
     if name in ("gp", "d-gp"):
         return functools.partial(gaussian_processes, boxed=name == "gp")
-    trainer = FullBatchTrainer(STARTING_POINTS + options.steps, PATIENCE, options.device, options.compile)
+    is_surrogate, points = name.startswith("surrogate-"), STARTING_POINTS + options.steps
+    trainer = FullBatchTrainer(points, None if is_surrogate else PATIENCE, options.device, options.compile)
+    if is_surrogate:
+        return Surrogates(trainer, variant=name.removeprefix("surrogate-"))
     variant, control = name.removeprefix("control-"), name.startswith("control-")
-    return functools.partial(paper_networks, variant=variant, control=control, trainer=trainer, epochs=options.epochs)
+    return functools.partial(
+        paper_networks, variant=variant, control=control, trainer=trainer, epochs=options.epochs
+    )
 
 
 def draw(regrets: dict[str, np.ndarray], problems: Sequence[str], path: Path) -> None:
@@ -45,7 +51,9 @@ def draw(regrets: dict[str, np.ndarray], problems: Sequence[str], path: Path) ->
             curves = runs[column, row]
             mean, error = curves.mean(0), curves.std(0) / math.sqrt(max(len(curves) - 1, 1))
             (line,) = axes.plot(mean, label=METHODS[method].replace("`", ""))
-            axes.fill_between(range(len(mean)), mean - error, mean + error, color=line.get_color(), alpha=0.1, lw=0)
+            axes.fill_between(
+                range(len(mean)), mean - error, mean + error, color=line.get_color(), alpha=0.1, lw=0
+            )
         axes.set_title(PROBLEMS[problems[column]].name + (", with outliers" if row else ""))
     for axes in grid[0]:
         axes.set_ylim(bottom=0)
@@ -64,7 +72,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--epochs", type=int, default=10_000, help="the most for one of the paper's fits")
     parser.add_argument("--workers", type=int, default=1, help="processes that evaluate the objectives")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     parser.add_argument("--no-compile", dest="compile", action="store_false", help="needs no compiler; slower")
     options = parser.parse_args(arguments)
     # The `vbll` package's checks of its arguments cannot run on a batch of networks.

@@ -150,7 +150,9 @@ def main() -> None:
     parser.add_argument("--tuned-epochs", type=int, default=12)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
-    (images, labels), test = (read_images(options.images / part, options.held_out, options.device) for part in ("train", "test"))
+    (images, labels), test = (
+        read_images(options.images / part, options.held_out, options.device) for part in ("train", "test")
+    )
     known = images[labels >= 0], labels[labels >= 0]
 
     settings = [*sorted(options.held_out), options.epochs, options.frozen_epochs, options.tuned_epochs]

@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=1, help="the paper has 3")
     parser.add_argument("--molecules", type=int, help="how many to split; by default, all")
     parser.add_argument("--width", type=int, default=64, help="the paper has 128")
-    parser.add_argument("--epochs", type=int, default=30, help="the paper has 650, and 1,000 for Het-VBLL")
+    parser.add_argument("--epochs", type=int, default=20, help="the paper has 650, and 1,000 for Het-VBLL")
     parser.add_argument("--batch-size", type=int, default=256, help="the paper has 100")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--no-compile", dest="compile", action="store_false", help="needs no compiler; slower")

@@ -27,9 +27,9 @@ class FullBatchTrainer:
     A network maps inputs, targets and a mask to its loss. The mask is 0 on the rows that pad the data to
     `most_points`, so that one compiled graph serves every fit.
 
-    The first network's code runs for all, at every later `fit` too, which takes as many. So networks may differ only in their
-    parameters, their buffers and their number of inputs. With `patience`, a network ends at its least loss once
-    that has stood for so many epochs.
+    The first network's code runs for all, at every later `fit` too, which takes as many. So networks may differ
+    only in their parameters, their buffers and their number of inputs. With `patience`, a network ends at its
+    least loss once that has stood for so many epochs.
     """
 
     def __init__(self, most_points: int, patience: int | None, device: str, compiled: bool) -> None:
@@ -49,14 +49,16 @@ class FullBatchTrainer:
             gradients, losses = vmap(grad_and_value(loss), randomness="different")(
                 own, {name: state[name] for name in buffers}, state["inputs"], state["targets"], state["mask"]
             )
-            gradient = torch.cat([part.reshape(-1, size) for part, size in zip(gradients.values(), sizes, strict=True)], 1)
+            gradient = torch.cat(
+                [part.reshape(-1, size) for part, size in zip(gradients.values(), sizes, strict=True)], 1
+            )
             gradient = gradient * (_MAX_GRAD_NORM / (gradient.norm(dim=1, keepdim=True) + 1e-6)).clamp(max=1)
             count = state["count"].add_(1)
             if self.patience:
                 gained = (losses[:, None] < state["least"]) & (count - state["best_epoch"] <= self.patience)
                 for name, new in dict(least=losses[:, None], best_epoch=count, best=weights).items():
                     state[name].copy_(new.where(gained, state[name]))
-            # Written out, since torch's optimisers cannot give each row a rate of its own.
+            # Written out, so that the compiler fuses it with the clipping.
             mean = first.lerp_(gradient, 1 - _BETAS[0]) / state["first_sum"]
             square = second.lerp_(gradient.square(), 1 - _BETAS[1]) / state["second_sum"]
             weights.sub_(state["rate"] * (mean / (square.sqrt() + 1e-8) + state["decay"] * weights))
@@ -94,15 +96,19 @@ class FullBatchTrainer:
         networks: Sequence[nn.Module],
         data: Sequence[tuple[Tensor, Tensor]],
         epochs: int,
-        learning_rate: float | Sequence[float],
-        weight_decay: float | Sequence[float],
+        learning_rate: float,
+        weight_decay: float,
     ) -> list[int]:
         """Train each network on its inputs and targets. Returns the epochs kept."""
-        trained = [{name: part for name, part in each.named_parameters() if part.requires_grad} for each in networks]
+        trained = [
+            {name: part for name, part in each.named_parameters() if part.requires_grad} for each in networks
+        ]
         stacked = {name: _stack([each[name] for each in trained]) for name in trained[0]}
         shapes = {name: values.shape[1:] for name, values in stacked.items()}
         weights = torch.cat([values.flatten(1) for values in stacked.values()], 1)
-        decayed = torch.cat([torch.full((size.numel(),), name.startswith("hidden.")) for name, size in shapes.items()])
+        decayed = torch.cat(
+            [torch.full((size.numel(),), name.startswith("hidden.")) for name, size in shapes.items()]
+        )
         column = torch.zeros(len(networks), 1)
         state = dict(
             weights=weights,
@@ -114,20 +120,26 @@ class FullBatchTrainer:
             count=column.clone(),
             best_epoch=column.clone(),
             least=column + torch.inf,
-            rate=column + torch.tensor(learning_rate).view(-1, 1),
-            decay=column + torch.tensor(weight_decay).view(-1, 1) * decayed,
+            rate=column + learning_rate,
+            decay=weight_decay * decayed,
             inputs=self._padded([inputs for inputs, _ in data]),
             targets=self._padded([targets for _, targets in data]),
             mask=self._padded([torch.ones_like(targets) for _, targets in data])[..., 0],
         )
-        state |= {name: _stack([each.get_buffer(name) for each in networks]) for name, _ in networks[0].named_buffers()}
+        state |= {
+            name: _stack([each.get_buffer(name) for each in networks]) for name, _ in networks[0].named_buffers()
+        }
         state = {name: values.to(self.device) for name, values in state.items()}
         if self._epoch is None:
             epoch = self._build_epoch(copy.deepcopy(networks[0]).to(self.device), shapes)
             self._epoch = self._compile(epoch, state) if self.compiled else epoch
         self._until_converged(state, epochs)
-        weights, ends = (state[name] for name in (("best", "best_epoch") if self.patience else ("weights", "count")))
+        weights, ends = (
+            state[name] for name in (("best", "best_epoch") if self.patience else ("weights", "count"))
+        )
         for parameters, row in zip(trained, weights.cpu(), strict=True):
-            for (name, shape), part in zip(shapes.items(), row.split([size.numel() for size in shapes.values()]), strict=True):
+            for (name, shape), part in zip(
+                shapes.items(), row.split([size.numel() for size in shapes.values()]), strict=True
+            ):
                 parameters[name].data.copy_(part.view(shape)[..., : parameters[name].shape[-1]])
         return ends[:, 0].long().tolist()

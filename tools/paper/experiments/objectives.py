@@ -10,7 +10,12 @@ Objective = Callable[[np.ndarray], float]
 
 PEST_STAGES, _FIELDS, _PEST_LIMIT = 25, 100, 0.1
 #: For each pesticide: its price, its discount if used at every stage, and the pests' first and added tolerance.
-_PESTICIDES = ((1.0, 0.2, 2 / 7, 1 / 7), (0.8, 0.3, 3 / 7, 2.5 / 7), (0.7, 0.3, 3 / 7, 2 / 7), (0.5, 0, 5 / 7, 0.5 / 7))
+_PESTICIDES = (
+    (1.0, 0.2, 2 / 7, 1 / 7),
+    (0.8, 0.3, 3 / 7, 2.5 / 7),
+    (0.7, 0.3, 3 / 7, 2 / 7),
+    (0.5, 0, 5 / 7, 0.5 / 7),
+)
 TERRAINS = 10
 
 

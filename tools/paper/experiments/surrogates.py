@@ -1,6 +1,6 @@
 """The models of Bayesian optimisation. A method fits one to each run's data, and returns their UCBs."""
 
-import math
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +17,7 @@ from experiments.full_batch import FullBatchTrainer
 from experiments.networks import perceptron
 from mmseg_vbll.functional import expected_log_likelihood, predict_regression
 from mmseg_vbll.layers import VBLLRegressor
+from mmseg_vbll.surrogate import VBLLSurrogate
 
 #: n×d points of the unit cube, and the n×1 values to maximise.
 Data = tuple[Tensor, Tensor]
@@ -115,3 +116,36 @@ def paper_networks(
     networks = [paper_network(points.shape[1], variant, control) for points, _ in data]
     trainer.fit(networks, [scaled(each) for each in data], epochs, learning_rate=1e-3, weight_decay=1e-4)
     return [network.bound for network in networks]
+
+
+class Surrogates:
+    """`VBLLSurrogate`s that train side by side, as their `fit` would train each alone.
+
+    Args:
+        keep: whether a model continues from its last weights. Otherwise there is a new one at every step.
+        shrink: divides the starting weights.
+        **settings: the class's arguments.
+    """
+
+    def __init__(self, trainer: FullBatchTrainer, keep: bool = False, shrink: float = 1, **settings: Any) -> None:
+        self.trainer, self.keep, self.shrink, self.settings = trainer, keep, shrink, settings
+        self.models: list[VBLLSurrogate] = []
+
+    @torch.no_grad()
+    def _new_model(self, dimensions: int) -> VBLLSurrogate:
+        model = VBLLSurrogate(torch.tensor([[0.0], [1.0]]).repeat(1, dimensions), **self.settings)
+        for values in (model.hidden[0].bias, *(layer.weight for layer in model.hidden[::2])):
+            values /= self.shrink
+        return model
+
+    def __call__(self, data: Sequence[Data]) -> list[Bound]:
+        if not (self.keep and self.models):
+            self.models = [self._new_model(points.shape[1]) for points, _ in data]
+        defaults = inspect.signature(VBLLSurrogate.fit).parameters
+        networks = [Network(model.hidden, model.last) for model in self.models]
+        steps, rate = defaults["steps"].default, defaults["learning_rate"].default
+        self.trainer.fit(networks, [scaled(each) for each in data], steps, rate, weight_decay=0.0)
+        for model, each in zip(self.models, data, strict=True):
+            # It still has to set the scales and the dense covariance.
+            model.fit(*each, steps=0)
+        return [posterior_bound(model) for model in self.models]
