@@ -61,10 +61,9 @@ class VBLLSurrogate(Model):
             )
         sizes = [bounds.shape[1], *widths]
         self.hidden = nn.Sequential(*(part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ELU())))
-        with torch.no_grad():
-            for layer in self.hidden[::2]:
-                layer.weight *= _INITIAL_GAIN
-            self.hidden[0].bias *= _INITIAL_GAIN
+        for name, values in self.hidden.named_parameters():
+            if name.endswith("weight") or name == "0.bias":
+                values.data *= _INITIAL_GAIN
         self.last = VBLLRegressor(sizes[-1], 1, variant, prior_scale=prior_scale, **settings)
         self.register_buffer("bounds", bounds.clone())
         self.register_buffer("centre", torch.tensor(0.0))

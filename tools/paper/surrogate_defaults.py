@@ -32,9 +32,10 @@ FIRST_SEED = 4
 def problem(name: str) -> Problem:
     """An outlier's standard deviation is half of the function's, as the paper's are on two of its three."""
     function = getattr(test_functions, name)(**FUNCTIONS[name])
+    low, high = function.bounds
 
     def values(points: np.ndarray) -> torch.Tensor:
-        return function(torch.lerp(*function.bounds, torch.from_numpy(points)))
+        return function(low + (high - low) * torch.from_numpy(points))
 
     spread = float(values(np.random.default_rng(0).random((1000, function.dim))).std())
     return Problem(

@@ -22,10 +22,8 @@ def read_qm9(cache: Path) -> tuple[Tensor, Tensor, Tensor]:
         import qm9pack
 
         table = qm9pack.get_data("qm9")
-        numbers, positions = (
-            np.zeros((len(table), _MOST_ATOMS), np.uint8),
-            np.zeros((len(table), _MOST_ATOMS, 3), "f"),
-        )
+        numbers = np.zeros((len(table), _MOST_ATOMS), np.uint8)
+        positions = np.zeros((len(table), _MOST_ATOMS, 3), np.float32)
         for row, (symbols, coordinates) in enumerate(zip(table["Elements"], table["XYZ_Ang"], strict=True)):
             atoms = [ELEMENTS[symbol] for symbol in symbols if symbol.isalpha()]
             numbers[row, : len(atoms)], positions[row, : len(atoms)] = atoms, ast.literal_eval(coordinates)
@@ -35,10 +33,8 @@ def read_qm9(cache: Path) -> tuple[Tensor, Tensor, Tensor]:
             np.savez_compressed(file, numbers=numbers, positions=positions, energies=energies)
         cache.with_suffix(".part").replace(cache)
     with np.load(cache) as saved:
-        numbers, positions, energies = (
-            torch.from_numpy(saved[name]) for name in ("numbers", "positions", "energies")
-        )
-    return numbers.long(), positions, energies
+        columns = {name: torch.from_numpy(values) for name, values in saved.items()}
+    return columns["numbers"].long(), columns["positions"], columns["energies"]
 
 
 def beyond_elements(numbers: Tensor, energies: Tensor, training_rows: Tensor) -> Tensor:

@@ -67,7 +67,9 @@ def optimise(method: Method | None, runs: Sequence[Run], steps: int, path: Path,
     Without a method, the points are random.
     """
     names = [[run.problem.name, run.outlier_probability, run.seed] for run in runs]
-    saved = json.loads(path.read_text("utf-8")) if path.exists() else dict(runs=names, points=[], values=[])
+    saved: dict[str, list] = dict(runs=names, points=[], values=[])
+    if path.exists():
+        saved = json.loads(path.read_text("utf-8"))
     if saved["runs"] != names:
         raise ValueError(f"{path} holds other runs. Delete it, or give another --work-dir.")
     points, values, total = saved["points"], saved["values"], STARTING_POINTS + steps

@@ -131,11 +131,11 @@ class Surrogates:
         self.trainer, self.keep, self.shrink, self.settings = trainer, keep, shrink, settings
         self.models: list[VBLLSurrogate] = []
 
-    @torch.no_grad()
     def _new_model(self, dimensions: int) -> VBLLSurrogate:
         model = VBLLSurrogate(torch.tensor([[0.0], [1.0]]).repeat(1, dimensions), **self.settings)
-        for values in (model.hidden[0].bias, *(layer.weight for layer in model.hidden[::2])):
-            values /= self.shrink
+        for name, values in model.hidden.named_parameters():
+            if name.endswith("weight") or name == "0.bias":
+                values.data /= self.shrink
         return model
 
     def __call__(self, data: Sequence[Data]) -> list[Bound]:
