@@ -57,6 +57,13 @@ def test_botorch_finds_the_maximum_with_analytic_and_sampled_acquisitions():
     assert near > far
 
 
+def test_a_new_model_is_less_sure_between_its_points_than_at_them():
+    points, model = torch.rand(20, 4), VBLLSurrogate(torch.tensor([[0.0], [1.0]]).repeat(1, 4), "t-vbll")
+    model.fit(points, points.sum(1, keepdim=True), steps=0)
+    seen, unseen = (model.posterior(each[:, None]).variance.median() for each in (points, torch.rand(200, 4)))
+    assert unseen > 2.5 * seen
+
+
 def test_a_saved_model_predicts_the_same_and_constant_values_stay_finite():
     model, copy = fitted(), VBLLSurrogate(BOUNDS, widths=(16,))
     copy.load_state_dict(model.state_dict())
