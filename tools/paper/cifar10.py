@@ -50,11 +50,19 @@ def augmented(images: Tensor) -> Tensor:
     return padded[each[:, None, None], :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
 
 
-def residual_network() -> nn.Module:
-    """A ResNet-10 of half the width, whose stem keeps the resolution."""
-    network = ResNet(BasicBlock, (1, 1, 1, 1), channels=CHANNELS, num_classes=0)
-    network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-    return network
+class ResidualNetwork(ResNet):
+    """A ResNet-10 of half the width, whose stem is one 3×3 convolution."""
+
+    def __init__(self, stride: int, bfloat16: bool) -> None:
+        super().__init__(BasicBlock, (1, 1, 1, 1), channels=CHANNELS, num_classes=0)
+        self.conv1, self.maxpool = nn.Conv2d(3, 64, 3, stride, padding=1, bias=False), nn.Identity()
+        self.bfloat16 = bfloat16
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+            maps = self.forward_features(images)
+        return maps.float().mean((2, 3))
 
 
 def classifier(layer: str, hidden: nn.Module, labels: Tensor) -> Any:
@@ -109,7 +117,7 @@ def run_seed(seed: int, known: Part, test: Part, folder: Path, options: argparse
         network.hidden = nn.Identity()
         score(name, hidden, lambda features: network.cpu().predictive(features).logits)
 
-    plain = classifier("softmax", residual_network(), labels).to(images.device)
+    plain = classifier("softmax", ResidualNetwork(options.stride, options.bfloat16), labels).to(images.device)
     fit(plain, batch, epochs=options.epochs, checkpoint=folder / f"plain_{seed}.pth")
     hidden = plain.hidden
     score_layer("Plain", hidden, plain)
@@ -148,6 +156,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=160, help="of the plain network")
     parser.add_argument("--frozen-epochs", type=int, default=30)
     parser.add_argument("--tuned-epochs", type=int, default=12)
+    parser.add_argument("--stride", type=int, default=1, help="of the stem; 2 takes a quarter of the time")
+    parser.add_argument("--bfloat16", action="store_true", help="faster on processors that have it")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     (images, labels), test = (
@@ -156,6 +166,7 @@ def main() -> None:
     known = images[labels >= 0], labels[labels >= 0]
 
     settings = [*sorted(options.held_out), options.epochs, options.frozen_epochs, options.tuned_epochs]
+    settings += [options.stride, "bfloat16" if options.bfloat16 else "float32"]
     folder = options.work_dir / "_".join(map(str, ["cifar10", *settings]))
     seeds = [
         cached(folder / f"{seed}.json", functools.partial(run_seed, seed, known, test, folder, options))
