@@ -5,6 +5,14 @@ import pytest
 import torch
 
 
+@pytest.fixture(autouse=True)
+def _compile_without_kernels(request):
+    """On a CPU, building the kernels takes a minute, and tests none of our code."""
+    on_gpu = request.node.get_closest_marker("cuda")
+    with torch.compiler.set_stance(force_backend=None if on_gpu else "aot_eager"):
+        yield
+
+
 @pytest.fixture
 def run_script(tmp_path, monkeypatch):
     """Runs a script in this process, and returns the cells of its table."""
