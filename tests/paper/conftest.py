@@ -20,7 +20,7 @@ def run_script(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
 
     def run(name, *arguments, table=None):
-        monkeypatch.setattr(sys, "argv", [name, "--seeds=2", f"--work-dir={tmp_path}", *map(str, arguments)])
+        monkeypatch.setattr(sys, "argv", [name, f"--work-dir={tmp_path}", *map(str, arguments)])
         importlib.import_module(name).main()
         text = (tmp_path / f"{table or name}.md").read_text(encoding="utf-8")
         assert "nan" not in text and "inf" not in text

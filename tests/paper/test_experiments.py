@@ -50,7 +50,7 @@ def write_line(path):
 @pytest.mark.slow
 def test_uci_scores_are_in_the_targets_units(run_script, tmp_path):
     write_line(tmp_path / "yacht.csv")
-    assert len(run_script("uci", tmp_path, "--tables=yacht", "--epochs=30", "--no-compile")) == 3
+    assert len(run_script("uci", tmp_path, "--seeds=2", "--tables=yacht", "--epochs=30", "--no-compile")) == 3
     seeds = json.loads((tmp_path / "uci_2x30/yacht_t-vbll.json").read_text())
     assert np.mean([seed["rmse"] for seed in seeds]) == pytest.approx(30, rel=0.25)
     assert np.mean([seed["nll"] for seed in seeds]) == pytest.approx(math.log(30) + 1.42, abs=0.3)
@@ -59,7 +59,7 @@ def test_uci_scores_are_in_the_targets_units(run_script, tmp_path):
 @pytest.mark.slow
 def test_toys(run_script, tmp_path):
     write_line(tmp_path / "mcycle.csv")
-    assert np.shape(run_script("toys", tmp_path, "--epochs=1", "--no-compile")) == (3, 6)
+    assert np.shape(run_script("toys", tmp_path, "--seeds=2", "--epochs=1", "--no-compile")) == (3, 6)
     assert (tmp_path / "toys.png").exists()
 
 
@@ -70,7 +70,7 @@ def test_frozen_features(run_script, tmp_path):
         colour[..., index % 3] = 255 - index
         save_image(colour, tmp_path / "images" / ["red", "green", "blue"][index % 3] / f"{index}.png")
     arguments = [tmp_path / "images", "--backbone=resnet10t", "--no-pretrained", "--size=32", "--epochs=10"]
-    rows = run_script("frozen_features", *arguments, "--held-out", "green")
+    rows = run_script("frozen_features", *arguments, "--seeds=2", "--held-out", "green")
     assert [row[1] for row in rows] == ["100.0 ± 0.0"] * 7
     with pytest.raises(SystemExit):
         run_script("frozen_features", *arguments, "--held-out", "pink")

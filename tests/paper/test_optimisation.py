@@ -137,6 +137,12 @@ def test_the_scripts(run_script, tmp_path, monkeypatch):
     assert np.shape(run_script("ackley", *quick, "--epochs=2", table="bayesian_optimisation")) == (10, 3)
     starts = {str(json.loads(path.read_text())["values"][:10]) for path in tmp_path.glob("ackley_*/*.json")}
     assert len(starts) == 1 and (tmp_path / "bayesian_optimisation.png").exists()
+    (searches,) = tmp_path.glob("ackley_*/gp.json")
+    ours, theirs, difference = run_script(
+        "vbll_control", searches, "--variants=vbll", "--epochs=2", "--no-compile"
+    )
+    errors = [float(row[1].split()[0].replace("−", "-")) for row in (ours, theirs, difference)]
+    assert errors[0] > 0 and errors[2] == pytest.approx(errors[0] - errors[1], abs=0.015)
     monkeypatch.setattr("surrogate_defaults.FUNCTIONS", dict(Branin={}))
     rows = run_script("surrogate_defaults", *quick, "--variants=vbll")
     assert all(0 < float(cell) <= 1 for row in rows for cell in row[1:])

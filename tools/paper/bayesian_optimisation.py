@@ -13,7 +13,7 @@ from experiments.full_batch import FullBatchTrainer
 from experiments.networks import NAMES
 from experiments.objectives import PROBLEMS
 from experiments.optimisation import OUTLIER_PROBABILITIES, STARTING_POINTS, Run, optimise
-from experiments.surrogates import CONTROLS, Method, Surrogates, gaussian_processes, paper_networks
+from experiments.surrogates import CONTROLS, PATIENCE, Method, Surrogates, gaussian_processes, paper_networks
 from experiments.tables import report, summary
 from matplotlib.figure import Figure
 
@@ -25,7 +25,6 @@ METHODS = {
     **{f"control-{variant}": f"{NAMES[variant]}, `vbll` package" for variant in CONTROLS},
     **{f"surrogate-{variant}": f"`VBLLSurrogate`, {NAMES[variant]}" for variant in ("t-vbll", "het-vbll")},
 }
-PATIENCE = 100
 
 
 def build_method(name: str, options: argparse.Namespace) -> Method | None:
@@ -38,9 +37,7 @@ def build_method(name: str, options: argparse.Namespace) -> Method | None:
     if is_surrogate:
         return Surrogates(trainer, variant=name.removeprefix("surrogate-"))
     variant, control = name.removeprefix("control-"), name.startswith("control-")
-    return functools.partial(
-        paper_networks, variant=variant, control=control, trainer=trainer, epochs=options.epochs
-    )
+    return lambda data: [each.bound for each in paper_networks(data, variant, control, trainer, options.epochs)]
 
 
 def draw(regrets: dict[str, np.ndarray], problems: Sequence[str], path: Path) -> None:

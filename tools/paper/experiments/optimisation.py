@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import trange
 
 from experiments.objectives import Problem
-from experiments.surrogates import Bound, Method
+from experiments.surrogates import Bound, Data, Method
 
 STARTING_POINTS, OUTLIER_PROBABILITIES = 10, (0.0, 0.2)
 _CANDIDATES, _KEPT = 256, 8
@@ -61,6 +61,13 @@ def maximise(bound: Bound, run: Run, seen: Tensor) -> Tensor:
     return points[values.masked_fill(repeats, -math.inf).argmax()]
 
 
+def observations(runs: Sequence[Run], points: list, values: list) -> list[Data]:
+    """What each run has seen, from the saved steps: with its outliers, and negated, since the methods maximise."""
+    seen = [torch.tensor(own, dtype=torch.float64) for own in zip(*points, strict=True)]
+    observed = np.transpose(values) + [run.outliers(len(values)) for run in runs]
+    return list(zip(seen, -torch.from_numpy(observed)[..., None], strict=True))
+
+
 def optimise(method: Method | None, runs: Sequence[Run], steps: int, path: Path, workers: int = 1) -> np.ndarray:
     """Each run's regret at the start and after each step: its least noise-free value, less the optimum.
 
@@ -79,10 +86,9 @@ def optimise(method: Method | None, runs: Sequence[Run], steps: int, path: Path,
         if method is None or count < STARTING_POINTS:
             chosen = [run.random_points(count + 1)[-1] for run in runs]
         else:
-            seen = [torch.tensor(own, dtype=torch.float64) for own in zip(*points, strict=True)]
-            observed = np.transpose(values) + [run.outliers(count) for run in runs]
-            bounds = method(list(zip(seen, -torch.from_numpy(observed)[..., None], strict=True)))
-            chosen = [maximise(*each) for each in zip(bounds, runs, seen, strict=True)]
+            data = observations(runs, points, values)
+            bounds = method(data)
+            chosen = [maximise(bound, run, seen) for bound, run, (seen, _) in zip(bounds, runs, data, strict=True)]
         points.append([point.tolist() for point in chosen])
         jobs = (delayed(run.problem.objective)(point.numpy()) for run, point in zip(runs, chosen, strict=True))
         values.append(Parallel(workers)(jobs))

@@ -24,7 +24,7 @@ Data = tuple[Tensor, Tensor]
 Bound = Callable[[Tensor], Tensor]
 Method = Callable[[Sequence[Data]], list[Bound]]
 
-BETA, WIDTH = 2.0, 64
+BETA, WIDTH, PATIENCE = 2.0, 64, 100
 # Appendix E.4 gives no priors. These are the `vbll` package's, but for the noise prior of E.1.3, and for a
 # `dof` of 2, below which Σ has no mean.
 PRIORS: dict[str, dict[str, Any]] = {
@@ -111,11 +111,11 @@ def paper_network(dimensions: int, variant: str, control: bool) -> Network:
 
 def paper_networks(
     data: Sequence[Data], variant: str, control: bool, trainer: FullBatchTrainer, epochs: int
-) -> list[Bound]:
+) -> list[Network]:
     """Appendix E.4: a new network at every step."""
     networks = [paper_network(points.shape[1], variant, control) for points, _ in data]
     trainer.fit(networks, [scaled(each) for each in data], epochs, learning_rate=1e-3, weight_decay=1e-4)
-    return [network.bound for network in networks]
+    return networks
 
 
 class Surrogates:
