@@ -27,6 +27,8 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("onnx_export") and torch.__version__ < "2.13":
+        pytest.skip("exporting needs torch 2.13")
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,7 @@ WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, mmseg=None, mmengine
 
 
 @pytest.mark.slow
+@pytest.mark.onnx_export
 def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_root, tmp_path, capsys):
     assert main(["export", str(trained.config), str(trained.checkpoint), "--out", f"{tmp_path}/model.onnx"]) == 0
     assert "320×128, 160×192, 97×131, 45×19" in capsys.readouterr().out
@@ -50,6 +51,7 @@ def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_r
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("variant", "wrapped"), [("t-vbll", True), ("vbll", False)])
+@pytest.mark.onnx_export
 def test_onnxruntime_agrees_with_torch_where_the_series_fails(variant, wrapped):
     model = uncertain_model(variant, wrapped, keep_labels=wrapped)
     session = onnxruntime.InferenceSession(onnx_graph.onnx_graph(model).SerializeToString())
@@ -71,6 +73,7 @@ def graph_of_grey_levels(model, image_format):
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
 
+@pytest.mark.onnx_export
 def test_a_graph_that_fails_the_check_replaces_nothing(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_graph, "onnx_graph", graph_of_grey_levels)
     out = tmp_path / "model.onnx"
@@ -89,6 +92,7 @@ def test_a_graph_that_fails_the_check_replaces_nothing(trained, tmp_path, monkey
         (dict(estimator=dict(type="MonteCarloEstimator")), "Remove model.estimator"),
     ],
 )
+@pytest.mark.onnx_export
 def test_a_model_that_has_no_graph_is_refused(trained, tmp_path, changes, message):
     cfg = Config.fromfile(trained.config)
     cfg.model.update(changes)
@@ -97,11 +101,13 @@ def test_a_model_that_has_no_graph_is_refused(trained, tmp_path, changes, messag
         apis.export(tmp_path / "config.py", trained.checkpoint, tmp_path / "model.onnx")
 
 
+@pytest.mark.onnx_export
 def test_a_plain_model_is_sent_to_fit(trained_stock, tmp_path):
     with pytest.raises(ConfigError, match="mmseg-vbll fit"):
         apis.export(trained_stock.config, trained_stock.checkpoint, tmp_path / "model.onnx")
 
 
+@pytest.mark.onnx_export
 def test_the_checkpoint_cannot_be_the_output(trained):
     with pytest.raises(DataError, match=r"ends in \.onnx"):
         apis.export(trained.config, trained.checkpoint, trained.checkpoint, overwrite=True)

@@ -102,6 +102,7 @@ def test_predict_continues_a_run(stored, tmp_path, folder):
         assert {name: result.metrics[name] for name in metrics} == pytest.approx(metrics, abs=1e-5)
 
 
+@pytest.mark.onnx_export
 def test_a_new_onnx_file_can_replace_the_released_one(stored, tmp_path):
     apis.export(stored / "wrapper/config.py", stored / "wrapper/model.pth", tmp_path / "model.onnx")
     image = np.asarray(Image.open(stored / "data/test/0.png"))[None]
