@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def test_training_resumes_exactly_and_leaves_frozen_layers_alone(tmp_path):
 
 
 @pytest.mark.slow
-def test_cifar10(run_script, tmp_path):
+def test_cifar10(run_script, tmp_path, monkeypatch):
     for part in ("train", "test"):
         for index in range(60):
             colour = np.zeros((8, 8, 3), np.uint8)
@@ -71,6 +72,12 @@ def test_cifar10(run_script, tmp_path):
     assert len(rows) == 12 and rows[0][1] == "100.0" and all(float(row[1]) > 60 for row in rows)
     with pytest.raises(SystemExit, match="--held-out must name"):
         run_script("cifar10", tmp_path, *epochs)
+
+    monkeypatch.setattr("cifar10.run_seed", Mock(side_effect=InterruptedError))
+    assert run_script("cifar10", tmp_path, *epochs, "--held-out", "green") == rows
+    save_image(np.zeros((8, 8, 3), np.uint8), tmp_path / "train/red/0.png")
+    with pytest.raises(InterruptedError):
+        run_script("cifar10", tmp_path, *epochs, "--held-out", "green")
 
 
 @pytest.mark.slow

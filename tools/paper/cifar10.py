@@ -6,6 +6,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import joblib
 import numpy as np
 import torch
 from experiments.classification import PRIORS, scores
@@ -167,6 +168,8 @@ def main() -> None:
 
     settings = [*sorted(options.held_out), options.epochs, options.frozen_epochs, options.tuned_epochs]
     settings += [options.stride, "bfloat16" if options.bfloat16 else "float32"]
+    # So that other images do not resume this run.
+    settings += [joblib.hash([part.cpu().numpy() for part in (*known, *test)])[:8]]
     folder = options.work_dir / "_".join(map(str, ["cifar10", *settings]))
     seeds = [
         cached(folder / f"{seed}.json", functools.partial(run_seed, seed, known, test, folder, options))
