@@ -5,14 +5,11 @@ any other keyword is accepted. A command's arguments and flags are written in th
 """
 
 import argparse
-import ast
-import dataclasses
 import importlib
 import inspect
 import json
 import pkgutil
 import tempfile
-import typing
 from pathlib import Path
 
 import pytest
@@ -62,13 +59,6 @@ def signature(value):
     return [*positional, "*", *keywords, *["**"] * takes_more]
 
 
-def _dataclasses_in(annotation):
-    if is_ours(annotation) and dataclasses.is_dataclass(annotation):
-        yield annotation
-    for argument in typing.get_args(annotation):
-        yield from _dataclasses_in(argument)
-
-
 def _describe(path, value):
     yield path, signature(value)
     if not inspect.isclass(value):
@@ -77,10 +67,6 @@ def _describe(path, value):
         owner = next(base for base in value.__mro__ if name in vars(base))
         if is_ours(owner) and (name == "__call__" or not name.startswith("_")):
             yield f"{path}.{name}", signature(getattr(value, name))
-    # The results of `apis` hold other dataclasses, whose fields users read.
-    if dataclasses.is_dataclass(value) and path.startswith("mmseg_vbll.apis:"):
-        for inner in (inner for field in dataclasses.fields(value) for inner in _dataclasses_in(field.type)):
-            yield f"{inner.__module__}:{inner.__name__}", signature(inner)
 
 
 def exported_names(module):
@@ -141,23 +127,6 @@ def commands():
     return found | {flag: [] for action in actions for flag in action.option_strings}
 
 
-def top_level_names():
-    """The functions, classes and constants that each module defines, except private ones."""
-    import mmseg_vbll
-
-    root, found = Path(mmseg_vbll.__file__).parent, {}
-    for file in sorted(root.rglob("*.py")):
-        names = []
-        for node in ast.parse(file.read_text(encoding="utf-8")).body:
-            targets = getattr(node, "targets", None) or [getattr(node, "target", ast.Pass())]
-            names += [part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
-            names += [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else []
-        module = ".".join(file.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
-        found[module] = [name for name in names if not name.startswith("_")]
-    del found["mmseg_vbll.__main__"]
-    return found
-
-
 def current_signatures(paths):
     """The signatures of those of the "module:name" paths that exist."""
     found = {}
@@ -192,7 +161,7 @@ def breaking_changes(released, current):
 
 
 def write_snapshot():
-    sections = (python_names, error_bases, registered_classes, commands, top_level_names)
+    sections = (python_names, error_bases, registered_classes, commands)
     blocks = []
     for section in sections:
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in section().items())

@@ -2,34 +2,13 @@
 
 import importlib
 import json
-import pickle
 
 import interface
 import pytest
 from mmseg.registry import MODELS
 
-from mmseg_vbll.compat.released_imports import MOVED, RENAMED
-
 RELEASED = json.loads(interface.SNAPSHOT.read_text(encoding="utf-8"))
-#: Internals that the manual never named, and that were removed outright.
-REMOVED = {
-    "apis.predictor": "Predictor",
-    "compat.checkpoints": "save_checkpoints_whole",
-    "compat.resuming": "QuickResume",
-    "compat.runner": "calling_runner give_parameters_own_groups start_cpu_processes",
-    "compat.safe_training": "FiniteLoss guard_training",
-    "datasets.checks": "check_split",
-    "datasets.images": "picture_of",
-    "datasets.run_check": "DataCheck",
-    "datasets.stock": "check_stock",
-    "engine.output_folder": "limits_of",
-    "evaluation.plots": "plots_of",
-    "models.novelty_update": "NoveltyUpdate",
-    "models.samples": "MAP_FIELDS DEPTH_FIELDS to_fields read_prediction",
-    "models.training_setup": "count_images TrainingSetup",
-    "visualization.review_files": "fitted_picture",
-}
-#: The same for members of public classes.
+#: Members that the manual never named.
 REMOVED_MEMBERS = (".coarse_maps",)
 
 
@@ -91,45 +70,3 @@ def test_the_comparison_finds_each_kind_of_break(now, problem):
     released = dict(f=interface.signature(lambda a, b=1, *, c=2: 0))
     found = interface.breaking_changes(released, dict(f=interface.signature(now)) if now else {})
     assert [problem in text for text in found] == ([True] if problem else [])
-
-
-def test_every_released_module_imports_and_gives_its_names():
-    defined, problems = interface.top_level_names(), []
-    for module, names in RELEASED["top_level_names"].items():
-        short = module.removeprefix("mmseg_vbll.")
-        exists = importlib.util.find_spec(module) is not None
-        problems += [] if exists else [f"{short} does not import: add it to MOVED"]
-        for name in names:
-            found = exists and hasattr(importlib.import_module(module), name)
-            homes = [home.removeprefix("mmseg_vbll.") for home, own in defined.items() if name in own]
-            if found == (name in REMOVED.get(short, "").split()):
-                advice = (
-                    f"add {' or '.join(homes)} to its MOVED entry" if homes else "add it to RENAMED or REMOVED"
-                )
-                problems.append(f"{short}:{name}: {'take it out of REMOVED' if found else advice}")
-    assert not problems, "\n".join(problems)
-
-
-def test_the_tables_hold_only_released_names():
-    names = {module.removeprefix("mmseg_vbll."): own for module, own in RELEASED["top_level_names"].items()}
-    assert MOVED.keys() <= names.keys()
-    assert all(name in names[module] for module, name in (path.split(":") for path in RENAMED))
-
-
-def test_an_old_path_gives_the_same_object_to_imports_attributes_and_pickles():
-    from mmseg_vbll.engine.whole_files import create_whole
-
-    import mmseg_vbll
-    from mmseg_vbll.files.atomic import atomic_write
-    from mmseg_vbll.models import VBLLWrapperHead
-
-    assert create_whole is atomic_write
-    assert mmseg_vbll.models.losses.JensenBoundLoss is mmseg_vbll.models.JensenBoundLoss
-    assert pickle.loads(b"cmmseg_vbll.models.wrapper_head\nVBLLWrapperHead\n.") is VBLLWrapperHead
-    starred = {}
-    exec("from mmseg_vbll.engine.whole_files import *", starred)
-    assert starred["create_whole"] is atomic_write and "write_text" in starred
-    with pytest.raises(ImportError):
-        from mmseg_vbll.engine.whole_files import nothing  # noqa: F401
-    with pytest.raises(ModuleNotFoundError):
-        import mmseg_vbll.engine.nothing

@@ -75,10 +75,6 @@ class Layout:
             yield f"These folders go into training: {some_of(pooled)}. Splits must be named train, val and test."
 
 
-#: The first release had this as a function.
-layout_warnings = Layout.warnings
-
-
 def _child(root: Path, parent: Path, names: Sequence[str], flag: str) -> Path | None:
     """Return the subfolder whose name matches one of the patterns, ignoring case."""
     children = (root / parent).iterdir() if (root / parent).is_dir() else ()
