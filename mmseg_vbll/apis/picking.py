@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from mmseg_vbll.datasets.duplicates import thumbnail_of
 from mmseg_vbll.decisions import choose_for_training, draw_audit, training_candidates
@@ -16,6 +15,7 @@ from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.files.run_folders import FOLDERS
 from mmseg_vbll.outputs.audit_file import Draw, drawn_from, hash_of_names, names_in, read_picks, write_picks
 from mmseg_vbll.outputs.finished_run import FinishedRun, check_is_run
+from mmseg_vbll.progress import progress_bar
 
 PURPOSES = ("audit", "training")
 _VOID = 255
@@ -64,13 +64,13 @@ def _for_training(run: FinishedRun, count: int, seed: int) -> list[str]:
     information = -run.numbers("label_next_rank" if run.has("label_next_rank") else "review_rank")
     candidates = usable[training_candidates(information[usable], count, seed)]
     names = [run.names[index] for index in candidates]
-    thumbnails = (thumbnail_of(run.picture(name), None) for name in tqdm(names, "Comparing", unit="image"))
+    thumbnails = (thumbnail_of(run.picture(name), None) for name in progress_bar(names, "Comparing", unit="image"))
     descriptors = [np.zeros(16 * 16) if thumbnail is None else thumbnail.ravel() for thumbnail in thumbnails]
     return [names[index] for index in choose_for_training(information[candidates], descriptors, count)]
 
 
 def _drafts(run: FinishedRun, names: Sequence[str]) -> Iterator[Draft]:
-    for name in tqdm(names, "Exporting", unit="image"):
+    for name in progress_bar(names, "Exporting", unit="image"):
         labels = run.labels(name)
         labels[labels == len(run.classes)] = _VOID
         yield Draft(name, run.source(name), labels, functools.partial(run.picture, name))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from mmseg_vbll.datasets.duplicates import thumbnail_of
 from mmseg_vbll.errors import DataError
@@ -19,6 +18,7 @@ from mmseg_vbll.files.listing import Pair
 from mmseg_vbll.files.masks import MaskContent, read_mask
 from mmseg_vbll.files.pairs import only_mask, read_mask_of
 from mmseg_vbll.files.soft_edges import with_edges
+from mmseg_vbll.progress import progress_bar
 
 _MAX_THREADS = 8
 
@@ -85,4 +85,4 @@ class Survey:
 
     def of_all(self, pairs: Sequence[Pair], title: str) -> list[Finding]:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-            return list(tqdm(pool.map(self.of, pairs), title, len(pairs), unit="image", delay=1))
+            return list(progress_bar(pool.map(self.of, pairs), title, len(pairs), unit="image", delay=1))

@@ -16,6 +16,7 @@ from mmseg.registry import MODELS
 
 from mmseg_vbll.compat.config_files import accepting_byte_order_marks
 from mmseg_vbll.errors import CheckpointError, ConfigError
+from mmseg_vbll.files.locks import finish_replacing
 from mmseg_vbll.loading.lazy_configs import as_text_config
 from mmseg_vbll.models import UncertaintyDepthEstimator
 from mmseg_vbll.models.segmentors.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, unfit_entries
@@ -29,6 +30,7 @@ def packaged_config(name: str) -> Path:
 
 def read_config(path: str | Path, encoder_too: bool = False) -> Config:
     """Read a text or pure-Python config as a text one. With `encoder_too`, it needs no decode head."""
+    finish_replacing(Path(path).parent)
     if not Path(path).is_file():
         raise ConfigError(f"{path} is not a file. Give the config that the model was trained with.")
     try:
@@ -56,6 +58,7 @@ def _with_dataset_meta(meta: dict[str, Any]) -> dict[str, Any]:
 
 def read_checkpoint(path: str | Path) -> dict:
     """The `state_dict` and `meta` of a checkpoint from mmseg 0.x or 1.x, or of a bare state dict."""
+    finish_replacing(Path(path).parent)
     if not Path(path).is_file():
         raise CheckpointError(f"{path} is not a file. Give a checkpoint from the training's work folder.")
     try:

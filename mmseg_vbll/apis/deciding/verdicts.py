@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from mmseg_vbll.apis.prediction.label_format import LabelFormat
 from mmseg_vbll.apis.prediction.label_sources import find_labels
@@ -22,6 +21,7 @@ from mmseg_vbll.files.pairs import only_mask, read_mask_of
 from mmseg_vbll.files.soft_edges import with_edges
 from mmseg_vbll.files.tables import Table
 from mmseg_vbll.outputs.finished_run import FinishedRun
+from mmseg_vbll.progress import progress_bar
 
 _MARKS = dict(good=False, bad=True)
 # What to do with a file that is often given to --labels, by its suffix.
@@ -91,7 +91,7 @@ def _from_masks(
     orientation = "upright" if source.upright else expected.masks.orientation
     split = Split("given", Pairing(pairs), run.classes, encoding, orientation, palette=expected.palette)
     verdicts, findings, problems, empty = [], [], [], []
-    for pair in tqdm(pairs, "Reading labels", unit="image"):
+    for pair in progress_bar(pairs, "Reading labels", unit="image"):
         labels, turn = run.labels(pair.name), _turn(pair.image, orientation)
         valid = labels < count
         try:

@@ -10,7 +10,6 @@ from mmengine import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from PIL import Image
-from tqdm import tqdm
 
 from mmseg_vbll.apis.demonstration.scenes import PALETTE, Scene, draw_scene
 from mmseg_vbll.apis.prediction import predict
@@ -18,6 +17,7 @@ from mmseg_vbll.compat.process_state import restore_process_state
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.loading.model_folder import ModelFolder
 from mmseg_vbll.loading.reading import packaged_config
+from mmseg_vbll.progress import progress_bar
 
 _SCENES = dict(train=200, test=12)
 
@@ -33,7 +33,7 @@ class DemoResult:
 
 class _ProgressHook(Hook):
     def before_train(self, runner: Runner) -> None:
-        self._bar = tqdm(desc="Training", total=runner.max_iters, unit="step", mininterval=1)
+        self._bar = progress_bar(desc="Training", total=runner.max_iters, unit="step", mininterval=1)
 
     def after_train_iter(self, runner: Runner, **kwargs: Any) -> None:
         self._bar.update()

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from mmengine import Config
-from tqdm import tqdm
 
 from mmseg_vbll.apis.fitting.bayesian_config import threshold_logit
 from mmseg_vbll.apis.fitting.first_network import FirstNetwork, load_first_network
@@ -29,6 +28,7 @@ from mmseg_vbll.models import SecondOpinionEncoderDecoder, UncertaintyEncoderDec
 from mmseg_vbll.models.backbones.published import DEFAULT_SOURCE
 from mmseg_vbll.models.feature_sampling import NOVELTY_PIXELS
 from mmseg_vbll.models.segmentors.held_out import calibrate_unknown, sample_outputs
+from mmseg_vbll.progress import progress_bar
 
 # The features that are kept of each split: 512 and 256 MiB.
 _TRAIN_VALUES, _VAL_VALUES = 2**27, 2**26
@@ -81,9 +81,9 @@ def _fit_stock_head(
 ) -> Choice:
     model, head, val = first.model, first.model.decode_head, None
     if val_images is not None:
-        with tqdm(val_images, "Reading val", unit="image") as images:
+        with progress_bar(val_images, "Reading val", unit="image") as images:
             val, _ = sample_pixels(model, images, _VAL_VALUES // head.channels)
-    with tqdm(train_images, "Reading train", unit="image") as images:
+    with progress_bar(train_images, "Reading train", unit="image") as images:
         train, novelty = sample_pixels(model, images, _TRAIN_VALUES // head.channels, NOVELTY_PIXELS)
     choice = fit_at_best_size(model, train, val, train_images.total, threshold_logit(first.stock_head))
     head.fit_novelty(novelty.features, novelty.weights)
@@ -160,7 +160,7 @@ def fit(
             own = fit_frozen_network(model, model.second_opinion, learned.spread(_FROZEN_IMAGES), learned.total)
             cfg.model.second_opinion.decode_head.effective_pixels = own.effective_pixels
 
-        with tqdm(held_out.spread(_HELD_OUT_IMAGES), "Calibrating", unit="image") as images:
+        with progress_bar(held_out.spread(_HELD_OUT_IMAGES), "Calibrating", unit="image") as images:
             sample = sample_outputs(model, images)
     if choice is None:
         scores = score(*sample.labelled(model.pool(sample.outputs, model.estimator).log_probs))

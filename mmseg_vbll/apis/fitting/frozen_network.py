@@ -5,7 +5,6 @@ import itertools
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from mmseg_vbll.apis.fitting.frozen_sample import FrozenSample, sample_frozen
 from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
@@ -17,6 +16,7 @@ from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.feature_sampling import NOVELTY_PIXELS
 from mmseg_vbll.models.heads.detail import VBLLDetailHead
 from mmseg_vbll.models.scorers import PatchDistanceScorer
+from mmseg_vbll.progress import progress_bar
 
 _FOLDS = 4
 _REGULARISATIONS = (Regularisation(0.2, 0.03), Regularisation(0.5, 0.3), Regularisation(0.7, 1.5))
@@ -71,11 +71,11 @@ def fit_frozen_network(
     head = network.decode_head
     if len(images) < 2:
         raise DataError(_TOO_FEW)
-    with tqdm(images, "Reading train", unit="image") as progress:
+    with progress_bar(images, "Reading train", unit="image") as progress:
         sample = sample_frozen(model, network, progress)
     if len(sample.ends) < 2 or not len(sample.tokens):
         raise DataError(_TOO_FEW)
-    candidates = tqdm(_REGULARISATIONS, "Cross-validating", unit="setting")
+    candidates = progress_bar(_REGULARISATIONS, "Cross-validating", unit="setting")
     tried = ((_folds(head, sample, total, regularisation), regularisation) for regularisation in candidates)
     folds, regularisation = min(tried, key=lambda entry: _calibrated_nll(entry[0]))
     choice = choose_size(folds, network.estimator, False, 0, **_SCHEDULE)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from mmseg_vbll.apis.fitting.last_layer import fit_last_layer, logits_of, plain_logits
 from mmseg_vbll.apis.fitting.pixel_sample import PixelSample
@@ -17,6 +16,7 @@ from mmseg_vbll.functional import predict
 from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.heads.bayesian import BayesianHead
+from mmseg_vbll.progress import progress_bar
 
 # Effective pixels an image, and the one that is taken where there are no validation images.
 _LADDER = (1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000)
@@ -93,7 +93,7 @@ class _Search:
             torch.cat([getattr(fold.held_out, name) for fold in folds]) for name in ("labels", "weights")
         ]
         self._fits: dict[tuple[int, bool], tuple[Scores, dict[str, Tensor]]] = {}
-        self.progress = tqdm(desc="Fitting", unit=" layers")
+        self.progress = progress_bar(desc="Fitting", unit=" layers")
         with torch.no_grad():
             logits = torch.cat([plain_logits(fold.head, fold.held_out.features) for fold in folds])
             predicted = logits.max(1).indices

@@ -36,6 +36,7 @@ from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import ImageRecord, Part
 from mmseg_vbll.outputs.rule import Rule
 from mmseg_vbll.outputs.run_files import stamp_of
+from mmseg_vbll.progress import progress_bar
 
 T = TypeVar("T")
 
@@ -145,7 +146,9 @@ class PredictionRun:
 
         total = math.prod(image.size)
         with (
-            tqdm(desc=image.path.name, total=total, unit="pixel", unit_scale=True, leave=False) as progress,
+            progress_bar(
+                desc=image.path.name, total=total, unit="pixel", unit_scale=True, leave=False
+            ) as progress,
             self._reader.open(image, self._keeps_logits) as (picture, pieces),
             self._folder.image_writer(name, image.size, image.grid) as writer,
             Background() as writing,
@@ -181,7 +184,7 @@ class PredictionRun:
     def _progress(self, work: Sequence[T], title: str, unit: str) -> Iterable[T]:
         processes = self._processes
         title += f" (1 of {processes.count} processes)" if processes.count > 1 else ""
-        return tqdm(work, title, unit=unit, disable=not (work and processes.is_main))
+        return progress_bar(work, title, unit=unit, disable=None if work and processes.is_main else True)
 
     def _predict(self, paths: Sequence[Path], names: Mapping[Path, str]) -> None:
         """While the model works on one image, one thread reads the next and another writes the last.
