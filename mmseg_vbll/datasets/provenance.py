@@ -1,6 +1,7 @@
 """Record in a checkpoint how its training data was read, and compare that with a config that is used later."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,12 @@ def _image_settings(own: ImageFormat) -> dict[str, Any]:
 
 
 def data_record(
-    image_format: ImageFormat | None, encoding: MaskEncoding | None = None, cfg: Mapping[str, Any] | None = None
+    image_format: ImageFormat | None,
+    encoding: MaskEncoding | None = None,
+    cfg: Mapping[str, Any] | None = None,
+    images: Sequence[Path] = (),
 ) -> dict[str, Any]:
-    """Return the plain data to store in a checkpoint as `meta[META_KEY]`."""
+    """Return the plain data to store in a checkpoint as `meta[META_KEY]`. `images` are the training images."""
     return _image_settings(image_format or ImageFormat()) | dict(
         labels={spelled(value): label for value, label in encoding.labels.items()} if encoding else {},
         normalisation=_normalisation(cfg or {}),

@@ -20,7 +20,7 @@ from PIL import ExifTags, Image, ImageOps
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files import sidecars
 from mmseg_vbll.files.decoded import MAX_PIXELS, Decoded, check_size, upright
-from mmseg_vbll.files.tiff import SIGNATURES, decode_tiff, has_geo_tags
+from mmseg_vbll.files.tiff import SIGNATURES, decode_tiff, has_geo_tags, tiff_size
 
 # What the libraries raise for a damaged file. imagecodecs' errors are RuntimeErrors.
 _DAMAGE = (OSError, SyntaxError, ValueError, LookupError, EOFError, RuntimeError, TypeError, ArithmeticError)
@@ -126,3 +126,14 @@ def is_georeferenced(path: Path) -> bool:
         return sidecars.has_location(path) or (is_tiff(path) and has_geo_tags(path))
     except (*_DAMAGE, struct.error):
         return False
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The height and width that `decode` would give, from the header alone."""
+    with naming_damage(path):
+        if is_tiff(path):
+            return tiff_size(path, sidecars.has_location(path))
+        with _raised_size_limit(), Image.open(path) as image:
+            # For a PNG, `image.getexif()` would decode the pixels.
+            turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return image.size if turned and not sidecars.has_location(path) else image.size[::-1]

@@ -1,8 +1,11 @@
 """How much ground a georeferenced image's pixels cover."""
 
+from pathlib import Path
+
 import numpy as np
 
-from mmseg_vbll.files.geotiff import Grid
+from mmseg_vbll.files.decoding import is_georeferenced
+from mmseg_vbll.files.geotiff import Grid, read_grid
 
 # Equal-area, on the WGS 84 ellipsoid.
 _EQUAL_AREA = "+proj=laea +datum=WGS84 +lon_0={} +lat_0={}"
@@ -30,3 +33,9 @@ def pixel_area(grid: Grid) -> float | None:
     unit = grid.crs.linear_units_factor[1] if grid.crs.is_projected else 0
     own = abs(grid.transform.determinant) * unit**2
     return None if not np.isfinite(ground) else own if abs(own - ground) <= _DISTORTION * ground else ground
+
+
+def pixel_size(path: Path) -> float | None:
+    """The side in metres of a square with a pixel's ground area, if the image's header says."""
+    area = pixel_area(read_grid(path)) if is_georeferenced(path) else None
+    return area**0.5 if area else None

@@ -178,3 +178,10 @@ def has_geo_tags(path: Path) -> bool:
     """Read only the header."""
     with _opened(path) as tiff:
         return any(tag in tiff.pages.first.tags for tag in _GEO_TAGS)
+
+
+def tiff_size(path: Path, georeferenced: bool) -> tuple[int, int]:
+    with _opened(path) as tiff:
+        page = tiff.pages.first
+        size = page.imagelength, page.imagewidth
+        return size[::-1] if _tagged(page, georeferenced)["orientation"] > 4 else size
