@@ -10,7 +10,7 @@ from mmseg_vbll.files.annotations.text import MEBIBYTE, mentions, parsing, read_
 from mmseg_vbll.files.atomic import write_text
 
 FILE_NAME = "drafts.json"
-_FORMAT, _VERSION = "mmseg-vbll-drafts", 1
+_FORMAT, _VERSION = "mmseg-vbll-drafts", 2
 
 
 def checksum(path: Path) -> int:
@@ -38,11 +38,13 @@ class DraftList:
         reader: a key of `READERS`.
         classes: the model's classes in order, with their colours.
         originals: by each image's name in the export.
+        background: its index in `classes`. None stands for the class that is named so, if there is one.
     """
 
     reader: str
     classes: dict[str, tuple[int, ...]]
     originals: dict[str, Original]
+    background: int | None = None
 
     def write(self, folder: Path) -> None:
         write_text(folder / FILE_NAME, json.dumps(dict(format=_FORMAT, version=_VERSION) | asdict(self), indent=1))
@@ -57,4 +59,4 @@ class DraftList:
                 raise DataError(f"{path} was written by a later mmseg-vbll. Upgrade this one.")
             classes = {name: tuple(colour) for name, colour in content["classes"].items()}
             originals = {name: Original(**entry) for name, entry in content["originals"].items()}
-            return cls(content["reader"], classes, originals)
+            return cls(content["reader"], classes, originals, content.get("background"))
