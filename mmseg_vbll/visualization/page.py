@@ -1,6 +1,7 @@
 """Build `index.html`: one static file with the parts in `review/` and the run's table inside."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,19 @@ def render_page(
     # The counts' edges differ in their last digits.
     content |= dict(counts=run.get("counts"), classes=classes, palette=palette, scales=scales)
     text = json.dumps(content | dict(errorColour=ERROR_COLOUR), separators=(",", ":"), allow_nan=False)
+    return _page_with(text.replace("<", "\\u003c"))
+
+
+def upgraded_page(html: str) -> str:
+    """The same run in this release's page. One that holds no run is returned as it is."""
+    found = re.search(r'<script type="application/json" id="run">([^<]*)</script>', html)
+    return _page_with(found[1]) if found else html
+
+
+def _page_with(run: str) -> str:
     page, style, *scripts = (
         (_PARTS / name).read_text(encoding="utf-8")
         for name in ("index.html", "style.css", *(f"{script}.js" for script in _SCRIPTS))
     )
     page = page.replace("/* style */", style).replace("/* scripts */", "\n".join(scripts))
-    return page.replace("/* run */", text.replace("<", "\\u003c"))
+    return page.replace("/* run */", run)

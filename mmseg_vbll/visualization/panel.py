@@ -14,7 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
-from mmseg_vbll.visualization.no_data import label_colours
+from mmseg_vbll.visualization.overlays import with_outlines
 from mmseg_vbll.visualization.review_files import with_errors
 from mmseg_vbll.visualization.scales import Scale, map_scales
 
@@ -131,7 +131,7 @@ def draw_panel(
     tiles: list[tuple[str, np.ndarray, np.ndarray | None]] = [("Image", picture, None)]
     labels, truth = (fitted(maps[k].astype(np.uint16), False) if k in maps else None for k in ("labels", "truth"))
     if labels is not None:
-        tiles.append(("Prediction", label_colours(labels, palette, picture), None))
+        tiles.append(("Prediction", with_outlines(picture, labels, palette), None))
     if labels is not None and truth is not None:
         tiles.append(("Errors", with_errors(picture, labels, truth, len(classes)), None))
     legend = np.zeros((0, 0, 3), np.uint8)

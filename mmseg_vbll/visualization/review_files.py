@@ -15,7 +15,7 @@ from matplotlib import colormaps
 from PIL import Image
 
 from mmseg_vbll.maps import MAPS
-from mmseg_vbll.visualization.no_data import label_colours
+from mmseg_vbll.visualization.overlays import with_outlines
 
 _THUMBNAIL = 200, 150
 ERROR_COLOUR = 255, 40, 60
@@ -91,7 +91,8 @@ def thumbnail(picture: np.ndarray, planes: Mapping[str, np.ndarray], palette: Se
             heat(spread / np.fmax.reduce(spread, None), "magma"),
         ]
     else:
-        others = [shrunk(label_colours(planes["labels"], palette, picture))]
+        labels = cv2.resize(planes["labels"].astype(np.uint16), size, interpolation=cv2.INTER_NEAREST_EXACT)
+        others = [with_outlines(backdrop, labels, palette)]
         if "truth" in planes:
             others.append(shrunk(with_errors(picture, planes["labels"], planes["truth"], len(palette))))
         else:

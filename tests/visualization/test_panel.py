@@ -10,13 +10,17 @@ def count(panel, colour):
 
 
 @pytest.mark.parametrize(("size", "classes"), [((60, 80), 2), ((900, 300), 150), ((500, 2000), 19)])
-def test_a_tiny_epistemic_value_is_as_visible_as_the_class_under_it(size, classes):
-    labels = np.zeros(size, int)
+def test_a_class_is_outlined_over_the_image_and_a_tiny_epistemic_value_is_as_visible(size, classes):
+    labels, image = np.zeros(size, int), np.zeros((*size, 3), np.uint8)
     labels[: size[0] // 2] = 1
+    image[:, : size[1] // 2, 1] = 200
     maps = dict(labels=labels, total=0.1 * labels, aleatoric=0.1 * labels, epistemic=1e-5 * labels)
     names = ["$x^$ costs", *map(str, range(1, classes))]
     palette = [(0, 0, 255), *[(255, 0, 0)] * (classes - 1)]
-    panel = draw_panel(np.zeros((*size, 3), np.uint8), maps, names, palette, dict(epistemic=1e-5))
+    panel = draw_panel(image, maps, names, palette, dict(epistemic=1e-5))
+    # Both halves of the image show through the class's tint, and its edge is a line across the tile.
+    on_black, on_green = count(panel, (64, 0, 0)), count(panel, (64, 150, 0))
+    assert on_black > 5000 and on_green == pytest.approx(on_black, rel=0.02)
+    assert (panel == (255, 0, 0)).all(2).sum(1).max() == round(360 * size[1] / max(size))
     brightest = matplotlib.colormaps["viridis"](1.0, bytes=True)
-    assert count(panel, (255, 0, 0)) > 10_000
-    assert count(panel, brightest) == pytest.approx(count(panel, (255, 0, 0)), rel=0.06)
+    assert count(panel, brightest) == pytest.approx(on_black + on_green, rel=0.06)
