@@ -15,12 +15,13 @@ from mmseg_vbll.compat.legacy_runner import STOCK_TTA_ERROR
 from mmseg_vbll.datasets import provenance
 from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
-from mmseg_vbll.datasets.wrappers import unwrap_datasets
+from mmseg_vbll.datasets.wrappers import unique_images, unwrap_datasets
 from mmseg_vbll.engine.checkpoint_hook import CHECKPOINTS_KEPT
 from mmseg_vbll.engine.head_setup import set_dataset_size, set_up_optimizer
 from mmseg_vbll.engine.loops import sampler_of
 from mmseg_vbll.engine.novelty_update import NoveltyUpdate
 from mmseg_vbll.engine.resuming import apply_changed_schedule, resume_from_latest, warn_if_finished
+from mmseg_vbll.engine.seen_images import image_paths
 from mmseg_vbll.engine.unknown_scale import add_unknown_scale, forget_unknown_scale
 from mmseg_vbll.errors import ConfigError, TrainingError
 from mmseg_vbll.models.heads.base import PosteriorHead
@@ -63,6 +64,7 @@ class VBLLHook(Hook):
         self.check_data = check_data
         self._seen_splits: set[str] = set()
         self._splits: list[Split] = []
+        self._data_record: dict[str, Any] = {}
         self._saved_sizes: dict[str, float] = {}
         self._novelty: list[NoveltyUpdate] = []
 
@@ -106,10 +108,8 @@ class VBLLHook(Hook):
         if heads := _bayesian_heads(runner):
             checkpoint["meta"][_SIZES_KEY] = {name: head.dataset_size for name, head in heads.items()}
         add_unknown_scale(runner, checkpoint)
-        for split in self._splits:
-            if split.name == "train":
-                record = provenance.data_record(split.image_format, split.encoding, runner.cfg)
-                checkpoint["meta"][provenance.META_KEY] = record
+        if self._data_record:
+            checkpoint["meta"][provenance.META_KEY] = self._data_record
 
     def before_train(self, runner: Runner) -> None:
         heads = _bayesian_heads(runner)
@@ -117,6 +117,9 @@ class VBLLHook(Hook):
             set_dataset_size(runner, name, head, self._saved_sizes.get(name))
             set_up_optimizer(runner, head)
         self._novelty = [NoveltyUpdate(runner, *item) for item in heads.items() if hasattr(item[1], "observer")]
+        for split in (split for split in self._splits if split.name == "train"):
+            images = image_paths(unique_images(runner.train_dataloader.dataset))
+            self._data_record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images)
         forget_unknown_scale(runner)
         warn_if_finished(runner)
 

@@ -1,13 +1,12 @@
 """Class names and colours, from a checkpoint's meta and a config."""
 
 import colorsys
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine import Config
 from mmseg.registry import DATASETS
-from mmseg.utils import dataset_aliases, get_classes, get_palette
+from mmseg.utils import get_classes, get_palette
 
 from mmseg_vbll.datasets.provenance import check_class_order
 from mmseg_vbll.datasets.settings import plain_datasets
@@ -30,29 +29,27 @@ def default_palette(classes: Sequence[str]) -> list[list[int]]:
     return [[round(255 * value) for value in colour] for colour in colours]
 
 
-def _missing_meta(cfg: Config, count: int, source: object) -> dict[str, Any]:
-    """For a checkpoint without names: those of the config's dataset, or else a guess as in `init_model`."""
+def plain_meta(metainfo: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint stores of a dataset's `metainfo`, as plain data."""
+    palette = [[int(value) for value in colour] for colour in metainfo["palette"]]
+    background = {key: metainfo[key] for key in metainfo.keys() & {"background"}}
+    return dict(classes=list(metainfo["classes"]), palette=palette, **background)
+
+
+def _missing_meta(cfg: Config, count: int) -> dict[str, Any]:
+    """For a checkpoint without names: those of the config's dataset, or else numbers."""
     dataset = first_dataset(cfg)
     stock = getattr(DATASETS.get(dataset["type"]), "METAINFO", {}) if dataset else {}
     named = {**stock, **(dataset.get("metainfo") or {})}
     if len(named.get("classes") or ()) == count:
         return named
-    alike = next((name for name in dataset_aliases if len(get_classes(name)) == count), None)
-    guess = f"taken to be those of {alike}, which has as many" if alike else "numbered"
-    print(
-        f"Warning: neither {source} nor its config names the {count} classes, so they are {guess}. "
-        "To name them, give the config's test dataset metainfo=dict(classes=[…]).",
-        file=sys.stderr,
-    )
-    if alike:
-        return dict(classes=get_classes(alike), palette=get_palette(alike))
     return dict(classes=[f"class_{index}" for index in range(count)])
 
 
 def dataset_meta_of(cfg: Config, meta: Mapping[str, Any], count: int, source: object) -> dict[str, Any]:
-    """The `classes` and `palette` of a model with `count` classes, whose checkpoint `source` has this `meta`."""
+    """The `classes`, `palette` and any `background` of a model whose checkpoint `source` has this `meta`."""
     saved = meta.get("dataset_meta") or {}
-    found = dict(saved if saved.get("classes") else _missing_meta(cfg, count, source))
+    found = dict(saved if saved.get("classes") else _missing_meta(cfg, count))
     if len(found["classes"]) != count:
         raise CheckpointError(
             f"{source} names {len(found['classes'])} classes, but its head has {count}. "
@@ -62,6 +59,7 @@ def dataset_meta_of(cfg: Config, meta: Mapping[str, Any], count: int, source: ob
     check_class_order(meta, named.get("classes", ()), source)
     # Classes may be renamed and recoloured after training.
     found |= {key: named[key] for key in ("classes", "palette") if len(named.get(key, ())) == count}
+    found |= {key: named[key] for key in named.keys() & {"background"}}
     if len(found.get("palette") or ()) < count:
         found["palette"] = default_palette(found["classes"])
     return found

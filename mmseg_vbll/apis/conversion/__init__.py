@@ -42,7 +42,7 @@ class ConvertResult:
     difference: float
 
 
-def _own_classes(network: Any, source: str) -> dict[str, list]:
+def _own_classes(network: Any, source: str) -> dict[str, Any]:
     labels = network.config.id2label
     if sorted(labels) != list(range(len(labels))):
         raise CheckpointError(
@@ -51,8 +51,10 @@ def _own_classes(network: Any, source: str) -> dict[str, list]:
         )
     names = [str(labels[index]) for index in range(len(labels))]
     # One logit is that of a foreground class.
-    names = ["background", *names] if len(names) == 1 else names
-    return dict(classes=names, palette=default_palette(names))
+    own: dict[str, Any] = (
+        dict(classes=["background", *names], background=0) if len(names) == 1 else dict(classes=names)
+    )
+    return own | dict(palette=default_palette(own["classes"]))
 
 
 def _config(hub: HubSegformer, source: str, classes: int, data: Config | None, keep_pipelines: bool) -> Config:

@@ -10,6 +10,7 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.loading.class_names import plain_meta
 
 _SPLITS = ("train", "val", "test")
 
@@ -18,8 +19,8 @@ def _letters(names: Sequence[str]) -> list[str]:
     return [re.sub(r"[\W_]", "", name).casefold() for name in names]
 
 
-def dataset_classes(cfg: Config) -> dict[str, list]:
-    """The `classes` and the `palette` of a config's training set."""
+def dataset_classes(cfg: Config) -> dict[str, Any]:
+    """The `classes`, the `palette` and any `background` of a config's training set."""
     if not cfg.get("train_dataloader"):
         raise ConfigError(f"{cfg.filename} has no train_dataloader. Give a config that `mmseg-vbll train` takes.")
     init_default_scope(cfg.get("default_scope") or "mmseg")
@@ -29,8 +30,7 @@ def dataset_classes(cfg: Config) -> dict[str, list]:
         raise DataError(f"{error.filename} does not exist. Correct the dataset in {cfg.filename}.") from error
     if not metainfo.get("classes"):
         raise ConfigError(f"The dataset of {cfg.filename} names no classes. Give it metainfo=dict(classes=[…]).")
-    palette = [[int(value) for value in colour] for colour in metainfo["palette"]]
-    return dict(classes=list(metainfo["classes"]), palette=palette)
+    return plain_meta(metainfo)
 
 
 def check_same_classes(own: Sequence[str], theirs: Sequence[str], source: str, data: str) -> None:

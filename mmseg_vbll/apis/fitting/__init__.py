@@ -17,10 +17,11 @@ from mmseg_vbll.apis.fitting.pixel_sample import sample_pixels
 from mmseg_vbll.apis.fitting.second_opinion import choose_weight, second_opinion_settings
 from mmseg_vbll.apis.fitting.size_search import Choice, Scores, fit_at_best_size, score
 from mmseg_vbll.compat.configs import metrics_of
-from mmseg_vbll.datasets.provenance import META_KEY, data_record
+from mmseg_vbll.datasets.provenance import META_KEY, check_class_order, data_record
 from mmseg_vbll.datasets.validation import check_datasets
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.loading.class_names import plain_meta
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.model_folder import ModelFolder
 from mmseg_vbll.loading.reading import build_model, choose_device
@@ -64,16 +65,16 @@ class FitResult:
     warnings: tuple[str, ...] = ()
 
 
-def _class_names(images: LabelledImages, classes: int, source: object) -> dict[str, Any]:
-    names = images.metainfo.get("classes") or ()
-    if len(names) != classes:
+def _dataset_meta(images: LabelledImages, first: FirstNetwork, source: object) -> dict[str, Any]:
+    """The dataset's classes. The checkpoint's background stays, unless the dataset names its own."""
+    names, count = images.metainfo.get("classes") or (), first.model.num_classes
+    if len(names) != count:
         raise ConfigError(
-            f"The dataset of {source} has {len(names)} classes and its model {classes}. "
+            f"The dataset of {first.cfg.filename} has {len(names)} classes and its model {count}. "
             "Set the dataset's metainfo to the model's classes."
         )
-    return dict(
-        classes=list(names), palette=[[int(value) for value in colour] for colour in images.metainfo["palette"]]
-    )
+    check_class_order(first.saved_meta, names, source)
+    return plain_meta({**(first.saved_meta.get("dataset_meta") or {}), **images.metainfo})
 
 
 def _fit_stock_head(
@@ -133,11 +134,11 @@ def fit(
         anomaly_masks = any(metric.get("anomaly_masks") for metric in metrics_of(cfg, "val"))
         train = LabelledImages(cfg, "train")
         val = LabelledImages(cfg, "val") if cfg.get("val_dataloader") and not anomaly_masks else None
-        meta = dict(dataset_meta=_class_names(train, model.num_classes, config))
+        meta = dict(dataset_meta=_dataset_meta(train, first, checkpoint))
         warnings = check_datasets(cfg, dict(train=train.datasets, val=val.datasets if val else []))
         # This warns of data settings that have changed since training.
         loaded = LoadedModel(model, cfg, first.saved_meta | meta)
-        meta[META_KEY] = data_record(loaded.data.image_format, train.encoding, cfg)
+        meta[META_KEY] = data_record(loaded.data.image_format, train.encoding, cfg, train.paths)
         if second_opinion:
             source = DEFAULT_SOURCE if second_opinion is True else str(second_opinion)
             settings = second_opinion_settings(cfg, model, source, train, variant)

@@ -14,6 +14,7 @@ from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_steps
 from mmseg_vbll.datasets.validation import describe_dataset
 from mmseg_vbll.datasets.wrappers import unique_images
+from mmseg_vbll.engine.seen_images import image_paths
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.models.tiling.geometry import check_geometry
 
@@ -60,6 +61,7 @@ class LabelledImages:
         self.encoding = described.encoding if described else None
         self.metainfo = datasets[0].metainfo
         everything = list(unique_images(datasets))
+        self.paths = image_paths(everything)
         self.total, self._chosen = len(everything), _evenly_spaced(everything, _MOST_IMAGES)
 
     def _with(self, chosen: list[tuple[Any, int]], total: int) -> "LabelledImages":
