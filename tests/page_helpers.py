@@ -55,6 +55,11 @@ def write_decisions(folder, **entries):
     write_text(folder / "decisions.js", f"document.currentScript.content = {json.dumps(content | entries)};\n")
 
 
+def middle_of(page, selector):
+    box = page.locator(selector).first.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
 def names(page):
     return page.locator(".card b").all_text_contents()
 

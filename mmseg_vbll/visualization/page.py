@@ -14,7 +14,7 @@ from mmseg_vbll.visualization.scales import map_scales
 _PARTS = Path(__file__).with_name("review")
 # They share one scope, and run in this order.
 _SCRIPTS = (
-    *("common", "place", "decided", "summary", "marks", "marking", "selection", "filters", "gallery"),
+    *("common", "place", "decided", "marks", "marking", "selection", "summary", "filters", "gallery"),
     *("planes", "stage", "threshold", "layers", "viewer", "main"),
 )
 

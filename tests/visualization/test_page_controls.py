@@ -1,11 +1,12 @@
 """The review page keeps the reader's place, and its controls do what one expects."""
 
 import shutil
+import time
 import unicodedata
 
 import numpy as np
 import pytest
-from page_helpers import NAMES, loaded, names, on_screen, press, rows_of, write_decisions, write_page
+from page_helpers import NAMES, loaded, middle_of, names, on_screen, press, rows_of, write_decisions, write_page
 from playwright.sync_api import expect
 
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
@@ -57,14 +58,63 @@ def test_ranges_ranks_and_searches(visit, tmp_path):
     assert len(names(page)) == 8 and not page.is_visible("#no-match")
 
 
+def test_numbers_and_names_are_taken_as_they_are_typed(visit, tmp_path):
+    listed = ["a", "day/b", "007", "c.png", "c.jpg", "v1.5", "v1"]
+    images = [
+        (name, [48, 64], [value], [])
+        for name, value in zip(listed, [-0.3, -0.1, 0.1, 0.3, 3, 900, 2000], strict=True)
+    ]
+    page = visit(write_page(tmp_path, pictures=False, images=images, columns=["mean_novelty"]))
+    for typed, first in {"-0.2": 1, "−0.2": 1, "-0,2": 1, "-.2": 1, "2e-1": 3, "1,000": 6, "0.2x": 0}.items():
+        page.fill("#least", "")
+        page.keyboard.type(typed)
+        assert (page.input_value("#least"), names(page)) == (typed, listed[first:])
+    assert page.get_attribute("#least", "aria-invalid") == "true"
+    searches = {
+        "day/b ": "day/b",
+        "B.JPEG": "day/b",
+        "b.j": "day/b",
+        '"C:\\in\\day\\b.tif"': "day/b",
+        "'007": "007",
+    }
+    for typed, found in (searches | {"a.jpg": "a", "/in/a.jpg": "a", "c.jpg": "c.jpg", "v1.5": "v1.5"}).items():
+        page.fill("#search", typed)
+        assert names(page) == [found], typed
+
+
+def test_a_class_that_the_model_missed_is_listed_first_and_as_missed(visit, tmp_path):
+    # Each class's index, share, doubt and expected Dice, which for an unpredicted class is its chance of absence.
+    found = dict(
+        poor=[[1, 0.1, 0.4, 0.5]], fine=[[1, 0.2, 0.1, 0.9], [2, 0, 0, None]], lost=[[1, 0, 0, 0.99]], bare=[]
+    )
+    images = [(name, [48, 64], [0.5 + row / 10], rows) for row, (name, rows) in enumerate(found.items())]
+    page = visit(write_page(tmp_path, pictures=False, images=images, columns=["expected_dice"]), "class=1")
+    for order in ("", "expected_dice", "doubt", "class_dice"):
+        page.select_option("#sort", order)
+        assert names(page) == ["lost", "poor", "fine"]
+    assert page.locator(".card .missed").all_text_contents() == ["missed: hole"]
+    page.select_option("#class", "")
+    page.select_option("#show", "missed")
+    assert names(page) == ["lost"]
+
+
 def test_a_threshold_is_typed_kept_for_each_map_and_counted_over_the_run(visit, folder):
     page = loaded(visit(folder, "image=i0&layer=total"))
     page.locator("#limit").press_sequentially("0.28")
-    press(page, "Enter", "6")
-    assert page.input_value("#limit") == ""
+    press(page, "Enter", "6", *"o" * 7)
+    assert page.input_value("#limit") == "0.28" and page.input_value("#reject") == "total"
+    assert np.array_equal(on_screen(page)[0, :, 2] > 150, np.arange(64) >= 28)
+    # Confidence is 1 − total / 2, so the same pixels lie below 0.86.
+    page.select_option("#reject", "confidence")
+    assert float(page.input_value("#limit")) == pytest.approx(0.86, abs=0.003)
+    page.fill("#limit", "")
+    page.keyboard.type("-0.2")
+    assert "Rejected: below -0.2" in rows_of(page, "#rejected")
     page.fill("#limit", "0.86")
     below = rows_of(page, "#rejected")
     press(page, "Enter", "Control+Alt+[")
+    assert page.inner_text("#layers [aria-pressed=true]") == "5 Total entropy"
+    page.select_option("#reject", "total")
     above = rows_of(page, "#rejected")
     # Even images keep 28 columns, none wrong. Odd ones keep 56, of which 8 are wrong.
     for rows, title in ((above, "Rejected: above 0.28"), (below, "Rejected: below 0.86")):
@@ -87,7 +137,8 @@ def test_a_rerun_shows_new_values_and_a_missing_file_a_message(visit, tmp_path):
     assert float(rows_of(page, "#values")["Total entropy"][0]) == pytest.approx(0.1625, abs=0.003)
     # The photograph is red, and so are the errors alone.
     assert np.array_equal(np.ptp(on_screen(page)[0], axis=1) > 50, np.arange(64) >= 48)
-    press(page, "ArrowRight")
+    press(page, "ArrowRight", "g", "b")
+    assert page.is_disabled("#good") and page.text_content("#marked b") == "All marks: 0 good, 0 bad"
     assert "review/i1.js is missing" in page.inner_text("#status") and "Rejected" not in page.inner_text("aside")
     assert "review/i1.jpg is missing" in page.locator(".card").nth(1).text_content()
 
@@ -106,6 +157,12 @@ def test_a_long_run_is_shown_a_page_at_a_time(visit, tmp_path):
     page.locator(".card").last.scroll_into_view_if_needed()
     page.select_option("#sort", "name")
     assert page.evaluate("scrollY") == 0 and names(page)[:3] == ["i0", "i1", "i2"]
+    page.locator(".card").first.click()
+    page.evaluate("() => { for (let step = 0; step < 90; step++) document.getElementById('next').click(); }")
+    page.go_back()
+    expect(page.locator(".card:focus b")).to_have_text("i90")
+    page.wait_for_timeout(200)
+    expect(page.locator(".card:focus")).to_be_in_viewport(ratio=1)
 
 
 @pytest.mark.slow
@@ -133,6 +190,23 @@ def test_a_phone_taps_pinches_and_marks(visit, tmp_path):
     expect(page.locator("#where")).to_have_text("At x 44, y 24")
     page.tap("#bad")
     assert page.inner_text("#name") == "i1" and page.text_content("#marked b") == "All marks: 0 good, 1 bad"
+
+    def tap(x, y, seconds):
+        for kind, fingers in (("touchStart", [dict(x=x, y=y)]), ("touchEnd", [])):
+            session.send(
+                "Input.dispatchTouchEvent", dict(type=kind, touchPoints=fingers, timestamp=start + seconds)
+            )
+        loaded(page).wait_for_selector("#viewer[open]")
+
+    # The first tap opens the card that lies where Good then appears. The last comes after a look.
+    good, start = middle_of(page, "#good"), time.time()
+    page.tap("#close")
+    page.evaluate(
+        "(y) => scrollBy(0, document.querySelectorAll('.card')[3].getBoundingClientRect().y - y + 50)", good[1]
+    )
+    for seconds, count in ((1, 0), (1.4, 0), (3, 1), (3.15, 1)):
+        tap(*good, seconds)
+        assert page.text_content("#marked b") == f"All marks: {count} good, 1 bad"
 
 
 @pytest.mark.slow

@@ -5,10 +5,12 @@ import csv
 import io
 import os
 import random
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
-from page_helpers import NAMES, loaded, names, press, write_decisions, write_page
+from page_helpers import NAMES, loaded, middle_of, names, on_screen, press, write_decisions, write_page
 
 from mmseg_vbll.files.tables import as_text
 
@@ -29,9 +31,13 @@ def test_decisions_are_shown_filtered_by_and_read_afresh(visit, tmp_path):
     assert not page.is_visible("#promise") and not page.is_visible("#audit")
 
     decided = dict(accept=NAMES[4:], review=NAMES[1:4], audited=["i0", "gone"], dice=dict(i0=0.25))
-    write_decisions(tmp_path, promise="At most <i>10%", warnings=["Not random."], **decided)
+    write_decisions(tmp_path, promise="At most <i>10%", warnings=["Not <i>random."], **decided)
     page.reload()
-    assert page.inner_text("#promise") == "At most <i>10%" and "Not random." in page.inner_text("#warnings")
+    assert not page.is_visible("#promise") and "Not <i>random." in page.inner_text("#outdated")
+    assert page.inner_text("#outdated code") == "mmseg-vbll decide RUN --labels audit.csv"
+    write_decisions(tmp_path, promise="At most <i>10%", **decided)
+    page.reload()
+    assert page.inner_text("#promise") == "At most <i>10%" and not page.is_visible("#outdated")
     facts = page.locator(".card").first.locator(".facts span").all_text_contents()
     assert facts == ["audited, Dice 0.250", "unfamiliar", "expected Dice 0"]
     assert page.locator("#decided button").all_text_contents() == ["Accept: 4", "Review: 3", "Audited: 1"]
@@ -51,12 +57,18 @@ def test_decisions_are_shown_filtered_by_and_read_afresh(visit, tmp_path):
 def test_an_audit_is_marked_by_key_across_a_reload(visit, tmp_path):
     order = ["i4", "i1", "i5", "i3", "i2"]
     write_decisions(write_page(tmp_path), audit=order)
-    page = loaded(visit(tmp_path, "image=i0&sort=expected_dice&search=i0"))
+    page = loaded(visit(tmp_path, "image=i0&sort=expected_dice&search=i0&limit.total=0.1&layer=errors"))
     press(page, "b", "Escape")
     page.click("#start-audit")
     assert names(loaded(page)) == order
     assert page.inner_text("#layers [aria-pressed=true]") == "2 Prediction"
-    assert "Dice" not in page.inner_text("body")
+    assert not re.search("Dice|Mask|Errors|Wrong|Rejected|entropy|unfamiliar|panels", page.inner_text("body"))
+    # No key brings back a map or a threshold, and each half is one colour, as the prediction is.
+    press(page, "4", "5", ",")
+    shown = on_screen(page).astype(int)
+    assert np.ptp(shown[:, :31], axis=(0, 1)).max() < 3 and np.ptp(shown[:, 33:], axis=(0, 1)).max() < 3
+    box = page.locator(".card img").first.bounding_box()
+    assert box["width"] / box["height"] == pytest.approx(2 * 64 / 48, rel=0.02)
 
     press(page, "g", "g", "u")
     assert page.inner_text("#name") == order[1] and page.inner_text("aside .audit-progress") == "1 of 5 marked"
@@ -68,15 +80,11 @@ def test_an_audit_is_marked_by_key_across_a_reload(visit, tmp_path):
     loaded(page).keyboard.down("g")
     page.keyboard.up("g")
     assert page.inner_text("#name") == order[2] and page.inner_text("aside .audit-progress") == "4 of 5 marked"
-    assert "1 skipped" in page.inner_text("aside")
+    assert "1 unmarked will count as bad" in page.inner_text("aside")
     press(page, "b")
-    assert "skipped" not in page.inner_text("aside")
+    assert "unmarked" not in page.inner_text("aside")
     wanted = dict(zip(order, ["good", "bad", "bad", "good", "good"], strict=True))
-    assert downloaded(page, "aside .download-audit") == wanted
-
-    write_decisions(tmp_path, audit=order, audited=order, accept=["i7"], promise="At most 10%")
-    page.reload()
-    assert loaded(page).is_visible("#promise")
+    assert downloaded(page, "aside .download-audit") == wanted | dict(i0="bad")
 
     press(page, "x", "Escape")
     page.select_option("#show", "bad")
@@ -90,15 +98,38 @@ def test_an_audit_is_marked_by_key_across_a_reload(visit, tmp_path):
     assert names(page) == []
 
 
+def test_one_gesture_makes_one_mark(visit, tmp_path):
+    page = loaded(visit(write_page(tmp_path), "image=i0"))
+
+    def marked():
+        return loaded(page).text_content("#marked b")
+
+    # The next image appears between the two clicks.
+    page.mouse.move(*middle_of(page, "#good"))
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        assert marked() == "All marks: 1 good, 0 bad"
+    for _ in range(3):
+        page.keyboard.down("Enter")
+        assert marked() == "All marks: 2 good, 0 bad"
+    page.keyboard.up("Enter")
+    page.dblclick("#undo")
+    assert marked() == "All marks: 1 good, 0 bad" and page.inner_text("#name") == "i1"
+
+
 def test_names_are_downloaded_as_scores_csv_writes_them(visit, tmp_path):
     pieces, rng = [*"=+-@'\t\r\n \x1c\x85\ufeff\",e%/:07é²\\&#", "Jan", "TRUE", "x"], random.Random(0)
     odd = {"".join(rng.choices(pieces, k=rng.randint(1, 3))) for _ in range(400)}
     odd = [*sorted(odd), "__proto__", "constructor", "1-Jan", "😀", os.fsdecode(b"\xe9")]
-    page = visit(write_page(tmp_path, odd, pictures=False))
-    page.locator(".card").first.click()
-    page.evaluate(
-        "async (count) => { while (count--) { document.getElementById('good').click(); await null; } }", len(odd)
+    write_page(tmp_path, ["__proto__"])
+    write_decisions(
+        write_page(tmp_path, odd, pictures=False, outputs=["review"]), marks=dict.fromkeys(odd, "good")
     )
+    page = loaded(visit(tmp_path, "image=__proto__"))
+    press(page, "b")
+    page.evaluate("() => { for (const _ of Array(99)) document.getElementById('previous').click(); }")
+    page.evaluate("() => { for (const _ of Array(199)) document.getElementById('next').click(); }")
     # After so many changes, the URL follows a little later.
     page.wait_for_url(lambda url: url.endswith("udce9"))
     page.reload()

@@ -13,6 +13,7 @@ const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const spoken = (name) => name.replaceAll("_", " ").replace(/\bdice\b/, "Dice").replace(/ m2$/, " in m²");
 const cssColour = (colour) => `rgb(${colour.join(" ")})`;
 const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
+const setTexts = (selector, text) => document.querySelectorAll(selector).forEach((own) => (own.textContent = text));
 const warn = (text) => byId("warnings").append(element("p", { className: "warning" }, text));
 
 function figure(value) {
@@ -23,8 +24,8 @@ function figure(value) {
 
 const run = JSON.parse(byId("run").textContent);
 byId("run").remove();
-// Each row of `classes` is a class's index, share, doubt and expected Dice.
-const images = run.images.map(([name, [, width], values, classes], row) => ({ name, width, values, classes, row }));
+// Each row of `classes` is a class's index, share, doubt and expected Dice. With a share of 0, only the mask has it.
+const images = run.images.map(([name, [height, width], values, classes], row) => ({ name, height, width, values, classes, row }));
 const imageNamed = new Map(images.map((image) => [image.name, image]));
 const columnIndex = new Map(run.columns.map((name, index) => [name, index]));
 const scoreOf = (image, column) => image.values[columnIndex.get(column)];

@@ -13,8 +13,13 @@ const imagesIn = (names = []) => names.map((name) => imageNamed.get(name)).filte
 for (const decision of ["accept", "review", "audited"]) {
   for (const image of imagesIn(decisions[decision])) image.decision = decision;
 }
-for (const image of imagesIn(Object.keys(decisions.dice ?? {}))) image.auditDice = decisions.dice[image.name];
+// Files of earlier releases have no verdicts and no marks.
+for (const [key, field] of [["dice", "auditDice"], ["verdicts", "verdict"], ["marks", "runMark"]]) {
+  for (const image of imagesIn(Object.keys(decisions[key] ?? {}))) image[field] = decisions[key][image.name];
+}
+const isDecided = images.some(({ decision }) => decision);
 
 // In the order drawn, so that its first part is a random sample too, and a later draw comes after it.
 const auditSample = imagesIn(decisions.audit);
+for (const image of auditSample) image.drawn = true;
 const inAudit = () => asked("show") === "audit" && auditSample.length > 0;

@@ -7,22 +7,24 @@ function setOptions(select, pairs, value) {
   select.value = pairs.some(([key]) => key === value) ? value : (pairs[0]?.[0] ?? "");
 }
 
-// Leaves a number that is being typed, such as "0.", as it is.
-function setNumber(input, value) {
-  if (!Object.is(input.valueAsNumber, value ?? NaN)) input.value = value ?? "";
+// Shows what was typed under this key of the place. Setting an equal value would move the caret.
+function setField(input, key) {
+  if (input.value !== asked(key)) input.value = asked(key);
+  input.setAttribute("aria-invalid", input.matches(".number") && asked(key).trim() !== "" && askedNumber(key) === null);
 }
+
+// Marks come and go, but the other groups are worth offering only if the run has such images.
+const USEFUL_GROUPS = Object.keys(GROUPS).filter((group) => ["good", "bad", "unmarked"].includes(group) || images.some((image) => GROUPS[group][1](image)));
 
 function renderFilters() {
   const scores = measures().map(({ name, title }) => [name, title]);
-  const exists = (group) => !["accept", "review", "audited"].includes(group) || decisions[group]?.length || group === askedGroup();
-  const groups = Object.entries(GROUPS).filter(([group]) => exists(group)).map(([group, [title]]) => [group, title]);
+  const groups = [...new Set([...USEFUL_GROUPS, askedGroup()])].filter(Boolean).map((group) => [group, GROUPS[group][0]]);
   setOptions(byId("show"), [["", "all"], ...(auditSample.length ? [["audit", "the audit sample"]] : []), ...groups], asked("show"));
   setOptions(byId("sort"), [["", "order of scores.csv"], ...scores, ["name", "name"]], asked("sort"));
   setOptions(byId("class"), [["", "any"], ...run.classes.map((name, label) => [`${label}`, name])], `${askedClass()}`);
   setOptions(byId("filter"), scores, asked("filter") || "expected_dice");
-  for (const id of ["least", "most"]) setNumber(byId(id), askedMeasure("filter") ? askedNumber(id) : null);
+  for (const id of ["least", "most", "search"]) setField(byId(id), id === "search" || askedMeasure("filter") ? id : "");
   for (const id of ["reverse", "unfamiliar"]) byId(id).checked = asked(id) !== "";
-  if (byId("search").value !== asked("search")) byId("search").value = asked("search");
   document.body.classList.toggle("audit", inAudit());
 }
 
@@ -40,7 +42,7 @@ document.querySelector("header").addEventListener("input", ({ target }) => {
   const value = target.type === "checkbox" ? (target.checked ? "1" : "") : target.value;
   // All that is typed into one field is one step for Back.
   go({ page: "", ...consequences(target), [target.id]: value }, { step: typingIn !== target });
-  typingIn = target.matches("[type=number], [type=search]") ? target : null;
+  typingIn = target.matches(".number, #search") ? target : null;
   scrollTo(0, 0);
 });
 document.querySelector("header").addEventListener("focusout", () => (typingIn = null));

@@ -3,12 +3,15 @@
 const PAGE = 120;
 const gallery = { list: null, page: 0 };
 
-// An image's mark, decision and main scores. The audit shows the mark alone, as the rest would sway it.
+// An image's mark, decision, verdict and main scores. The audit shows the mark alone, as the rest would sway it.
 function factsOf(image, measure) {
   const badge = (kind, text = kind) => element("span", { className: `badge ${kind}` }, text);
   const facts = markOf(image) ? [badge(markOf(image))] : [];
   if (inAudit()) return facts;
   if (image.decision) facts.push(badge(image.decision, image.decision + (image.auditDice == null ? "" : `, Dice ${figure(image.auditDice)}`)));
+  if (image.verdict) facts.push(badge(`verdict-${image.verdict}`, image.verdict === "missing" ? "not judged, so bad" : `judged ${image.verdict}`));
+  const missed = missedIn(image, askedClass()).map((label) => run.classes[label]);
+  if (missed.length) facts.push(badge("missed", `missed: ${missed.length > 3 ? `${missed.length} classes` : missed.join(", ")}`));
   if (scoreOf(image, "unfamiliar")) facts.push(badge("unfamiliar"));
   const named = (...names) => COLUMN_MEASURES.filter(({ name }) => names.includes(name));
   const main = columnIndex.has("expected_dice") ? named("expected_dice", "dice") : named("review_rank", "error_rate");
@@ -21,14 +24,16 @@ function card(image, measure) {
   const button = element("button", { className: "card", title: image.name, onclick });
   if (run.outputs.includes("review")) {
     const onerror = ({ target }) => target.replaceWith(element("span", { className: "missing" }, `review/${image.name}.jpg is missing or damaged.`));
-    button.append(element("img", { loading: "lazy", alt: "", onerror, src: fileOf(image, "review", ".jpg") }));
+    // The audit crops the last of the thumbnail's three tiles, which has the errors or the uncertainty.
+    const style = inAudit() ? `aspect-ratio: ${(1.98 * image.width) / image.height}` : "";
+    button.append(element("img", { loading: "lazy", alt: "", style, onerror, src: fileOf(image, "review", ".jpg") }));
   }
   button.append(element("b", {}, image.name), element("span", { className: "facts" }, ...factsOf(image, measure)));
   return button;
 }
 
 function explanation() {
-  if (inAudit()) return "The sample is in random order, and its scores are hidden. Mark an image good if you would use its prediction as it is.";
+  if (inAudit()) return "The sample is in random order, and its scores, maps and masks are hidden. Mark an image good if you would use its prediction as it is.";
   const measure = askedMeasure("sort"), third = columnIndex.has("error_rate") ? "errors" : "uncertainty";
   const lowFirst = Boolean(measure?.lowFirst) !== Boolean(asked("reverse"));
   let order = asked("sort") === "name" ? "" : `The images to review come ${asked("reverse") ? "last" : "first"}. `;
@@ -58,7 +63,10 @@ function focusCard(index) {
   if (!gallery.list[index]) return;
   const page = Math.floor(index / PAGE) + 1;
   if (page !== gallery.page) go({ page });
-  byId("gallery").children[index % PAGE].focus();
+  const own = byId("gallery").children[index % PAGE];
+  own.focus();
+  // After Back, the browser goes on to restore where the page was scrolled to.
+  setTimeout(() => own.scrollIntoView({ block: "nearest" }));
 }
 
 function turnTo(page) {

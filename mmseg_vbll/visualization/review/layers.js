@@ -1,15 +1,17 @@
 // What the viewer draws of an image that has loaded: the chosen layer, its legend, and the values at a pixel.
 
 const stage = new Stage(byId("stage").querySelector("canvas"), showValues);
-const layersOf = ({ planes }) => ["image", ...Object.keys({ ...LABEL_LAYERS, ...run.scales }).filter((n) => planes[n])];
+// The audit is blind: it shows nothing of the model's doubt, nor of a mask.
+const layersOf = ({ planes }) => ["image", ...(inAudit() ? ["labels"] : Object.keys({ ...LABEL_LAYERS, ...run.scales })).filter((n) => planes[n])];
 const isMap = (layer) => layer in run.scales && layer !== "depth";
 
 function askedLayer(content) {
-  const layers = layersOf(content), first = inAudit() ? "labels" : "errors";
-  return [asked("layer"), first, ...layers.filter(isMap)].find((layer) => layers.includes(layer));
+  const layers = layersOf(content);
+  return [asked("layer"), "errors", ...layers.filter(isMap), layers.at(-1)].find((layer) => layers.includes(layer));
 }
 
-const chooseLayer = (layer) => go(isMap(layer) ? { layer, reject: layer } : { layer });
+// A threshold that is set stays, so that its pixels can be compared with another map.
+const chooseLayer = (layer) => go(isMap(layer) && askedLimit(byId("reject").value) === null ? { layer, reject: layer } : { layer });
 
 function stepLayer(step) {
   if (!viewer.content) return;
@@ -64,7 +66,7 @@ function showLayerButtons(layers, chosen) {
 
 // Painting takes a pass over the pixels, which a change of opacity does not need.
 const layerPictures = remembered(
-  () => [viewer.loads, askedLayer(viewer.content)],
+  () => [viewer.loads, askedLayer(viewer.content), inAudit()],
   () => {
     const { content } = viewer, layer = askedLayer(content), plane = content.planes[layer];
     showLayerButtons(layersOf(content), layer);
@@ -85,8 +87,10 @@ function renderLayers() {
   const { content } = viewer, maps = layersOf(content).filter(isMap);
   setOptions(byId("reject"), maps.map((map) => [map, titleOf(map)]), asked("reject"));
   byId("opacity").value = askedNumber("opacity") ?? (inAudit() ? 20 : 70);
+  byId("rejecting").hidden = !maps.length;
+  setField(byId("limit"), `limit.${byId("reject").value}`);
   const { backdrop, overlay, outline } = layerPictures();
-  const layers = [[backdrop, 1], [overlay, byId("opacity").value / 100], [outline, 1], [rejectedPicture(), 0.75]];
+  const layers = [[backdrop, 1], [overlay, byId("opacity").value / 100], [outline, 1], [maps.length && rejectedPicture(), 0.75]];
   stage.show(content, layers.filter(([picture]) => picture));
 }
 

@@ -1,12 +1,16 @@
 // Draws the page from the place and the marks, at the start and whenever either changes.
 
 function render() {
-  const wasOpen = viewer.image;
+  const wasOpen = viewer.image, wasListed = gallery.list;
   renderFilters();
   renderGallery();
   renderViewer();
   renderMarking();
-  if (wasOpen && !viewer.image) focusCard(gallery.list.indexOf(wasOpen));
+  renderOutdated();
+  if (!wasOpen || viewer.image) return;
+  // A mark may have taken the image out of the list. The focus then goes to the next one that is left.
+  const listed = new Set(gallery.list), nearest = [wasOpen, ...wasListed.slice(wasListed.indexOf(wasOpen) + 1)].find((image) => listed.has(image));
+  focusCard(nearest ? gallery.list.indexOf(nearest) : gallery.list.length - 1);
 }
 
 function renderStoredMarks() {

@@ -2,9 +2,16 @@
 
 // Chromium gives all pages on file:// one storage.
 const MARKS_KEY = `mmseg-vbll marks 1 ${run.id ?? ""} ${location.pathname.replace(/index\.html$/, "")}`;
-const marks = { byName: new Map(), undoable: [], changes: 0, stored: true };
-const markOf = (image) => marks.byName.get(image.name);
-const markedImages = () => imagesIn([...marks.byName.keys()]).sort((a, b) => a.row - b.row);
+// The `edits` are this browser's, and lie over the marks that `decide` has read. An empty one clears such a mark.
+const marks = { edits: new Map(), undoable: [], changes: 0, stored: true };
+const markOf = (image) => marks.edits.get(image.name) ?? image.runMark ?? "";
+
+// Whether `decide` would find something else, given this image's mark.
+function outdatesDecisions(image) {
+  const { runMark = "", verdict, decision, drawn } = image, mark = markOf(image);
+  if (mark === runMark) return false;
+  return runMark !== "" || (verdict ? mark !== verdict : drawn || (mark === "bad" && decision === "accept"));
+}
 
 // Once storing has failed, the marks in memory are the only whole copy.
 function withStorage(action) {
@@ -16,18 +23,18 @@ function withStorage(action) {
 }
 
 function readMarks() {
-  withStorage(() => (marks.byName = new Map(JSON.parse(localStorage.getItem(MARKS_KEY)))));
+  withStorage(() => (marks.edits = new Map(JSON.parse(localStorage.getItem(MARKS_KEY)))));
   marks.changes++;
 }
 
-// Sets or, with no mark, removes an image's mark, and returns the one that it had.
+// Returns the mark that the image had.
 function writeMark(image, mark) {
   // Another tab may have added some.
   readMarks();
   const earlier = markOf(image);
-  if (mark) marks.byName.set(image.name, mark);
-  else marks.byName.delete(image.name);
-  withStorage(() => localStorage.setItem(MARKS_KEY, JSON.stringify([...marks.byName])));
+  if (mark || image.runMark) marks.edits.set(image.name, mark);
+  else marks.edits.delete(image.name);
+  withStorage(() => localStorage.setItem(MARKS_KEY, JSON.stringify([...marks.edits])));
   return earlier;
 }
 
@@ -55,7 +62,7 @@ function downloadMarks(chosen, filename) {
   const cell = (text) => (/[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text);
   // `decide` refuses the marks of another model. The letter keeps a spreadsheet from reading its hash as a number.
   const model = cell(`m${run.id.slice(0, 12)}`);
-  const rows = chosen.filter(markOf).map((image) => `${cell(asText(image.name))},${markOf(image)},${model}\r\n`);
+  const rows = [...new Set(chosen)].filter(markOf).map((image) => `${cell(asText(image.name))},${markOf(image)},${model}\r\n`);
   // A byte of a name that is not UTF-8 is escaped, as in scores.csv.
   const text = `\ufeffname,mark,model\r\n${rows.join("")}`.replace(/\p{Surrogate}/gu, (half) => `\\u${half.charCodeAt(0).toString(16)}`);
   element("a", { href: URL.createObjectURL(new Blob([text], { type: "text/csv" })), download: filename }).click();

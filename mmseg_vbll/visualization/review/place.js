@@ -3,7 +3,13 @@
 
 let place = new URLSearchParams(location.hash.slice(1));
 const asked = (key) => place.get(key) ?? "";
-const askedNumber = (key) => (Number.isFinite(parseFloat(asked(key))) ? parseFloat(asked(key)) : null);
+
+// The place holds a number as it was typed. A browser's own number field reads −0.2 as 0.2, and 0,2 as 2.
+function askedNumber(key) {
+  const text = asked(key).trim().replace(/[−–]/g, "-");
+  const number = Number(/^-?[1-9]\d{0,2}(,\d{3})+$/.test(text) ? text.replaceAll(",", "") : text.replace(",", "."));
+  return text && Number.isFinite(number) ? number : null;
+}
 
 // A URL cannot hold a lone surrogate, and JSON's escapes can.
 const nameInUrl = (image) => JSON.stringify(image.name).slice(1, -1);

@@ -8,18 +8,30 @@ function showFailures() {
 }
 
 function showDecisions() {
-  const box = byId("decided"), titles = { accept: "Accept", review: "Review", audited: "Audited" };
+  const titles = { accept: "Accept", review: "Review", audited: "Audited", "verdict-bad": "Judged bad" };
   const buttons = Object.entries(titles).flatMap(([show, title]) => {
-    const count = imagesIn(decisions[show]).length, onclick = () => go({ ...NO_FILTERS, show }, { step: true });
-    return count || show !== "audited" ? [element("button", { className: `badge ${show}`, onclick }, `${title}: ${count}`)] : [];
+    const count = images.filter(GROUPS[show][1]).length, onclick = () => go({ ...NO_FILTERS, show }, { step: true });
+    return count || show === "accept" ? [element("button", { className: `badge ${show}`, onclick }, `${title}: ${count}`)] : [];
   });
-  box.hidden = false;
-  box.querySelector(".bar").prepend(...buttons);
+  byId("decided").hidden = false;
+  byId("decided").querySelector(".bar").prepend(...buttons);
   // A saved rule gives no areas.
-  box.querySelector("a").hidden = !decisions.audited.length;
-  // The promise of `decide` is empty when nothing is accepted, and would read as reassurance.
-  const nothing = decisions.audited.length && decisions.review.length && !decisions.accept.length;
-  byId("promise").textContent = nothing ? "No image can be accepted at this risk. The decide command prints what would help." : decisions.promise;
+  byId("decided").querySelector("a").hidden = !decisions.audited.length;
+  // A promise about no images would read as reassurance.
+  const nothing = decisions.review.length && !decisions.accept.length;
+  byId("promise").textContent = nothing ? "No image can be accepted. The command that decided prints why." : decisions.promise;
+}
+
+// Marks can put the decisions out of date. An earlier release also stored warnings that its promise did not hold.
+function renderOutdated() {
+  const changed = isDecided ? images.filter(outdatesDecisions).length : 0, doubts = decisions.warnings ?? [];
+  const hasSample = auditSample.length > 0 || Boolean(decisions.audited?.length);
+  const cause = doubts.length ? doubts.join(" ") : `${changed} of the marks changed since they were made.`;
+  document.body.classList.toggle("outdated", changed + doubts.length > 0);
+  setTexts("#outdated b", `The decisions are out of date, and their promise does not hold. ${cause}`);
+  setTexts("#outdated span", hasSample ? "Download audit.csv, run this again, and reload:" : "Draw a sample and reload, to audit this run:");
+  setTexts("#outdated code", hasSample ? DECIDE : "mmseg-vbll pick RUN --count 50 --for audit");
+  byId("outdated").querySelector("button").hidden = !hasSample;
 }
 
 function showMetrics() {
@@ -55,7 +67,9 @@ function showMetrics() {
   );
 }
 
-new Set([run.warning, ...(decisions.warnings ?? [])].filter(Boolean)).forEach((text) => warn(text));
-if (decisions.promise) showDecisions();
+const DECIDE = decisions.command ?? "mmseg-vbll decide RUN --labels audit.csv";
+setTexts("#audit code", DECIDE);
+if (run.warning) warn(run.warning);
+if (isDecided) showDecisions();
 if (run.failed.length) showFailures();
 if (run.metrics) showMetrics();

@@ -41,7 +41,7 @@ function applyThreshold(content, map, limit) {
   const rejected = values.map((value) => limit !== null && (below ? value < limit : value > limit));
   const slider = byId("threshold"), share = limit === null ? 1 : below ? 1 - shareOf(scale, limit) : shareOf(scale, limit);
   slider.value = Math.round(share * slider.max);
-  setNumber(byId("limit"), limit);
+  byId("reject").dataset.map = map;
 
   const counts = [countsInImage(content, codes, rejected), ...(run.counts?.[map] ? [countsInRun(map, limit)] : [])];
   const ratio = (part, whole) => (whole ? percent(clamp(part / whole, 0, 1)) : "–");
@@ -53,13 +53,21 @@ function applyThreshold(content, map, limit) {
   return limit === null ? null : painted(content, codes, rejected.map((is) => is && REJECTED));
 }
 
+// A scale from 100.2 to 100.4 needs more digits than one from 0 to 1.
+const rounded = ({ bottom, top }, value, digits) => Number(value.toPrecision(digits + Math.ceil(Math.log10(Math.max(Math.abs(bottom) / (top - bottom), 1)))));
+
 // The slider's right end is no threshold.
 byId("threshold").oninput = ({ target }) => {
   const map = byId("reject").value, scale = run.scales[map], share = target.value / target.max;
-  // A scale from 100.2 to 100.4 needs more digits than one from 0 to 1.
-  const digits = 3 + Math.ceil(Math.log10(Math.max(Math.abs(scale.bottom) / (scale.top - scale.bottom), 1)));
-  const limit = Number(valueAt(scale, scale.low_is_uncertain ? 1 - share : share).toPrecision(digits));
+  const limit = rounded(scale, valueAt(scale, scale.low_is_uncertain ? 1 - share : share), 3);
   go({ [`limit.${map}`]: share < 1 ? limit : "" });
 };
 byId("limit").oninput = ({ target }) => go({ [`limit.${byId("reject").value}`]: target.value });
-byId("reject").oninput = ({ target }) => go({ reject: target.value });
+// Another map has its own threshold. If it has none yet, it starts with one that rejects as much of the run.
+byId("reject").oninput = ({ target }) => {
+  const map = target.value, before = target.dataset.map, limit = askedLimit(before), counts = run.counts?.[map];
+  if (limit === null || askedLimit(map) !== null || !counts || !run.counts[before]) return go({ reject: map });
+  const { all, kept } = countsInRun(before, limit);
+  const edge = counts.edges[counts.all.findIndex((pixels) => pixels >= (kept / all) * counts.all.at(-1))];
+  go({ reject: map, [`limit.${map}`]: rounded(run.scales[map], run.scales[map].low_is_uncertain ? -edge : edge, 4) });
+};

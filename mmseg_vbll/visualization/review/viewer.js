@@ -14,7 +14,7 @@ function showScores(image) {
   byId("name").textContent = image.name;
   const rows = COLUMN_MEASURES.map((measure) => [measure.title, measureText(measure, image)]);
   const classes = image.classes.filter(([, , , dice]) => dice != null);
-  rows.push(...classes.map(([label, , , dice]) => [`expected Dice of ${run.classes[label]}`, figure(dice)]));
+  rows.push(...classes.map(([label, share, , dice]) => [`expected Dice of ${run.classes[label]}`, share ? figure(dice) : "missed"]));
   byId("scores").replaceChildren(...rows.map((row) => tableRow(row)));
   const [labels, maps] = georeferenced.has(image.name) ? [".tif", ".tif"] : [".png", ".npz"];
   const files = [["labels", labels], ["maps", maps], ["panels", ".png"]].filter(([kind]) => run.outputs.includes(kind));
@@ -29,13 +29,13 @@ async function load(image) {
   const content = written ? await loadPlanes(image).catch(() => null) : null;
   if (load !== viewer.loads) return;
   viewer.content = content;
-  byId("controls").hidden = !content;
+  byId("controls").hidden = byId("good").disabled = byId("bad").disabled = !content;
   if (content) renderLayers();
   else {
     stage.show(null, []);
     byId("status").textContent = written
       ? `review/${image.name}.js is missing or damaged. Delete it if it is there, and run predict again.`
-      : "The viewer needs the folder `review` beside this page. `--write` chooses it.";
+      : "Viewing and marking need the folder `review` beside this page. Run predict again, with `review` among --write.";
   }
   byId("viewer").setAttribute("aria-busy", false);
 }
@@ -62,7 +62,7 @@ function renderViewer() {
 const closeViewer = () => go({ image: "" }, { step: true });
 
 function nudge(id, steps) {
-  if (!viewer.content) return;
+  if (!viewer.content || byId(id).closest("[hidden]")) return;
   byId(id).stepUp(steps);
   byId(id).dispatchEvent(new Event("input"));
 }
@@ -88,7 +88,7 @@ const VIEWER_KEYS = {
   // A key that is held down must not mark one image after another.
   g: ({ repeat }) => repeat || markShown("good"),
   b: ({ repeat }) => repeat || markShown("bad"),
-  x: ({ repeat }) => repeat || markShown(undefined),
+  x: ({ repeat }) => repeat || markShown(""),
   u: ({ repeat }) => repeat || undoShown(),
 };
 
