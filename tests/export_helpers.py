@@ -54,7 +54,9 @@ def coco(root):
 
 def yolo(root):
     write(root / "data.yaml", "train: ../train/images\nval: /content/set/valid/images\nnames: [wall, window]\n")
-    lines = [f"{CLASSES.index(n) - 1} {' '.join(map(str, (corners(n) / SIZE[::-1]).ravel()))}\n" for n in BOXES]
+    # YOLO's points are pixels, so a shape includes its last row and column.
+    shares = {name: ((corners(name) - [[0, 0], [1, 0], [1, 1], [0, 1]]) / SIZE[::-1]).round(6) for name in BOXES}
+    lines = [f"{CLASSES.index(name) - 1} {' '.join(map(str, own.ravel()))}\n" for name, own in shares.items()]
     for name in NAMES:
         photo(root / f"{name.replace('/', '/images/')}.jpg")
         write(root / f"{name.replace('/', '/labels/')}.txt", "".join(lines))

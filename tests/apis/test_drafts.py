@@ -1,5 +1,6 @@
 """Drafts come back through `--labels` and `init` as they were written."""
 
+import errno
 import json
 import shutil
 from dataclasses import replace
@@ -45,10 +46,41 @@ def samples(config):
 
 
 @every_format
-@pytest.mark.parametrize("classes", [CLASSES, ["0", "1", "class 2"]], ids=["background", "no background"])
-def test_labels_reads_what_was_written(format, classes, drafts, out):
-    write_drafts(format, out, iter(drafts), classes, PALETTE)
+@pytest.mark.parametrize(
+    ("classes", "background"), [(CLASSES, 1), (["0", "1", "class 2"], None), (["a\xa0b", "tissue", "A b"], 1)]
+)
+def test_any_untouched_draft_is_read_back_exactly(format, classes, background, drafts, out, tmp_path):
+    rng = np.random.default_rng(0)
+    for draft in make_drafts(tmp_path / "data", [f"{index}.png" for index in range(6)]):
+        field = np.asarray(Image.fromarray(rng.random((5, 7), np.float32)).resize(SIZE[::-1], Image.BICUBIC))
+        field = field + rng.normal(0, rng.choice([0, 0.03, 0.1]), SIZE)
+        drafts.append(replace(draft, labels=np.array([0, 1, 2, 255], np.uint8)[(field * 6).astype(int) % 4]))
+    write_drafts(format, out, iter(drafts), classes, PALETTE, background)
     assert_same(read_back(out, sources(drafts), classes), drafts)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_folder_that_is_being_written_is_neither_shared_nor_read(exists, drafts, tmp_path):
+    out, killed = tmp_path / "work/out", tmp_path / "killed"
+    (out if exists else out.parent).mkdir(parents=True)
+
+    def interrupted():
+        yield from drafts[:3]
+        with pytest.raises(DataError, match="Another run is writing"):
+            write_drafts("png", out, drafts[3:], CLASSES, PALETTE)
+        shutil.copytree(out.parent, killed)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(DataError, match=r"out could not be written .*No space left"):
+        write_drafts("png", out, interrupted(), CLASSES, PALETTE)
+    assert out.exists() == exists and not any(out.parent.rglob("*.png"))
+    (masks,) = killed.rglob("masks")
+    for folder in (killed / "out", killed, masks.parent):
+        with pytest.raises(DataError):
+            init(folder)
+    write_drafts("png", killed / "out", drafts[3:5], CLASSES, PALETTE)
+    assert len([*killed.rglob("masks/**/*.png")]) == 2
+    assert_same(read_back(killed / "out", sources(drafts)), drafts[3:5])
 
 
 @pytest.mark.slow
@@ -136,7 +168,8 @@ def test_tools_get_a_picture_of_many_bands_and_init_gets_the_bands(out, tmp_path
     assert [len(sample["inputs"]) for sample in samples(init(out).config)] == [5, 5]
     for draft in drafts:
         draft.source.unlink()
-    assert any("originals that are gone" in warning for warning in init(out).splits[0].warnings)
+    with pytest.raises(DataError, match=r"0\.tif is gone"):
+        init(out)
 
 
 @pytest.mark.parametrize("editor", ["rgb", "rgba", "renumbered", "indices"])
@@ -156,6 +189,13 @@ def test_a_removed_mask_is_not_an_empty_one(drafts, out):
     assert_same(read_back(out, sources(drafts)), drafts[:1])
 
 
+def test_a_renamed_mask_is_not_an_empty_one(drafts, out):
+    write_drafts("cvat", out, drafts[:2], CLASSES, PALETTE)
+    (out / "labelmap.txt").write_bytes(b"# label:color_rgb:parts:actions\n" + (out / "labelmap.txt").read_bytes())
+    (out / "SegmentationClass/day1/a.png").rename(out / "SegmentationClass/day1/a (1).png")
+    assert_same(read_back(out, sources(drafts)), drafts[:1])
+
+
 def test_black_paint_is_not_taken_for_the_first_class(drafts, out):
     write_drafts("png", out, drafts[:1], CLASSES, PALETTE)
     save_image(np.array([[0, 0, 0], PALETTE[1]], np.uint8)[scene(0) % 2], out / "masks/a.png")
@@ -163,22 +203,12 @@ def test_black_paint_is_not_taken_for_the_first_class(drafts, out):
         read_back(out, sources(drafts[:1]))
 
 
-def test_polygons_give_back_any_labels_exactly(tmp_path, out):
-    rng, drafts = np.random.default_rng(0), []
-    for draft in make_drafts(tmp_path / "data", [f"{index}.png" for index in range(12)]):
-        field = np.asarray(Image.fromarray(rng.random((5, 7), np.float32)).resize(SIZE[::-1], Image.BICUBIC))
-        field = field + rng.normal(0, rng.choice([0, 0.03, 0.1]), SIZE)
-        drafts.append(replace(draft, labels=(np.abs(field * 4).astype(np.uint8) % 3)))
-    write_drafts("labelme", out, drafts, CLASSES, PALETTE)
-    assert_same(read_back(out, sources(drafts)), drafts)
-
-
 def test_labelme_has_a_background_shape_only_for_a_hole(drafts, out):
     ring = np.ones(SIZE, np.uint8)
     ring[4:20, 4:20], ring[8:12, 8:12] = 0, 1
-    write_drafts("labelme", out, [replace(drafts[0], labels=ring)], CLASSES, PALETTE)
+    write_drafts("labelme", out, [replace(drafts[0], labels=ring)], ["polyp", "tissue"], PALETTE, 1)
     shapes = json.loads((out / "a.json").read_text())["shapes"]
-    assert [(shape["label"], len(shape["points"])) for shape in shapes] == [(CLASSES[0], 4), ("_background_", 4)]
+    assert [(shape["label"], len(shape["points"])) for shape in shapes] == [("polyp", 4), ("_background_", 4)]
 
 
 @pytest.mark.slow
@@ -198,7 +228,7 @@ def test_predict_scores_its_own_drafts_as_right(trained_stock, data_root, out, t
 def test_corrections_are_never_overwritten_and_a_failure_leaves_nothing(drafts, out):
     with pytest.raises(DataError, match="is 48×32, but its labels are 32×48"):
         write_drafts("coco", out, [drafts[0], replace(drafts[1], labels=scene(0).T)], CLASSES, PALETTE)
-    assert not any(out.iterdir())
+    assert [path.name for path in out.parent.iterdir()] == ["data"]
     write_drafts("png", out, drafts[:1], CLASSES, PALETTE)
     with pytest.raises(DataError, match="may hold corrected labels"):
         write_drafts("png", out, drafts[1:], CLASSES, PALETTE)

@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations import coco, labelme, png, roboflow, voc, yolo
 from mmseg_vbll.files.annotations.draft_list import FILE_NAME, DraftList
 from mmseg_vbll.files.annotations.export import Export
 from mmseg_vbll.files.listing import list_files
+from mmseg_vbll.files.locks import finish_replacing
 
 #: A reader gets a folder's absolute path and its files, and returns None if they are not of its format.
 READERS: dict[str, Callable[[Path, Sequence[Path]], Export | None]] = dict(
@@ -24,9 +26,14 @@ TITLES = dict(
 _FILE_FORMATS = {".json": ("coco", "labelme"), ".yaml": ("yolo",), ".yml": ("yolo",)}
 
 
-def find_export(path: Path, formats: Iterable[str] = tuple(READERS)) -> Export | None:
-    """Read the export in a folder, or the one that a JSON or YAML file describes. None if there is none."""
+def find_export(path: Path, formats: Iterable[str] = tuple(READERS), images: Path | None = None) -> Export | None:
+    """Read the export in a folder, or the one that a JSON or YAML file describes. None if there is none.
+
+    `images` is a folder anywhere, with images that the export lacks.
+    """
     root = path = Path(os.path.abspath(path))
+    if ".mmseg-vbll.writing" in path.parts:
+        raise DataError(f"{path} is half written, by a command that has not finished. Run that command again.")
     formats = list(formats)
     if path.is_file():
         formats = [name for name in formats if name in _FILE_FORMATS.get(path.suffix.lower(), ())]
@@ -34,14 +41,22 @@ def find_export(path: Path, formats: Iterable[str] = tuple(READERS)) -> Export |
         root = path.parent.parent if path.parent.name == "annotations" else path.parent
     if not formats or not root.is_dir():
         return None
+    finish_replacing(root)
     files = [file for file in list_files(root) if not file.name.startswith(".")]
     if path.is_file():
         files = [file for file in files if file == path or file.suffix.lower() not in _FILE_FORMATS]
     if drafts := DraftList.read(root):
         files = [file for file in files if file != root / FILE_NAME]
-    export = next(filter(None, (READERS[name](root, files) for name in formats)), None)
-    if export and drafts:
+    # Drafts in a subfolder are a source of their own, unless there is no other.
+    inner = {file.parent for file in files if file.name == FILE_NAME and DraftList.read(file.parent)}
+    choices = [[file for file in files if inner.isdisjoint(file.parents)], files] if inner else [files]
+    if not (export := next(filter(None, (READERS[name](root, own) for own in choices for name in formats)), None)):
+        return None
+    export.join_spellings(drafts.classes if drafts else ())
+    if drafts:
         export.restore(drafts)
+    if images:
+        export.take_images(Path(os.path.abspath(images)))
     return export
 
 

@@ -1,48 +1,41 @@
 """Read a file that lists classes: a name on each line, CSV of names and values, or CVAT's labelmap.txt."""
 
 import csv
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from PIL import ImageColor
-
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.annotations.names import is_ignored, name_key
+from mmseg_vbll.files.annotations.names import is_ignored, tidy
 from mmseg_vbll.files.annotations.text import parsing, read_text
 from mmseg_vbll.files.masks import REST, Value
 
 #: A class's name, and its value in the masks if that is given.
 Entry = tuple[str, Value | None]
 
-_FORM = "Write one class on each line, as `weed` or as `weed,2`, with commas between columns."
-_NAME_HEADING = r"(class|label|category)? ?(names?)?|classes|labels|categories"
-_VALUE_HEADING = r"(pixel|class|label|mask)? ?(value|id|index|colou?r)"
-# A number in a column of its own, or after a name.
-_HAS_VALUE = r'(^|[,;|])[\s"]*-?\d[\d.eE+]*[\s"]*[,;|]|[,;|:=][\s"]*-?\d[\d.eE+]*"?$|\t'
-# Neither a colour nor a spreadsheet's #N/A.
-_COMMENT = r"#(?![0-9a-fA-F]{6}|[A-Z/0]+[!?]?,)"
-_LABELMAP_LINE = r"([^:]+):([\d, ]*):[^:]*:[^:]*"
+_FORM = "Write one class on each line, as `weed` or as `weed,2`."
+_DELIMITERS = ",;\t|"
+_MAX_LINES = 1000
 
 
 def parse_value(text: str) -> Value | None:
     """Parse a number, R,G,B or #RRGGBB. A grey stays a colour, so that it is not taken for a palette index."""
     text = text.strip().strip("()[]")
-    if text == REST:
-        return REST
-    if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
-        return ImageColor.getrgb(text)
-    if re.fullmatch(r"\d+ *, *\d+ *, *\d+", text):
-        return tuple(int(part) for part in text.split(","))
-    return int(text.partition(".")[0]) if re.fullmatch(r"-?\d+(\.0+)?", text) else None
+    with suppress(ValueError):
+        if text.startswith("#") and len(text) == 7:
+            return tuple(bytes.fromhex(text[1:]))
+        numbers = [float(part) for part in text.split(",")]
+        if len(numbers) in (1, 3) and all(map(float.is_integer, numbers)):
+            return tuple(map(int, numbers)) if numbers[1:] else int(numbers[0])
+    return REST if text == REST else None
 
 
 def parse_entry(text: str) -> Entry:
     """Parse NAME or NAME=VALUE."""
     name, _, given = text.rpartition("=")
     value = parse_value(given) if name else None
-    return (text if value is None else name).strip(), value
+    return tidy(text if value is None else name), value
 
 
 def first_bad_name(names: Iterable[str]) -> str | None:
@@ -55,61 +48,77 @@ def first_bad_name(names: Iterable[str]) -> str | None:
     return None
 
 
-def _table(rows: Sequence[list[str]]) -> list[Entry] | None:
-    """Rows of a name and a value, in either order, under an optional heading."""
-    found = []
-    for name, value in ((0, slice(1, None)), (-1, slice(-1))):
-        entries = [(row[name], parse_value(",".join(row[value]))) for row in rows]
-        # A heading has no number in it, or it would be a mistyped class.
-        headed = not any(letter.isdecimal() for cell in rows[0] for letter in cell)
-        if headed and re.fullmatch(_VALUE_HEADING, name_key(rows[0][name])):
-            continue
-        body = entries[headed and len(rows[0]) > 1 :]
-        if body and all(value is not None for _, value in body):
-            found.append(body)
-    return found[0] if len(found) == 1 else None
+def _cells(line: str, delimiter: str) -> list[str]:
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell for cell in map(tidy, row) if cell]
+
+
+def _split_number(line: str) -> tuple[int | None, str]:
+    """The number that is the line's first or last word, if there is one, and its other words."""
+    words = line.translate(dict.fromkeys(map(ord, _DELIMITERS + '":)='), " ")).split()
+    for place in (0, -1) if len(words) > 1 else ():
+        if isinstance(number := parse_value(words[place]), int):
+            del words[place]
+            return number, " ".join(words)
+    return None, line
+
+
+def _with_values(path: Path, lines: Sequence[str]) -> list[Entry] | None:
+    """Read the lines in the form that gives the most values. Those above the first class are no classes."""
+    readings = [list(map(parse_entry, lines))]
+    for rows in ([_cells(line, delimiter) or [""] for line in lines] for delimiter in _DELIMITERS):
+        readings.append([(row[0], parse_value(",".join(row[1:]))) for row in rows])
+        readings.append([(row[-1], parse_value(",".join(row[:-1]))) for row in rows])
+    counts = [sum(value is not None for _, value in entries) for entries in readings]
+    if not max(counts):
+        return None
+    entries, *others = (own for own, count in zip(readings, counts, strict=True) if count == max(counts))
+    start = next(place for place, (_, value) in enumerate(entries) if value is not None)
+    odd = [line for line, (_, value) in zip(lines[start:], entries[start:], strict=True) if value is None]
+    # A heading has no number in it, or it would be a mistyped class.
+    odd += [line for line in lines[:start][-1:] if _split_number(line)[0] is not None]
+    if odd := [line for line in odd if not is_ignored(line)]:
+        raise DataError(f"{path} gives values for its classes, but none can be read in {odd[0]!r}. {_FORM}")
+    # With numbers for names, only a heading such as Roboflow's `Pixel Value, Class` tells the columns apart.
+    valid = [own for own in (entries, *others) if start and "value" not in own[start - 1][0].lower()]
+    if others and others[0][start:] != entries[start:] and len(valid) != 1:
+        raise DataError(f"{path} has numbers in both columns. Add the heading `name,value` or `value,name`.")
+    return (valid[0] if others and valid else entries)[start:]
+
+
+def _names_only(path: Path, lines: Sequence[str]) -> list[str]:
+    """Every line is a class, since nothing tells a title from a name."""
+    tables = [[_cells(line, delimiter) for line in lines] for delimiter in _DELIMITERS]
+    # Read as names, `2 weed` and `2,weed,green` would go to the wrong values. But `grade 2` is a name.
+    numbered = {rest: number for number, rest in map(_split_number, lines) if number is not None}
+    if len(numbered) > 1 and len(numbered) >= len(lines) - (0 in numbered.values()):
+        raise DataError(f"{path} is not a list of names, or of names and values: see {lines[-1]!r}. {_FORM}")
+    if len(lines) == 1:
+        return tables[0][0]
+    # A spreadsheet may add quotes and empty cells. A name may hold a comma.
+    columns = ([row[0] for row in rows] for rows in tables if all(len(row) == 1 for row in rows))
+    return min(columns, key=lambda names: len("".join(names)), default=list(map(tidy, lines)))
 
 
 def _entries(path: Path, lines: list[str]) -> list[Entry]:
-    if all(fields := [re.fullmatch(_LABELMAP_LINE, line) for line in lines]):
-        return [(found[1].strip(), parse_value(found[2])) for found in fields if found]
-    if all(value is not None for _, value in map(parse_entry, lines)):
-        return list(map(parse_entry, lines))
-    rows = [[cell.strip() for cell in row if cell.strip()] for row in csv.reader(lines, skipinitialspace=True)]
-    if table := _table(rows):
-        return table
-    if len(rows) == 1:
-        lines = rows[0]
-    elif any(all(re.fullmatch(cell + ",*", line) for line in lines) for cell in ('"[^"]*"', '[^",]*')):
-        # One column, as a spreadsheet saves it.
-        lines = [row[0] for row in rows]
-    lines = lines[bool(re.fullmatch(_NAME_HEADING, name_key(lines[0].rstrip(":")))) :]
-    # Read as names, lines of other forms would go to the wrong values.
-    odd = [line for line in lines if re.search(_HAS_VALUE, line)]
-    # In a table, blame the row that lacks its value.
-    odd = (odd and [line for line in lines[1:] if line not in odd]) or odd
-    odd += (
-        lines[:1] if lines and re.fullmatch(_VALUE_HEADING, name_key(lines[0])) and lines[-1].isdecimal() else []
-    )
-    numbered = [line for line in lines if re.search(r"^-?\d+[\s.:)=-]+\D|\s-?\d+$", line)]
-    odd += numbered if len(numbered) > 1 and numbered in (lines, lines[1:]) and "0" in numbered[0] else []
-    odd += numbered if numbered == lines else []
-    if odd:
-        raise DataError(f"{path} is not a list of names, or of names and values: see {odd[0]!r}. {_FORM}")
-    return [(line, None) for line in lines]
+    if not (lines := [line for line in lines if line.strip(_DELIMITERS + ' "') and line.split()[0].strip("#")]):
+        return []
+    if len(lines) > _MAX_LINES:
+        raise DataError(f"{path} has {len(lines):,} lines, and so is no list of classes. Give the right file.")
+    fields = [line.split(":") for line in lines if not line.startswith("#")]
+    if any(len(own) == 4 and (not own[1].strip() or parse_value(own[1]) is not None) for own in fields):
+        for own in (own for own in fields if len(own) != 4 or (own[1].strip() and parse_value(own[1]) is None)):
+            raise DataError(f"{path} has the line {':'.join(own)!r}. Write each as `weed:250,50,83::`.")
+        return [(tidy(name), parse_value(colour)) for name, colour, _, _ in fields]
+    return _with_values(path, lines) or [(name, None) for name in _names_only(path, lines)]
 
 
 def read_class_file(path: Path) -> dict[str, Value | None]:
-    """Each class's value in the masks, or None for all if the file has only names."""
+    """Each class's value in the masks, or None for all if the file has only names. `# ` starts a comment."""
     if path.suffix.lower() in (".json", ".yaml", ".yml", ".xml", ".xlsx"):
         raise DataError(f"{path} is not a list of classes. {_FORM}")
     with parsing(path, "a list of classes"):
-        lines = [line.strip() for line in read_text(path).splitlines()]
-        lines = [line for line in lines if line.strip(', "') and not re.match(_COMMENT, line)]
-        try:
-            entries = _entries(path, lines)
-        except csv.Error as error:
-            raise ValueError(error) from error
+        entries = _entries(path, [line.strip() for line in read_text(path).splitlines()])
     entries = [(name, value) for name, value in entries if not (is_ignored(name) and value is None)]
     if not entries:
         raise DataError(f"{path} lists no classes. {_FORM}")

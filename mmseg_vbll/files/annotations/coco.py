@@ -15,8 +15,9 @@ from pycocotools import mask as coco_mask
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.class_files import parse_value
-from mmseg_vbll.files.annotations.drawing import Drawing, Region, Size, polygon_region
-from mmseg_vbll.files.annotations.export import Export, number_classes, split_of
+from mmseg_vbll.files.annotations.drawing import Drawing, Patch, Size, check_outlines
+from mmseg_vbll.files.annotations.export import Export, class_name, image_named, number_classes, split_of
+from mmseg_vbll.files.annotations.names import tidy
 from mmseg_vbll.files.annotations.text import MEBIBYTE, mentions, parsing, read_text
 from mmseg_vbll.files.listing import Pair, PathIndex, is_image, without_extension
 
@@ -38,12 +39,26 @@ def _run_lengths(text: str) -> list[int]:
     return runs
 
 
+def _patch(counts: str | list[Any], size: Size) -> Patch:
+    """Decode only the columns that the region touches. pycocotools would decode the whole image."""
+    runs = np.array(_run_lengths(counts) if isinstance(counts, str) else counts, float)
+    if runs.sum() != size[0] * size[1] or (runs < 0).any() or (runs % 1).any():
+        raise ValueError("a run-length encoding does not fill the image")
+    # The runs go down the columns, and start outside the region.
+    runs, left = runs.astype(int), int(runs[0]) // size[0]
+    runs[0] %= size[0]
+    runs[-1] %= size[0] if len(runs) % 2 else runs[-1] + 1
+    inside = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, size[0]).T
+    rows = np.flatnonzero(inside.any(1)) if inside.any() else [0]
+    return Patch(int(rows[0]), left, inside[rows[0] : rows[-1] + 1])
+
+
 @dataclass(frozen=True)
 class CocoDrawing(Drawing):
     """`segmentations` has a mask value and COCO's `segmentation` for each annotation."""
 
     image: str
-    size: Size
+    size: tuple[Any, Any]
     segmentations: list[tuple[int, Any]] = field(repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -53,19 +68,25 @@ class CocoDrawing(Drawing):
         plain = [(v, [p.tolist() for p in s] if isinstance(s, list) else s) for v, s in self.segmentations]
         return json.dumps([self.size, plain]).encode()
 
-    def shapes(self, size: Size) -> Iterator[tuple[int, Region]]:
+    def shapes(self, size: Size) -> Iterator[tuple[int, Patch]]:
         self.check_size(self.size, size)
+        parts = (part for _, found in self.segmentations if isinstance(found, list) for part in found)
+        check_outlines((part.reshape(-1, 2) for part in parts), size)
         for value, found in self.segmentations:
             if not found:
                 raise DataError(f"{self} has a box with no outline. Draw its polygon, or export segmentations.")
-            if isinstance(found, list):
-                yield value, polygon_region([part.reshape(-1, 2) for part in found], size)
-                continue
-            self.check_size(tuple(found["size"]), size)
-            runs = _run_lengths(found["counts"]) if isinstance(found["counts"], str) else found["counts"]
-            if sum(runs) != size[0] * size[1] or any(run < 0 or run % 1 for run in runs):
-                raise ValueError("a run-length encoding does not fill the image")
-            yield value, coco_mask.frPyObjects(dict(size=size, counts=runs), *size)
+            if not isinstance(found, list):
+                self.check_size(found["size"], size)
+                yield value, _patch(found["counts"], size)
+            # Two points enclose nothing, and pycocotools would take them for a box.
+            elif outlines := [part.ravel().tolist() for part in found if part.size > 4]:
+                encoded = coco_mask.merge(coco_mask.frPyObjects(outlines, *size))
+                yield value, _patch(encoded["counts"].decode(), size)
+
+
+def _id(given: object) -> str:
+    """Converters write one id as 7, 7.0 or "7"."""
+    return str(given).strip().removesuffix(".0")
 
 
 def _compact(entry: dict[str, Any]) -> Any:
@@ -74,9 +95,10 @@ def _compact(entry: dict[str, Any]) -> Any:
         return entry
     found = entry.get("segmentation")
     if found and isinstance(found, list):
-        # Some converters leave out the outer list of a single polygon.
-        found = [np.array(part, float) for part in (found if isinstance(found[0], list) else [found]) if part]
-    return entry["image_id"], entry["category_id"], found
+        # Some converters leave out the outer list of a single polygon, and may write its points as pairs.
+        single = all(not isinstance(part, list) or len(part) == 2 for part in found)
+        found = [np.array(part, float) for part in ([found] if single else found) if part]
+    return _id(entry["image_id"]), _id(entry["category_id"]), found
 
 
 @functools.lru_cache(4)
@@ -85,17 +107,17 @@ def _parse(path: Path, stamp: tuple[int, int]) -> Any:
     return json.loads(read_text(path, _MAX_BYTES), object_hook=_compact)
 
 
-def _categories(content: Mapping[str, Any]) -> dict[Any, dict[str, Any]]:
+def _categories(path: Path, content: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     if not all(isinstance(entry, tuple) for entry in content["annotations"]):
         raise ValueError("an annotation lacks image_id or category_id, as panoptic ones and captions do")
-    categories = {entry["id"]: entry | dict(name=str(entry["name"]).strip()) for entry in content["categories"]}
+    categories = {_id(own["id"]): own | dict(name=class_name(own["name"], path)) for own in content["categories"]}
     used = {category for _, category, _ in content["annotations"]}
     if stray := used - categories.keys():
-        raise ValueError(f"annotations have the category_id {stray.pop()!r}, which is not among the categories")
+        raise ValueError(f"annotations have the category_id {stray.pop()}, which is not among the categories")
     if len(categories) < len(content["categories"]):
         raise ValueError("two categories have one id")
     # Roboflow adds a parent of all categories, with no annotations.
-    parents = {entry.get("supercategory") for entry in categories.values()}
+    parents = {tidy(str(entry.get("supercategory"))) for entry in categories.values()}
     return {
         key: entry
         for key, entry in categories.items()
@@ -107,22 +129,25 @@ def _drawings(path: Path, content: Mapping[str, Any], values: Mapping[Any, int])
     by_image = defaultdict(list)
     for image, category, segmentation in content["annotations"]:
         by_image[image].append((values[category], segmentation))
-    ids = {entry["id"] for entry in content["images"]}
+    ids = {_id(entry["id"]) for entry in content["images"]}
     if len(ids) < len(content["images"]):
         raise ValueError("two images have one id")
     if stray := by_image.keys() - ids:
-        raise ValueError(f"annotations have the image_id {stray.pop()!r}, which is not among the images")
+        raise ValueError(f"annotations have the image_id {stray.pop()}, which is not among the images")
     for entry in content["images"]:
-        name, size = entry["file_name"].replace("\\", "/"), (int(entry["height"]), int(entry["width"]))
-        yield CocoDrawing(path, name, size, by_image[entry["id"]])
+        if not (isinstance(name := entry["file_name"], str) and name.strip()):
+            raise ValueError(f"the image with the id {entry['id']} has no file_name")
+        size = entry.get("height"), entry.get("width")
+        yield CocoDrawing(path, name.strip().replace("\\", "/"), size, by_image[_id(entry["id"])])
 
 
 def _image_of(drawing: CocoDrawing, index: PathIndex, root: Path, split: str) -> Path:
     """Tools disagree on what `file_name` is relative to, so it is looked up by its end."""
     found = index.find(drawing.image)
+    if named := image_named(drawing.path.parent / drawing.image, found):
+        return named
     for is_likely in (
         lambda image: image.suffix == Path(drawing.image).suffix,
-        lambda image: image == drawing.path.parent / drawing.image,
         lambda image: image == root / "images" / drawing.path.stem.removeprefix("instances_") / drawing.image,
         lambda image: split_of(image.parent.relative_to(root)) == split,
         lambda image: drawing.path.parent in image.parents,
@@ -161,7 +186,7 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
     categories = {}
     for path, content in contents.items():
         with parsing(path, "COCO"):
-            categories[path] = _categories(content)
+            categories[path] = _categories(path, content)
     entries = [entry for own in categories.values() for entry in own.values()]
     drawn, values = number_classes((entry["name"] for entry in entries), next(iter(contents)))
     export = Export("coco", root, values, list(contents))

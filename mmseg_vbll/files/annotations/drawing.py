@@ -3,56 +3,49 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.text import parsing
 
 #: Height and width.
 Size = tuple[int, int]
-#: A `Patch`, or a region that is run-length encoded by pycocotools.
-Region = Any
 #: The value drawn for a shape that is to be ignored. The background is 0.
 VOID = 255
-# pycocotools allocates memory in proportion to a polygon's outline.
-_MAX_OUTLINE = 4e6
+# In pixels. Drawing follows all of an outline, even beyond the image, and pycocotools holds it in memory.
+_MAX_OUTLINE, _MAX_OUTSIDE = 4e6, 1e6
 
 
 class Patch(NamedTuple):
-    """A region as the booleans within its bounding box."""
+    """A region as the booleans within a box around it."""
 
     top: int
     left: int
     inside: np.ndarray
 
 
-def _as_patch(region: Region) -> Patch:
-    if isinstance(region, Patch):
-        return region
-    left, top, width, height = map(int, coco_mask.toBbox(region))
-    return Patch(top, left, coco_mask.decode(region)[top : top + height, left : left + width].view(bool))
+def _length(points: np.ndarray) -> float:
+    return float(np.abs(points - np.roll(points, 1, axis=0)).sum())
 
 
-def _area(region: Region) -> int:
-    return int(np.count_nonzero(region.inside) if isinstance(region, Patch) else coco_mask.area(region))
+def check_outlines(outlines: Iterable[np.ndarray], size: Size) -> None:
+    """Each of an image's outlines is N×2, x and y in pixels."""
+    outside = 0.0
+    for points in outlines:
+        if not np.isfinite(points).all():
+            raise ValueError("a shape has a coordinate that is no number")
+        whole = _length(points)
+        outside += whole - _length(points.clip(0, size[::-1]))
+        if outside > _MAX_OUTSIDE or whole + np.abs(points).max(initial=0) > _MAX_OUTLINE:
+            raise ValueError("its shapes reach far outside the image, or their outlines are too long")
 
 
-def check_points(points: np.ndarray) -> None:
-    # Written so that NaN fails too.
-    if not np.abs(np.diff(points, axis=0, prepend=0)).sum() < _MAX_OUTLINE:
-        raise ValueError("a shape has coordinates far outside the image")
-
-
-def polygon_region(parts: Sequence[np.ndarray], size: Size) -> Region:
-    """The union of polygons, each an N×2 array of x and y in pixels."""
-    for points in parts:
-        check_points(points)
-    # Two points enclose nothing, and pycocotools would take them for a box.
-    outlines = [points.ravel().tolist() for points in parts if len(points) > 2] or [[0.0] * 6]
-    return coco_mask.merge(coco_mask.frPyObjects(outlines, *size))
+def box_around(points: np.ndarray, size: Size, margin: float = 0) -> list[int]:
+    """Left, top, right and bottom, within the image and never empty. The last two are exclusive."""
+    first = np.clip(points.min(0) - margin, 0, np.subtract(size[::-1], 1)).astype(int)
+    return [*first.tolist(), *np.clip(points.max(0) + margin + 1, first + 1, size[::-1]).astype(int).tolist()]
 
 
 @dataclass(frozen=True)
@@ -67,7 +60,7 @@ class Drawing:
     def __str__(self) -> str:
         return str(self.path)
 
-    def shapes(self, size: Size) -> Iterable[tuple[int, Region]]:
+    def shapes(self, size: Size) -> Iterable[tuple[int, Patch]]:
         """Each shape's mask value and region, in an image of this size."""
         raise NotImplementedError
 
@@ -75,7 +68,9 @@ class Drawing:
         """Bytes that change when this image's shapes do."""
         return self.path.read_bytes()
 
-    def check_size(self, recorded: Size, size: Size) -> None:
+    def check_size(self, stated: Sequence[str | float | None], size: Size) -> None:
+        """Files may state a side as text, or leave it null or 0."""
+        recorded = tuple(int(float(side or 0)) or own for side, own in zip(stated, size, strict=True))
         if recorded != size:
             turned = "If the photo has an EXIF rotation, set `mask_orientation`, or init's --mask-orientation."
             raise DataError(
@@ -85,11 +80,14 @@ class Drawing:
 
     def draw(self, size: Size) -> np.ndarray:
         """H×W mask values."""
+        values, total = np.zeros(size, np.uint8), size[0] * size[1]
+        # How many pixels each pixel's top shape leaves uncovered. With this, only one shape is held at a time.
+        rest = np.zeros(size, np.min_scalar_type(total))
         with parsing(self, "shapes"):
-            shapes = list(self.shapes(size))
-        # Column by column, as pycocotools decodes.
-        values = np.zeros(size, np.uint8, order="F")
-        for value, region in sorted(shapes, key=lambda shape: -_area(shape[1])):
-            top, left, inside = _as_patch(region)
-            np.copyto(values[top : top + inside.shape[0], left : left + inside.shape[1]], value, where=inside)
-        return np.ascontiguousarray(values)
+            for value, (top, left, inside) in self.shapes(size):
+                box = np.s_[top : top + inside.shape[0], left : left + inside.shape[1]]
+                own = total - int(np.count_nonzero(inside))
+                on_top = inside & (rest[box] <= own)
+                np.copyto(values[box], value, where=on_top)
+                np.copyto(rest[box], own, where=on_top, casting="unsafe")
+        return values

@@ -11,9 +11,14 @@ BACKGROUND = "background"
 IGNORED = "__ignore__"
 
 
+def tidy(name: str) -> str:
+    """With one plain space for any that tools and word processors write. A line break within it stays."""
+    return re.sub(r"[^\S\n\r]+", " ", re.sub("[\u200b\ufeff]", "", name).strip())
+
+
 def name_key(name: str) -> str:
-    """What is left of a name without its case, and with spaces, hyphens and underscores alike."""
-    key = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
+    """A name without its case, and with spaces, hyphens and underscores alike. But -1 is not 1, nor A- A."""
+    key = re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", unicodedata.normalize("NFKC", tidy(name)).casefold().strip(" _"))
     return BACKGROUND if key == "bg" else key
 
 

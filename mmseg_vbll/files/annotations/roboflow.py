@@ -7,13 +7,14 @@ from pathlib import Path
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.class_files import read_class_file
 from mmseg_vbll.files.annotations.export import Export, split_of
-from mmseg_vbll.files.listing import Pair, pair_files
+from mmseg_vbll.files.annotations.names import name_key
+from mmseg_vbll.files.listing import Pair, is_image, pair_files
 
 CLASS_FILE, MASK_ENDING = "_classes.csv", "_mask.png"
 
 
 def read(root: Path, files: Sequence[Path]) -> Export | None:
-    with_masks = {file.parent for file in files if file.name.endswith(MASK_ENDING)}
+    with_masks = {file.parent for file in files if file.name.lower().endswith(MASK_ENDING)}
     sources = [file for file in files if file.name == CLASS_FILE and file.parent in with_masks]
     if not sources:
         return None
@@ -22,7 +23,7 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
         for name, value in read_class_file(source).items():
             if not isinstance(value, int):
                 raise DataError(f"{source} gives {name!r} no pixel value. Write each line as `2, weed`.")
-            if (other := export.values.setdefault(value, name)) != name:
+            if name_key(other := export.values.setdefault(value, name)) != name_key(name):
                 raise DataError(
                     f"{source} calls {value} {name!r}, but it is also {other!r}. Export all splits together."
                 )
@@ -34,4 +35,6 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
         for mask in pairing.unused:
             stem = mask.name.removesuffix(MASK_ENDING)
             export.orphans.append(Pair((inner / stem).as_posix(), mask.with_name(f"{stem}.jpg"), (mask,)))
+    bare = {file.parent for file in files if file.name == CLASS_FILE} - with_masks
+    export.unlabelled = [file for file in files if file.parent in bare and is_image(file)]
     return export

@@ -1,10 +1,12 @@
 """Read an annotation file, with one kind of error for all that can be wrong with it."""
 
+import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
+from PIL.Image import DecompressionBombError
 
 from mmseg_vbll.errors import DataError
 
@@ -19,9 +21,9 @@ def parsing(source: object, kind: str) -> Iterator[None]:
         yield
     except DataError:
         raise
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise DataError(f"{source} is not UTF-8 text. Save it as that.") from error
-    except (*_BROKEN, yaml.YAMLError) as error:
+    except (*_BROKEN, yaml.YAMLError, csv.Error, DecompressionBombError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
         raise DataError(f"{source} cannot be read as {kind} ({cause}). Correct it, or export it again.") from error
 
@@ -33,11 +35,15 @@ def read_text(path: Path, limit: int = MEBIBYTE) -> str:
             f"{path} has {size / MEBIBYTE:,.0f} MiB, and the most for such a file is {limit // MEBIBYTE:,} MiB. "
             "Check that it is the right file, or export the data in parts."
         )
-    return path.read_text(encoding="utf-8-sig")
+    text = path.read_text(encoding="utf-8-sig")
+    if "\0" in text:
+        raise UnicodeError
+    return text
 
 
 def mentions(path: Path, *keys: str) -> bool:
     """Whether one of the keys occurs early in a JSON file. This spares parsing files of other kinds."""
     with parsing(path, "JSON"), path.open("rb") as file:
-        start = file.read(2**16)
+        # Without its zero bytes, a file in UTF-16 is found too, and so refused for what it is.
+        start = file.read(2**16).replace(b"\0", b"")
     return any(f'"{key}"'.encode() in start for key in keys)

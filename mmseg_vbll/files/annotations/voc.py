@@ -34,6 +34,11 @@ def _add_classes(export: Export, path: Path) -> None:
     stated = None not in listed.values()
     if not any(map(is_background, listed)) and not stated and path.name != "labelmap.txt":
         raise DataError(f"{path} has no background, so its first name could be 0 or 1. Write each as NAME,VALUE.")
+    if not stated and path.name != "labelmap.txt" and not is_background(first := next(iter(listed))):
+        export.problems.append(
+            f"{path} starts with {first!r} and not with the background, so that may be a title. Remove it, or "
+            "write each line as NAME,VALUE."
+        )
     if not any(map(is_background, listed)) and not {0, (0, 0, 0)} & {*listed.values()}:
         listed = {BACKGROUND: (0, 0, 0) if export.by_colour else 0, **listed}
     for index, (name, given) in enumerate(listed.items()):
@@ -83,11 +88,14 @@ def _split_lists(folder: Path) -> list[Path]:
 
 def read(root: Path, files: Sequence[Path]) -> Export | None:
     parents = {file.parent for file in files}
-    folders = {folder.parent for parent in parents for folder in (parent, *parent.parents) if folder.name == MASKS}
+    above = {folder for parent in parents for folder in (parent, *parent.parents)}
+    folders = {folder.parent for folder in above if folder.name in (MASKS, f"{MASKS}PNG")}
     if len(folders) != 1:
         return None
     (folder,) = folders
     lists = _split_lists(folder)
+    # Older versions of labelme2voc put arrays in the usual folder.
+    masks = folder / f"{MASKS}PNG" if (folder / f"{MASKS}PNG").is_dir() else folder / MASKS
     class_file = next(filter(Path.is_file, (folder / "labelmap.txt", folder / "class_names.txt")), None)
     if not (lists or class_file):
         return None
@@ -96,12 +104,12 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
         _add_classes(export, class_file)
 
     images = folder / IMAGES if (folder / IMAGES).is_dir() else folder / "images"
-    pairs = {pair.name: pair for pair in pair_files(images, folder / MASKS).pairs}
+    pairs = {pair.name: pair for pair in pair_files(images, masks).pairs}
     paired = {mask for pair in pairs.values() for mask in pair.masks}
     orphans = {
-        name: Pair(name, folder / IMAGES / f"{name}.jpg", tuple(masks))
-        for name, masks in by_name(list_images(folder / MASKS)[0], folder / MASKS, "").items()
-        if paired.isdisjoint(masks)
+        name: Pair(name, folder / IMAGES / f"{name}.jpg", tuple(own))
+        for name, own in by_name(list_images(masks)[0], masks, "").items()
+        if paired.isdisjoint(own)
     }
     chosen = [] if lists else [(split_of(Path(name).parent), name) for name in pairs]
     for path in lists:
@@ -111,10 +119,11 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
             # Some lists give extensions. But the name of a.jpg.png is a.jpg.
             name = line if line in pairs or line in orphans else without_extension(line)
             chosen.append((split_of(path.stem), name))
-    blank = _blank_masks(root, class_file)
+    names = {name for _, name in chosen}
+    export.orphans = [pair for name, pair in (orphans | pairs).items() if pair.masks and name not in names]
+    # A mask that matches no image may be the missing one.
+    blank = () if export.orphans else _blank_masks(root, class_file)
     for split, name in dict.fromkeys(chosen):
         pair = pairs.get(name) or orphans.get(name) or Pair(name, folder / IMAGES / f"{name}.jpg", ())
         export.add(split, replace(pair, masks=pair.masks or blank))
-    names = {name for _, name in chosen}
-    export.orphans = [pair for name, pair in (orphans | pairs).items() if pair.masks and name not in names]
     return export

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.files.annotations.class_files import first_bad_name
 from mmseg_vbll.files.annotations.drawing import VOID
-from mmseg_vbll.files.annotations.names import BACKGROUND, IGNORED, is_background
+from mmseg_vbll.files.annotations.names import BACKGROUND, IGNORED, is_background, tidy
 from mmseg_vbll.files.annotations.voc import VOID_COLOUR, voc_colour
 
 Colour = tuple[int, ...]
@@ -29,16 +29,18 @@ def _distinct_colours(names: Sequence[str], palette: Sequence[Sequence[int]]) ->
 
 @dataclass(frozen=True)
 class Legend:
-    """`names` and `colours` have an entry for each class. Any spelling of the background is `background`."""
+    """`names` and `colours` have an entry for each class. The background is `background`, whatever its name."""
 
     names: list[str]
     colours: list[Colour]
 
     @classmethod
-    def of(cls, classes: Sequence[str], palette: Sequence[Sequence[int]]) -> "Legend":
+    def of(cls, classes: Sequence[str], palette: Sequence[Sequence[int]], background: int | None) -> "Legend":
         if not 0 < len(classes) < VOID:
             raise ConfigError(f"The model has {len(classes)} classes, and drafts can hold 1 to {VOID - 1}.")
-        names = [BACKGROUND if is_background(name) else name.strip() for name in classes]
+        names = [BACKGROUND if is_background(name) else tidy(name) for name in classes]
+        if background is not None:
+            names[background] = BACKGROUND
         if (bad := first_bad_name([IGNORED, *names])) is not None:
             raise ConfigError(
                 f"The class name {bad!r} is empty, repeated or unprintable, so a labelling tool could not tell "
