@@ -35,7 +35,7 @@ async function load(image) {
     stage.show(null, []);
     byId("status").textContent = written
       ? `review/${image.name}.js is missing or damaged. Delete it if it is there, and run predict again.`
-      : "Viewing and marking need the folder `review` beside this page. Run predict again, with `review` among --write.";
+      : "The viewer needs the folder `review` beside this page. Run predict again, with `review` among --write.";
   }
   byId("viewer").setAttribute("aria-busy", false);
 }
