@@ -1,15 +1,18 @@
-"""Each class's share of a run, corrected by a random audit: the regression estimator of survey sampling."""
+"""Each class's share of a run, corrected by a random audit."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from mmseg_vbll.errors import ConfigError
 
 #: A class that fewer audited images hold or are predicted to hold gets no interval.
 MIN_OCCURRENCES = 5
+# However small a class is predicted to be, the model may have missed this share of an image.
+_LEAST_UNSEEN_ERROR = 0.2
+_DRAWS, _DRAWS_AT_ONCE = 10_000, 500
 
 
 class Shares(NamedTuple):
@@ -21,19 +24,24 @@ class Shares(NamedTuple):
     high: np.ndarray
 
 
-def _regression(sums: np.ndarray, run_mean: np.ndarray, run_variance: np.ndarray) -> np.ndarray:
-    """`sums` are the audit's weighted sums of 1, f, y, f² and f·y, for predicted shares f and true shares y."""
-    count, f, y, ff, fy = sums
-    # One typical image's worth of evidence for a slope of 1 keeps it sane where the audit's f hardly varies.
-    prior = run_variance + 1e-12
-    slope = (fy - f * y / count + prior) / (ff - f * f / count + prior)
-    return y / count + slope * (run_mean - f / count)
+def _upper_bound(errors: np.ndarray, possible: np.ndarray) -> np.ndarray:
+    """Gaffke's (2005) 97.5% bound on the mean of each column of the audit's n×K `errors`.
+
+    It adds one unseen error. That stands for N/n images, so it is the mean of the largest so many of the N×K
+    `possible` errors.
+    """
+    unseen = np.sort(possible, 0)[-math.ceil(len(possible) / len(errors)) :].mean(0)
+    rng, values = np.random.default_rng(0), np.vstack([errors, np.maximum(unseen, errors.max(0))])
+    means = [rng.dirichlet(np.ones(len(values)), _DRAWS_AT_ONCE) @ values for _ in range(_DRAWS // _DRAWS_AT_ONCE)]
+    return np.quantile(np.vstack(means), 0.975, axis=0)
 
 
 def estimate_shares(
     predicted: ArrayLike, audited: ArrayLike, truth: ArrayLike, areas: ArrayLike | None = None
 ) -> Shares:
-    """Each class's share of N images together. The interval is Student's, with the jackknife's standard error.
+    """Each class's share of N images together: the predicted one, plus the audit's mean error.
+
+    Errors are rare and large, so an audit often sees none. The interval allows for one that it did not see.
 
     Args:
         predicted: N×K, each class's predicted share of each image.
@@ -41,20 +49,25 @@ def estimate_shares(
         truth: n×K, their true shares.
         areas: the N images' areas, if they differ.
     """
-    every, audited, y = np.asarray(predicted, float), np.asarray(audited, int), np.asarray(truth, float)
+    every, audited, truth = np.asarray(predicted, float), np.asarray(audited, int), np.asarray(truth, float)
     weights = np.ones(len(every)) if areas is None else np.asarray(areas, float)
-    if every.ndim != 2 or y.shape != every[audited].shape or len(np.unique(audited)) < len(audited):
+    if every.ndim != 2 or truth.shape != every[audited].shape or len(np.unique(audited)) < len(audited):
         raise ConfigError("`truth` needs one row of class shares for each of `audited`, which may not repeat.")
-    weights, count = weights / weights.mean(), len(audited)
-    mean = weights @ every / len(every)
-    if count < 3:
+    weights = weights[:, None] / weights.mean()
+    mean = (weights * every).mean(0)
+    if len(audited) < min(3, len(every)):
         return Shares(mean, *np.full((3, len(mean)), np.nan))
-    variance, f = weights @ (every - mean) ** 2 / len(every), every[audited]
-    terms = np.stack([np.ones_like(f), f, y, f * f, f * y]) * weights[audited, None]
-    share = _regression(terms.sum(1), mean, variance)
-    left_out = _regression(terms.sum(1, keepdims=True) - terms, mean, variance)
-    error = np.sqrt((1 - count / len(every)) * (count - 1) * left_out.var(0))
-    margin = stats.t.ppf(0.975, count - 2) * error
-    if count < len(every):
-        margin[((f > 0) | (y > 0)).sum(0) < MIN_OCCURRENCES] = np.nan
-    return Shares(mean, *np.clip([share, share - margin, share + margin], 0, 1))
+    errors = weights[audited] * (truth - every[audited])
+    error, shrinking = errors.mean(0), np.sqrt(1 - len(audited) / len(every))
+
+    # All that is predicted in an image may be false. What is missed may be as large as the class ever is.
+    largest = np.vstack([every, truth]).max(0, initial=_LEAST_UNSEEN_ERROR)
+    below = _upper_bound(-errors, weights * every) + error
+    above = _upper_bound(errors, weights * np.minimum(largest, 1 - every)) - error
+    share = mean + error
+    found = np.array([share, share - shrinking * below, share + shrinking * above])
+    if len(audited) < len(every):
+        found[1:, ((every[audited] > 0) | (truth > 0)).sum(0) < MIN_OCCURRENCES] = np.nan
+    # The other images hold between none and all of the class.
+    known = (weights[audited] * truth).sum(0) / len(every)
+    return Shares(mean, *found.clip(known, known + np.delete(weights, audited).sum() / len(every)))

@@ -11,23 +11,36 @@ def population(rng, count=600):
     return (np.stack([1 - share, share], 1) for share in (predicted, truth))
 
 
+def coverage(predicted, truth, areas=None):
+    """The share of 200 audits whose interval covers the last class's share, and their mean width."""
+    rng, found = np.random.default_rng(0), []
+    for audited in (rng.choice(len(truth), 30, replace=False) for _ in range(200)):
+        low, high = np.array(estimate_shares(predicted, audited, truth[audited], areas))[2:, -1]
+        found.append([low <= np.average(truth[:, -1], weights=areas) <= high, high - low])
+    return np.mean(found, 0)
+
+
 @pytest.mark.parametrize("spread", [0, 0.5], ids=["equal images", "unequal images"])
-def test_intervals_cover_and_are_narrower_than_the_audits_own(spread):
+def test_intervals_cover(spread):
     rng = np.random.default_rng(0)
-    (predicted, truth), areas, covered, ratios = population(rng), rng.lognormal(0, spread, 600), [], []
-    for _ in range(600):
-        audited = rng.choice(600, 30, replace=False)
-        shares = estimate_shares(predicted, audited, truth[audited], areas)
-        covered.append(shares.low[1] <= np.average(truth[:, 1], weights=areas) <= shares.high[1])
-        ratios.append((shares.high - shares.low)[1] / (2 * 2.045 * stats.sem(truth[audited, 1])))
-    assert 0.93 < np.mean(covered) < 0.98 and np.mean(ratios) < 0.5
+    covered, width = coverage(*population(rng), rng.lognormal(0, spread, 600))
+    assert covered >= 0.95 and width < (0.4 if spread else 0.2)
 
 
-def test_a_large_audit_gives_the_least_squares_estimate():
-    predicted, truth = population(np.random.default_rng(1))
-    line = stats.linregress(predicted[:300, 1], truth[:300, 1])
-    share = estimate_shares(predicted, range(300), truth[:300]).share[1]
-    assert share == pytest.approx(line.intercept + line.slope * predicted[:, 1].mean(), abs=1e-4)
+@pytest.mark.parametrize(("least", "most", "sign"), [(0.001, 0.01, 1), (0.05, 0.15, 1), (0.4, 0.5, -1)])
+def test_intervals_cover_errors_that_most_audits_miss(least, most, sign):
+    rng = np.random.default_rng(0)
+    truth = (predicted := rng.uniform(least, most, (1000, 1))).copy()
+    truth[:40] += sign * rng.uniform(0.1, 0.4, (40, 1))
+    covered, width = coverage(predicted, truth)
+    assert covered >= 0.95 and width < 0.15
+
+
+def test_with_no_error_seen_the_bound_is_clopper_and_pearsons():
+    predicted = np.full((10**5, 1), 0.3)
+    _, share, low, high = estimate_shares(predicted, range(30), predicted[:30])
+    unseen = 0.3 * stats.binomtest(0, 30).proportion_ci().high
+    assert [*(share - low), *(high - share)] == pytest.approx([unseen] * 2, rel=0.05)
 
 
 def test_auditing_everything_gives_the_truth():
