@@ -16,6 +16,7 @@ from mmseg_vbll.evaluation.pixels import read_pixels
 from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.report import calibration_scores, class_areas, map_scores
 from mmseg_vbll.evaluation.tally import Counter, Tally, merged
+from mmseg_vbll.files.sparse_labels import is_sparse
 from mmseg_vbll.models.tiling.geometry import check_not_padded
 
 
@@ -103,6 +104,8 @@ class UncertaintyMetric(IoUMetric):
                 f"{mask} holds label {int(stray[0])}, but only {allowed} and ignore_index={self.ignore_index} "
                 "are valid. Correct the mask or those settings."
             )
+        if not self.anomaly_masks and known.any():
+            counter.add_mask(is_sparse(labels.cpu().numpy(), self.ignore_index))
         for pixels in read_pixels(sample):
             if not self.anomaly_masks and known[pixels.rows].any():
                 counter.add_labelled(pixels, labels[pixels.rows], known[pixels.rows])
@@ -129,6 +132,13 @@ class UncertaintyMetric(IoUMetric):
             raise DataError(f"No mask has a pixel other than ignore_index={self.ignore_index}. Check the masks.")
 
         metrics: dict[str, float] = {}
+        whole, sparse = tally.get(("", "masks"), (0, 0))
+        if prefix := "strokes_only." if sparse > whole else "":
+            print_log(
+                "Most masks hold only strokes, so these scores are of the labelled pixels, and far better than "
+                "the model's. To score the model, label some images whole.",
+                "current",
+            )
         if ("", "calibration") in tally:
             correct, predicted, labelled = map(torch.from_numpy, class_areas(tally))
             metrics |= super().compute_metrics([(correct, predicted + labelled - correct, predicted, labelled)])
@@ -142,4 +152,4 @@ class UncertaintyMetric(IoUMetric):
             table.add_row([name, *(f"{value:.4f}" for value in scores.values())])
             metrics |= {f"{name}.{score}": value for score, value in scores.items()}
         print_log(f"per map results:\n{table}", "current")
-        return metrics
+        return {prefix + name: value for name, value in metrics.items()}

@@ -62,6 +62,10 @@ class Counter:
             self._histograms[key] = weights.new_zeros(shape)
         self._histograms[key].view(-1).index_add_(0, index.flatten(), weights.flatten())
 
+    def add_mask(self, sparse: bool) -> None:
+        """Count the whole masks, and those of strokes."""
+        self._sums["", "masks"] = self._sums.get(("", "masks"), 0) + np.array([not sparse, sparse], float)
+
     def add_unknowns(self, pixels: Pixels, known: Tensor, unknown: Tensor) -> None:
         scored, row = _ONE * (known | unknown), BINS * unknown.int()
         for name, values in _uncertainties(pixels).items():

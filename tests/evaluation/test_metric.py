@@ -214,3 +214,12 @@ def test_it_scores_and_plots_through_the_runner(trained_stock, data_root, tmp_pa
     metrics = Runner.from_cfg(cfg).test()
     assert metrics["NLL"] == pytest.approx(np.log(11), abs=0.3)
     assert sorted(path.name for path in (tmp_path / "plots").iterdir()) == ["reliability.png", "risk_coverage.png"]
+
+
+def test_scores_on_strokes_are_not_given_as_the_models():
+    whole, strokes = make_sample(), make_sample()
+    labels = strokes["gt_sem_seg"]["data"]
+    labels[:, torch.arange(SIZE[0]) % 10 != 8] = 255
+    assert "mIoU" in score([whole, whole, strokes], unknown_ids=[UNKNOWN])
+    found = score([whole, strokes, strokes], unknown_ids=[UNKNOWN])
+    assert "strokes_only.mIoU" in found and all(name.startswith("strokes_only.") for name in found)
