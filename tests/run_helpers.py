@@ -14,11 +14,21 @@ def _square(left, side):
     return mask
 
 
-def made_up_run(root, names, seed=0, values=None, pictures=None, grid=None, overwrite=False):
+def made_up_run(
+    root, names, seed=0, values=None, pictures=None, grid=None, overwrite=False, classes=CLASSES, **model
+):
     """Writes images/, truth/ and run/. About a third of the predictions miss. Returns the truth and the labels."""
     rng, truths, predictions = np.random.default_rng(seed), {}, {}
     folder = OutputFolder(
-        root / "run", CLASSES, PALETTE, dict(command="predict", checkpoint="a.pth"), ["labels"], False, "f", values
+        root / "run",
+        classes,
+        PALETTE,
+        dict(command="predict", checkpoint="a.pth"),
+        ["labels"],
+        False,
+        "f",
+        values,
+        **model,
     )
     folder.files.run["model"] = "model"
     folder.root.mkdir(parents=True, exist_ok=True)

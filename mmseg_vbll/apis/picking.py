@@ -10,10 +10,11 @@ import numpy as np
 from mmseg_vbll.datasets.duplicates import thumbnail_of
 from mmseg_vbll.decisions import choose_for_training, draw_audit, training_candidates
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.atomic import write_text
 from mmseg_vbll.files.drafts import Draft, write_drafts
-from mmseg_vbll.files.locks import lock_folder
+from mmseg_vbll.files.locks import lock_folder, replace_together
 from mmseg_vbll.files.run_folders import FOLDERS
-from mmseg_vbll.outputs.audit_file import Draw, drawn_from, hash_of_names, names_in, read_picks, write_picks
+from mmseg_vbll.outputs.audit_file import AUDIT, Draw, Picks, draft_checksum, names_in
 from mmseg_vbll.outputs.finished_run import FinishedRun, check_is_run
 from mmseg_vbll.progress import progress_bar
 
@@ -50,11 +51,22 @@ def _for_audit(run: FinishedRun, draws: Sequence[Draw], count: int, seed: int) -
     return [scored[index] for index in draw_audit(len(scored), count, seed, taken)]
 
 
-def _record(run: FinishedRun, recorded: Sequence[Draw], new: Draw, training: Sequence[str]) -> None:
-    draws = {(draw.population, draw.seed): draw for draw in (*recorded, new)}.values()
-    write_picks(run.root, draws, training)
-    summaries, audit = run.files.summaries, names_in(drawn_from(draws, run.names))
-    summaries.write_decisions(**summaries.read_decisions() | dict(audit=audit))
+def _check_not_cut_short(run: FinishedRun, draws: Sequence[Draw], count: int, seed: int) -> None:
+    """To drop images once their verdicts are known would bias the audit."""
+    decided = set(run.files.summaries.read_decisions().get("audited", ()))
+    for draw in (draw for draw in draws if draw.seed == seed and decided.intersection(draw.names[count:])):
+        raise ConfigError(
+            f"`decide` has used the {len(draw.names):,} images that seed {seed} drew from {run.root}, so they "
+            "stay in the audit. Give a --count of at least that, or another --seed to add images."
+        )
+
+
+def _record(run: FinishedRun, picks: Picks) -> None:
+    summaries, audit = run.files.summaries, names_in(picks.drawn_from(run.table.expected_dice()))
+    with replace_together(run.root) as folder:
+        write_text(folder / AUDIT, picks.as_json())
+        summaries.upgrade_page(folder)
+        summaries.write_decisions(folder, **summaries.read_decisions() | dict(audit=audit))
 
 
 def _for_training(run: FinishedRun, count: int, seed: int) -> list[str]:
@@ -69,11 +81,14 @@ def _for_training(run: FinishedRun, count: int, seed: int) -> list[str]:
     return [names[index] for index in choose_for_training(information[candidates], descriptors, count)]
 
 
-def _drafts(run: FinishedRun, names: Sequence[str]) -> Iterator[Draft]:
+def _drafts(run: FinishedRun, names: Sequence[str], picks: Picks) -> Iterator[Draft]:
     for name in progress_bar(names, "Exporting", unit="image"):
-        labels = run.labels(name)
-        labels[labels == len(run.classes)] = _VOID
+        labels, count = run.labels(name), len(run.classes)
+        picks.drafts[name] = sorted({*picks.drafts.get(name, ()), draft_checksum(labels, count)})
+        labels[labels == count] = _VOID
         yield Draft(name, run.source(name), labels, functools.partial(run.picture, name))
+    # Before the folder appears, so that a kill never leaves drafts that the run does not know of.
+    _record(run, picks)
 
 
 def pick(
@@ -110,15 +125,21 @@ def pick(
     check_is_run(root)
     with lock_folder(root):
         run = FinishedRun(root)
-        recorded, training = read_picks(root)
-        draws = drawn_from(recorded, run.names) if purpose == "audit" else []
-        names = _for_audit(run, draws, count, seed) if purpose == "audit" else _for_training(run, count, seed)
-        if out:
-            write_drafts(format, out, _drafts(run, names), run.classes, run.about["palette"])
+        picks, scores = Picks.read(root), run.table.expected_dice()
+        draws = picks.drawn_from(scores) if purpose == "audit" else []
+        _check_not_cut_short(run, draws, count, seed)
         if purpose == "audit":
-            _record(run, recorded, Draw(seed, hash_of_names(run.names), names), training)
+            new = Draw.of(seed, names := _for_audit(run, draws, count, seed), scores)
+            same = [place for place, draw in enumerate(picks.draws) if draw in draws and draw.seed == seed]
+            picks.draws[slice(same[0], same[0] + 1) if same else slice(len(picks.draws), None)] = [new]
         else:
-            write_picks(root, recorded, [*training, *names])
+            names = _for_training(run, count, seed)
+            picks.training = sorted({*picks.training, *names})
+        if out:
+            drafts = _drafts(run, names, picks)
+            write_drafts(format, out, drafts, run.classes, run.about["palette"], run.background)
+        else:
+            _record(run, picks)
     earlier = {*names_in(draw for draw in draws if draw.seed != seed)} - {*names}
     replaced = sum(len(draw.names) for draw in draws if draw.seed == seed and draw.names != names)
     return PickResult(names, len(run.names), len(earlier), out, replaced)

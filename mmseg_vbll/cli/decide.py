@@ -30,7 +30,10 @@ def _why_nothing(result: apis.DecideResult, folder: str) -> str:
 def _print_shares(shares: dict[str, tuple[float, ...]], path: Path) -> None:
     known = [(name, values) for name, values in shares.items() if not math.isnan(values[1])]
     if not known:
-        print(f"{path} has the predicted shares only. To correct them, give masks of three images or more.")
+        print(
+            f"{path} has the predicted shares only. To correct them, every audited image needs a corrected or "
+            "confirmed mask, and there must be three or more."
+        )
         return
     print(f"Shares of the area, with 95% intervals ({path}):")
     for name, (predicted, share, low, high) in sorted(known, key=lambda item: -item[1][1])[:_SHOWN_CLASSES]:
@@ -46,24 +49,28 @@ def _about_rule(rule: Rule, path: Path) -> str:
 
 def _run(options: argparse.Namespace) -> int:
     folder = Path(options.folder)
-    result = apis.decide(folder, options.labels, options.min_dice, options.risk, void=options.void)
+    stated: dict[str, Any] = dict(confirm=options.confirm == [] or options.confirm or False)
+    stated |= dict(void=options.void, random_sample=options.random_sample)
+    result = apis.decide(folder, options.labels, options.min_dice, options.risk, **stated)
+    bad = len(result.bad) - len(result.missing)
+    missing = f" and {len(result.missing):,} without a verdict" if result.missing else ""
     print(
-        f"Accept: {len(result.accept):,}. Review: {len(result.review):,}. "
-        f"Audited: {len(result.audited):,}, of which {len(result.bad):,} "
-        f"{'is' if len(result.bad) == 1 else 'are'} bad. See {folder / SCORES}."
+        f"Accept: {len(result.accept):,}. Review: {len(result.review):,}. Audited: {len(result.audited):,}, "
+        f"of which {bad:,} {'is' if bad == 1 else 'are'} bad{missing}. See {folder / SCORES}."
     )
     if result.ignored:
-        print(
-            f"Labelled images that do not count towards the audit: {len(result.ignored):,}. "
-            "They were not drawn, or under half of their draw is labelled."
-        )
-    if result.accept or result.review:
-        print(result.promise if result.more_labels == 0 else _why_nothing(result, options.folder))
+        print(f"Labelled images that were not drawn, and do not count towards the audit: {len(result.ignored):,}.")
+    if options.min_dice is not None:
+        print(f"Dice scores {', '.join(result.scored)}.")
+    if result.more_labels == 0:
+        print(result.promise)
+    elif result.review and not result.missing:
+        print(_why_nothing(result, options.folder))
     _print_shares(result.shares, folder / AREAS)
     if result.rule:
         print(_about_rule(result.rule, folder / RULE))
     for warning in result.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+        print(warning, file=sys.stderr)
     return 0
 
 
@@ -82,4 +89,13 @@ def add_parser(commands: Any) -> None:
         help="the share of bad accepted images (default: %(default)s)",
     )
     parser.add_argument("--void", nargs="+", default=(), metavar="VALUE", help="labels to leave out")
+    parser.add_argument(
+        "--confirm",
+        nargs="*",
+        metavar="NAME",
+        help="these untouched drafts are checked and right; with no name, all",
+    )
+    parser.add_argument(
+        "--random-sample", action="store_true", help="you drew the labelled images at random, without `pick`"
+    )
     parser.set_defaults(run=_run)

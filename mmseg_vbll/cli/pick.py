@@ -24,6 +24,7 @@ def _run(options: argparse.Namespace) -> int:
     if out:
         earlier = " EARLIER_LABELS" if result.earlier else ""
         print(f"Correct the drafts in {out}, then run: {command} {shlex.quote(out)}{earlier} --min-dice 0.7")
+        print("Add --confirm if you have checked them all, and some needed no correction.")
     page = Path(folder) / "index.html"
     print(f"{'Or mark' if out else 'Mark'} them in {page}, download audit.csv, then run: {command} audit.csv")
     return 0

@@ -16,10 +16,13 @@ from mmseg_vbll.files.annotations.names import is_background
 _OBJECT_SHARE = 0.01
 
 
-def background_of(classes: Sequence[str]) -> int | None:
-    """The class that is named background or, failing that, the first of two."""
+def background_of(classes: Sequence[str], zero: int | None = None) -> int | None:
+    """For a model that does not state its background: the class of that name or, of two, that of the mask value 0.
+
+    `zero` is the index of the class whose mask value is 0, if that is not the first.
+    """
     named = (index for index, name in enumerate(classes) if is_background(name))
-    return next(named, 0 if len(classes) == 2 else None)
+    return next(named, int(zero == 1) if len(classes) == 2 else None)
 
 
 def _mean_over_classes(dice: np.ndarray, occurs: np.ndarray, background: int | None) -> float:

@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-_FALSE_ALARMS = 0.01
 # Candidates for training: this many for each image that is wanted, and no fewer than the second.
 _CANDIDATES_EACH, _LEAST_CANDIDATES = 5, 200
 
@@ -15,16 +14,16 @@ def draw_audit(total: int, count: int, seed: int = 0, taken: ArrayLike = ()) -> 
     return order[~np.isin(order, taken)][:count]
 
 
-def looks_random(values: ArrayLike, audited: ArrayLike) -> bool:
+def looks_random(values: ArrayLike, audited: ArrayLike, false_alarms: float = 0.01) -> bool:
     """Whether the `audited` indices' values are distributed like the others', by a Kolmogorov–Smirnov test.
 
-    It wrongly says no to 1% of random samples. A yes is no proof.
+    It wrongly says no to this share of random samples. A yes is no proof.
     """
     values, audited = np.asarray(values, float), np.asarray(audited, int)
     others = np.delete(values, audited)
     if not (len(others) and len(audited)):
         return True
-    return bool(stats.ks_2samp(values[audited], others, method="asymp").pvalue >= _FALSE_ALARMS)
+    return bool(stats.ks_2samp(values[audited], others, method="asymp").pvalue >= false_alarms)
 
 
 def _weights(information: ArrayLike) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Export the maps while mmengine validates or tests."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -89,10 +90,12 @@ class UncertaintyMapHook(Hook):
         self._data = data = DataSettings({} if is_depth else dataset.metainfo, _image_format_of(dataset))
         held_out = held_out_of(runner.model)
         self._folder = OutputFolder(
-            root, data.classes, data.palette, settings, probs=self.probs, held_out=held_out
+            root, data.classes, data.palette, settings, probs=self.probs, held_out=held_out, meta=data.meta
         )
         if self._pending and is_main_process():
-            self._folder.files.claim({name: str(path) for path, name in self._pending.items()}, overwrite=True)
+            self._folder.files.claim(
+                {name: os.path.abspath(path) for path, name in self._pending.items()}, overwrite=True
+            )
         barrier()
 
     def _read(self, runner: Runner, path: Path) -> tuple[InputImage, Grid | None]:

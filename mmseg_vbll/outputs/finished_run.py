@@ -1,7 +1,6 @@
 """Read a finished run back, with no model: its scores, its labels and its images."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,18 +9,18 @@ import numpy as np
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.image_format import ImageFormat
+from mmseg_vbll.files.locks import finish_replacing
 from mmseg_vbll.files.run_folders import read_run
-from mmseg_vbll.files.tables import Table, as_text, format_table
+from mmseg_vbll.files.tables import as_text
 from mmseg_vbll.outputs.edits import checksum_of
 from mmseg_vbll.outputs.image_writer import has_only_tiffs
-from mmseg_vbll.outputs.run_files import FORMAT_VERSION, RunFiles
-from mmseg_vbll.outputs.summaries import SCORES
-
-_RESTORE = "Run `mmseg-vbll predict` again to restore it. Finished images are reused, and your own columns kept."
-_WORDS = {"": "nan", "true": "1", "false": "0"}
+from mmseg_vbll.outputs.migrations import background_of_run, scores_of_earlier_run
+from mmseg_vbll.outputs.run_files import FORMAT_VERSION, RunFiles, scored_background
+from mmseg_vbll.outputs.score_table import RECORDED_SCORES, ScoreTable
 
 
 def check_is_run(root: Path) -> None:
+    finish_replacing(root)
     if not read_run(root):
         raise DataError(f"{root} has no run.json of ours. Give the folder that `mmseg-vbll predict --out` wrote.")
 
@@ -32,7 +31,12 @@ def _as_typed(name: str) -> str:
 
 
 class FinishedRun:
-    """`names` are sorted, and every array follows them, whatever order a spreadsheet left the table in."""
+    """`names` are sorted, and every array follows them. Nothing comes from scores.csv, which users edit.
+
+    Attributes:
+        background: the class that Dice leaves out.
+        rescored: whether the run's own expected Dice left out another.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root, self.files = root, RunFiles(root, read_run(root))
@@ -44,63 +48,52 @@ class FinishedRun:
         if not about["classes"]:
             raise DataError(f"{root} holds depth maps. Give a run of a model that predicts classes.")
         self.classes: list[str] = about["classes"]
-        self._path = path = root / SCORES
-        if not path.is_file():
-            raise DataError(f"{path} is missing. {_RESTORE}")
-        self._table = Table.read(path)
-        found = [self.name_for(cell) for cell in self._cells("name")]
-        self.names: list[str] = sorted(name for name in set(found) if name is not None)
-        if not len(found) == len(self.names) == about["images"]:
-            raise DataError(f"{path} no longer has one row for each of the {about['images']:,} images. {_RESTORE}")
+        self.background = background_of_run(about)
+        self.rescored = self.background != scored_background(about)
+        recorded = root / RECORDED_SCORES
+        self.table = ScoreTable.read(recorded) if recorded.is_file() else scores_of_earlier_run(self.files)
+        self.names: list[str] = sorted(self.table.columns["name"])
         self.index = {name: index for index, name in enumerate(self.names)}
-        self._index_of_row = np.array([self.index[name] for name in found if name is not None], int)
+        self._rows = np.argsort([self.index[name] for name in self.table.columns["name"]])
 
     @cached_property
     def _by_typed_name(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name in self.about["sources"]:
+        for name in self.names:
             for typed in {_as_typed(name), _as_typed(as_text(name))}:
                 found.setdefault(typed, []).append(name)
         return found
 
     def name_for(self, cell: str) -> str | None:
         """The image that a table's cell names."""
-        if (name := cell.removeprefix("'")) in self.about["sources"]:
+        if (name := cell.removeprefix("'")) in self.index:
             return name
         alike = self._by_typed_name.get(_as_typed(cell), [])
         return alike[0] if len(alike) == 1 else None
 
-    def _cells(self, column: str) -> list[str]:
-        if (cells := self._table.column(column)) is None:
-            raise DataError(f"{self._path} has no column {column}. {_RESTORE}")
-        return cells
-
     def has(self, column: str) -> bool:
-        return column in map(str.strip, self._table.header)
+        return column in self.table.columns
 
     def numbers(self, column: str) -> np.ndarray:
-        """Each image's value. True is 1, and an empty cell NaN."""
-        cells, values = self._cells(column), np.empty(len(self.names))
-        try:
-            values[self._index_of_row] = [float(_WORDS.get(c.strip().lower(), c).replace(",", ".")) for c in cells]
-        except ValueError as error:
-            raise DataError(f"The column {column} of {self._path} has changed ({error}). {_RESTORE}") from error
-        return values
+        """Each image's value. True is 1, and a missing value NaN."""
+        return np.array(self.table.columns.get(column, [None] * len(self.names)), float)[self._rows]
 
     def expected_dice(self) -> np.ndarray:
         """NaN for an image with no data."""
-        values = self.numbers("expected_dice") if self.has("expected_dice") else np.full(len(self.names), np.nan)
-        if self.has("expected_error") and (np.isnan(values) & ~np.isnan(self.numbers("expected_error"))).any():
+        values = self.numbers("expected_dice")
+        if (np.isnan(values) & ~np.isnan(self.numbers("expected_error"))).any():
             raise DataError(
-                f"{self._path} lacks the expected Dice of some images, as a run of version 0.1.0 does. "
+                f"{self.root} lacks the expected Dice of some images, as the first release's runs do. "
                 "Run `mmseg-vbll predict` again with --overwrite."
             )
-        if ((values < 0) | (values > 1)).any():
-            raise DataError(f"The column expected_dice of {self._path} has values outside 0 to 1. {_RESTORE}")
-        return values
+        # Only runs of two classes are ever rescored.
+        return self.numbers(f"expected_dice_{self.classes[0]}") if self.rescored else values
 
     def source(self, name: str) -> Path:
-        return Path(self.about["sources"][name])
+        # Earlier hooks stored paths relative to where training ran, which is usually above the run.
+        stored = Path(self.about["sources"][name])
+        places = () if stored.is_absolute() else (base / stored for base in (Path(), *self.root.resolve().parents))
+        return next(filter(Path.exists, places), stored)
 
     def picture(self, name: str) -> np.ndarray:
         """The image as H×W×3 RGB bytes."""
@@ -129,15 +122,3 @@ class FinishedRun:
         for label, value in enumerate(self.about["label_values"]):
             labels[(saved == value).all(2)] = label
         return labels
-
-    def write_columns(self, columns: Mapping[str, Sequence[str]], after: str) -> None:
-        """Set these columns of the table. New ones go `after` the named one, and the rest stays as it is."""
-        table, order = self._table, self._index_of_row.tolist()
-        for column, cells in reversed(list(columns.items())):
-            header = list(map(str.strip, table.header))
-            place = header.index(column) if column in header else header.index(after) + 1
-            span = slice(place, place + (column in header))
-            table.header[span] = [column]
-            for row, index in zip(table.rows, order, strict=True):
-                row[span] = [cells[index]]
-        self.files.summaries.write(SCORES, format_table(table.header, table.rows, table.delimiter))

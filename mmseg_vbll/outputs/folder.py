@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmseg_vbll.decisions import is_unfamiliar_run, unfamiliar_threshold
+from mmseg_vbll.decisions import background_of, is_unfamiliar_run, unfamiliar_threshold
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.evaluation.image_scores import MEANINGS
 from mmseg_vbll.evaluation.tally import Tally
@@ -18,15 +18,15 @@ from mmseg_vbll.files.geotiff import Grid
 from mmseg_vbll.files.ground_area import pixel_area
 from mmseg_vbll.files.png import encode_png
 from mmseg_vbll.models.scorers.familiarity import HeldOut
-from mmseg_vbll.outputs.audit_file import drawn_from, names_in, read_draws
+from mmseg_vbll.outputs.audit_file import Picks, names_in
 from mmseg_vbll.outputs.image_result import ImageRecord, Part, view_picture
 from mmseg_vbll.outputs.image_writer import ImageWriter, has_only_tiffs
 from mmseg_vbll.outputs.label_files import LabelFiles
 from mmseg_vbll.outputs.rule import Rule
 from mmseg_vbll.outputs.run_files import FORMAT_VERSION, GEOTIFF, GEOTIFF_OUTPUTS, OUTPUTS, TILES, RunFiles
-from mmseg_vbll.outputs.score_table import Rows, columns_of, ranked_rows, score_table
+from mmseg_vbll.outputs.score_table import Rows, ScoreTable, columns_of, ranked_rows
 from mmseg_vbll.visualization import draw_panel
-from mmseg_vbll.visualization.no_data import with_chequers
+from mmseg_vbll.visualization.overlays import for_display
 from mmseg_vbll.visualization.page import render_page
 from mmseg_vbll.visualization.panel import tiles_of
 from mmseg_vbll.visualization.review_files import planes_script, thumbnail
@@ -47,10 +47,13 @@ class OutputFolder:
         fingerprint: the same only for runs that may continue each other.
         label_values: the number or RGB colour to save for each class, in place of its index.
         held_out: what the model's held-out images were like.
+        meta: the model's `dataset_meta`, which may state its `background`.
+        zero: the class that had the mask value 0 in training.
 
     Attributes:
         warning: after `finish`, a sentence if the run as a whole is unlike the training data.
         decisions: after `finish` with a rule, the names to `accept` and to `review`.
+        promise: then what holds of the accepted, unless the run is unlike the training data.
     """
 
     def __init__(
@@ -64,6 +67,8 @@ class OutputFolder:
         fingerprint: str | None = None,
         label_values: Sequence[Any] | None = None,
         held_out: HeldOut | None = None,
+        meta: Mapping[str, Any] | None = None,
+        zero: int | None = None,
     ) -> None:
         for name in outputs:
             if name not in OUTPUTS:
@@ -72,6 +77,7 @@ class OutputFolder:
             raise ConfigError("The probabilities are stored with the maps. Write the maps too, or leave them out.")
         self.root, self.probs, self._held_out = root, probs, held_out or HeldOut()
         self.warning: str | None = None
+        self.promise: str | None = None
         self.decisions: dict[str, list[str]] = {}
         self._classes, self._palette, self._labels = classes, palette, LabelFiles(classes, palette, label_values)
         self.outputs = [name for name in OUTPUTS if name in outputs and (self._classes or name != "labels")]
@@ -79,6 +85,8 @@ class OutputFolder:
         self.geotiffs = [name for name in self.outputs if name in GEOTIFF_OUTPUTS]
         settings = dict(settings, outputs=self.outputs, probs=probs)
         about = dict(fingerprint=fingerprint, settings=settings, classes=self._classes, palette=self._palette)
+        stated = "background" in (meta := meta or {})
+        about |= dict(background=meta.get("background", background_of(classes, zero)), background_is_stated=stated)
         self.files = RunFiles(root, about | dict(label_values=label_values or list(range(len(classes)))))
 
     def done(self, name: str, stamp: list[int]) -> ImageRecord | None:
@@ -135,8 +143,8 @@ class OutputFolder:
         """Write what the panel and the page show of it, and mark it as done."""
         name, grid, result, path = image.name, image.grid, image.result, self.files.path
         picture = view_picture(picture, result.size if self.draws else (1, 1))
-        if self.draws and "valid" in result.planes:
-            picture = with_chequers(picture, result.planes["valid"])
+        if self.draws:
+            picture = for_display(picture, result.planes.get("valid"))
         if "panels" in self.outputs:
             tiles: dict[str, Any] = tiles_of(picture, result.planes)
             with atomic_write(path("panels", name, TILES)) as file:
@@ -179,9 +187,9 @@ class OutputFolder:
             )
 
     def _apply(self, rule: Rule, rows: Rows) -> None:
-        self.decisions = dict(accept=[], review=[])
+        self.decisions, self.promise = dict(accept=[], review=[]), None if self.warning else rule.promise
         for record, scores in rows:
-            scores["decision"] = rule.decision(scores)
+            scores["decision"] = "review" if self.warning else rule.decision(scores)
             self.decisions[scores["decision"]].append(record.name)
 
     def _page(self, rows: Rows, **more: Any) -> dict[str, Any]:
@@ -217,13 +225,11 @@ class OutputFolder:
             write_text(self.root / "metrics.json", json.dumps(metrics, indent=2, allow_nan=False) + "\n")
         rows, summaries = ranked_rows(records), self.files.summaries
         self._mark_unfamiliar(rows)
-        promise: dict[str, Any] = {}
         if rule:
             self._apply(rule, rows)
-            promise = dict(promise=rule.promise, warnings=rule.warnings)
-        summaries.write_scores(score_table(rows, self._classes, summaries.notes()))
-        audit = names_in(drawn_from(read_draws(self.root), (record.name for record in records)))
-        summaries.write_decisions(audit=audit, **promise, **self.decisions)
+        summaries.write_scores(table := ScoreTable.of(rows, self._classes), self._classes)
+        audit = names_in(Picks.read(self.root).drawn_from(table.expected_dice()))
+        summaries.write_decisions(audit=audit, promise=self.promise, **self.decisions)
         page = self._page(rows, failed=list(failed.values()), metrics=metrics)
         write_text(self.root / "index.html", render_page(page, self._classes, self._palette, limits))
         failures = [dict(source=source, cause=cause) for source, cause in failed.items()]

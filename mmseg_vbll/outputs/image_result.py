@@ -201,7 +201,7 @@ class ImageResult:
         more: dict[str, Any] = dict(counts=count_values(planes, self._classes))
         if self._sampled:
             expected, of_classes = self._class_sums().dice(self._background, absent)
-            # Rounded as in scores.csv, so that `decide` and a rule see the same number.
+            # Rounded as in scores.csv, so that a threshold divides the images as the table shows.
             scores["expected_dice"] = round(expected, 6)
             more["class_dice"] = of_classes.round(6).tolist()
         return ImageRecord(name, source, list(self.size), scores, rows, image_limits(known), disputes, **more)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mmseg_vbll.decisions import background_of
 from mmseg_vbll.files import decoded
 from mmseg_vbll.files.geotiff import Grid, geotiff_writer
 from mmseg_vbll.files.npz import npz_writer
@@ -45,7 +44,7 @@ class ImageWriter(ExitStack):
         super().__init__()
         self._files, self._labels, self._outputs, self.name = files, labels, outputs, name
         self.grid = grid or (Grid(size, None, None) if has_only_tiffs(size) else None)
-        self.result = ImageResult(size, len(labels.classes), background_of(labels.classes))
+        self.result = ImageResult(size, len(labels.classes), files.run["background"])
         self._writers: list[tuple[str, Callable[[int, int, Any], None]]] | None = None
 
     def _open(self, bands: Sequence[str]) -> list[tuple[str, Callable[[int, int, Any], None]]]:

@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from mmseg_vbll.decisions import background_of
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.tally import Tally
 from mmseg_vbll.files.atomic import atomic_write, write_text
 from mmseg_vbll.files.run_folders import FOLDERS, FORMAT, read_run
 from mmseg_vbll.outputs.edits import Edits, checksum_of
 from mmseg_vbll.outputs.image_result import ImageRecord
+from mmseg_vbll.outputs.score_table import RECORDED_SCORES
 from mmseg_vbll.outputs.summaries import AREAS, DECISIONS, SCORES, Summaries
 from mmseg_vbll.version import __version__
 
@@ -30,7 +32,8 @@ TILES = ".tiles"
 #: A georeferenced image has these outputs a second time, with this suffix.
 GEOTIFF_OUTPUTS, GEOTIFF = ("labels", "maps"), ".tif"
 _IMAGE_FILES = OUTPUTS | dict(panels=(".png", TILES), records=(".npz",))
-_SUMMARIES = (SCORES, DECISIONS, "index.html", "metrics.json", "plots/reliability.png", "plots/risk_coverage.png")
+_PLOTS = ("plots/reliability.png", "plots/risk_coverage.png")
+_SUMMARIES = (SCORES, RECORDED_SCORES, DECISIONS, "index.html", "metrics.json", *_PLOTS)
 # Most file systems take 255 bytes, and the longest suffix is .tiles.part.
 LONGEST_NAME = 244
 _ADVICE = "Choose another folder, or add --overwrite."
@@ -39,6 +42,11 @@ _ADVICE = "Choose another folder, or add --overwrite."
 def stamp_of(path: str | Path) -> list[int]:
     """The file's size and modification time, or nothing if it is missing."""
     return [(stat := os.stat(path)).st_size, stat.st_mtime_ns] if os.path.exists(path) else []
+
+
+def scored_background(run: Mapping[str, Any]) -> int | None:
+    """The class that the run's expected Dice leaves out. Version 0.1.0 went by the classes' names and order."""
+    return run.get("background", background_of(run["classes"]))
 
 
 class RunFiles:
@@ -125,22 +133,26 @@ class RunFiles:
             self.run |= {
                 key: earlier[key] for key in ("limits", "format_version", "no_data_label") if key in earlier
             }
-        elif earlier:
+            overwrite = scored_background(earlier) != scored_background(self.run)
+        if earlier and overwrite:
             write_text(self.root / "run.json", json.dumps(earlier | dict(complete=False, fingerprint=None)))
         for name in earlier.get("sources", ()) if overwrite else ():
             self.remove(name)
         self.summaries.checksums = dict(earlier.get("checksums", {}))
+        # First, so that `decide` never takes a run whose summaries have begun to go.
+        sources = ({} if overwrite else earlier.get("sources", {})) | dict(sources)
+        self.save(complete=False, sources=sources)
         self.summaries.remove_scores(earlier.get("classes", []))
         if AREAS in self.summaries.checksums:
             self.summaries.remove(AREAS)
             print(f"The decisions in {self.root} are cleared. Run `mmseg-vbll decide` again.", file=sys.stderr)
-        self.save(complete=False, sources=({} if overwrite else earlier.get("sources", {})) | dict(sources))
+        self.save()
         for name in _SUMMARIES:
             (self.root / name).unlink(missing_ok=True)
 
-    def save(self, **entries: Any) -> None:
+    def save(self, folder: Path | None = None, **entries: Any) -> None:
         self.run |= entries | dict(checksums=self.summaries.checksums)
-        write_text(self.root / "run.json", json.dumps(self.run, indent=2) + "\n")
+        write_text((folder or self.root) / "run.json", json.dumps(self.run, indent=2) + "\n")
 
     def write_record(self, record: ImageRecord, tally: Tally) -> None:
         """Mark the image as done. The tally is stored sparsely, since it is nearly all zeros."""

@@ -2,12 +2,15 @@
 
 import csv
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import save_image, table_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from rasterio import CRS, Affine
 from run_helpers import SIZE, made_up_run
@@ -68,10 +71,13 @@ def test_an_audit_decides_every_other_image(original, run, tmp_path):
     assert {name: float(row["dice"]) for name, row in rows.items() if row["dice"]} == pytest.approx(
         {name: original.dice[name] for name in drawn}, abs=1e-5
     )
-    assert "at most 10% of the accepted images have a Dice below 0.5" in result.promise
+    assert "at most 10% of the accepted images have a Dice below 0.5 on disc" in result.promise
+    verdicts = {name: row["verdict"] for name, row in rows.items() if row["verdict"]}
+    assert verdicts == {name: "bad" if original.dice[name] < 0.5 else "good" for name in drawn}
     disc = rows_of(run / "areas.csv")[1]
     assert list(disc) == ["class", "predicted_share", "share", "low", "high"]
     assert float(disc["share"]) == pytest.approx(np.mean(list(original.truth.values())), abs=1e-4)
+    assert float(disc["low"]) < float(disc["share"]) < float(disc["high"])
     assert not (run / "your_edits").exists()
 
 
@@ -91,16 +97,132 @@ def test_drafts_that_nobody_corrected_are_refused(format, run, tmp_path):
         apis.decide(run, tmp_path / "drafts", 0.5)
 
 
-def test_corrected_drafts_are_scored(original, run, tmp_path):
-    drawn = apis.pick(run, 12, "audit", tmp_path / "drafts").names
-    for name in drawn[:9]:
-        with Image.open(path := tmp_path / "drafts/masks" / f"{name}.png") as draft:
+def correct(original, names, drafts):
+    for name in names:
+        with Image.open(path := drafts / "masks" / f"{name}.png") as draft:
             corrected = Image.fromarray(original.truth[name])
             corrected.putpalette(draft.getpalette())
         corrected.save(path)
-    result = apis.decide(run, tmp_path / "drafts", 0.5)
-    assert result.bad == sorted(name for name in drawn[:9] if original.dice[name] < 0.5)
-    assert "3 of the 12 audited images' labels are exactly the predictions" in result.warnings[0]
+
+
+def test_an_untouched_draft_counts_as_bad_until_it_is_confirmed(original, run, tmp_path, capsys):
+    drawn, command = apis.pick(run, 30, "audit", drafts := tmp_path / "drafts").names, ["decide", str(run)]
+    correct(original, drawn[:1], drafts)
+    result = apis.decide(run, drafts, 0.5)
+    assert (result.accept, result.unconfirmed) == ([], sorted(drawn[1:]))
+    assert np.isnan(result.shares["disc"][1:]).all() and result.rule.threshold is None
+
+    correct(original, drawn[:27], drafts)
+    bad, untouched = {name for name in drawn[:27] if original.dice[name] < 0.5}, drawn[27:]
+    assert {*apis.decide(run, drafts, 0.5).bad} == bad | {*untouched}
+    assert {*apis.decide(run, drafts, 0.5, confirm=untouched[:1]).bad} == bad | {*untouched[1:]}
+    (marks := tmp_path / "audit.csv").write_text("name,mark\n" + "".join(f"{name},good\n" for name in untouched))
+    marked = apis.decide(run, [drafts, marks], 0.5)
+    assert {*marked.bad} == bad and np.isnan(marked.shares["disc"][1:]).all()
+    assert main([*command, "--labels", str(drafts), "--min-dice", "0.5", "--confirm"]) == 0
+    assert f"of which {len(bad)} are bad." in capsys.readouterr().out and rows_of(run / "areas.csv")[1]["low"]
+    with pytest.raises(ConfigError, match="--confirm names nobody"):
+        apis.decide(run, drafts, 0.5, confirm=["nobody"])
+
+
+def test_a_missing_label_never_accepts_more_or_narrows_an_interval(original, run, tmp_path):
+    drawn = apis.pick(run, 14, "audit").names + apis.pick(run, 8, "audit", seed=1).names
+
+    def decided(fates):
+        shutil.rmtree(masks := tmp_path / "masks", ignore_errors=True)
+        for name, fate in ((name, fates.get(name, "labelled")) for name in drawn):
+            strokes = np.where(np.arange(SIZE[0])[:, None] == 5, original.predicted[name], 255).astype(np.uint8)
+            labels = dict(labelled=original.truth[name], draft=original.predicted[name], strokes=strokes)
+            if fate != "removed":
+                save_image(labels[fate], masks / f"{name}.png")
+        return apis.decide(run, masks, 0.5, 0.3)
+
+    whole = decided({})
+    assert whole.accept and whole.rule.threshold and np.isfinite(whole.shares["disc"]).all()
+
+    @settings(max_examples=12, deadline=None, derandomize=True, database=None)
+    @given(
+        st.dictionaries(st.sampled_from(drawn[1:]), st.sampled_from(["removed", "draft", "strokes"]), min_size=1)
+    )
+    def check(fates):
+        result = decided(fates)
+        assert {*result.accept} <= {*whole.accept} and result.missing == sorted(fates)
+        assert (result.rule.threshold or 1) >= whole.rule.threshold and np.isnan(result.shares["disc"][2:]).all()
+
+    check()
+    skipped = [name for name in drawn if original.dice[name] < 0.5]
+    assert skipped and decided(dict.fromkeys(skipped, "removed")).accept == whole.accept
+    assert decided(dict.fromkeys(drawn[14:], "removed")).missing == sorted(drawn[14:])
+
+
+def test_an_audit_cannot_be_cut_short_once_it_is_decided(original, run, tmp_path):
+    drawn = apis.pick(run, 15, "audit").names
+    result = apis.decide(
+        run, marks_of(original, [n for n in drawn if original.dice[n] > 0.5][:4], tmp_path / "a.csv")
+    )
+    assert (result.accept, len(result.bad)) == (
+        [],
+        11,
+    ) and "11 of the 15 audited images have no" in result.warnings[0]
+    with pytest.raises(ConfigError, match="they stay in the audit"):
+        apis.pick(run, 4, "audit")
+
+
+def test_a_draw_and_its_drafts_are_not_taken_for_those_of_other_predictions(tmp_path):
+    made_up_run(tmp_path, NAMES[4:24])
+    drawn = apis.pick(run := tmp_path / "run", 10, "audit", tmp_path / "drafts").names
+    made_up_run(tmp_path, NAMES[4:24], seed=1, overwrite=True)
+    with pytest.raises(DataError, match="have changed since its sample was drawn"):
+        apis.decide(run, tmp_path / "drafts", 0.5, confirm=True)
+    assert apis.pick(run, 10, "audit").names == drawn
+    with pytest.raises(DataError, match="drafts have not been corrected"):
+        apis.decide(run, tmp_path / "drafts", 0.5)
+
+
+def test_dice_leaves_out_the_stated_background_and_a_wrong_guess_is_refused(tmp_path):
+    def bad(classes, **model):
+        truth, predicted = made_up_run(tmp_path, NAMES[4:14], overwrite=True, classes=classes, **model)
+        result = apis.decide(tmp_path / "run", tmp_path / "truth", 0.5)
+        return (
+            result.scored,
+            result.bad,
+            [n for n in truth if f1_score(truth[n].ravel(), predicted[n].ravel()) < 0.5],
+        )
+
+    scored, found, expected = bad(["tissue", "polyp"], meta=dict(background=0))
+    assert scored == ("polyp",) and found == expected != []
+    assert bad(["tissue", "polyp"], meta=dict(background=1))[:2] == (("tissue",), [])
+    with pytest.raises(ConfigError, match="does not say which class is the background"):
+        bad(["tissue", "polyp"], zero=1)
+
+
+def test_a_kill_at_any_rename_leaves_one_set_of_decisions(original, run, tmp_path, monkeypatch):
+    def files():
+        names = ("scores.csv", "rule.json", "decisions.js")
+        return {name: (run / name).read_bytes() for name in names if (run / name).exists()}.items()
+
+    def replace_until_killed(*paths):
+        if next(renames, None) is None:
+            raise KeyboardInterrupt
+        replace(*paths)
+
+    marks, whole, replace = (
+        marks_of(original, apis.pick(run, 50, "audit").names, tmp_path / "a.csv"),
+        [],
+        os.replace,
+    )
+    for risk in (0.3, 0.1):
+        apis.decide(run, marks, risk=risk)
+        whole.append(files())
+    for count in range(10):
+        renames = iter(range(count))
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(os, "replace", replace_until_killed)
+            apis.decide(run, marks, risk=0.3)
+        assert any(files() <= each for each in whole)
+        apis.pick(run, 50, "audit")
+        assert files() in whole
+        apis.decide(run, marks, risk=0.1)
 
 
 def test_a_small_audit_says_how_many_more_and_another_seed_adds_them(original, run, tmp_path, capsys):
@@ -123,18 +245,22 @@ def test_a_seed_that_is_given_again_says_what_it_replaces(run, capsys):
         apis.pick(run, 10, "audit", format="coco")
 
 
-def test_labels_that_are_no_random_sample_get_a_warning(original, run, tmp_path):
-    def warnings(names):
-        return " ".join(apis.decide(run, marks_of(original, names, tmp_path / "marks.csv")).warnings)
+def test_labels_that_were_not_drawn_are_refused_unless_they_are_stated_to_be_random(original, run, tmp_path):
+    def decide(names, **options):
+        return apis.decide(run, marks_of(original, names, tmp_path / "marks.csv"), **options)
 
-    by_rank = [name.removeprefix("'") for name in table_of(run)]
-    assert "their expected Dice differs" in warnings(by_rank[-30:])
-    assert "their names lie together" in warnings(NAMES[:30])
-    assert not warnings(np.random.default_rng(0).choice(NAMES, 30, replace=False))
-    assert "20 of the 30 drawn images have no label" in warnings(apis.pick(run, 30, "audit").names[::3])
-    assert not warnings(np.random.default_rng(0).choice(NAMES, 30, replace=False))
-    assert "5 of the 30 drawn images have no label" in warnings(apis.pick(run, 30, "audit").names[:25])
-    assert "drawn images have no label" in json.loads((run / "rule.json").read_text())["warnings"][0]
+    own, best = np.random.default_rng(0).choice(NAMES, 30, replace=False), list(table_of(run))[-30:]
+    with pytest.raises(DataError, match=r"did not draw .* --random-sample"):
+        decide(own)
+    assert not (run / "rule.json").exists()
+    with pytest.raises(DataError, match="unlike that of a random sample"):
+        decide([name.removeprefix("'") for name in best], random_sample=True)
+    drawn = apis.pick(run, 30, "audit").names
+    with pytest.raises(DataError, match="did not draw"):
+        decide(own)
+    stated = decide(own, random_sample=True)
+    assert stated.audited == sorted(own) and stated.accept and "were drawn at random" in stated.promise
+    assert decide(drawn[:20], random_sample=True).missing == sorted(drawn[20:])
 
 
 def test_labels_beside_the_sample_teach_nothing_but_a_bad_one_is_not_accepted(original, run, tmp_path):
@@ -146,16 +272,18 @@ def test_labels_beside_the_sample_teach_nothing_but_a_bad_one_is_not_accepted(or
     assert (after.accept, after.ignored) == (before.accept[:-1], before.accept[-1:])
 
 
-def test_a_table_saved_by_a_german_spreadsheet_decides_alike_and_keeps_its_notes(original, run, tmp_path):
+def test_a_table_rounded_by_a_german_spreadsheet_decides_alike_and_keeps_its_notes(original, run, tmp_path):
     marks = marks_of(original, apis.pick(run, 50, "audit").names, tmp_path / "marks.csv")
     expected, rows = apis.decide(run, marks), rows_of(run / "scores.csv")
     with (run / "scores.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, delimiter=";")
         writer.writerow([*rows[0], "Notiz"])
         for name, source, *numbers in (row.values() for row in reversed(rows)):
-            writer.writerow([name, source, *(cell.replace(".", ",") for cell in numbers), f"{name}; gut"])
-    assert apis.decide(run, marks).accept == expected.accept
+            writer.writerow([name, source, *(cell[:3].replace(".", ",") for cell in numbers), f"{name}; gut"])
+    assert apis.decide(run, marks).rule == expected.rule and expected.rule.threshold
     assert all(row["Notiz"] == f"{row['name']}; gut" for row in rows_of(run / "scores.csv", delimiter=";"))
+    (run / "scores.csv").unlink()
+    assert apis.decide(run, marks).accept == expected.accept and rows_of(run / "scores.csv") == rows
 
 
 @pytest.mark.parametrize(
@@ -181,7 +309,7 @@ def test_marks_as_people_type_them(run, tmp_path):
     (tmp_path / "marks.csv").write_text(
         "\nName; Mark; Model\r\n cafe\u0301 ; Bad; mmodel\r\n'007;GOOD\r\n=1+1;\r\n", "utf-8-sig"
     )
-    result = apis.decide(run, tmp_path / "marks.csv")
+    result = apis.decide(run, tmp_path / "marks.csv", random_sample=True)
     assert (result.audited, result.bad) == (["007", "café"], ["café"])
 
 
@@ -207,10 +335,6 @@ def test_what_would_give_a_wrong_result_is_refused(original, run, tmp_path):
     shutil.copy(masks / f"{NAMES[4]}.png", run / "labels")
     with pytest.raises(DataError, match="no longer the prediction"):
         apis.decide(run, masks, 0.5)
-    lines = (run / "scores.csv").read_bytes().splitlines(keepends=True)
-    (run / "scores.csv").write_bytes(b"".join(lines[:-1]))
-    with pytest.raises(DataError, match="one row for each of the 120 images"):
-        apis.pick(run, 3, "audit")
     with pytest.raises(DataError, match=r"has no run\.json"):
         apis.decide(tmp_path / "nowhere", masks, 0.5)
     assert not (tmp_path / "nowhere").exists()
@@ -233,7 +357,8 @@ def test_picking_for_training_takes_one_frame_of_each_scene(tmp_path):
     (marks := tmp_path / "marks.csv").write_text("name,mark\n" + "".join(f"{name},good\n" for name in names))
     assert sorted(name[0] for name in names) == list("abcde")
     assert table_of(tmp_path / "run")[names[0]]["label_next_rank"] == "1"
-    assert "picked for training" in apis.decide(tmp_path / "run", marks).warnings[0]
+    with pytest.raises(DataError, match="for training, and not at random"):
+        apis.decide(tmp_path / "run", marks, random_sample=True)
     with pytest.raises(ConfigError, match="only 30 images"):
         apis.pick(tmp_path / "run", 31, "training", tmp_path / "more")
 
@@ -255,6 +380,12 @@ def test_a_models_run_is_decided_and_its_rule_is_for_that_model_alone(trained, l
     assert (result.reused, result.accepted) == (len(rows), len(rows) - 2) and "90% confidence" in result.promise
     assert [row["decision"] for row in table_of(out).values()][1:3] == ["review", "accept"]
     assert not (out / "areas.csv").exists() and not (out / "your_edits").exists()
+    rule.write_text(
+        json.dumps(json.loads(rule.read_text()) | dict(format_version=1, warnings=["Some were skipped."]))
+    )
+    with pytest.raises(DataError, match=r"promises nothing.*Some were skipped"):
+        apis.predict(learned.config, learned.checkpoint, images, out, outputs=["labels"], rule=rule)
+    rule = out / "rule.json"
     with pytest.raises(DataError, match="learned for another model"):
         apis.predict(trained.config, trained.checkpoint, images, tmp_path / "other", rule=rule)
 

@@ -59,7 +59,7 @@ def test_a_threshold_keeps_its_risk_in_nine_audits_of_ten():
 
 
 def test_a_rule_sends_unfamiliar_and_empty_images_to_review():
-    rule = Rule("model", "a.pth", 0.5, 0.1, 50, 0.8)
+    rule = Rule("model", "a.pth", 0.5, 0.1, 50, 0.8, 0, ("polyp",))
     rows = [dict(expected_dice=0.8), dict(expected_dice=0.79), dict(expected_dice=1, unfamiliar=True), {}]
     assert [rule.decision(row) for row in rows] == ["accept", "review", "review", "review"]
 

@@ -22,7 +22,7 @@ def test_a_test_run_writes_what_predict_writes(trained, data_root, tmp_path):
     predict(trained.config, trained.checkpoint, data_root / "test", predict_dir, probs=True)
 
     files = sorted(path.relative_to(hook_dir) for path in hook_dir.rglob("[!.]*.*"))
-    assert len(files) == 3 * 6 + 4
+    assert len(files) == 3 * 6 + 5
     assert files == sorted(path.relative_to(predict_dir) for path in predict_dir.rglob("[!.]*.*"))
     from_hook, from_predict = (np.load(folder / "maps/2.npz") for folder in (hook_dir, predict_dir))
     assert "error_rate" in (hook_dir / "scores.csv").read_text(encoding="utf-8")

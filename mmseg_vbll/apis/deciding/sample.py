@@ -1,83 +1,60 @@
-"""Which labelled images count as the random audit, and what speaks against their being one."""
+"""Which images are the random audit. Labels that may not be a random sample are refused."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 
 import numpy as np
 from scipy import stats
 
-from mmseg_vbll.apis.deciding.verdicts import Verdict
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.decisions import looks_random
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.outputs.audit_file import drawn_from, names_in, read_picks
+from mmseg_vbll.outputs.audit_file import Picks, names_in
 from mmseg_vbll.outputs.finished_run import FinishedRun
 
-_DRAW = "Draw a sample with `mmseg-vbll pick --for audit`."
-_CHANCE = 0.01
+_DRAW = "Draw a sample with `mmseg-vbll pick --for audit`, and label that."
+_OR_STATE = "If you drew your images at random from this whole run, add --random-sample."
+# A sample that the user says is random is doubted only on evidence that is this unlikely.
+_CHANCE = 1e-3
 
 
-@dataclass(frozen=True)
-class Sample:
-    """`indices` are places in the run's names. `pick` has `drawn` some, and draws others with `next_seed`."""
-
-    indices: np.ndarray
-    warnings: list[str]
-    drawn: list[str]
-    next_seed: int
-
-
-def _unchanged_drafts(verdicts: list[Verdict]) -> list[str]:
-    unchanged = sum(verdict.unchanged for verdict in verdicts)
-    if unchanged and all(verdict.dice == 1 for verdict in verdicts):
-        raise DataError(
-            "The labels are exactly the predictions, so the drafts have not been corrected. Correct them or, if "
-            "they are all right, mark them good on the review page."
-        )
-    warning = (
-        f"{unchanged:,} of the {len(verdicts):,} audited images' labels are exactly the predictions. "
-        "The promise does not hold if they are drafts that nobody checked."
-    )
-    return [warning] if unchanged > len(verdicts) / 10 else []
-
-
-def _come_from(names: Collection[str], picked: Collection[str], run: FinishedRun) -> bool:
-    """Whether more of the names are among those picked than chance would put there."""
+def _come_from(labelled: Collection[str], picked: Collection[str], run: FinishedRun) -> bool:
+    """Whether more of the labelled images are among those picked than chance would put there."""
     present = run.index.keys() & picked
-    shared = len(present.intersection(names))
-    return bool(stats.hypergeom.sf(shared - 1, len(run.names), len(present), len(names)) < _CHANCE)
+    shared = len(present.intersection(labelled))
+    return bool(stats.hypergeom.sf(shared - 1, len(run.names), len(present), len(labelled)) < _CHANCE)
 
 
-def _doubts(run: FinishedRun, scores: np.ndarray, indices: np.ndarray, training: Collection[str]) -> list[str]:
-    """For labels that `pick` did not draw."""
-    if _come_from([run.names[index] for index in indices], training, run):
-        return [f"The labelled images were picked for training, and not at random. {_DRAW}"]
+def _check_looks_random(run: FinishedRun, names: Collection[str]) -> None:
+    scores = run.expected_dice()
     scored = np.flatnonzero(~np.isnan(scores))
-    places = np.searchsorted(scored, indices)
-    signs = {"their expected Dice differs from the others'": scores[scored], "their names lie together": scored}
-    found = " and ".join(sign for sign, values in signs.items() if not looks_random(values, places))
-    return [f"The labelled images do not look like a random sample: {found}. {_DRAW}"] if found else []
-
-
-def find_sample(run: FinishedRun, scores: np.ndarray, verdicts: Mapping[str, Verdict]) -> Sample:
-    """The recorded draws of which at least half is labelled or, with none, every labelled image."""
-    recorded, training = read_picks(run.root)
-    current = drawn_from(recorded, run.names)
-    labelled = [draw for draw in recorded if 2 * sum(name in verdicts for name in draw.names) >= len(draw.names)]
-    drawn = names_in(draw for draw in labelled if draw in current)
-    names = [name for name in drawn or verdicts if name in verdicts and not np.isnan(scores[run.index[name]])]
-    if not names:
-        raise DataError("No labelled image has both data and labelled pixels. Give --labels other images.")
-    indices = np.sort([run.index[name] for name in names])
-    warnings = _unchanged_drafts([verdicts[name] for name in names])
-    due = drawn or names_in(draw for draw in current if _come_from(names, draw.names, run))
-    if skipped := [name for name in due if name not in verdicts]:
-        warnings.append(
-            f"{len(skipped):,} of the {len(due):,} drawn images have no label: {some_of(skipped)}. "
-            "If the hard ones were skipped, the promise does not hold. Label them all."
+    if not looks_random(scores[scored], np.searchsorted(scored, [run.index[name] for name in names]), _CHANCE):
+        raise DataError(
+            f"The labelled images' expected Dice is unlike that of a random sample of {run.root}. {_DRAW}"
         )
-    if not drawn:
-        warnings += _doubts(run, scores, indices, training)
-    if labelled and not drawn:
-        warnings.append(f"The run has gained or lost images since this sample was drawn from it. {_DRAW}")
-    return Sample(indices, warnings, names_in(current), max((draw.seed for draw in current), default=-1) + 1)
+
+
+def find_sample(run: FinishedRun, picks: Picks, labelled: Collection[str], random_sample: bool) -> list[str]:
+    """The audit's images, sorted. All that were drawn belong to it, so a missing label cannot take one out.
+
+    `labelled` have data, and a label of any kind. With `random_sample`, the user has drawn them.
+    """
+    draws = picks.drawn_from(run.table.expected_dice())
+    drawn, labelled = set(names_in(draws)), set(labelled)
+    is_whole_run = len(labelled) == np.count_nonzero(~np.isnan(run.expected_dice()))
+    if not random_sample and drawn and (drawn <= labelled or len(labelled & drawn) >= len(labelled - drawn)):
+        return sorted(drawn)
+    if is_whole_run:
+        return sorted(labelled)
+    if _come_from(labelled, picks.training, run):
+        raise DataError(
+            f"The labelled images were picked from {run.root} for training, and not at random. {_DRAW}"
+        )
+    if random_sample:
+        sample = labelled.union(*(draw.names for draw in draws if _come_from(labelled, draw.names, run)))
+        _check_looks_random(run, sample)
+        return sorted(sample)
+    if not drawn and picks.draws:
+        cause = f"The images or the predictions in {run.root} have changed since its sample was drawn"
+    else:
+        cause = f"`pick` did not draw {some_of(sorted(labelled - drawn))} from {run.root}"
+    raise DataError(f"{cause}, so the labels support no promise. {_DRAW} {_OR_STATE}")

@@ -1,9 +1,8 @@
 """What `decide --labels` says of each image: a reviewer's mark, or its Dice and its true class shares."""
 
 import filecmp
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +11,23 @@ from mmseg_vbll.apis.prediction.label_format import LabelFormat
 from mmseg_vbll.apis.prediction.label_sources import find_labels
 from mmseg_vbll.datasets.checks import Split, build_split_report, refuse, some_of
 from mmseg_vbll.datasets.survey import Finding
-from mmseg_vbll.decisions import background_of, dice
+from mmseg_vbll.decisions import dice
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.annotations.names import is_background
 from mmseg_vbll.files.decoding import decode, is_georeferenced
 from mmseg_vbll.files.geotiff import check_same_grid
 from mmseg_vbll.files.listing import Pairing
 from mmseg_vbll.files.pairs import only_mask, read_mask_of
 from mmseg_vbll.files.soft_edges import with_edges
+from mmseg_vbll.files.sparse_labels import is_sparse
 from mmseg_vbll.files.tables import Table
+from mmseg_vbll.outputs.audit_file import Picks, draft_checksum
 from mmseg_vbll.outputs.finished_run import FinishedRun
 from mmseg_vbll.progress import progress_bar
 
-_MARKS = dict(good=False, bad=True)
+_MARKS = ("good", "bad")
+# Strokes that cover less of their image than this cannot judge it.
+_LEAST_LABELLED = 0.3
 # What to do with a file that is often given to --labels, by its suffix.
 _UNREAD = {".zip": "Unzip it into a new folder, and give that."}
 _UNREAD |= dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save it as CSV UTF-8, and give that.")
@@ -31,12 +35,25 @@ _UNREAD |= dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save it as CSV 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`unchanged` is true if the labels are exactly the prediction, although that has a boundary to correct."""
+    """What is known of one image.
 
-    bad: bool
+    Attributes:
+        word: 'good', 'bad' or 'missing'.
+        dice: against its mask.
+        shares: each class's share of that mask.
+        untouched: whether its labels are just the draft.
+        mark: what a reviewer marked it.
+    """
+
+    word: str
     dice: float | None = None
     shares: np.ndarray | None = field(default=None, compare=False)
-    unchanged: bool = False
+    untouched: bool = False
+    mark: str | None = None
+
+    @property
+    def bad(self) -> bool:
+        return self.word != "good"
 
 
 def is_marks(path: Path) -> bool:
@@ -45,7 +62,6 @@ def is_marks(path: Path) -> bool:
 
 def _from_marks(path: Path, run: FinishedRun) -> Iterator[tuple[str, Verdict]]:
     table = Table.read(path)
-    table.header = [name.lower() for name in table.header]
     cells, marks = table.column("name"), table.column("mark")
     if cells is None or marks is None:
         raise DataError(f"{path} needs the columns name and mark. Put those words in its first line.")
@@ -65,7 +81,7 @@ def _from_marks(path: Path, run: FinishedRun) -> Iterator[tuple[str, Verdict]]:
         )
     if not marked:
         raise DataError(f"{path} has no marks. Write good or bad beside the images that you have looked at.")
-    return ((str(run.name_for(cell)), Verdict(_MARKS[mark])) for cell, mark in marked)
+    return ((str(run.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked)
 
 
 def _turn(image: Path, orientation: str | None) -> int:
@@ -75,8 +91,42 @@ def _turn(image: Path, orientation: str | None) -> int:
     return decode(image).orientation
 
 
+def _judge(
+    name: str, labels: np.ndarray, truth: np.ndarray, run: FinishedRun, picks: Picks, least: float
+) -> Verdict:
+    """`truth` has the number of classes, or more, where it is void."""
+    count = len(run.classes)
+    valid = labels < count
+    known = valid & (truth < count)
+    truth, is_slight = np.where(known, truth, count), known.sum() < _LEAST_LABELLED * valid.sum()
+    if not known.any() or (is_slight and is_sparse(truth, count)):
+        return Verdict("missing")
+    is_earlier_draft = draft_checksum(truth, count) in picks.drafts.get(name, ())
+    labels, truth = labels[known], truth[known]
+    # An empty mask may equal an empty prediction by right, so it is a draft only if one was written.
+    is_prediction = np.array_equal(labels, truth) and (name in picks.drafts or labels.min() < labels.max())
+    measured, shares = dice(labels, truth, count, run.background), np.bincount(truth, minlength=count) / len(truth)
+    return Verdict(
+        "bad" if measured < least else "good", measured, shares, bool(is_prediction or is_earlier_draft)
+    )
+
+
+def _check_background(run: FinishedRun, verdicts: Collection[Verdict]) -> None:
+    """Where the model does not state its background, the masks must bear out the guess."""
+    shares = [verdict.shares for verdict in verdicts if verdict.shares is not None]
+    if run.background is None or run.about.get("background_is_stated") or not shares:
+        return
+    name, share = run.classes[run.background], np.mean(shares, 0)[run.background]
+    if share < 1 / 3 and not is_background(name):
+        raise ConfigError(
+            f"{run.about['settings'].get('config')} does not say which class is the background, and {name!r} "
+            f"covers only {share:.0%} of the masks. Add background=INDEX, or background=None to score every "
+            "class, to its datasets' metainfo. Then run `mmseg-vbll predict` again, with --overwrite."
+        )
+
+
 def _from_masks(
-    path: Path, run: FinishedRun, min_dice: float, void: Sequence[object]
+    path: Path, run: FinishedRun, picks: Picks, min_dice: float, void: Sequence[object]
 ) -> list[tuple[str, Verdict]]:
     if path.resolve().is_relative_to((run.root / "labels").resolve()):
         raise DataError(f"{path} holds the predictions themselves. Give --labels the true labels of a sample.")
@@ -90,7 +140,7 @@ def _from_masks(
             raise DataError(f"{path} holds the image {pair.name} itself. Give --labels the masks, or the export.")
     orientation = "upright" if source.upright else expected.masks.orientation
     split = Split("given", Pairing(pairs), run.classes, encoding, orientation, palette=expected.palette)
-    verdicts, findings, problems, empty = [], [], [], []
+    verdicts, findings, problems = [], [], []
     for pair in progress_bar(pairs, "Reading labels", unit="image"):
         labels, turn = run.labels(pair.name), _turn(pair.image, orientation)
         valid = labels < count
@@ -104,27 +154,38 @@ def _from_masks(
             continue
         findings.append(Finding(pair, labels.shape, turn != 1, None, mask.content))
         truth = encoding.apply(mask)
-        known = valid & (truth < count) & (truth != encoding.ignore_index)
-        if not known.any():
-            empty.append(pair.name)
-            continue
-        labels, truth = labels[known], truth[known]
-        own_dice = dice(labels, truth, count, background_of(run.classes))
-        shares = np.bincount(truth, minlength=count) / len(truth)
-        unchanged = bool((labels == truth).all() and labels.min() < labels.max())
-        verdicts.append((pair.name, Verdict(own_dice < min_dice, own_dice, shares, unchanged)))
+        truth = np.where(truth == encoding.ignore_index, count, truth)
+        verdicts.append((pair.name, _judge(pair.name, labels, truth, run, picks, min_dice)))
     # To leave out the images with faulty labels would make the sample less than random.
     refuse(problems)
     refuse(build_split_report(split, findings).problems)
-    if empty:
-        print(f"These images' labels are all void, and are left out: {some_of(empty)}.", file=sys.stderr)
     return verdicts
 
 
+def _joined(masks: Mapping[str, Verdict], marks: Mapping[str, Verdict], confirmed: Collection[str]) -> dict:
+    """A corrected mask outweighs a mark. A mark can judge an untouched draft, but does not make its areas true."""
+    joined = dict(marks)
+    for name, verdict in masks.items():
+        mark = marks[name].mark if name in marks else None
+        if verdict.untouched and (name not in confirmed or mark == "bad"):
+            verdict = Verdict(mark or "missing", untouched=True)
+        elif verdict.word == "missing" and mark == "bad":
+            verdict = marks[name]
+        joined[name] = replace(verdict, mark=mark)
+    # Beside masks, good means a Dice, which a mark alone does not give.
+    unmeasured = (name for name in marks.keys() - masks.keys() if masks and not marks[name].bad)
+    return joined | dict.fromkeys(unmeasured, Verdict("missing", mark="good"))
+
+
 def read_verdicts(
-    paths: Sequence[Path], run: FinishedRun, min_dice: float | None, void: Sequence[object]
+    paths: Sequence[Path],
+    run: FinishedRun,
+    picks: Picks,
+    min_dice: float | None,
+    void: Sequence[object],
+    confirm: bool | Sequence[str],
 ) -> dict[str, Verdict]:
-    """By image name. The paths are all files of marks, or all masks and exports."""
+    """For each image with data that the paths label, by its name. The arguments are those of `decide`."""
     for path in (path for path in paths if not path.exists()):
         hint = " A browser saves the page's file in its folder of downloads." * (path.suffix == ".csv")
         raise DataError(
@@ -132,17 +193,31 @@ def read_verdicts(
         )
     for path in (path for path in paths if path.is_file() and path.suffix.lower() in _UNREAD):
         raise DataError(f"{path} cannot be read as labels. {_UNREAD[path.suffix.lower()]}")
-    if len(set(map(is_marks, paths))) != 1:
-        raise ConfigError("--labels takes either marks or masks, since they judge an image differently. Give one.")
-    found: dict[str, Verdict] = {}
+    masks: dict[str, Verdict] = {}
+    marks: dict[str, Verdict] = {}
     for path in paths:
         if is_marks(path):
-            verdicts = list(_from_marks(path, run))
+            found, verdicts = marks, list(_from_marks(path, run))
         elif min_dice is None:
             raise ConfigError("Say with --min-dice how high a Dice makes an image good enough, such as 0.7.")
         else:
-            verdicts = _from_masks(path, run, min_dice, void)
+            found, verdicts = masks, _from_masks(path, run, picks, min_dice, void)
         for name, verdict in verdicts:
             if found.setdefault(name, verdict) != verdict:
                 raise DataError(f"{name} is labelled twice, and differently in {path}. Remove one of the two.")
-    return found
+    _check_background(run, masks.values())
+    named = {text: run.name_for(text) for text in (() if isinstance(confirm, bool) else confirm)}
+    if strangers := [text for text, name in named.items() if name not in masks]:
+        raise ConfigError(
+            f"--confirm names {some_of(strangers)}, which have no draft. Use the names in scores.csv."
+        )
+    joined = _joined(masks, marks, masks if confirm is True else {*map(str, named.values())})
+    if all(verdict.untouched and verdict.word == "missing" for verdict in joined.values()):
+        raise DataError(
+            f"The labels in {paths[0]} are exactly the predictions, so the drafts have not been corrected. "
+            "Correct them or, if you have checked them and they are all right, add --confirm."
+        )
+    has_data = ~np.isnan(run.expected_dice())
+    if not (joined := {name: verdict for name, verdict in joined.items() if has_data[run.index[name]]}):
+        raise DataError(f"No image that {paths[0]} labels has any data. Give --labels other images.")
+    return joined
