@@ -1,18 +1,30 @@
 """Record in a checkpoint how its training data was read, and compare that with a config that is used later."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.configs import parse_config_text, segmentor_of
 from mmseg_vbll.datasets.checks import some_of
-from mmseg_vbll.errors import CheckpointError
+from mmseg_vbll.datasets.settings import plain_datasets
+from mmseg_vbll.errors import CheckpointError, DataError
+from mmseg_vbll.files.band_tags import RGB, Band, is_stored_alike, usual_tags
+from mmseg_vbll.files.decoding import decode, open_header
 from mmseg_vbll.files.image_format import ImageFormat
+from mmseg_vbll.files.images import is_deep, sample_of, usual_range
 from mmseg_vbll.files.masks import MaskEncoding, spelled
 
 META_KEY = "vbll_data"
+# How many training images are decoded for their brightness.
+_MEASURED_IMAGES = 32
+# Above any image's, and unlike infinity valid in run.json.
+_UNKNOWN_BRIGHTNESS = 1e30
 
 
 def _normalisation(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,47 +44,162 @@ def _image_settings(own: ImageFormat) -> dict[str, Any]:
     )
 
 
+def _tags_of(images: Sequence[Path]) -> dict[Path, tuple[Band, ...]]:
+    """From the headers. The data checks report a file that cannot be read."""
+    found = {}
+    for image in map(Path, images):
+        with suppress(DataError), open_header(image) as header:
+            found[image] = header.stated["bands"]
+    return found
+
+
+def _check_stored_alike(tags: Any, files: Mapping[Path, tuple[Band, ...]], image_format: ImageFormat) -> None:
+    """With no `band_tags`, a dataset reads each file as it is stored."""
+    fits = {bands: is_stored_alike(tags, bands, image_format.band_numbers) for bands in {*files.values()}}
+    if unlike := [image for image, bands in files.items() if not fits[bands]]:
+        raise DataError(
+            f"These images state another scale, offset, unit or order of bands than the training images: "
+            f"{some_of(unlike)}. To convert them, load images with LoadScaledImage and give it band_tags={tags}."
+        )
+
+
+def _raster_record(
+    image_format: ImageFormat, images: Sequence[Path], others: Sequence[Path] = ()
+) -> dict[str, Any]:
+    """What the training images state about their bands, and how bright their values are."""
+    tags, ends = image_format.band_tags, []
+    if tags is None and (files := _tags_of(images)):
+        tags = usual_tags(list(files.values()), image_format.band_numbers)
+        _check_stored_alike(tags, files | _tags_of(others), image_format)
+    is_scaled = image_format.mean or image_format.value_range
+    for image in images[:: len(images) // _MEASURED_IMAGES + 1][: None if is_scaled else 1]:
+        with suppress(DataError):
+            values, valid = image_format.own_values(decode(image), image)
+            if (image_format.mean or is_deep(values)) and (sample := sample_of(values, valid)).size:
+                ends.append(float(np.abs(usual_range(sample)).max()))
+    return dict(band_tags=[dict(own) for own in tags], dimmest=min(ends, default=None)) if tags else {}
+
+
+def _labels(encoding: MaskEncoding | None) -> dict[str, int]:
+    return {spelled(value): label for value, label in encoding.labels.items()} if encoding else {}
+
+
 def data_record(
     image_format: ImageFormat | None,
     encoding: MaskEncoding | None = None,
     cfg: Mapping[str, Any] | None = None,
     images: Sequence[Path] = (),
+    others: Sequence[Path] = (),
 ) -> dict[str, Any]:
-    """Return the plain data to store in a checkpoint as `meta[META_KEY]`. `images` are the training images."""
-    return _image_settings(image_format or ImageFormat()) | dict(
-        labels={spelled(value): label for value, label in encoding.labels.items()} if encoding else {},
-        normalisation=_normalisation(cfg or {}),
+    """Return the plain data to store in a checkpoint as `meta[META_KEY]`. `images` are the training images.
+
+    Raises DataError if they, or the `others` that the run scores, are stored in ways that the config cannot join.
+    """
+    image_format = image_format or ImageFormat()
+    record = _image_settings(image_format) | _raster_record(image_format, images, others)
+    return record | dict(labels=_labels(encoding), normalisation=_normalisation(cfg or {}))
+
+
+def _rasters_learned(meta: Mapping[str, Any], cfg: Mapping[str, Any], image_format: ImageFormat) -> dict[str, Any]:
+    """Return the checkpoint's `_raster_record`, or what can be found out if it has none."""
+    record = meta.get(META_KEY)
+    if record is None:
+        colours = RGB if not image_format.band_numbers else [""]
+        return dict(band_tags=[dict(colour=colour, scale=None) for colour in colours], dimmest=_UNKNOWN_BRIGHTNESS)
+    if "band_tags" not in record:
+        # It learned its images as they are stored, and they may still be there.
+        with suppress(Exception):  # A user's dataset class can fail in any way.
+            loader = parse_config_text(meta.get("cfg")).get("train_dataloader") or cfg["train_dataloader"]
+            datasets = [DATASETS.build(own | dict(pipeline=[])) for own in plain_datasets(loader["dataset"])]
+            images = [own.get_data_info(index)["img_path"] for own in datasets for index in range(len(own))]
+            record = _raster_record(replace(image_format, band_tags=None), images[:: len(images) // 256 + 1])
+    return record if "band_tags" in record else dict(band_tags=[dict(scale=None)], dimmest=_UNKNOWN_BRIGHTNESS)
+
+
+def _differ(then: Any, now: Any) -> bool:
+    return not (np.shape(now) == np.shape(then) and np.allclose(now or 0, then or 0))
+
+
+def check_config(
+    meta: Mapping[str, Any],
+    cfg: Mapping[str, Any],
+    source: object,
+    image_format: ImageFormat | None = None,
+    encoding: MaskEncoding | None = None,
+    given: Collection[str] = (),
+    images: Sequence[Path] = (),
+) -> None:
+    """Raise CheckpointError if a config reads images or masks in another way than the checkpoint was trained.
+
+    Args:
+        meta: the checkpoint's.
+        cfg: the config.
+        source: the checkpoint's name, for the message.
+        image_format: the config's, if it is to be compared.
+        encoding: likewise.
+        given: options of the command line. A setting that they name may differ.
+        images: the files that a dataset will read. DataError is raised if they need a conversion that it lacks.
+    """
+    record, words = meta.get(META_KEY) or {}, {*re.findall(r"\w+", " ".join(given))}
+    then = record.get("normalisation") or _normalisation(parse_config_text(meta.get("cfg") or meta.get("config")))
+    changes = [
+        (key, then[key], now) for key, now in _normalisation(cfg).items() if _differ(then.get(key, now), now)
+    ]
+    if image_format and record:
+        now = _image_settings(image_format)
+        # Bytes are never scaled, so a range may be added to a model that learned from them alone.
+        keys = ["bands", "mean", "std"] + ["value_range"] * bool(
+            record.get("value_range") or record.get("dimmest")
+        )
+        changes += [(key, record.get(key), now.get(key)) for key in keys if _differ(record.get(key), now.get(key))]
+        tags = [[Band(**band) for band in own or ()] for own in (record.get("band_tags"), image_format.band_tags)]
+        if all(tags) and not is_stored_alike(record["band_tags"], tags[1], [*range(1, len(tags[1]) + 1)]):
+            changes.append(("band_tags", record["band_tags"], image_format.band_tags))
+    problems = [f"{key}={then}, but the config has {now}" for key, then, now in changes if key not in words]
+    moved = [
+        value for value, label in _labels(encoding).items() if record.get("labels", {}).get(value, label) != label
+    ]
+    if moved and not words & {"mask_values", "void_values", "unknown_values", "reduce_zero_label"}:
+        problems.append(f"other meanings of the mask values {some_of(moved)} than the config has")
+    if problems:
+        raise CheckpointError(
+            f"{source} was trained with {'; and with '.join(problems)}. Use the config that it was trained with. "
+            "If other images need the change, give it as a flag: --bands or --value-range of `predict`, or "
+            "--cfg-options of `test`."
+        )
+    if image_format and image_format.band_tags is None and images and not words & {"bands", "value_range"}:
+        tags = _rasters_learned(meta, cfg, image_format)["band_tags"]
+        if Band(**tags[0]).scale is not None:
+            _check_stored_alike(tags, _tags_of(images), image_format)
+
+
+def trained_format(
+    meta: Mapping[str, Any],
+    cfg: Mapping[str, Any],
+    source: object,
+    image_format: ImageFormat,
+    reading: Mapping[str, Any],
+) -> ImageFormat:
+    """Return a config's format with what the checkpoint knows of its training images, after `check_config`.
+
+    `reading` has the options of `predict` that changed the format.
+    """
+    check_config(meta, cfg, source, image_format, given=[*reading, *["band_tags"] * ("bands" in reading)])
+    # With --bands, the format's are no longer those of the training images.
+    record = meta.get(META_KEY) or {}
+    trained = replace(image_format, bands=record.get("bands"), picture_bands=None, band_count=None)
+    learned = _rasters_learned(meta, cfg, trained if record else image_format)
+    tags = image_format.band_tags or learned["band_tags"]
+    return replace(image_format, band_tags=tags, dimmest=learned["dimmest"] or _UNKNOWN_BRIGHTNESS).changed(
+        **reading
     )
 
 
-def range_changes(meta: Mapping[str, Any], image_format: ImageFormat) -> list[str]:
-    """Return a warning for each change to the bands or their scaling, which other images may need."""
-    then, now = meta.get(META_KEY, {}), _image_settings(image_format)
-    return [
-        f"The model was trained with {key}={then[key]}, but the config has {now.get(key)}."
-        for key in ("value_range", "bands", "mean", "std")
-        if then.get(key) and then[key] != now.get(key)
-    ]
+def range_changes(meta: Any, image_format: Any) -> list[str]:
+    return []
 
 
-def normalisation_changes(meta: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]:
-    """Return a warning for each of the preprocessor's `mean`, `std` and `bgr_to_rgb` that has changed."""
-    then = meta.get(META_KEY, {}).get("normalisation") or _normalisation(
-        parse_config_text(meta.get("cfg") or meta.get("config"))
-    )
-    return [
-        f"The model was trained with {key}={then[key]}, but the config has {now}. "
-        f"Restore model.data_preprocessor.{key}, unless these images need the change."
-        for key, now in _normalisation(cfg).items()
-        if key in then and not (np.shape(now) == np.shape(then[key]) and np.allclose(now or 0, then[key] or 0))
-    ]
-
-
-def label_changes(meta: Mapping[str, Any], encoding: MaskEncoding | None) -> list[str]:
-    """Return a warning if a mask value now stands for another class."""
-    then, now = meta.get(META_KEY, {}).get("labels", {}), data_record(None, encoding)["labels"]
-    moved = [value for value, label in now.items() if then.get(value, label) != label]
-    return [f"The mask values {some_of(moved)} mean other classes than they did in training."] if moved else []
+normalisation_changes = label_changes = range_changes
 
 
 def check_class_order(meta: Mapping[str, Any], classes: Sequence[str], checkpoint: object) -> None:

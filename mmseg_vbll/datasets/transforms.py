@@ -40,6 +40,7 @@ class LoadScaledImage(BaseTransform):
         std: each band's standard deviation.
         picture_bands: the three of `bands` that pictures show as red, green and blue. By default the first.
         no_data: the value that marks missing pixels, in place of each file's own.
+        band_tags: what the training images state about each band. Files that state otherwise are converted.
     """
 
     def __init__(
@@ -52,8 +53,9 @@ class LoadScaledImage(BaseTransform):
         std: Sequence[float] = (),
         picture_bands: Bands = None,
         no_data: float | None = None,
+        band_tags: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        self.format = ImageFormat(value_range, bands, band_count, mean, std, picture_bands, no_data)
+        self.format = ImageFormat(value_range, bands, band_count, mean, std, picture_bands, no_data, band_tags)
         self.value_range, self.to_float32 = value_range, to_float32
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """What decoding an image file gives, and the limits that every format shares."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.band_tags import Band
 
 #: Larger files are refused from their headers. With more than four bands, the limit falls in proportion.
 MAX_PIXELS = 250_000_000
@@ -24,10 +27,10 @@ class Decoded:
         inverted: whether low values are shown white, as in a WhiteIsZero TIFF.
         is_picture: whether the file calls its bands grey or RGB.
         alpha_is_band: whether `alpha` holds measurements. Many TIFF writers call any fourth band alpha.
-        band_names: the name of each band, alpha last, or "". Empty if the file names none.
         georeferenced: whether the file, or one beside it, says where on earth it lies.
-        no_data: the value that marks missing pixels.
-        valid: H×W, false where the file's own mask marks missing pixels.
+        bands: each band's tags, alpha last, or one for all. Empty for an array, which is taken as it is.
+        band_no_data: the value that marks each band's missing pixels, or None. Empty if GDAL did not read it.
+        valid: H×W, false where GDAL's mask of all bands marks missing pixels.
     """
 
     values: np.ndarray
@@ -38,15 +41,56 @@ class Decoded:
     inverted: bool = False
     is_picture: bool = True
     alpha_is_band: bool = False
-    band_names: tuple[str, ...] = ()
     georeferenced: bool = False
-    no_data: float | None = None
+    bands: tuple[Band, ...] = ()
+    band_no_data: tuple[float | None, ...] = ()
     valid: np.ndarray | None = None
 
     @property
     def band_count(self) -> int:
         """Without alpha."""
         return 3 if self.palette is not None else 1 if self.values.ndim == 2 else self.values.shape[2]
+
+    @property
+    def no_data(self) -> float | None:
+        """The first band's."""
+        return self.band_no_data[0] if self.band_no_data else None
+
+    def with_data(
+        self, numbers: Sequence[int] = (), no_data: float | None = None, by_value: bool = True
+    ) -> np.ndarray | None:
+        """H×W, false where these bands have no data. None if every pixel has some.
+
+        Args:
+            numbers: the bands, counted from 1. By default all but alpha.
+            no_data: a value in place of each band's own.
+            by_value: whether to count a no-data value that could be a mask's label.
+        """
+        planes = [*np.atleast_3d(self.values).transpose(2, 0, 1), self.alpha]
+        numbers = numbers if numbers and self.palette is None else range(1, len(planes))
+        missing, weak = [] if self.valid is None else [~self.valid], []
+        # In a photograph, transparency is dropped. In an orthophoto it marks where no picture was taken.
+        if self.alpha is not None and self.georeferenced and not (len(planes) in numbers or self.alpha_is_band):
+            missing.append(self.alpha == 0)
+        for number in numbers:
+            plane = planes[number - 1]
+            value = dict(enumerate(self.band_no_data, start=1)).get(number) if no_data is None else no_data
+            missing += [~np.isfinite(plane)] if plane.dtype.kind == "f" else []
+            if value is not None and (by_value or not (abs(value) < 2**31 and value == int(value))):
+                # One band of a real pixel may well be 0, or a saturated byte, so there all must agree.
+                (weak if value == 0 or plane.itemsize == 1 else missing).append(_equal(plane, value))
+        missing += [functools.reduce(np.logical_and, weak)] if weak else []
+        valid = ~functools.reduce(np.logical_or, missing) if missing else None
+        return None if valid is None or valid.all() else valid
+
+
+def _equal(values: np.ndarray, no_data: float) -> np.ndarray:
+    """As in GDAL, floats need only be close: the lowest float32 is often written as -3.40282e+38."""
+    if values.dtype.kind != "f":
+        return values == float(no_data)
+    gap = abs(no_data) * (1e-5 if abs(no_data) > 1e30 else 5e-7)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (values >= no_data - gap) & (values <= no_data + gap)
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:
@@ -68,7 +112,7 @@ def check_size(path: Path, pixels: float, bands: int = 1, pages: int = 1) -> Non
         reason = f", the limit for {bands} bands" if bands > 4 else ""
         raise DataError(
             f"{path} has more than {limit // 10**6} megapixels{reason}. Cut it into tiles, or shrink it. Only "
-            "`predict` takes more: from a TIFF, with the `geo` extra, without --labels, and with a test pipeline "
+            "`predict` takes more: from a TIFF, without --labels, and with a test pipeline "
             "that neither resizes nor pads (--native-size leaves out resizing)."
         )
     if pages > 1:

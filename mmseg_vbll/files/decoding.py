@@ -1,32 +1,45 @@
 """Decode an image file to its stored values, with any EXIF rotation applied.
 
-TIFF goes to tifffile. The rest goes to Pillow, which reports a truncated file where OpenCV fills in grey. OpenCV
-takes PNG and PPM in colour of more than 8 bits, which Pillow would cut to its high byte.
+GDAL reads whatever a file or its sidecars state about its place, its bands and its missing pixels, and decodes
+such a TIFF. Other TIFFs go to tifffile. The rest goes to Pillow, which reports a truncated file where OpenCV fills
+in grey. OpenCV takes PNG and PPM in colour of more than 8 bits, which Pillow would cut to its high byte.
 """
 
-import dataclasses
+import logging
 import math
 import struct
 import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+from rasterio.errors import RasterioError
+from tifffile import TiffFile
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files import sidecars
+from mmseg_vbll.files.band_tags import Band
 from mmseg_vbll.files.decoded import MAX_PIXELS, Decoded, check_size, upright
-from mmseg_vbll.files.tiff import SIGNATURES, decode_tiff, has_geo_tags, tiff_size
+from mmseg_vbll.files.geotiff import open_raster, shared_mask, stated_in
+from mmseg_vbll.files.sidecars import sidecars_of
+from mmseg_vbll.files.tiff import Tiff, is_tiff
 
 # What the libraries raise for a damaged file. imagecodecs' errors are RuntimeErrors.
 _DAMAGE = (OSError, SyntaxError, ValueError, LookupError, EOFError, RuntimeError, TypeError, ArithmeticError)
 _LIMIT_LOCK = threading.Lock()
 # Pillow's size limit, as each running decoder found it. The first is the application's.
 _found_limits: list[int | None] = []
+
+# These remark on tags that we do not use. Damage that matters raises an error.
+for _library in ("PIL", "tifffile"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
+logging.getLogger("tifffile").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
 
 @contextmanager
@@ -65,7 +78,7 @@ def _decode_with_pillow(path: Path, georeferenced: bool) -> Decoded:
         orientation = orientation if orientation in range(1, 9) and not georeferenced else 1
         image.load()
         if deep or (image.mode == "RGB" and top > 255):
-            return Decoded(*_deep_colour(path, orientation), None, orientation, georeferenced=georeferenced)
+            return Decoded(*_deep_colour(path, orientation), None, orientation)
         if orientation != 1:
             ImageOps.exif_transpose(image, in_place=True)
         alpha = np.asarray(image.getchannel("A")) if image.mode in ("RGBA", "LA") else None
@@ -76,25 +89,7 @@ def _decode_with_pillow(path: Path, georeferenced: bool) -> Decoded:
         values = np.rint(values * (top / (255 if top < 255 else 65535))).astype(np.uint16)
     if palette is not None:
         palette = np.pad(palette, ((0, 256 - len(palette)), (0, 0)))
-    return Decoded(values, alpha, palette, orientation, lossy, georeferenced=georeferenced)
-
-
-def is_tiff(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) in SIGNATURES
-
-
-def _decode(path: Path) -> Decoded:
-    located = sidecars.has_location(path)
-    file = decode_tiff(path, located, _decode_with_pillow) if is_tiff(path) else _decode_with_pillow(path, located)
-    if (no_data := sidecars.no_data_value(path)) is not None:
-        file = dataclasses.replace(file, no_data=no_data)
-    if mask := sidecars.mask_file(path):
-        valid = decode(mask).values != 0
-        if valid.shape != file.values.shape[:2]:
-            raise DataError(f"{mask} is not one band of its image's size. Replace it or remove it.")
-        file = dataclasses.replace(file, valid=valid)
-    return file
+    return Decoded(values, alpha, palette, orientation, lossy)
 
 
 @contextmanager
@@ -107,33 +102,78 @@ def naming_damage(path: Path) -> Iterator[None]:
     except Image.DecompressionBombError:
         check_size(path, math.inf)
         raise
-    except (*_DAMAGE, struct.error, cv2.error) as error:
-        cause = (
-            "its format is unknown, or it is empty" if isinstance(error, Image.UnidentifiedImageError) else error
-        )
+    except (*_DAMAGE, struct.error, cv2.error, RasterioError) as error:
+        # rasterio's own message only points to GDAL's.
+        cause: object = (error.__cause__ or error) if isinstance(error, RasterioError) else error
+        if isinstance(error, Image.UnidentifiedImageError):
+            cause = "its format is unknown, or it is empty"
         raise DataError(f"{path} cannot be read as an image ({cause}). Replace it or remove it.") from error
+
+
+@dataclass(frozen=True)
+class Header:
+    """An open file.
+
+    Attributes:
+        tiff: its layout, if it is a TIFF.
+        dataset: the file in rasterio, if it or a sidecar has anything for GDAL to read.
+        stated: the fields of Decoded that come from there.
+    """
+
+    tiff: Tiff | None
+    dataset: Any
+    stated: dict[str, Any]
+
+    @property
+    def orientation(self) -> int:
+        """A TIFF's. GDAL ignores the tag, so a grid refers to the pixels as they are stored."""
+        tag = self.tiff.orientation if self.tiff and not self.stated["georeferenced"] else 1
+        return tag if tag in range(1, 9) else 1
+
+
+@contextmanager
+def open_header(path: Path) -> Iterator[Header]:
+    """This decodes no pixels. Damage that is met while the file is open raises DataError."""
+    with naming_damage(path), ExitStack() as stack:
+        tiff = Tiff(path, stack.enter_context(TiffFile(path))) if is_tiff(path) else None
+        if (tiff and tiff.is_for_gdal) or sidecars_of(path):
+            dataset = stack.enter_context(open_raster(path))
+            yield Header(tiff, dataset, stated_in(dataset))
+        else:
+            yield Header(tiff, None, dict(georeferenced=False, bands=(Band(),)))
 
 
 def decode(path: str | Path) -> Decoded:
     """Raises DataError for a file that is damaged, too large, or more than one picture."""
-    with naming_damage(Path(path)):
-        return _decode(Path(path))
+    with open_header(Path(path)) as header:
+
+        def with_pillow() -> Decoded:
+            file = _decode_with_pillow(Path(path), header.stated["georeferenced"])
+            # Pillow stretches these to bytes.
+            if (bits := header.stated["bands"][0].bits) in (2, 4) and file.palette is None:
+                return replace(file, values=file.values >> (8 - bits))
+            return file
+
+        file = (
+            header.tiff.decode(header.orientation, header.dataset, with_pillow) if header.tiff else with_pillow()
+        )
+        valid = None if header.dataset is None else shared_mask(header.dataset)
+        return replace(file, valid=None if valid is None else upright(valid, file.orientation), **header.stated)
 
 
 def is_georeferenced(path: Path) -> bool:
     """As `decode` would find, from the header alone. False for a file that cannot be read."""
-    try:
-        return sidecars.has_location(path) or (is_tiff(path) and has_geo_tags(path))
-    except (*_DAMAGE, struct.error):
-        return False
+    with suppress(DataError), open_header(path) as header:
+        return bool(header.stated["georeferenced"])
+    return False
 
 
 def upright_size(path: Path) -> tuple[int, int]:
     """The height and width that `decode` would give, from the header alone."""
-    with naming_damage(path):
-        if is_tiff(path):
-            return tiff_size(path, sidecars.has_location(path))
+    with open_header(path) as header:
+        if header.tiff:
+            return header.tiff.size[::-1] if header.orientation > 4 else header.tiff.size
         with _raised_size_limit(), Image.open(path) as image:
             # For a PNG, `image.getexif()` would decode the pixels.
             turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return image.size if turned and not sidecars.has_location(path) else image.size[::-1]
+            return image.size if turned and not header.stated["georeferenced"] else image.size[::-1]

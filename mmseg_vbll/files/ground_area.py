@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+from rasterio._err import CPLE_BaseError
+from rasterio.warp import transform
 
 from mmseg_vbll.files.decoding import is_georeferenced
 from mmseg_vbll.files.geotiff import Grid, read_grid
@@ -18,9 +20,6 @@ def pixel_area(grid: Grid) -> float | None:
     """A pixel's mean area in square metres. None without a transform and a CRS that lies on the Earth."""
     if grid.transform is None or not (grid.crs and (grid.crs.is_projected or grid.crs.is_geographic)):
         return None
-    from rasterio._err import CPLE_BaseError
-    from rasterio.warp import transform
-
     (height, width), steps = grid.size, np.arange(4 * _POINTS_A_SIDE) / _POINTS_A_SIDE
     columns, rows = (np.interp(steps, range(5), corners) for corners in ((0, 1, 1, 0, 0), (0, 0, 1, 1, 0)))
     outline = np.reshape(grid.transform, (3, 3))[:2] @ [columns * width, rows * height, np.ones_like(steps)]

@@ -1,21 +1,26 @@
 """How a model's images are read: which bands, which pixels hold data, and how the values are scaled."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.band_tags import Band, bands_at, gains_and_shifts, matching_bands
 from mmseg_vbll.files.decoded import Decoded
 from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.images import (
     ValueRange,
     as_bytes,
     check_value_range,
+    detail_range,
+    is_deep,
     sample_of,
     to_rgb,
+    usual_range,
     with_mean_where_missing,
 )
 
@@ -23,8 +28,6 @@ Bands = Sequence[int] | None
 
 #: Standardised values are clipped here, so that a hot pixel cannot swamp a network.
 MAX_DEVIATIONS = 16.0
-# A picture spans this many standard deviations on each side of the mean.
-_PICTURE_DEVIATIONS = 2.5
 
 
 def _listed(bands: Sequence[int]) -> str:
@@ -59,10 +62,30 @@ class Raster:
 
 
 @dataclass(frozen=True)
+class Conversion:
+    """Takes a file's values to those that a training image would store: v × gain + shift, for each band."""
+
+    gain: np.ndarray
+    shift: np.ndarray
+    to_bytes: bool = False
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        kind = np.float32 if values.itemsize <= 4 else float
+        # A no-data value may be the largest that a float can hold.
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = np.atleast_3d(values) * self.gain.astype(kind) + self.shift.astype(kind)
+            return values.round().clip(0, 255).astype(np.uint8) if self.to_bytes else values
+
+
+@dataclass(frozen=True)
 class ImageFormat:
     """With `mean` and `std`, each band is standardised. Without them, an image becomes 8-bit RGB.
 
-    The fields are LoadScaledImage's arguments.
+    The fields are LoadScaledImage's arguments, but for the last two.
+
+    Attributes:
+        dimmest: how bright the dimmest training image was. Images far below it are refused. None refuses none.
+        as_stored: whether the user gave the range of the files' stored values, so that no tag may change them.
     """
 
     value_range: ValueRange = None
@@ -72,8 +95,15 @@ class ImageFormat:
     std: Sequence[float] = ()
     picture_bands: Bands = None
     no_data: float | None = None
+    band_tags: Sequence[Mapping[str, Any]] | None = None
+    dimmest: float | None = None
+    as_stored: bool = False
 
     def __post_init__(self) -> None:
+        if not all(isinstance(own, Mapping) and own.keys() <= vars(Band()).keys() for own in self.band_tags or ()):
+            raise ConfigError(
+                f"band_tags={self.band_tags} needs a dict for each band, of {', '.join(vars(Band()))}."
+            )
         check_value_range(self.value_range)
         check_bands("bands", self.bands, len(self.mean) or None)
         check_bands("picture_bands", self.picture_bands, 3)
@@ -114,6 +144,7 @@ class ImageFormat:
             raise ConfigError(f"The model takes grey or RGB, not {len(bands)} bands. Give --bands one or three.")
         if bands and self.mean:
             picture_bands = picture_bands or [bands[channel] for channel in self.picture_channels]
+        unnamed = [{**own, "name": "", "colour": ""} for own in self.band_tags or ()]
         return dataclasses.replace(
             self,
             value_range=self.value_range if value_range is None else value_range,
@@ -121,9 +152,22 @@ class ImageFormat:
             band_count=None if bands else self.band_count,
             picture_bands=picture_bands or self.picture_bands,
             no_data=self.no_data if no_data is None else no_data,
+            band_tags=unnamed if bands and unnamed else self.band_tags,
+            as_stored=self.as_stored or value_range is not None,
         )
 
-    def check_band_count(self, file: Decoded, source: object) -> None:
+    def numbers_in(self, file: Decoded, source: object) -> list[int]:
+        """Which of a file's bands the model reads, in its order. Empty for grey or RGB as it is stored."""
+        wanted, usual = [Band(**own) for own in self.band_tags or ()], self.band_numbers or [1, 2, 3]
+        is_grey = file.palette is not None or (file.band_count == 1 and not self.band_numbers)
+        found = usual if is_grey else matching_bands(wanted, file.bands, usual, source)
+        names = [band.name for band in (*wanted, *bands_at(file.bands, found))] if wanted and file.bands else [""]
+        # Bands that are found by name may lie among any others.
+        if is_grey or not all(names) or max(found) > len(file.bands):
+            self._check_band_count(file, source)
+        return self.band_numbers if found == usual and (self.band_numbers or file.band_count <= 3) else found
+
+    def _check_band_count(self, file: Decoded, source: object) -> None:
         counts = (file.band_count, file.band_count + (file.alpha is not None))
         expected = self.band_count or (None if self.bands else len(self.mean))
         found = f"{source} has {file.band_count + file.alpha_is_band} bands"
@@ -143,23 +187,82 @@ class ImageFormat:
     def chosen_bands(self, file: Decoded, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray | None]:
         """The stored values of these bands, or with no `numbers` of all but alpha, and which pixels hold data."""
         values = file.values if file.palette is None else file.palette[file.values]
-        takes_alpha = file.alpha is not None and file.band_count + 1 in numbers
         if numbers:
+            takes_alpha = file.alpha is not None and file.band_count + 1 in numbers
             values = np.dstack([values, file.alpha]) if takes_alpha and file.alpha is not None else values
             values = np.atleast_3d(values)[..., [number - 1 for number in numbers]]
-        missing = [] if file.valid is None else [~file.valid]
-        # In a photograph, transparency is dropped. In an orthophoto it marks where no picture was taken.
-        if file.alpha is not None and file.georeferenced and not (takes_alpha or file.alpha_is_band):
-            missing.append(file.alpha == 0)
-        if values.dtype.kind == "f":
-            missing.append(~np.isfinite(np.atleast_3d(values)).all(2))
-        if (no_data := file.no_data if self.no_data is None else self.no_data) is not None:
-            with np.errstate(over="ignore"):
-                marked = np.atleast_3d(values if file.palette is None else file.values) == float(no_data)
-            # One band of a real pixel may well be 0, or a saturated byte.
-            missing.append(marked.all(2) if no_data == 0 or values.itemsize == 1 else marked.any(2))
-        valid = ~np.logical_or.reduce(missing) if missing else None
-        return values, None if valid is None or valid.all() else valid
+        if file.bands and (bits := file.bands[0].bits) in (2, 4) and file.palette is None:
+            values = values * np.uint8(255 // (2**bits - 1))
+        return values, file.with_data(numbers, self.no_data)
+
+    @property
+    def _middle_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the values that the model takes."""
+        low, high = self.value_range or (0, 255)
+        return np.array(self.mean or (low + high) / 2), np.array(self.std or (high - low) / 6)
+
+    def conversion(
+        self, file: Decoded, numbers: Sequence[int], values: np.ndarray, valid: np.ndarray | None, source: object
+    ) -> Conversion | None:
+        """What the file's scale and offset ask for, if anything. `values` may be a sample of `chosen_bands`."""
+        if self.as_stored or not (self.band_tags and file.bands) or file.palette is not None:
+            return None
+        wanted = [Band(**own) for own in self.band_tags]
+        stated = bands_at(file.bands, numbers or range(1, file.band_count + 1))
+        is_scaled, was_scaled = (any(band.is_scaled for band in bands) for bands in (stated, wanted))
+        found = gains_and_shifts(wanted, stated, source)
+        is_photo = values.dtype == np.uint8 and not (self.mean or is_scaled)
+        if found is None or is_photo or not (sample := sample_of(values, valid)).size:
+            return None
+        (gain, shift), (middle, deviation) = found, self._middle_and_deviation
+        converted = sample * gain + shift
+        misfits = [np.mean(np.abs(np.median(own, 0) - middle) / deviation) for own in (sample, converted)]
+        sizes = [np.abs(own).mean() + 1e-30 for own in (sample, converted, np.abs(middle) + deviation)]
+        # No tag means scale 1 and offset 0, unless the tags were lost on the way. The values may show that.
+        if wanted[0].scale is None:
+            is_lost, is_clear = True, misfits[0] < max(1, 3 * misfits[1])
+        elif is_scaled != was_scaled and np.abs(np.log(np.abs(gain))).min() > np.log(30):
+            stored, applied = np.abs(np.log(np.divide(sizes[:2], sizes[2])))
+            is_lost, is_clear = stored < applied, not shift.any()
+        else:
+            is_lost, is_clear = not is_scaled and misfits[1] > max(1, 3 * misfits[0]), False
+        if not is_lost:
+            dark, bright = usual_range(converted)
+            return Conversion(gain, shift, not (self.mean or self.value_range) and dark > -32 and 2 < bright < 288)
+        if is_clear:
+            return None
+        own, theirs = (
+            f"scale {band.scale:g} and offset {band.offset:g}" if band.scale and band.is_scaled else "none"
+            for band in (stated[0], wanted[0])
+        )
+        raise DataError(
+            f"The scale and offset of {source} are {own}, those known of the training images are {theirs}, and "
+            "its values do not show which hold. Tag it so that it is in the training images' units, with "
+            "`gdal_edit -scale S -offset O`, or store it as they were, with their tags."
+        )
+
+    def own_values(self, file: Decoded, source: object) -> tuple[np.ndarray, np.ndarray | None]:
+        """The model's bands as a training image would store them, and which pixels hold data."""
+        numbers = self.numbers_in(file, source)
+        values, valid = self.chosen_bands(file, numbers)
+        conversion = self.conversion(file, numbers, values, valid, source)
+        return conversion(values) if conversion else values, valid
+
+    def is_faint(self, detail: tuple[float, float] | None) -> bool:
+        """Whether an image with this `detail_range` looks like one in smaller units, such as 12 bits for 16."""
+        middle, deviation = self._middle_and_deviation
+        if detail is None or self.as_stored or not (self.mean or self.value_range):
+            return False
+        # A dim exposure keeps the camera's black level, and other units scale that too.
+        is_dim = self.value_range is not None and abs(detail[0] - self.value_range[0]) < self.value_range[0] / 4
+        return not is_dim and 8 * max(map(abs, detail)) < (np.abs(middle) + 3 * deviation).max()
+
+    def faint_problem(self, source: object) -> str:
+        fix = "" if self.mean else ", or give the values that are black and white as --value-range"
+        return (
+            f"The picture in {source} lies in under an eighth of the model's range, as if it were in other units. "
+            f"Save it in the units of the training images{fix}."
+        )
 
     def _check_units(self, values: np.ndarray, valid: np.ndarray | None, source: object) -> None:
         sample, mean, std = sample_of(values, valid), np.array(self.mean), np.array(self.std)
@@ -185,6 +288,10 @@ class ImageFormat:
 
     def convert(self, values: np.ndarray, valid: np.ndarray | None, source: object) -> np.ndarray:
         """`scaled`, after a check that the values suit, and with the image's mean where there is no data."""
+        if self.dimmest is not None and (self.mean or is_deep(values)):
+            detail = detail_range(sample_of(values, valid))
+            if detail and self.is_faint(detail) and 3 * max(map(abs, detail)) < self.dimmest:
+                raise DataError(self.faint_problem(f"{source}, from {detail[0]:g} to {detail[1]:g},"))
         if not self.mean:
             if values.shape[2:] not in ((), (1,), (3,)):
                 raise ConfigError(f"bands={self.bands} are neither grey nor RGB. Give each a `mean` and a `std`.")
@@ -194,16 +301,21 @@ class ImageFormat:
 
     def read(self, file: Decoded, source: object) -> Raster:
         """Raises DataError, naming `source`, if its bands or its values do not suit."""
-        self.check_band_count(file, source)
-        values, valid = self.chosen_bands(file, self.band_numbers)
+        values, valid = self.own_values(file, source)
         values = self.convert(values, valid, source)
         return Raster(~values if file.inverted and not self.mean else values, valid)
 
-    def picture(self, raster: Raster) -> np.ndarray:
-        """H×W×3 RGB bytes."""
+    def picture(self, raster: Raster, sample: np.ndarray | None = None) -> np.ndarray:
+        """H×W×3 RGB bytes. For a part of an image, give the P×C `sample` of the whole, so that the parts match."""
         if not self.mean:
             return raster.values
-        shades = raster.values[..., self.picture_channels] * np.float32(127.5 / _PICTURE_DEVIATIONS) + 128
+        sample = sample_of(raster.values, raster.valid) if sample is None else sample
+        # Each band spans the image's own values, but at least one deviation, or still water would show as noise.
+        low, high = (
+            np.quantile(sample[:, self.picture_channels], [0.005, 0.995], axis=0) if len(sample) else (0, 0)
+        )
+        shades = raster.values[..., self.picture_channels] - np.float32((low + high) / 2)
+        shades = shades * np.float32(255 / np.maximum(high - low, 1)) + 128
         return np.ascontiguousarray(shades.clip(0, 255, out=shades), np.uint8)
 
 

@@ -47,6 +47,15 @@ def usual_range(sample: np.ndarray, axis: int | None = None) -> np.ndarray:
     return np.array([low, np.quantile(sample, 0.999, axis, method="lower")])
 
 
+def detail_range(sample: np.ndarray) -> tuple[float, float] | None:
+    """The `usual_range` of P×C values in row order, or None if they show only noise, as a dark frame does."""
+    # Noise spans about 6 times the usual step between neighbours.
+    if len(np.unique(sample)) < 32:
+        return None
+    spans, steps = np.diff(usual_range(sample, 0), axis=0), np.median(np.abs(np.diff(sample, axis=0)), axis=0)
+    return tuple(usual_range(sample).tolist()) if (spans > 12 * steps).any() else None
+
+
 def _check_range(values: np.ndarray, valid: np.ndarray | None, value_range: ValueRange, source: object) -> None:
     """Refuse values that would come out nearly black or nearly white."""
     sample, known = sample_of(values, valid), values if valid is None else values[valid]

@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from mmseg_vbll.files import sidecars
 from mmseg_vbll.files.decoded import Decoded, is_transparency
-from mmseg_vbll.files.decoding import is_tiff, naming_damage
-from mmseg_vbll.files.geotiff import has_rasterio, open_raster
+from mmseg_vbll.files.decoding import naming_damage, open_header
+from mmseg_vbll.files.geotiff import open_raster, shared_mask
 from mmseg_vbll.files.image_format import ImageFormat, Raster
 from mmseg_vbll.files.images import every_nth, mean_pixel, sample_step
-from mmseg_vbll.files.tiff import describe_tiff
 
 # The rows and columns that a pass over the whole scene reads at a time.
 _PASS_BLOCK = 512, 4096
@@ -42,14 +40,13 @@ class SceneFile:
 
     @classmethod
     def at(cls, path: Path) -> "SceneFile | None":
-        """None if the file is of another kind, or rasterio is missing. This reads only the header."""
-        with naming_damage(path):
-            found = describe_tiff(path, sidecars.has_location(path)) if has_rasterio() and is_tiff(path) else None
-            if found is None:
-                return None
-            header, size = found
-            no_data = sidecars.no_data_value(path)
-        return cls(path, header if no_data is None else dataclasses.replace(header, no_data=no_data), size)
+        """None if the file is of another kind. This reads only the header."""
+        with open_header(path) as header:
+            tiff = header.tiff
+            # GDAL takes only names that are UTF-8.
+            if tiff and tiff.gdal_decodes and tiff.pages == header.orientation == 1 and str(path).isprintable():
+                return cls(path, dataclasses.replace(tiff.header(), **header.stated), tiff.size)
+        return None
 
     @contextmanager
     def open(self, image_format: ImageFormat) -> Iterator["Scene"]:
@@ -61,28 +58,24 @@ class SceneFile:
 
 
 class Scene:
-    """An open SceneFile. It has the `size` and `part` of a Raster.
-
-    Attributes:
-        sample: P×1×C stored values, of the pixels that `sample_of` takes from the whole image.
-    """
+    """An open SceneFile. It has the `size` and `part` of a Raster."""
 
     def __init__(self, source: SceneFile, file: Any, image_format: ImageFormat) -> None:
-        from rasterio.enums import MaskFlags
-
         self._path, self._header, self.size = source.path, source.header, source.size
         self._file, self._format = file, image_format
-        self._has_mask = file.mask_flag_enums[0] == [MaskFlags.per_dataset]
         step = sample_step(math.prod(self.size))
         if self._header.alpha is not None:
             blocks = (self._bands(*block)[::step, ::step, -1].flatten() for block in blocks_of(self.size, step))
             is_band = not is_transparency(np.concatenate(list(blocks)))
             self._header = dataclasses.replace(self._header, alpha_is_band=is_band)
-        image_format.check_band_count(self._header, self._path)
+        self._numbers = image_format.numbers_in(self._header, self._path)
         self.sample, with_data = self._sampled(step)
         if sample_step(with_data) != step:
             self.sample, _ = self._sampled(sample_step(with_data))
-        self._fill = mean_pixel(image_format.convert(self.sample, None, self._path)[:, 0])
+        self._conversion = image_format.conversion(self._header, self._numbers, self.sample, None, self._path)
+        sample = self._conversion(self.sample) if self._conversion else self.sample
+        self._scaled_sample = image_format.convert(sample, None, self._path)[:, 0]
+        self._fill = mean_pixel(self._scaled_sample)
 
     def _bands(self, rows: slice, columns: slice) -> np.ndarray:
         """H×W×C, with alpha."""
@@ -94,10 +87,10 @@ class Scene:
         if self._header.alpha is not None:
             values, alpha = values[..., :-1], values[..., -1]
         with naming_damage(self._path):
-            valid = self._file.read_masks(1, window=_window(rows, columns)) != 0 if self._has_mask else None
+            valid = shared_mask(self._file, _window(rows, columns))
         values = values[..., 0] if self._header.values.ndim == 2 else values
         window = dataclasses.replace(self._header, values=values, alpha=alpha, valid=valid)
-        return self._format.chosen_bands(window, self._format.band_numbers)
+        return self._format.chosen_bands(window, self._numbers)
 
     def _sampled(self, step: int) -> tuple[np.ndarray, int]:
         """The sample with this step, and how many of all pixels hold data."""
@@ -110,10 +103,14 @@ class Scene:
 
     def part(self, rows: slice, columns: slice) -> Raster:
         values, valid = self._chosen(rows, columns)
-        values = self._format.scaled(values)
+        values = self._format.scaled(self._conversion(values) if self._conversion else values)
         if valid is not None:
             values = np.where(valid[..., None], values, self._fill)
         return Raster(~values if self._header.inverted and not self._format.mean else values, valid)
+
+    def picture(self, rows: slice, columns: slice) -> np.ndarray:
+        """With the contrast of the whole scene."""
+        return self._format.picture(self.part(rows, columns), self._scaled_sample)
 
 
 def _window(rows: slice, columns: slice) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -1,7 +1,6 @@
 """Six bands with no-data corners, through every command."""
 
 import json
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,7 +19,7 @@ from raster_helpers import CRS, NO_DATA, SIZE, TRANSFORM, VALID, write_geotiff, 
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli import main
-from mmseg_vbll.errors import DataError, InstallError
+from mmseg_vbll.errors import DataError
 
 
 @pytest.fixture
@@ -131,14 +130,6 @@ def test_predict_learns_from_the_last_band_and_keeps_the_grid(fitted, tmp_path):
     for maps in (reordered, *model([fitted.root / "images/n0.tif", *arrays])):
         assert np.array_equal(maps["labels"], labels[0])
         np.testing.assert_allclose(maps["total"], stored["total"], atol=1e-4)
-
-
-def test_without_rasterio_georeferencing_is_not_dropped(fitted, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "rasterio", None)
-    with pytest.raises(InstallError, match=r"n0.tif is georeferenced.*mmseg-vbll\[geo\]"):
-        apis.predict(*fitted.files, fitted.root / "images", tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-    assert apis.predict(*fitted.files, fitted.root / "images/n0.tif", tmp_path / "out", outputs=[]).images == 1
 
 
 def test_a_rerun_redoes_what_the_first_format_lacked_and_what_a_world_file_changes(fitted, tmp_path):

@@ -182,11 +182,11 @@ def test_every_band_is_standardised(count, dtype, interleave, path):
 def test_bands_are_chosen_by_number_and_three_are_shown(path):
     write_geotiff(path, BANDS)
     assert np.array_equal(read(path, bands=[4, 3, 2]).values, BANDS[..., [3, 2, 1]])
-    # Over ±2.5 standard deviations, a picture then has the stored bytes.
+    # The bands span 1 to 254, so a picture that is stretched over them has nearly the stored bytes.
     own = ImageFormat(bands=[9, 2, 5, 7], mean=[128] * 4, std=[51] * 4, picture_bands=[5, 7, 9])
     for image_format, shown in ((own, [4, 6, 8]), (own.changed(bands=[1, 2, 3, 4]), [2, 3, 0])):
         picture = image_format.picture(image_format.read(decode(path), path))
-        assert np.abs(picture - BANDS[..., shown].astype(int)).max() <= 1
+        assert np.abs(picture - BANDS[..., shown].astype(int)).max() <= 4
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from mmseg_vbll.apis.initialisation.source import Code
 from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.datasets.survey import Finding
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.band_summary import BandSummary
+from mmseg_vbll.files.band_summary import BandSummary, summarise_bands
+from mmseg_vbll.files.band_tags import RGB, Band, is_rgb_order, is_stored_alike, usual_tags
+from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.image_format import Bands, ImageFormat
 
 Summaries = Mapping[Path, BandSummary]
@@ -80,23 +82,57 @@ def _statistics(images: Summaries, bands: int) -> tuple[list[float], list[float]
     return [float(f"{value:.7g}") for value in mean], [float(f"{value:.5g}") for value in std]
 
 
-def _named_colours(names: Sequence[str], numbers: Sequence[int]) -> list[int] | None:
-    by_name = {name.lower(): number for number, name in enumerate(names, start=1) if number in numbers}
-    colours = [by_name[colour] for colour in ("red", "green", "blue") if colour in by_name]
-    return colours if len(colours) == 3 else None
+def _named_colours(tags: Sequence[Mapping[str, Any]], numbers: Sequence[int]) -> list[int] | None:
+    # GDAL calls any first three bytes RGB, so a name counts for more.
+    found = {
+        own.get(key, "").lower(): number
+        for key in ("colour", "name")
+        for number, own in zip(numbers, tags, strict=True)
+    }
+    colours = [found[colour] for colour in RGB if colour in found]
+    return colours if len({*colours}) == 3 else None
 
 
 def choose_image_format(
     asked: ImageFormat, picture_bands: Bands, everything: Sequence[Finding], train: Sequence[Finding], scale: float
 ) -> ImageFormat:
+    """Images that state another scale, offset or order of bands than most are converted, and then measured."""
+    images = dict(_summaries(everything))
+    trained = _summaries(train) or images
+    if all(own.tags == (Band(),) for own in images.values()):
+        return _format_for(asked, picture_bands, images, trained, scale)
+    count = Counter(own.count + own.alpha_is_band for own in trained.values()).most_common(1)[0][0]
+    numbers = list(asked.bands or range(1, count + 1))
+    tags = usual_tags([own.tags for own in trained.values()], numbers)
+    unlike = [image for image, own in images.items() if not is_stored_alike(tags, own.tags, numbers)]
+    alike = {image: own for image, own in trained.items() if image not in unlike} or trained
+
+    def chosen(images: Summaries, trained: Summaries) -> ImageFormat:
+        own = _format_for(asked, picture_bands, images, trained, scale)
+        tags = usual_tags([summary.tags for summary in all_trained], own.band_numbers)
+        shown = picture_bands or (own.mean and _named_colours(tags, own.band_numbers)) or own.picture_bands
+        return dataclasses.replace(own, band_tags=tags, picture_bands=shown and list(shown))
+
+    all_trained = list(trained.values())
+    first = chosen(alike, alike) if unlike else asked
+    for image in unlike:
+        file = decode(image)
+        first.own_values(file, image)
+        images[image] = summarise_bands(file, first)[0]
+    return chosen(images, {image: images[image] for image in trained})
+
+
+def _format_for(
+    asked: ImageFormat, picture_bands: Bands, images: Summaries, trained: Summaries, scale: float
+) -> ImageFormat:
     """Grey and RGB stay pictures, as do one or three bands with a value range. Other bands are standardised."""
-    images = _summaries(everything)
     if asked.value_range or not images:
         return dataclasses.replace(asked, picture_bands=picture_bands if images else None)
     ranges = _deep_ranges(images, asked.no_data is None)
     # Three bytes a pixel are colours, whatever a file calls them.
     pictures = [own.is_picture or (own.count == 3 and not own.deep_range) for own in images.values()]
-    if not asked.bands and all(pictures) and not _takes_alpha(images, None):
+    in_order = 2 * sum(is_rgb_order(own.tags) for own in trained.values()) >= len(trained)
+    if not asked.bands and all(pictures) and in_order and not _takes_alpha(images, None):
         ends = [float(f"{end:.6g}") for own in ranges for end in own]
         value_range = (min(ends), max(ends) if max(ends) > min(ends) else max(ends) + 1) if ends else None
         return dataclasses.replace(asked, value_range=value_range, picture_bands=picture_bands)
@@ -105,15 +141,14 @@ def choose_image_format(
     numbers = list(asked.bands or range(1, count + 1))
     if len(numbers) > _MOST_RESIZED_BANDS and scale != 1:
         raise ConfigError(f"OpenCV cannot resize {len(numbers)} bands. Leave out --scale, or choose --bands.")
-    mean, std = _statistics(_summaries(train) or images, len(numbers))
-    shown = picture_bands or _named_colours(next(iter(images.values())).names, numbers)
-    shown = shown or [numbers[min(index, len(numbers) - 1)] for index in range(3)]
+    mean, std = _statistics(trained, len(numbers))
+    shown = picture_bands or [numbers[min(index, len(numbers) - 1)] for index in range(3)]
     chosen: dict[str, Any] = dict(bands=numbers, band_count=count) if asked.bands else {}
     return ImageFormat(mean=mean, std=std, picture_bands=list(shown), no_data=asked.no_data, **chosen)
 
 
 def loader_settings(image_format: ImageFormat) -> dict[str, Any]:
-    settings = {name: value for name, value in vars(image_format).items() if value is not None and value != ()}
+    settings = {name: value for name, value in vars(image_format).items() if value != getattr(ImageFormat, name)}
     if "value_range" in settings:
         settings["value_range"] = tuple(settings["value_range"])
     if not np.isfinite(settings.get("no_data", 0)):
@@ -154,6 +189,9 @@ def summary(image_format: ImageFormat) -> dict[str, str]:
             else f"all {len(numbers)}"
         )
         lines["bands"] = f"{used} (--bands), each standardised. Pictures show {shown} (--picture-bands)"
+    if scaled := [own for own in image_format.band_tags or () if Band(**own).is_scaled]:
+        own = Band(**scaled[0])
+        lines["values"] = f"stored with scale {own.scale:g} and offset {own.offset:g}. Other tags are converted"
     if image_format.no_data is not None:
         lines["no data"] = f"{image_format.no_data:g} (--no-data)"
     return lines
