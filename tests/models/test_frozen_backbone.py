@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from scipy.fft import dctn, idctn
 from scipy.ndimage import gaussian_filter
 
 from mmseg_vbll.errors import CheckpointError
@@ -33,10 +34,15 @@ def test_the_tokens_are_those_of_transformers(tiny_dinov2, size):
 
 
 @pytest.mark.slow
-def test_so_are_those_of_the_published_weights():
+@torch.no_grad()
+def test_so_are_those_of_the_published_weights_less_the_positions_high_frequencies():
     from transformers import AutoModel
 
     reference = AutoModel.from_pretrained(published.DEFAULT_SOURCE).eval()
+    positions = reference.embeddings.position_embeddings[0, 1:].view(37, 37, -1)
+    spectrum = dctn(positions.numpy(), axes=(0, 1))
+    spectrum[9:] = spectrum[:, 9:] = 0
+    positions.copy_(torch.from_numpy(idctn(spectrum, axes=(0, 1))))
     assert_same_tokens(published.DEFAULT_SOURCE, reference, (112, 154))
 
 

@@ -7,7 +7,24 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, interpolate, scaled_dot_product_attention
+from torch.nn.functional import gelu, interpolate, normalize, scaled_dot_product_attention
+
+# The cosines of the position embedding that are kept along each axis: up to four cycles across the image.
+_POSITION_COSINES = 9
+
+
+def without_lattice(positions: Tensor) -> Tensor:
+    """A …×G×G position embedding without its high frequencies.
+
+    DINOv2's training crops of 7×7 patches read only some of the embedding's rows and columns. That left a lattice
+    of seven cycles in it, which would show in the labels and maps wherever the image is plain.
+    """
+    side = positions.shape[-1]
+    if side <= _POSITION_COSINES:
+        return positions
+    angles = torch.outer(torch.arange(_POSITION_COSINES) * torch.pi / side, torch.arange(side) + 0.5)
+    cosines = normalize(angles.cos(), dim=1)
+    return cosines.T @ cosines @ positions @ cosines.T @ cosines
 
 
 class _Block(nn.Module):
@@ -59,7 +76,7 @@ class Dinov2(nn.Module):
         positions = saved["embeddings.position_embeddings"]
         state = dict(
             class_token=saved["embeddings.cls_token"] + positions[:, :1],
-            positions=positions[:, 1:].mT.reshape(self.positions.shape),
+            positions=without_lattice(positions[:, 1:].mT.reshape(self.positions.shape)),
         )
         for kind in ("weight", "bias"):
             state[f"embed.{kind}"] = saved[f"embeddings.patch_embeddings.projection.{kind}"]
