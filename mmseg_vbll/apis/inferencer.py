@@ -9,7 +9,6 @@ import numpy as np
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoded import Decoded, is_transparency
 from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.loading.data import InputImage
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.models.samples import arrays_of
 from mmseg_vbll.outputs.no_data import mark_no_data
@@ -51,6 +50,7 @@ class Inferencer:
         checkpoint: str | Path,
         *,
         maps: Collection[str] = (),
+        scale: float | None = None,
         native_size: bool = False,
         whole_image: bool = False,
         value_range: Sequence[float] | None = None,
@@ -64,6 +64,7 @@ class Inferencer:
             config,
             checkpoint,
             maps=maps,
+            scale=scale,
             native_size=native_size,
             whole_image=whole_image,
             value_range=value_range,
@@ -86,13 +87,21 @@ class Inferencer:
 
         Where there is no data, the maps are NaN and the label is 255, or 65535 for more than 255 classes.
         """
-        if isinstance(images, list | tuple):
-            return [self(image, probs=probs) for image in images]
+        several, data = isinstance(images, list | tuple), self._model.data
+        sources = [
+            Path(image) if isinstance(image, str | Path) else _as_file(image, data.image_format)
+            for image in (images if several else [images])
+        ]
+        self._model.scaling.check(
+            [source for source in sources if isinstance(source, Path)],
+            [source.values.shape[:2] for source in sources if isinstance(source, Decoded)],
+        )
+        results = [self._predict(source, probs) for source in sources]
+        return results if several else results[0]
+
+    def _predict(self, source: Path | Decoded, probs: bool) -> Maps:
         data = self._model.data
-        if isinstance(images, str | Path):
-            image = data.read(Path(images))
-        else:
-            image = InputImage(data.image_format.read(_as_file(images, data.image_format), "The array"))
-        packed, valid = self._model.pipeline(image), image.valid
+        image = data.read(source) if isinstance(source, Path) else data.image_of(source)
+        packed, valid = self._model.pack(image), image.valid
         del image
         return mark_no_data(arrays_of(self._model.predict(packed, probs), probs), valid, len(self.classes))

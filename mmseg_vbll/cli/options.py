@@ -8,6 +8,10 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU, if there is one)")
 
 
+def add_scale(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scale", type=float, metavar="F", help="resize each side by F before the network")
+
+
 def add_image_options(parser: Any) -> None:
     parser.add_argument(
         "--value-range",

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from mmseg_vbll import apis
-from mmseg_vbll.cli.options import add_device, add_image_options
+from mmseg_vbll.cli.options import add_device, add_image_options, add_scale
 
 
 def _names(text: str) -> list[str]:
@@ -29,6 +29,7 @@ def _run(options: argparse.Namespace) -> int:
         bands=options.bands,
         picture_bands=options.picture_bands,
         no_data=options.no_data,
+        scale=options.scale,
         native_size=options.native_size,
         whole_image=options.whole_image,
         bfloat16=options.bfloat16,
@@ -74,6 +75,7 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--maps", default="", metavar="LIST", help="optional maps to add, such as max_logit")
     parser.add_argument("--mask-values", action="store_true", help="save labels as the masks' values, not indices")
+    add_scale(parser)
     parser.add_argument("--native-size", action="store_true", help="slide windows over images, unresized")
     parser.add_argument("--whole-image", action="store_true", help="never slide windows over a large image")
     parser.add_argument("--bfloat16", action="store_true", help="faster on recent hardware, and less exact")

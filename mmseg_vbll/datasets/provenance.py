@@ -19,6 +19,7 @@ from mmseg_vbll.files.decoding import decode, open_header
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.images import is_deep, sample_of, usual_range
 from mmseg_vbll.files.masks import MaskEncoding, spelled
+from mmseg_vbll.files.scale_record import scale_record
 
 META_KEY = "vbll_data"
 # How many training images are decoded for their brightness.
@@ -97,7 +98,9 @@ def data_record(
     """
     image_format = image_format or ImageFormat()
     record = _image_settings(image_format) | _raster_record(image_format, images, others)
-    return record | dict(labels=_labels(encoding), normalisation=_normalisation(cfg or {}))
+    return record | dict(
+        labels=_labels(encoding), normalisation=_normalisation(cfg or {}), scale=scale_record(images)
+    )
 
 
 def _rasters_learned(meta: Mapping[str, Any], cfg: Mapping[str, Any], image_format: ImageFormat) -> dict[str, Any]:

@@ -58,9 +58,11 @@ class DataSettings:
 
     def read(self, path: Path) -> InputImage:
         # Also for a custom loader, since OpenCV would fill in a truncated file, and drop later pages.
-        file = decode(path)
+        return self.image_of(decode(path), path)
+
+    def image_of(self, file: Decoded, path: Path | None = None) -> InputImage:
         try:
-            return InputImage(self.image_format.read(file, path), path, file)
+            return InputImage(self.image_format.read(file, path or "The array"), path, file)
         except DataError:
             if not self.custom_loader:
                 raise

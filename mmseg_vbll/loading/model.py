@@ -2,10 +2,11 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,16 @@ from mmengine import Config, ConfigDict
 from mmseg.structures import SegDataSample
 from tqdm import tqdm
 
-from mmseg_vbll.datasets.provenance import normalisation_changes, range_changes
+from mmseg_vbll.datasets.provenance import META_KEY, normalisation_changes, range_changes
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.loading.class_names import dataset_meta_of
-from mmseg_vbll.loading.data import DataSettings
+from mmseg_vbll.loading.data import DataSettings, InputImage
 from mmseg_vbll.loading.mask_format import MaskFormat
+from mmseg_vbll.loading.memory import naming_lack_of_memory
 from mmseg_vbll.loading.pipeline import ImagePipeline
 from mmseg_vbll.loading.plain import plain_blocks, plain_fields
 from mmseg_vbll.loading.reading import build_trained_model, choose_device, read_checkpoint, read_config
+from mmseg_vbll.loading.scaling import Scaling
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.models.samples import set_fields
 from mmseg_vbll.models.tiling.bands import Band
@@ -40,8 +43,12 @@ def _sliding(crop: Any) -> ConfigDict:
     return ConfigDict(mode="slide", crop_size=crop, stride=[3 * side // 4 for side in crop])
 
 
+def _without(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name != key}
+
+
 class LoadedModel:
-    """A model with its weights, and how its data is read. Predict with `predict(pipeline(data.read(path)))`.
+    """A model with its weights, and how its data is read. Predict with `predict(pack(data.read(path)))`.
 
     Args:
         model: a segmentor that holds its weights and is on its device.
@@ -52,7 +59,9 @@ class LoadedModel:
 
     Attributes:
         data: its classes, palette and image format.
-        pipeline: its test pipeline. This can run in another thread than `predict`.
+        pipeline: its test pipeline.
+        scaling: the scale of each input.
+        automatic_windows: the `test_cfg` for an input of more than `most_whole_pixels`, or None to keep it whole.
         is_plain: whether it has no Bayesian head.
         added_maps: those of `maps` that it would not give anyway.
     """
@@ -65,6 +74,7 @@ class LoadedModel:
         source: object = "The checkpoint",
         *,
         maps: Collection[str] = (),
+        scale: float | None = None,
         native_size: bool = False,
         whole_image: bool = False,
         bfloat16: bool = False,
@@ -75,6 +85,7 @@ class LoadedModel:
         is_depth = isinstance(model, UncertaintyDepthEstimator)
         self.is_plain = not (is_depth or isinstance(model, UncertaintyEncoderDecoder))
         self.pipeline = pipeline = ImagePipeline(cfg, native_size, **reading)
+        self.scaling = Scaling(meta.get(META_KEY, {}).get("scale"), scale, pipeline.fixes_size, native_size)
         # NYU's classes are kinds of room, which a depth model does not predict.
         classes = {} if is_depth else dataset_meta_of(cfg, meta, max(model.num_classes, 2), source)
         self.data = DataSettings(classes, pipeline.image_format, pipeline.custom_loader)
@@ -90,7 +101,7 @@ class LoadedModel:
         elif not model.data_preprocessor.test_cfg:
             model.data_preprocessor.test_cfg = dict(size=(LEAST_SIDE, LEAST_SIDE))
         # Attention over a whole image takes time quadratic in its pixels.
-        self._crop = getattr(model.data_preprocessor, "size", None) or _WINDOW
+        crop = getattr(model.data_preprocessor, "size", None) or _WINDOW
         slides = (model.test_cfg or {}).get("mode") == "slide"
         if whole_image and (slides or native_size):
             cause = "--native-size slides windows" if native_size else f"{cfg.filename} has test_cfg.mode='slide'"
@@ -98,12 +109,16 @@ class LoadedModel:
                 f"{cause}, and so cannot keep images whole. Change that, or leave out --whole-image."
             )
         if native_size and not slides:
-            model.test_cfg = _sliding(self._crop)
-        self._may_slide, self._said_so = not (whole_image or slides or native_size), False
+            model.test_cfg = _sliding(crop)
+        # Runs and rules of a checkpoint that has no record were made with mmseg's equal weights.
+        blend = dict(blend=True) if self.scaling.record else {}
+        for network in self.networks:
+            network.test_cfg = ConfigDict(dict(mode="whole") | blend | dict(network.test_cfg or {}))
+        windows = ConfigDict(_sliding([max(side, _LEAST_WINDOW) for side in crop]), **blend)
+        self.automatic_windows = None if whole_image or slides or native_size else windows
+        self.most_whole_pixels, self._said_so = max(_WHOLE_PIXELS, _WHOLE_CROPS * math.prod(crop)), False
         self.added_maps = self._add_maps([maps] if isinstance(maps, str) else maps)
-        value_range = pipeline.image_format.value_range
-        self._settings = [cfg.model, pipeline.steps, native_size, value_range, bfloat16, classes]
-        self._settings += ["whole_image"] * whole_image
+        self._native_size, self._bfloat16, self._whole_image = native_size, bfloat16, whole_image
 
     @classmethod
     def load(
@@ -114,6 +129,10 @@ class LoadedModel:
         saved = read_checkpoint(checkpoint)
         model = build_trained_model(cfg, saved["state_dict"], checkpoint).to(choose_device(device))
         return cls(model, cfg, saved["meta"], checkpoint, **options)
+
+    @property
+    def networks(self) -> list[Any]:
+        return self.model.networks() if hasattr(self.model, "networks") else [self.model]
 
     def _add_maps(self, names: Collection[str]) -> list[str]:
         if isinstance(self.model, UncertaintyEncoderDecoder):
@@ -139,27 +158,52 @@ class LoadedModel:
 
         Stored runs hold it, so a new setting may enter only where it is not at its default.
         """
-        return self._hash(self.added_maps, more)
+        return self._hash(self.data.meta, self.pipeline.steps, self.pipeline.reading, self.added_maps, more)
 
     def prediction_id(self) -> str:
-        """The same without the optional maps, which change no label and no score. A rule is tied to it."""
-        return self._hash([], ())
+        """The same without the optional maps, and without names and colours. A rule is tied to it."""
+        steps = [_without(step, "picture_bands") for step in self.pipeline.steps]
+        return self._hash(
+            self.data.meta.get("background"), steps, _without(self.pipeline.reading, "picture_bands")
+        )
 
-    def _hash(self, maps: list[str], more: tuple[Any, ...]) -> str:
-        newer = maps + ["unpadded"] * self.pipeline.pads
-        newer += [json.dumps(item) for item in sorted(self.pipeline.reading.items()) if item[0] != "value_range"]
-        digest = hashlib.sha256(json.dumps([self._settings + newer, more], default=str).encode())
+    def has_id(self, stored: str, run: Mapping[str, Any]) -> bool:
+        """Whether `stored` is this model's id. `run` is the run.json that came with it, or empty.
+
+        The ids of version 0.1.0 took in names and colours, so those of the run and of the checkpoint are tried.
+        """
+        if stored == self.prediction_id():
+            return True
+        own, pictures = self.data.meta, run.get("settings", {}).get("picture_bands")
+        looks = [own, self.meta.get("dataset_meta") or own, {key: run.get(key) for key in ("classes", "palette")}]
+        metas = [
+            {**own, **{key: look.get(key) or own.get(key) for key in own.keys() & {"classes", "palette"}}}
+            for look in looks
+        ]
+        plain = _without(self.pipeline.reading, "picture_bands")
+        readings = [self.pipeline.reading, plain, plain | (dict(picture_bands=pictures) if pictures else {})]
+        tried = {json.dumps(pair, default=str): pair for pair in itertools.product(metas, readings)}
+        return any(stored == self._hash(meta, self.pipeline.steps, reading) for meta, reading in tried.values())
+
+    def _hash(
+        self, classes: Any, steps: Any, reading: Mapping[str, Any], maps: Sequence[str] = (), more: Any = ()
+    ) -> str:
+        value_range, scale = self.pipeline.image_format.value_range, self.scaling.setting
+        settings = [self.cfg.model, steps, self._native_size, value_range, self._bfloat16, classes]
+        settings += ["whole_image"] * self._whole_image + [*maps] + ["unpadded"] * self.pipeline.pads
+        settings += [json.dumps(item) for item in sorted(_without(reading, "value_range").items())]
+        settings += [dict(scale=scale)] if scale else []
+        digest = hashlib.sha256(json.dumps([settings, more], default=str).encode())
         for values in self.model.state_dict().values():
             digest.update(values.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
     def choose_windows(self, sample: SegDataSample, input_size: Any) -> None:
         """Give the sample `windows` if its input is too large to be whole, and say so the first time."""
-        most = max(_WHOLE_PIXELS, _WHOLE_CROPS * math.prod(self._crop))
-        if not self._may_slide or math.prod(input_size) <= most:
+        if not self.automatic_windows or math.prod(input_size) <= self.most_whole_pixels:
             return
-        height, width = window = [max(side, _LEAST_WINDOW) for side in self._crop]
-        sample.set_metainfo(dict(windows=_sliding(window)))
+        height, width = self.automatic_windows.crop_size
+        sample.set_metainfo(dict(windows=self.automatic_windows))
         if not self._said_so:
             tqdm.write(
                 f"{sample.get('img_path') or 'The array'} is far larger than the training size, at "
@@ -168,6 +212,10 @@ class LoadedModel:
                 file=sys.stderr,
             )
             self._said_so = True
+
+    def pack(self, image: InputImage) -> dict[str, Any]:
+        """Run the test pipeline, at the image's scale. This can run in another thread than `predict`."""
+        return self.pipeline(image, self.scaling.of(image.path))
 
     def preprocess(self, packed: dict[str, Any]) -> tuple[torch.Tensor, SegDataSample]:
         """The 1×C×H×W input and its sample. Empties `packed`."""
@@ -178,16 +226,6 @@ class LoadedModel:
             height, width = sample.unpadded_shape
             sample.set_metainfo(dict(img_padding_size=(0, size[1] - width, 0, size[0] - height)))
         return batch["inputs"], sample
-
-    @contextmanager
-    def naming_failures(self, sample: SegDataSample, input_size: Any) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            source, (height, width) = sample.get("img_path") or "The array", input_size
-            raise DataError(
-                f"{source} fails in the model at {width}×{height} pixels ({error!r}). Resize it first."
-            ) from error
 
     @contextmanager
     def _blaming_compile(self, retry: Callable[[], Any]) -> Iterator[None]:
@@ -224,15 +262,15 @@ class LoadedModel:
 
     @torch.no_grad()
     def predict(self, packed: dict[str, Any], keep_logits: bool = False) -> SegDataSample:
-        """Predict on what `pipeline` returned, and empty that dict to free its memory."""
+        """Predict on what `pack` returned, and empty that dict to free its memory."""
         mask, size = packed.pop("mask", None), packed["inputs"].shape[1:]
         self.choose_windows(packed["data_samples"], size)
-        with self.naming_failures(packed["data_samples"], size):
-            image, sample = self.preprocess(packed)
+        with naming_lack_of_memory(packed["data_samples"].get("img_path") or "The array"):
+            (image, sample), settings = self.preprocess(packed), self.model.test_cfg
             if not self.is_plain:
                 with self._blaming_compile(lambda: self.model.predict(image, [sample], keep_logits=False)):
                     sample = self.model.predict(image, [sample], keep_logits=keep_logits)[0]
-            elif "windows" in sample:
+            elif "windows" in sample or (settings.mode == "slide" and settings.get("blend")):
                 set_fields(sample, next(self.blocks(image, sample, keep_logits, None))[1])
             else:
                 sample = self.model.predict(image, [sample])[0]

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from mmseg.structures import SegDataSample
 
 from mmseg_vbll.files.geotiff import TILE
 from mmseg_vbll.files.image_format import Raster
 from mmseg_vbll.files.scene import Scene
 from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.loading.resizing import resized_part, scaled_size
 from mmseg_vbll.models.samples import class_logits, sampling_step, set_fields
 from mmseg_vbll.models.tiling.lazy_input import LazyInput, works_by_pixel
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE, WindowGrid
@@ -40,11 +43,9 @@ def reads_by_window(model: LoadedModel) -> bool:
 def _column_spans(model: LoadedModel, grid: WindowGrid, sample: SegDataSample) -> list[slice]:
     """The windows at the border of two spans run twice, so the spans are as wide as the memory allows."""
     axis, width = grid.columns, grid.columns.original
-    networks = model.model.networks() if hasattr(model.model, "networks") else [model.model]
-    slides = "windows" in sample or all((net.test_cfg or {}).get("mode") == "slide" for net in networks)
-    if not slides or axis.flipped or axis.length - sum(axis.padding) != width:
+    if "windows" not in sample and any(network.test_cfg.mode != "slide" for network in model.networks):
         return [slice(0, width)]
-    most = _ROW_LOGITS // (max(len(model.data.classes), 1) * grid.rows.extent)
+    most = _ROW_LOGITS // (max(len(model.data.classes), 1) * grid.rows.extent) * width // axis.length
     count = -(-width // min(max(most, _WIDTHS[0]), _WIDTHS[1]))
     step = TILE * -(-width // (count * TILE))
     return [slice(left, min(left + step, width)) for left in range(0, width, step)]
@@ -75,23 +76,26 @@ def _lazy_pieces(
 
 def raster_pieces(model: LoadedModel, raster: Raster | Scene, path: Path, keep_logits: bool) -> Iterator[Piece]:
     """Run the pipeline on each window as it is needed."""
-    sample = SegDataSample(metainfo=dict(img_path=str(path), ori_shape=raster.size, img_shape=raster.size))
-    model.choose_windows(sample, raster.size)
-    with model.naming_failures(sample, raster.size):
-        yield from _lazy_pieces(
-            model, lambda *window: model.pipeline.pack(raster.part(*window)), raster.size, sample, keep_logits
-        )
+    size = scaled_size(raster.size, model.scaling.of(path))
+    sample = SegDataSample(metainfo=dict(img_path=str(path), ori_shape=raster.size, img_shape=size))
+    model.choose_windows(sample, size)
+
+    def channels_last(*window: slice) -> np.ndarray:
+        return model.pipeline.pack(raster.part(*window)).permute(1, 2, 0).numpy()
+
+    def read(*window: slice) -> torch.Tensor:
+        same = size == tuple(raster.size)
+        values = channels_last(*window) if same else resized_part(channels_last, raster.size, size, *window)
+        return torch.from_numpy(values).permute(2, 0, 1)
+
+    return _lazy_pieces(model, read, size, sample, keep_logits)
 
 
 def packed_pieces(model: LoadedModel, packed: dict[str, Any], keep_logits: bool) -> Iterator[Piece]:
     """For a pipeline that needs the whole image. Takes what it returned."""
     sample, size = packed["data_samples"], tuple(packed["inputs"].shape[1:])
     model.choose_windows(sample, size)
-    with model.naming_failures(sample, size):
-        if works_by_pixel(model.model.data_preprocessor):
-            inputs = packed["inputs"]
-            yield from _lazy_pieces(
-                model, lambda *window: inputs[:, window[0], window[1]], size, sample, keep_logits
-            )
-        else:
-            yield from _pieces(model, *model.preprocess(packed), keep_logits)
+    if not works_by_pixel(model.model.data_preprocessor):
+        return _pieces(model, *model.preprocess(packed), keep_logits)
+    inputs = packed["inputs"]
+    return _lazy_pieces(model, lambda *window: inputs[:, window[0], window[1]], size, sample, keep_logits)

@@ -3,9 +3,10 @@
 from typing import Any
 
 import cv2
+import mmcv
 import numpy as np
 import torch
-from mmcv.transforms import Pad
+from mmcv.transforms import LoadImageFromFile, Pad
 from mmengine import Config
 from mmengine.dataset import Compose
 from mmengine.structures import PixelData
@@ -16,12 +17,23 @@ from mmseg_vbll.datasets.transforms import as_loaded, image_loader, with_our_loa
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.image_format import ImageFormat, Raster
 from mmseg_vbll.loading.data import InputImage
+from mmseg_vbll.loading.resizing import resized
+from mmseg_vbll.loading.scaling import UNSCALED, Scale
 from mmseg_vbll.models.tiling.geometry import check_geometry
 
 
 def _rescales(step: dict[str, Any]) -> bool:
     # ResizeToMultiple only rounds the size up to one that the backbone accepts.
     return "Resize" in str(step["type"]) and not str(step["type"]).endswith("ResizeToMultiple")
+
+
+def _load_array(loader: LoadImageFromFile, values: np.ndarray) -> dict[str, Any]:
+    """What a stock loader with options, such as `color_type='grayscale'`, gives for a file of these RGB values."""
+    kind = ".png" if values.dtype in (np.uint8, np.uint16) else ".tiff"
+    content = cv2.imencode(kind, np.atleast_3d(values)[..., ::-1])[1].tobytes()
+    image = mmcv.imfrombytes(content, loader.color_type, backend=loader.imdecode_backend)
+    image = image.astype(np.float32) if loader.to_float32 else image
+    return dict(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
 
 
 class ImagePipeline:
@@ -32,6 +44,7 @@ class ImagePipeline:
         image_format: the config's, changed by `reading`.
         reading: those of `value_range`, `bands`, `picture_bands` and `no_data` that were given.
         custom_loader: whether the first step is one that we cannot stand in for.
+        fixes_size: whether it brings every image to one size.
         only_loads: whether it only loads and packs, so that it can run on a part of an image.
     """
 
@@ -47,6 +60,10 @@ class ImagePipeline:
             self._need_our_loader(f"--{name.replace('_', '-')}")
         self.image_format = ImageFormat() if self.custom_loader else self._load.format.changed(**self.reading)
         self.pads = any(isinstance(step, Pad) for step in self._transforms)
+        self.fixes_size = any(_rescales(step) and step.get("scale") for step in self.steps)
+        # A scale goes on top of the config's resizing, and before the steps that make the size suit the backbone.
+        names = [*map(type_name, self.steps[1:-1]), "Pad"]
+        self._scaled_before = next(i for i, name in enumerate(names) if name in ("Pad", "ResizeToMultiple"))
         self.only_loads = not self.custom_loader and [*map(type_name, self.steps[1:])] == ["PackSegInputs"]
 
     def pack(self, raster: Raster) -> torch.Tensor:
@@ -61,6 +78,8 @@ class ImagePipeline:
             )
 
     def _loaded(self, image: InputImage) -> dict[str, Any]:
+        if image.path is None and image.file and type(self._load) is LoadImageFromFile:
+            return _load_array(self._load, image.file.values)
         if image.path is None:
             self._need_our_loader("an array")
         source = {} if image.path is None else dict(img_path=str(image.path))
@@ -68,22 +87,29 @@ class ImagePipeline:
             return self._load(source)
         return source | as_loaded(image.raster, self._load.to_float32)
 
-    def __call__(self, image: InputImage) -> dict[str, Any]:
+    def __call__(self, image: InputImage, scale: Scale = UNSCALED) -> dict[str, Any]:
         """The `inputs` and `data_samples` of one image. After `Pad`, the sample has its `unpadded_shape`."""
         source = image.path or "The array"
         meta: dict[str, Any] = {}
         try:
             results = self._loaded(image)
-            for transform in self._transforms:
+            for index, transform in enumerate(self._transforms):
                 # Taken here, since PackSegInputs' `meta_keys` may leave them out.
                 meta |= {key: results[key] for key in ("ori_shape", "flip", "flip_direction") if key in results}
+                if index == self._scaled_before and scale != UNSCALED:
+                    results["img"] = resized(results["img"], scale)
+                    results["img_shape"] = results["img"].shape[:2]
                 if isinstance(transform, Pad):
                     meta["unpadded_shape"] = results["img"].shape[:2]
                 results = transform(results)
         except AssertionError as error:  # how mmcv reports a format that OpenCV lacks, or a size that Pad exceeds
             raise DataError(f"{source} fails in the config's pipeline. Check its format and size.") from error
         except cv2.error as error:
+            if "in function 'resize'" not in str(error):
+                raise
             raise DataError(f"{source} fails in the config's pipeline ({error.err}). Check its size.") from error
+        if scale != UNSCALED:
+            meta.setdefault("unpadded_shape", tuple(results["inputs"].shape[1:]))
         results["data_samples"].set_metainfo(meta)
         if image.mask is not None:
             results["mask"] = PixelData(data=torch.from_numpy(image.mask.astype(np.int32))[None])

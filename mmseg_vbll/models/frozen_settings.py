@@ -40,5 +40,7 @@ def frozen_model_settings(
             channels=64 * math.ceil(classes / _CLASSES_PER_WIDTH),
         ),
         scorers=[dict(type="PatchDistanceScorer")],
-        test_cfg=dict(mode="slide", crop_size=(_WINDOW * span,) * 2, stride=(_WINDOW * span * 3 // 4,) * 2),
+        test_cfg=dict(
+            mode="slide", crop_size=(_WINDOW * span,) * 2, stride=(_WINDOW * span * 3 // 4,) * 2, blend=True
+        ),
     )

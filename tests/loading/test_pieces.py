@@ -71,7 +71,7 @@ def test_which_images_slide(crop, size, steps, slides):
         ("het-vbll", [], None, 9),
         (None, [], dict(size=(130, 32)), 9),
         ("het-vbll", [dict(type="Pad", size_divisor=32)], dict(size_divisor=50), 9),
-        ("het-vbll", [dict(type="Resize", scale_factor=0.4), dict(type="RandomFlip", prob=1.0)], None, 3),
+        ("het-vbll", [dict(type="Resize", scale_factor=0.4), dict(type="RandomFlip", prob=1.0)], None, 9),
     ],
 )
 def test_pieces_add_up_to_the_whole(variant, steps, padding, count, monkeypatch):

@@ -16,9 +16,8 @@ from mmseg_vbll.apis.prediction.label_sources import export_at
 from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
 from mmseg_vbll.apis.prediction.processes import Processes, is_one_of_several, join_processes, use_own_gpu
 from mmseg_vbll.apis.prediction.run import PredictionRun
-from mmseg_vbll.errors import ConfigError, DataError, InstallError
-from mmseg_vbll.files.decoding import is_georeferenced
-from mmseg_vbll.files.geotiff import has_rasterio, missing_rasterio
+from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.files.run_folders import FOLDERS, read_run
 from mmseg_vbll.loading.model import LoadedModel
@@ -27,7 +26,7 @@ from mmseg_vbll.models.scorers.familiarity import held_out_of
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.names import keep_earlier_names, output_names
 from mmseg_vbll.outputs.rule import Rule
-from mmseg_vbll.outputs.run_files import GEOTIFF_OUTPUTS, OUTPUTS
+from mmseg_vbll.outputs.run_files import OUTPUTS
 
 # The last release that changed the results. Runs of that release or a later one can be continued.
 _RESULTS_VERSION = "0.1.0"
@@ -93,6 +92,7 @@ def predict(
     maps: Collection[str] = (),
     probs: bool = False,
     mask_values: bool = False,
+    scale: float | None = None,
     native_size: bool = False,
     whole_image: bool = False,
     value_range: Sequence[float] | None = None,
@@ -120,6 +120,8 @@ def predict(
         maps: optional maps to add, such as 'max_logit'.
         probs: also store the K×H×W probabilities.
         mask_values: save labels as the values that the dataset's masks use, and not as class indices.
+        scale: resize each side by this before the network. By default a georeferenced image is resampled to the
+            training images' pixel size, and any other is refused if it is far larger or smaller than they were.
         native_size: skip the test pipeline's resizing, and slide windows over each image.
         whole_image: keep an image whole even if it is far larger than the training size.
         value_range: black and white in images of more than 8 bits, in place of the config's.
@@ -151,11 +153,8 @@ def predict(
 
     found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, is_mask)
     _check_outside_outputs([*found.images, *filter(None, [masks])], out_dir)
-    if not has_rasterio() and {*outputs} & {*GEOTIFF_OUTPUTS}:
-        for image in filter(is_georeferenced, found.images):
-            raise InstallError(missing_rasterio(image))
     options: dict[str, Any] = dict(native_size=native_size, bfloat16=bfloat16, compiled=compiled, maps=maps)
-    options |= dict(whole_image=whole_image)
+    options |= dict(whole_image=whole_image, scale=scale)
     options |= dict(
         bands=bands and list(bands), picture_bands=picture_bands and list(picture_bands), no_data=no_data
     )
@@ -165,8 +164,9 @@ def predict(
     data = model.data
     if (probs or masks or mask_values) and not data.classes:
         raise ConfigError(f"{config} predicts depth, not classes. Leave out --probs, --labels and --mask-values.")
-    model_id = model.prediction_id()
-    if saved_rule and saved_rule.model != model_id:
+    if resampled := model.scaling.check(found.images):
+        print(f"Resampling to the training images' pixel size: {some_of(resampled)}.", file=sys.stderr)
+    if rule and saved_rule and not model.has_id(saved_rule.model, read_run(Path(rule).parent)):
         raise DataError(
             f"{rule} was learned for another model or other settings, with {saved_rule.checkpoint}. Use those, "
             "or audit this model with `pick` and `decide`."
@@ -186,6 +186,13 @@ def predict(
     held_out = held_out_of(model.model)
     folder = OutputFolder(
         out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values, held_out
+    )
+    # The page's marks and an audit go by the id, so a run keeps the one that it has.
+    earlier = read_run(out_dir)
+    model_id = (
+        earlier["model"]
+        if "model" in earlier and model.has_id(earlier["model"], earlier)
+        else model.prediction_id()
     )
     folder.files.run |= dict(
         model=model_id, image_format=asdict(data.image_format), masks=stored_label_format(model)

@@ -13,7 +13,6 @@ import torch
 from mmengine.structures import PixelData
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
-from mmseg_vbll.files.band_summary import summarise_bands
 from mmseg_vbll.files.decoded import Decoded
 from mmseg_vbll.files.geotiff import Grid, read_grid
 from mmseg_vbll.files.image_format import ImageFormat, Raster
@@ -23,7 +22,7 @@ from mmseg_vbll.loading.pieces import Piece, packed_pieces, raster_pieces, reads
 from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.outputs.image_result import view_picture, view_step
 
-# An image with more pixels is large. The default maps of this many take 100 MB.
+# An image with more pixels, before or after scaling, is large. The default maps of this many take 100 MB.
 _LARGE_PIXELS = 2**22
 
 #: Each piece of a prediction, and which of its pixels hold data.
@@ -73,17 +72,11 @@ def _with_masks(pieces: Iterable[Piece], image: LargeImage) -> Pieces:
 
 
 class ImageReader:
-    """Reads what a run needs of each input. `flat` lists those that span little of the value range."""
+    """Reads what a run needs of each input."""
 
     def __init__(self, model: LoadedModel, folder: OutputFolder, labels: GivenLabels | None) -> None:
         self._model, self._folder, self._labels = model, folder, labels
         self._format = model.data.image_format
-        self.flat: list[Path] = []
-
-    def _note_if_flat(self, path: Path, file: Decoded, read_as: ImageFormat) -> None:
-        # With labels, the checks give this warning.
-        if self._format.value_range and not self._labels:
-            self.flat += [path] * summarise_bands(file, read_as)[0].looks_flat(self._format)
 
     def _grid(self, path: Path, file: Decoded) -> Grid | None:
         return read_grid(path) if file.georeferenced and self._folder.geotiffs else None
@@ -91,18 +84,18 @@ class ImageReader:
     def read(self, path: Path) -> SmallImage | LargeImage:
         model, by_window = self._model, reads_by_window(self._model)
         scene = SceneFile.at(path) if by_window and not self._labels else None
-        if scene and math.prod(scene.size) > _LARGE_PIXELS:
+        most = _LARGE_PIXELS / max(math.prod(model.scaling.of(path)), 1)
+        if scene and math.prod(scene.size) > most:
             return LargeImage(path, scene, scene.size, self._grid(path, scene.header))
         image = self._labels.read(path) if self._labels else model.data.read(path)
         assert image.file is not None
-        self._note_if_flat(path, image.file, self._format)
         grid = self._grid(path, image.file)
         picture = view_picture(model.data.picture(image)) if self._folder.draws else None
-        if math.prod(image.file.values.shape[:2]) <= _LARGE_PIXELS:
-            return SmallImage(path, model.pipeline(image), picture, image.valid, grid)
+        if math.prod(image.file.values.shape[:2]) <= most:
+            return SmallImage(path, model.pack(image), picture, image.valid, grid)
         if by_window and image.raster:
             return LargeImage(path, image.raster, image.raster.size, grid, picture, image.valid, image.mask)
-        packed = model.pipeline(replace(image, mask=None))
+        packed = model.pack(replace(image, mask=None))
         return LargeImage(path, packed, packed["data_samples"].ori_shape, grid, picture, image.valid, image.mask)
 
     @contextmanager
@@ -115,7 +108,6 @@ class ImageReader:
             yield image.picture, _with_masks(raster_pieces(model, source, path, keep_logits), image)
         else:
             with source.open(self._format) as scene:
-                self._note_if_flat(path, Decoded(scene.sample), ImageFormat())
                 picture = _picture_of(scene, self._format) if self._folder.draws else None
                 pieces = raster_pieces(model, scene, path, keep_logits)
                 yield picture, ((piece, scene.part(piece.rows, piece.columns).valid) for piece in pieces)

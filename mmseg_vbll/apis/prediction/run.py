@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cv2
 import numpy as np
 import torch
 from mmseg.structures import SegDataSample
@@ -20,7 +19,6 @@ from mmseg_vbll.apis.prediction.background import Background
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.processes import Processes
 from mmseg_vbll.apis.prediction.reading import ImageReader, LargeImage, SmallImage
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.tally import Tally, merged
@@ -28,6 +26,7 @@ from mmseg_vbll.files import sidecars
 from mmseg_vbll.files.decoding import decode, is_tiff
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.run_folders import read_run
+from mmseg_vbll.loading.memory import naming_lack_of_memory
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.pieces import Piece
 from mmseg_vbll.maps import MAPS
@@ -71,12 +70,11 @@ class PredictionRun:
     def _skip_on_error(self, path: Path) -> Iterator[None]:
         """Report an error that concerns only this image, and go on. A full disk still ends the run."""
         try:
-            yield
+            with naming_lack_of_memory(path):
+                yield
             return
         except DataError as error:
             cause = str(error)
-        except (MemoryError, RuntimeError, cv2.error) as error:  # how NumPy, torch and OpenCV run out of memory
-            cause = f"{path} failed ({error!r}). If it is too large for the memory, cut it into tiles."
         except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
             cause = f"The outputs of {path} collide with {error.filename2 or error.filename}. Rename one of them."
         self.failed[str(path)] = cause
@@ -174,11 +172,10 @@ class PredictionRun:
             paths.sort(key=lambda path: self._stamps[path][0], reverse=True)
         self._predict(processes.share_of(paths), names)
         findings = self._labels.findings if self._labels else {}
-        everyone = processes.gather((self.records, self.failed, self._reader.flat, findings))
-        for records, failed, flat, found in everyone[1:] if processes.is_main else ():
+        everyone = processes.gather((self.records, self.failed, findings))
+        for records, failed, found in everyone[1:] if processes.is_main else ():
             self.records += records
             self.failed |= failed
-            self._reader.flat += flat
             findings |= found
 
     def _progress(self, work: Sequence[T], title: str, unit: str) -> Iterable[T]:
@@ -226,12 +223,6 @@ class PredictionRun:
         folder, metrics, limits = self._folder, None, self._draw_panels()
         if not self._processes.is_main:
             return None
-        if self._reader.flat:
-            print(
-                "Warning: These images span under a tenth of the value range, and look flat: "
-                f"{some_of(self._reader.flat)}. If they are in other units, give --value-range.",
-                file=sys.stderr,
-            )
         if self._labels:
             self._labels.print_warnings()
             tally: Tally = {}

@@ -63,6 +63,9 @@ class Axis:
         padding: the pixels added before and after.
         starts: where each window begins. The last one ends at the edge.
         extent: the length of a window.
+        blend: whether a window's weight falls towards its edges, so that overlaps leave no seam.
+        resized: if only a part of a longer axis is wanted: the whole's length after and before resizing, and where
+            the part starts in each. The other fields are then the part's.
     """
 
     original: int
@@ -70,6 +73,8 @@ class Axis:
     padding: tuple[int, int]
     starts: tuple[int, ...]
     extent: int
+    blend: bool = False
+    resized: tuple[int, int, int, int] | None = None
 
     @property
     def length(self) -> int:
@@ -85,12 +90,15 @@ def _resampling_matrix(axis: Axis, coarse: int, align_corners: bool) -> sparse.c
     """The matrix from the windows' outputs, each `coarse` long and concatenated, to the original pixels."""
     length = axis.length
     placed = sparse.hstack([sparse.eye(length, axis.extent, -start) for start in axis.starts], format="csr")
+    if axis.blend and len(axis.starts) > 1:
+        centres = np.arange(axis.extent) + 0.5
+        placed = placed @ sparse.diags(np.tile(np.minimum(centres, centres[::-1]), len(axis.starts)))
     averaged = sparse.diags(1 / (placed @ np.ones(placed.shape[1]))) @ placed
     upsampled = sparse.block_diag([bilinear(coarse, axis.extent, align_corners)] * len(axis.starts))
     kept = np.arange(axis.padding[0], length - axis.padding[1])[:: -1 if axis.flipped else 1]
-    return sparse.csr_array(
-        bilinear(len(kept), axis.original, align_corners) @ (averaged @ upsampled).tocsr()[kept]
-    )
+    source, target, first, start = axis.resized or (len(kept), axis.original, 0, 0)
+    resizing = bilinear(source, target, align_corners)[start : start + axis.original, first : first + len(kept)]
+    return sparse.csr_array(resizing @ (averaged @ upsampled).tocsr()[kept])
 
 
 @functools.lru_cache(maxsize=32)

@@ -34,13 +34,19 @@ def _starts(length: int, crop: int, stride: int) -> tuple[int, ...]:
 
 
 def _part_of(axis: Axis, part: slice) -> tuple[Axis, int]:
-    """Of an axis that is neither resized nor flipped: the windows that cover `part`, and where they start."""
-    start, stop = part.start + axis.padding[0], part.stop + axis.padding[0]
+    """The windows that cover `part` of the original axis, and where they start."""
+    source, target = axis.length - sum(axis.padding), axis.original
+    margin = 0 if source == target else 2 + source // target
+    low, high = max(part.start * source // target - margin, 0), min(part.stop * source // target + margin, source)
+    start, stop = (
+        axis.padding[0] + end for end in ((source - high, source - low) if axis.flipped else (low, high))
+    )
     starts = [first for first in axis.starts if start - axis.extent < first < stop]
     # The rest of those windows is dropped, as padding is.
     padding = start - starts[0], starts[-1] + axis.extent - stop
     shifted = tuple(first - starts[0] for first in starts)
-    return dataclasses.replace(axis, original=stop - start, padding=padding, starts=shifted), starts[0]
+    own = dict(original=part.stop - part.start, resized=(source, target, low, part.start))
+    return dataclasses.replace(axis, padding=padding, starts=shifted, **own), starts[0]
 
 
 class WindowGrid:
@@ -76,6 +82,7 @@ class WindowGrid:
                 padding=padding,
                 starts=_starts(size[index], crop[index], stride[index]),
                 extent=min(crop[index], size[index]),
+                blend=bool(settings.get("blend")),
             )
             for index, (direction, padding) in enumerate(
                 [("vertical", (top, bottom)), ("horizontal", (left, right))]
@@ -84,13 +91,13 @@ class WindowGrid:
         self._image, self._left, self._device = image, 0, "cpu" if image.is_cpu else "other"
         #: The size of the whole original image.
         self.pixels = self.rows.original * self.columns.original
+        self._enlargement = self.columns.original / (self.columns.length - sum(self.columns.padding))
         if "only_columns" in sample:
             self.columns, self._left = _part_of(self.columns, sample.only_columns)
 
     def pixels_per_cell(self, cells: int) -> float:
         """How many original pixels a cell covers, if a window's feature map is `cells` wide."""
-        axis = self.columns
-        return (axis.extent / cells * axis.original / (axis.length - sum(axis.padding))) ** 2
+        return (self.columns.extent / cells * self._enlargement) ** 2
 
     def window(self, top: int, left: int) -> Tensor:
         left += self._left
