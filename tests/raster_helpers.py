@@ -11,8 +11,8 @@ SIZE, NO_DATA = (40, 48), -9999
 VALID = np.add.outer(*map(np.arange, SIZE)) >= 20
 
 
-def write_geotiff(path, values, names=(), valid=None, **profile):
-    """`values` is H×W or H×W×C, and `valid` becomes an internal mask."""
+def write_geotiff(path, values, names=(), valid=None, band_tags=None, **profile):
+    """`values` is H×W or H×W×C, and `valid` becomes an internal mask. `band_tags` are those of every band."""
     bands = np.atleast_3d(values).transpose(2, 0, 1)
     path.parent.mkdir(parents=True, exist_ok=True)
     shape = dict(zip(("count", "height", "width"), bands.shape, strict=True), dtype=bands.dtype)
@@ -21,6 +21,8 @@ def write_geotiff(path, values, names=(), valid=None, **profile):
         file.write(bands)
         for index, name in enumerate(names, start=1):
             file.set_band_description(index, name)
+        for key, value in (band_tags or {}).items():
+            setattr(file, key, value if isinstance(value, list) else [value] * len(bands))
         if valid is not None:
             file.write_mask(valid)
     return path

@@ -22,8 +22,8 @@ from mmseg_vbll.files.masks import MaskEncoding, spelled
 from mmseg_vbll.files.scale_record import scale_record
 
 META_KEY = "vbll_data"
-# How many training images are decoded for their brightness.
-_MEASURED_IMAGES = 32
+# How many training images, and pixels in all, are decoded for their brightness.
+_MEASURED_IMAGES, _MEASURED_PIXELS = 32, 2**25
 # Above any image's, and unlike infinity valid in run.json.
 _UNKNOWN_BRIGHTNESS = 1e30
 
@@ -68,7 +68,7 @@ def _raster_record(
     image_format: ImageFormat, images: Sequence[Path], others: Sequence[Path] = ()
 ) -> dict[str, Any]:
     """What the training images state about their bands, and how bright their values are."""
-    tags, ends = image_format.band_tags, []
+    tags, ends, pixels = image_format.band_tags, [], 0
     if tags is None and (files := _tags_of(images)):
         tags = usual_tags(list(files.values()), image_format.band_numbers)
         _check_stored_alike(tags, files | _tags_of(others), image_format)
@@ -78,6 +78,8 @@ def _raster_record(
             values, valid = image_format.own_values(decode(image), image)
             if (image_format.mean or is_deep(values)) and (sample := sample_of(values, valid)).size:
                 ends.append(float(np.abs(usual_range(sample)).max()))
+            if (pixels := pixels + values.shape[0] * values.shape[1]) > _MEASURED_PIXELS:
+                break
     return dict(band_tags=[dict(own) for own in tags], dimmest=min(ends, default=None)) if tags else {}
 
 

@@ -220,25 +220,26 @@ class ImageFormat:
         sizes = [np.abs(own).mean() + 1e-30 for own in (sample, converted, np.abs(middle) + deviation)]
         # No tag means scale 1 and offset 0, unless the tags were lost on the way. The values may show that.
         if wanted[0].scale is None:
-            is_lost, is_clear = True, misfits[0] < max(1, 3 * misfits[1])
+            # The model learned stored values, under tags that nobody recorded.
+            applies, is_same = False, misfits[0] < max(1, 3 * misfits[1])
         elif is_scaled != was_scaled and np.abs(np.log(np.abs(gain))).min() > np.log(30):
+            # Counts with a scale of 0.0001 and counts with none: their size tells, but not their offset.
             stored, applied = np.abs(np.log(np.divide(sizes[:2], sizes[2])))
-            is_lost, is_clear = stored < applied, not shift.any()
+            applies, is_same = applied < stored, not shift.any()
         else:
-            is_lost, is_clear = not is_scaled and misfits[1] > max(1, 3 * misfits[0]), False
-        if not is_lost:
+            applies, is_same = is_scaled or misfits[1] < max(1, 3 * misfits[0]), False
+        if applies:
             dark, bright = usual_range(converted)
             return Conversion(gain, shift, not (self.mean or self.value_range) and dark > -32 and 2 < bright < 288)
-        if is_clear:
+        if is_same:
             return None
         own, theirs = (
-            f"scale {band.scale:g} and offset {band.offset:g}" if band.scale and band.is_scaled else "none"
-            for band in (stated[0], wanted[0])
+            f"scale {band.scale:g} and offset {band.offset:g}" if band.is_scaled else "no scale or offset"
+            for band in (stated[0], dataclasses.replace(wanted[0], scale=wanted[0].scale or 1))
         )
         raise DataError(
-            f"The scale and offset of {source} are {own}, those known of the training images are {theirs}, and "
-            "its values do not show which hold. Tag it so that it is in the training images' units, with "
-            "`gdal_edit -scale S -offset O`, or store it as they were, with their tags."
+            f"{source} has {own}, the model has {theirs} for its images, and its values do not show "
+            "which is right. Store it as they were, or tag it in their units: `gdal_edit -scale S -offset O`."
         )
 
     def own_values(self, file: Decoded, source: object) -> tuple[np.ndarray, np.ndarray | None]:

@@ -15,11 +15,13 @@ from folder_helpers import init, quick_config, train
 from helpers import table_of
 from mmengine import Config
 from mmseg.registry import DATASETS, MODELS
-from raster_helpers import CRS, NO_DATA, SIZE, TRANSFORM, VALID, write_geotiff, write_scenes
+from PIL import Image
+from raster_helpers import BAND_NAMES, CRS, NO_DATA, SIZE, TRANSFORM, VALID, write_geotiff, write_scenes
+from rasterio.enums import ColorInterp
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli import main
-from mmseg_vbll.errors import DataError
+from mmseg_vbll.errors import CheckpointError, DataError
 
 
 @pytest.fixture
@@ -130,6 +132,172 @@ def test_predict_learns_from_the_last_band_and_keeps_the_grid(fitted, tmp_path):
     for maps in (reordered, *model([fitted.root / "images/n0.tif", *arrays])):
         assert np.array_equal(maps["labels"], labels[0])
         np.testing.assert_allclose(maps["total"], stored["total"], atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def model(fitted):
+    return apis.Inferencer(*fitted.files)
+
+
+def scene(path, image, gain=1, shift=0, order=range(6), names=BAND_NAMES, dtype="i2", **band_tags):
+    """A training scene, stored as image × gain + shift, with its bands in that order."""
+    values = np.where(VALID[..., None], image * float(gain) + shift, NO_DATA).astype(dtype)[..., list(order)]
+    names = names and [names[index] for index in order]
+    return write_geotiff(path, values, names, band_tags=band_tags, nodata=NO_DATA)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        dict(shift=1000, offsets=-1000),
+        dict(gain=4, shift=-500, scales=0.25, offsets=125),
+        dict(gain=1000, scales=0.001, dtype="i4"),
+        dict(scales=0.0001),
+        dict(order=[5, 2, 1, 0, 3, 4], shift=np.arange(6) * 900, offsets=[-4500, -1800, -900, 0, -2700, -3600]),
+        dict(order=[3, 0, 1, 2, 3, 4, 5], names=[name.upper() for name in BAND_NAMES]),
+        dict(names=[f"Band {number}" for number in range(1, 7)], units="m"),
+        dict(names=()),
+    ],
+    ids=str,
+)
+def test_a_scene_that_is_stored_in_another_way_gives_the_same_maps(stored, fitted, model, tmp_path):
+    found, expected = model([scene(tmp_path / "a.tif", fitted.images[0], **stored), fitted.root / "images/n0.tif"])
+    np.testing.assert_allclose(found["total"], expected["total"], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        (dict(names=[*BAND_NAMES[:5], "thermal"]), "has the bands blue.*thermal, but the model reads"),
+        (dict(shift=1000, scales=0.0001, offsets=-0.1), "has scale 0.0001 and offset -0.1.*gdal_edit"),
+    ],
+)
+def test_a_scene_whose_tags_leave_a_doubt_is_refused(stored, cause, fitted, model, tmp_path):
+    with pytest.raises(DataError, match=f"a.tif {cause}"):
+        model(scene(tmp_path / "a.tif", fitted.images[0], **stored))
+
+
+@pytest.mark.parametrize("how", ["rounded", "by band", "NODATA_VALUES", "mask file"])
+def test_no_data_is_gdals_mask(how, fitted, model, tmp_path):
+    fills = np.full(6, np.finfo("f4").min) if how == "rounded" else np.arange(6, dtype="f4") - 7
+    path = write_geotiff(tmp_path / "a.tif", np.where(VALID[..., None], fitted.images[0], fills).astype("f4"))
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False), rasterio.open(path, "r+") as file:
+        if how == "rounded":
+            file.nodata = -3.40282e38
+        elif how == "NODATA_VALUES":
+            file.update_tags(NODATA_VALUES="-7 -6 -5 -4 -3 -2")
+        elif how == "mask file":
+            file.write_mask(VALID)
+    if how == "by band":
+        band = '<PAMRasterBand band="{}"><NoDataValue>{}</NoDataValue></PAMRasterBand>'
+        bands = "".join(band.format(*entry) for entry in enumerate(fills, start=1))
+        (tmp_path / "a.tif.aux.xml").write_text(f"<PAMDataset>{bands}</PAMDataset>")
+    with rasterio.open(path) as file:
+        assert np.array_equal(file.read_masks(2) > 0, VALID)
+    assert np.array_equal(model(path)["labels"], model(fitted.root / "images/n0.tif")["labels"])
+
+
+def inputs_of(config):
+    dataset = DATASETS.build(Config.fromfile(config).val_dataloader.dataset | dict(holdout=None))
+    return np.stack([sample["inputs"] for sample in dataset])
+
+
+def test_training_scenes_that_are_stored_in_unlike_ways_are_read_alike(root):
+    expected, images = inputs_of(init(root).config), write_scenes(root)[0]
+    scene(root / "images/n0.tif", images[0], shift=1000, offsets=-1000)
+    scene(root / "images/n1.tif", images[1], order=range(5, -1, -1))
+    scene(root / "images/n2.tif", images[2], scales=0.0001)
+    np.testing.assert_allclose(inputs_of(init(root).config), expected, atol=1e-3)
+
+
+def test_scenes_with_no_tags_among_tagged_training_scenes(root):
+    expected, images = inputs_of(init(root).config), write_scenes(root)[0]
+    for index, image in enumerate(images):
+        scene(root / f"images/n{index}.tif", image, shift=1000, offsets=-1000, units="K")
+    config = init(root).config
+    scene(root / "images/n0.tif", images[0])
+    np.testing.assert_allclose(inputs_of(config), expected, atol=1e-3)
+    for stored, cause in [(dict(shift=1000), "has no scale or offset"), (dict(units="degC"), "is in degC")]:
+        scene(root / "images/n0.tif", images[0], **stored)
+        with pytest.raises(DataError, match=f"n0.tif {cause}"):
+            inputs_of(config)
+
+
+@pytest.mark.parametrize("training", ["plain", "tagged", "gone"])
+def test_a_model_that_recorded_no_tags_predicts_as_it_learned(training, fitted, model, root, tmp_path):
+    cfg, saved = Config.fromfile(fitted.files[0]), torch.load(fitted.files[1], weights_only=True)
+    for dataset in (cfg.train_dataloader.dataset, cfg.val_dataloader.dataset, cfg.test_dataloader.dataset):
+        del dataset.pipeline[0]["band_tags"]
+        dataset.data_root = str(tmp_path / "gone" if training == "gone" else root)
+    del saved["meta"]["vbll_data"]["band_tags"], saved["meta"]["vbll_data"]["dimmest"]
+    saved["meta"].pop("cfg", None)
+    files = tmp_path / "old.py", tmp_path / "old.pth"
+    files[0].write_text(cfg.pretty_text), torch.save(saved, files[1])
+    for index, image in enumerate(fitted.images if training == "tagged" else ()):
+        scene(root / f"images/n{index}.tif", image, offsets=-1000)
+    old, expected = apis.Inferencer(*files), model(fitted.root / "images/n0.tif")["labels"]
+    same, higher = (
+        scene(tmp_path / f"{shift}.tif", fitted.images[0], shift=shift, offsets=-1000) for shift in (0, 1000)
+    )
+    assert np.array_equal(old(higher if training == "plain" else same)["labels"], expected)
+    if training == "gone":
+        with pytest.raises(DataError, match="do not show which is right"):
+            old(higher)
+
+
+@pytest.mark.parametrize("key", ["mean", "std", "bands"])
+def test_a_config_that_reads_bands_in_another_way_than_its_checkpoint_is_refused(key, fitted, tmp_path):
+    cfg = Config.fromfile(fitted.files[0])
+    cfg.test_dataloader.dataset.pipeline[0][key] = [6, 5, 4, 3, 2, 1]
+    (config := tmp_path / "changed.py").write_text(cfg.pretty_text)
+    with pytest.raises(CheckpointError, match=rf"model.pth was trained with {key}=.*config has \[6"):
+        apis.predict(config, fitted.files[1], fitted.root / "images", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_rgb_model_follows_the_colours_and_the_offset_that_a_file_states(trained, data_root, tmp_path):
+    model, rgb = (
+        apis.Inferencer(trained.config, trained.checkpoint),
+        np.asarray(Image.open(data_root / "val/0.png")),
+    )
+    colours = [ColorInterp.blue, ColorInterp.green, ColorInterp.red]
+    files = [
+        write_geotiff(tmp_path / "a.tif", rgb[..., ::-1], band_tags=dict(colorinterp=colours)),
+        write_geotiff(tmp_path / "b.tif", rgb[..., ::-1], ["Blue", "Green", "Red"]),
+        write_geotiff(tmp_path / "c.tif", rgb + np.uint16(1000), band_tags=dict(offsets=-1000)),
+    ]
+    for found in model(files):
+        np.testing.assert_array_equal(found["total"], model(rgb)["total"])
+    with pytest.raises(DataError, match="d.tif has 6 bits"):
+        model(write_geotiff(tmp_path / "d.tif", rgb // 4, nbits=6))
+
+
+def test_a_picture_in_smaller_units_is_refused_and_a_dark_frame_is_not(trained, tmp_path):
+    files, noise = (trained.config, trained.checkpoint), np.random.default_rng(0).normal(0, 10, SIZE)
+    cfg, ramp = Config.fromfile(trained.config), np.add.outer(*map(np.arange, SIZE)) / 86
+    cfg.test_dataloader.dataset.pipeline[0] = dict(type="LoadScaledImage", value_range=(2000, 60000))
+    (config := tmp_path / "deep.py").write_text(cfg.pretty_text)
+    model, smaller = apis.Inferencer(config, files[1]), ((2000 + 58000 * ramp) / 16).astype("u2")
+    with pytest.raises(DataError, match=r"in other units.*--value-range"):
+        model(smaller)
+    dark, dim = (3000 + noise).astype("u2"), (2000 + 3000 * ramp).astype("u2")
+    assert [maps["labels"].shape for maps in model([dark, dim])] == [SIZE, SIZE]
+    assert apis.Inferencer(config, files[1], value_range=(2000, 60000))(smaller)["labels"].shape == SIZE
+
+
+@pytest.mark.parametrize(
+    ("void", "profile"),
+    [(3, dict(nbits=2, dtype="u1")), (np.nan, dict(dtype="f4")), (-3.4028235e38, dict(dtype="f4"))],
+)
+def test_a_mask_has_the_values_and_the_no_data_that_gdal_reads(void, profile, root):
+    labels = np.resize([0, 1, 2, 255], SIZE[1] // 4).repeat(4) * np.ones(SIZE, int)
+    stored = np.where(labels == 255, void, labels).astype(profile.pop("dtype"))
+    for path in root.glob("masks/*"):
+        write_geotiff(path, stored, nodata=void, crs="EPSG:32640+5773", **profile)
+    cfg = Config.fromfile(init(root).config)
+    assert list(cfg.classes)[1:] == ["class_1", "class_2"]
+    found = DATASETS.build(cfg.val_dataloader.dataset)[0]["data_samples"].gt_sem_seg.data[0]
+    assert np.array_equal(found, np.where(VALID, labels, 255))
 
 
 def test_a_rerun_redoes_what_the_first_format_lacked_and_what_a_world_file_changes(fitted, tmp_path):

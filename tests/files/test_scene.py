@@ -52,6 +52,12 @@ CASES = dict(
     ),
     planar=(lambda path: write_geotiff(path, holed(DEEP, -9), nodata=-9, interleave="band", **TILED), BANDS, True),
     nan=(lambda path: write_geotiff(path, holed(DEEP.astype(np.float32), np.nan)), BANDS, True),
+    offset=(
+        lambda path: write_geotiff(path, DEEP + np.int16(1000), "abcde", band_tags=dict(offsets=-1000)),
+        ImageFormat(mean=[2000, 1900], std=[900, 1000], band_tags=[dict(name="e"), dict(name="b")]),
+        False,
+    ),
+    four_bits=(lambda path: write_geotiff(path, RGB % 16, nbits=4, nodata=0, valid=VALID), PLAIN, True),
     inverted=(
         lambda path: tifffile.imwrite(path, DEEP[..., 0].astype(">u2"), photometric="miniswhite"),
         ImageFormat((0, 4000)),
@@ -92,7 +98,7 @@ def test_a_full_disk_leaves_no_geotiff(room, tmp_path):
     values = np.random.default_rng(0).random((300, 300), np.float32)
     grid, limits = Grid(values.shape, CRS, TRANSFORM), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
-    with pytest.raises(OSError, match=r"a\.tif"):
+    with pytest.raises(OSError, match=r"No space left.*a\.tif"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
             with geotiff_writer(tmp_path / "a.tif", grid, ["a"], values.dtype, np.nan) as write:
