@@ -99,7 +99,6 @@ def stated_in(file: Any) -> dict[str, Any]:
         colour = next((own for own in RGB if name.lower() in (own, own[0])), colour.name)
         colour = "" if colour in ("undefined", "gray", "grey", "palette", "alpha") else colour
         bits = int(file.tags(index, "IMAGE_STRUCTURE").get("NBITS", 1))
-        name = colour if colour in RGB and name.lower() == colour[0] else name
         bands.append(Band(name, colour, scale, offset, unit or "", bits if bits > 1 and bits % 8 else None))
     located = any(part is not None for part in (grid.transform, grid.gcps, grid.rpcs)) or bool(grid.crs)
     return dict(georeferenced=located, bands=tuple(bands), band_no_data=file.nodatavals)
@@ -145,14 +144,6 @@ def check_same_grid(image: Path, mask: Path) -> None:
             f"{mask} lies on another grid than {image}: {difference}. "
             "Warp the mask onto the image's grid, with `gdalwarp -r near`."
         )
-
-
-def has_rasterio() -> bool:
-    return True
-
-
-def missing_rasterio(path: Path) -> str:
-    return ""
 
 
 def _is_whole(path: Path) -> bool:

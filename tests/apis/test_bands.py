@@ -268,7 +268,7 @@ def test_an_rgb_model_follows_the_colours_and_the_offset_that_a_file_states(trai
     ]
     for found in model(files):
         np.testing.assert_array_equal(found["total"], model(rgb)["total"])
-    with pytest.raises(DataError, match="d.tif has 6 bits"):
+    with pytest.raises(DataError, match=r"d\.tif has 6 bits"):
         model(write_geotiff(tmp_path / "d.tif", rgb // 4, nbits=6))
 
 
