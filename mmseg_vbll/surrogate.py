@@ -72,6 +72,7 @@ class VBLLSurrogate(Model):
         # S = root·rootᵀ.
         self.register_buffer("root", torch.zeros(sizes[-1] + 1, sizes[-1] + 1))
         self.to(bounds)
+        self._start = {name: values.detach().clone() for name, values in self.named_parameters()}
 
     @property
     def num_outputs(self) -> int:
@@ -87,10 +88,7 @@ class VBLLSurrogate(Model):
 
     @torch.enable_grad()
     def fit(self, train_X: Tensor, train_Y: Tensor, steps: int = 1000, learning_rate: float = 3e-3) -> None:
-        """Train on all the n×d points and n×1 values so far.
-
-        A later call continues from these weights. In a search, a new model at each step finds better optima.
-        """
+        """Train on all the n×d points and n×1 values so far. Each call starts from the same initial weights."""
         count, size = len(train_X), self.bounds.shape[1]
         if not count or train_X.shape != (count, size) or train_Y.shape != (count, 1):
             raise DataError(
@@ -100,6 +98,9 @@ class VBLLSurrogate(Model):
         if not (train_X.isfinite().all() and train_Y.isfinite().all()):
             raise DataError("train_X or train_Y holds NaN or infinity. Leave those observations out.")
         points, values = train_X.detach().to(self.bounds), train_Y.detach().to(self.bounds)
+        # Continuing from an earlier fit makes a search find far worse optima.
+        if self.spread:
+            self.load_state_dict(self._start, strict=False)
         spread = values.std(correction=0)
         self.centre, self.spread = values.mean(), spread.where(spread > 0, 1)
         targets = (values - self.centre) / self.spread

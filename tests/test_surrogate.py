@@ -72,6 +72,16 @@ def test_a_saved_model_predicts_the_same_and_constant_values_stay_finite():
     assert model.posterior(POINTS).variance.isfinite().all()
 
 
+def test_a_second_fit_gives_what_a_new_model_would():
+    torch.manual_seed(0)
+    new = fitted()
+    torch.manual_seed(0)
+    used = VBLLSurrogate(BOUNDS, widths=(16,))
+    used.fit(POINTS[:5], -VALUES[:5], 5, learning_rate=0.03)
+    used.fit(POINTS, VALUES, 5, learning_rate=0.03)
+    torch.testing.assert_close(used.state_dict(), new.state_dict(), rtol=0, atol=0)
+
+
 def test_wrong_input_is_refused():
     with pytest.raises(ConfigError, match="not a valid box"):
         VBLLSurrogate(BOUNDS.flip(0))

@@ -1,8 +1,8 @@
 """mmseg's own test script, with the plugin loaded. The same as `mmseg-vbll test`."""
 
+import runpy
 import sys
 
-from mmseg_vbll.cli import main
-
 if __name__ == "__main__":
-    sys.exit(main(["test", *sys.argv[1:]]))
+    sys.argv[:1] = ["mmseg-vbll", "test"]
+    runpy.run_module("mmseg_vbll")

@@ -1,8 +1,8 @@
 """mmseg's own train script, with the plugin loaded. The same as `mmseg-vbll train`."""
 
+import runpy
 import sys
 
-from mmseg_vbll.cli import main
-
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.argv[:1] = ["mmseg-vbll", "train"]
+    runpy.run_module("mmseg_vbll")

@@ -1,10 +1,12 @@
 """Run the train and test scripts that ship inside mmseg."""
 
+import errno
 import importlib.util
 import itertools
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +14,20 @@ from typing import Any
 import mmseg
 from mmengine import Config
 from mmengine.device import get_device
+from mmengine.dist import is_main_process
 from mmengine.runner import Runner
 from mmseg.registry import RUNNERS
 
 from mmseg_vbll.compat.config_files import accepting_byte_order_marks
+from mmseg_vbll.compat.configs import parse_config_text
 from mmseg_vbll.compat.cpu_distributed import CPUDistributedDataParallel, cpu_process_group
 from mmseg_vbll.compat.process_state import restore_process_state
 from mmseg_vbll.engine import add_training_hooks
-from mmseg_vbll.engine.loops import lock_work_dir
+from mmseg_vbll.engine.work_folder import claim_work_dir
 from mmseg_vbll.errors import ConfigError, VBLLError
+from mmseg_vbll.files.atomic import write_text
+from mmseg_vbll.files.locks import finish_replacing
+from mmseg_vbll.loading.model_folder import CHECKPOINT, written_by
 from mmseg_vbll.loading.reading import read_checkpoint, read_config
 
 
@@ -35,23 +42,55 @@ def _explain(script: str, arguments: Sequence[str]) -> None:
         raise ConfigError("mmengine's --amp needs a GPU. Leave it out.")
 
 
-@dataclass(frozen=True)
+def _own_work_dir(cfg: Config, shared: Path) -> Path:
+    """mmseg names a work folder after the config, and every model folder's is config.py. So its path is added."""
+    folder, here = Path(cfg.filename).parent.resolve(), Path.cwd()
+    own = shared.parent / folder.relative_to(here if folder.is_relative_to(here) else folder.anchor) / shared.name
+    # Version 0.1.0 trained them all in the shared folder, where such a run must still be resumed.
+    if cfg.get("resume") and not (own / "last_checkpoint").exists() and (shared / "last_checkpoint").exists():
+        latest = max(shared.glob("*.pth"), key=os.path.getmtime, default=None)
+        saved = parse_config_text(latest and read_checkpoint(latest)["meta"].get("cfg"))
+        return shared if saved and saved.get("load_from") == cfg.get("load_from") else own
+    return own
+
+
+@dataclass
 class _RunnerBuilder:
     """Builds the Runner for a stock script, from the config with all of the script's flags applied."""
 
     training: bool
     cpu_processes: bool
+    names_work_dir: bool
+    held: ExitStack
+    work_dir: str | None = None
+
+    def _start(self, runner: Runner) -> None:
+        """Claim the work folder, and only then save the config there. A test leaves the training's in place."""
+        if self.training:
+            self.held.enter_context(claim_work_dir(runner))
+        saved = Path(runner.work_dir, Path(runner.cfg.filename).name)
+        if is_main_process() and not (
+            saved.exists() and (not self.training or saved.samefile(runner.cfg.filename))
+        ):
+            write_text(saved, runner.cfg.dump())
 
     def from_cfg(self, cfg: Config) -> Runner:
         changes = add_training_hooks(cfg)
         if self.cpu_processes:
             unused = cfg.get("find_unused_parameters", False)
             cfg.model_wrapper_cfg = dict(type=CPUDistributedDataParallel.__name__, find_unused_parameters=unused)
-        if self.training:
-            # The loop holds the lock, but a new Runner would already overwrite the other run's saved config.
-            with lock_work_dir(cfg.work_dir):
-                pass
-        runner = RUNNERS.build(cfg) if self.training and "runner_type" in cfg else Runner.from_cfg(cfg)
+        if written_by(config := Path(cfg.filename)):
+            if not self.names_work_dir and cfg.work_dir == os.path.join("./work_dirs", config.stem):
+                cfg.work_dir = str(_own_work_dir(cfg, Path(cfg.work_dir)))
+            # The path is absolute, and the folder may have moved.
+            if (start := Path(cfg.get("load_from") or "")).name == CHECKPOINT and not start.exists():
+                moved = start.is_absolute() and str(start) == Config.fromfile(config).get("load_from")
+                cfg.load_from = str(config.with_name(CHECKPOINT)) if moved else cfg.load_from
+        self.work_dir = cfg.work_dir
+        kind: Any = cfg.get("runner_type", Runner) if self.training else Runner
+        kind = RUNNERS.get(kind) if isinstance(kind, str) else kind
+        # `dump_config` is the last step of a Runner's constructor, when its processes have joined.
+        runner = type(kind.__name__, (kind,), dict(dump_config=lambda own: self._start(own))).from_cfg(cfg)
         if changes:
             runner.logger.info(f"mmseg-vbll added to the config: {', '.join(changes)}")
         return runner
@@ -64,16 +103,23 @@ def _run(script: str, arguments: Sequence[str]) -> None:
     spec: Any = importlib.util.spec_from_file_location(f"mmseg_{path.stem}", path)
     module: Any = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    with restore_process_state(), accepting_byte_order_marks(), cpu_process_group() as cpu_processes:
+    for argument in filter(lambda argument: argument.endswith((".py", ".pth")), arguments):
+        finish_replacing(Path(argument.rpartition("=")[2]).parent)
+    names_work_dir = any(argument.startswith(("--work", "work_dir=")) for argument in arguments)
+    with restore_process_state(), accepting_byte_order_marks(), cpu_process_group() as on_cpu, ExitStack() as held:
         # This copy of the script is private to the call.
-        module.Runner = module.RUNNERS = _RunnerBuilder(script == "train.py", cpu_processes)
+        builder = module.Runner = module.RUNNERS = _RunnerBuilder(
+            script == "train.py", on_cpu, names_work_dir, held
+        )
         sys.argv = [str(path), *arguments]
         # Checkpoints from a URL go through torch.hub, which would otherwise unpickle anything.
         os.environ.setdefault("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
         try:
             module.main()
         except Exception as error:
-            if not isinstance(error, VBLLError):
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+                error.filename = error.filename or builder.work_dir
+            elif not isinstance(error, VBLLError):
                 _explain(script, arguments)
             raise
 

@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-import sys
 from typing import Any
 
 from mmseg_vbll import apis
@@ -15,13 +14,8 @@ def _run(options: argparse.Namespace) -> int:
         data=options.data,
         keep_pipelines=options.keep_pipelines,
         overwrite=options.overwrite,
+        preprocessor=options.preprocessor,
     )
-    if not result.has_processor:
-        print(
-            f"Warning: {options.source} has no preprocessor_config.json, so transformers' defaults were taken: "
-            f"ImageNet's normalisation, and 512×512 pixels. If it was trained otherwise, correct {result.config}.",
-            file=sys.stderr,
-        )
     compared = "logits" if result.has_decoder else "encoder's features"
     print(f"The {compared} differ from those of transformers by at most {result.difference:.0e} on a test image.")
     config, checkpoint, folder = (
@@ -44,5 +38,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="where to write config.py and model.pth")
     parser.add_argument("--data", metavar="CONFIG", help="take the datasets and the schedule from this config")
     parser.add_argument("--keep-pipelines", action="store_true", help="resize and crop as that config does")
+    parser.add_argument(
+        "--preprocessor", metavar="FROM", help="a file, folder or hub name with the image processor, or `default`"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier conversion in DIR")
     parser.set_defaults(run=_run)

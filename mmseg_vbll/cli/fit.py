@@ -24,28 +24,25 @@ def _run(options: argparse.Namespace) -> int:
     )
     how = {"val": "chosen on val", "train": "the default, since the config has no validation images"}
     if result.second_weight is not None:
-        print(f"\nThe second opinion has a weight of {result.second_weight:.2f} in the mixture.")
-    elif result.before is result.after:
-        print("\nThe model is Bayesian already, so only the scale of `unknown` was set.")
+        weight = f"{result.second_weight:.2f}" if result.second_weight >= 0.01 else "almost 0"
+        print(f"\nThe second opinion has a weight of {weight} in the mixture.")
+    elif result.was_bayesian:
+        print("\nThe model is Bayesian already, so its last layer was kept.")
     else:
         reason = how.get(result.split, "cross-validated")
         print(f"\nEffective pixels an image: {result.effective_pixels:,} ({reason})")
         if result.scale_only and not options.keep_labels:
             print("The plain last layer was only rescaled, since fitting all of it did no better.")
-    pixels = "held-out" if result.split == "cross-validation" else result.split
-    print(f"\n{f'On a sample of {pixels} pixels':<32}{'before':>9}{'after':>9}")
-    worse = []
-    for name, digits, better in (("mIoU", 2, max), ("NLL", 4, min), ("ECE", 4, min)):
-        before, after = (round(getattr(scores, name.lower()), digits) for scores in (result.before, result.after))
-        print(f"{name:<32}{before:>9.{digits}f}{after:>9.{digits}f}")
-        # A change in the last printed digit is within the sample's noise.
-        worse += [name] if better(before, after) != after and abs(after - before) > 1.5 * 10**-digits else []
+    if result.before is None or result.after is None:
+        print("\nThe masks hold only strokes, which cannot score a model. For scores, label some images whole.")
+    else:
+        pixels = "held-out" if result.split == "cross-validation" else result.split
+        print(f"\n{f'On a sample of {pixels} pixels':<32}{'before':>9}{'after':>9}")
+        for name, digits in (("mIoU", 2), ("NLL", 4), ("ECE", 4)):
+            before, after = (getattr(scores, name.lower()) for scores in (result.before, result.after))
+            print(f"{name:<32}{before:>9.{digits}f}{after:>9.{digits}f}")
     for warning in result.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
-    if worse:
-        can_keep = "mIoU" in worse and options.checkpoint is not None
-        advice = "--keep-labels keeps mIoU as it was" if can_keep else "`mmseg-vbll test` scores every pixel"
-        print(f"Warning: {' and '.join(worse)} got worse. {advice}.", file=sys.stderr)
     print(
         f"\nNext: mmseg-vbll predict {shlex.join(map(str, (result.config, result.checkpoint)))} IMAGES --out DIR"
     )

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from mmengine.logging import MMLogger
 
@@ -22,4 +22,5 @@ def restore_process_state() -> Iterator[None]:
         # The newest logger is the current one, so the run's log file and level would apply to all later messages.
         for name in MMLogger._instance_dict.keys() - loggers:
             for handler in MMLogger._instance_dict.pop(name).handlers:
-                handler.close()
+                with suppress(OSError):  # On a full disk, this would hide the run's own error.
+                    handler.close()

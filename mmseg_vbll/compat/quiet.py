@@ -33,7 +33,7 @@ _LOG_LINES = (
 @contextmanager
 def hide_routine_warnings() -> Iterator[None]:
     """Hide them inside the block. Only the command line uses this: the Python API leaves warnings alone."""
-    make_record = logging.getLogRecordFactory()
+    make_record, raised = logging.getLogRecordFactory(), logging.raiseExceptions
 
     # Each Runner makes a logger outside the logging tree, so no single filter could reach them all.
     def demote(*args: Any, **kwargs: Any) -> logging.LogRecord:
@@ -47,7 +47,10 @@ def hide_routine_warnings() -> Iterator[None]:
             # Appended, so that `python -W` takes precedence.
             warnings.filterwarnings("ignore", message, Warning, r"mm(seg|engine)\.|torch\.autograd\.", append=True)
         logging.setLogRecordFactory(demote)
+        # On a full disk, each line that the log file cannot take would print a traceback.
+        logging.raiseExceptions = False
         try:
             yield
         finally:
             logging.setLogRecordFactory(make_record)
+            logging.raiseExceptions = raised

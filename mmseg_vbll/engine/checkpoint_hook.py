@@ -57,7 +57,8 @@ class _AtomicSaver:
                 self._runner.save_checkpoint(str(path.parent), Path(file.name).name, *args, **kwargs)
         except OSError as error:
             raise TrainingError(
-                f"{path} could not be written ({error}). {CHECKPOINTS_KEPT} Check the disk first."
+                f"{path} could not be written ({error.strerror or error}). {CHECKPOINTS_KEPT} "
+                "Check the disk first."
             ) from error
 
 
@@ -92,5 +93,7 @@ class SafeCheckpointHook(CheckpointHook):
 
     def _save_best_checkpoint(self, runner: Runner, metrics: dict) -> None:
         if self.save_best:
+            # A score on strokes is not the model's, but it still ranks one run's checkpoints.
+            metrics = {name.replace("strokes_only.", ""): value for name, value in metrics.items()} | metrics
             with self._saving(runner) as saver:
                 super()._save_best_checkpoint(saver, metrics)

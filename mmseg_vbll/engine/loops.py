@@ -1,23 +1,15 @@
 """Training loops that lock their work folder, and resume without loading past batches."""
 
 import itertools
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 from mmengine.dataset import InfiniteSampler
-from mmengine.dist import is_main_process
 from mmengine.registry import LOOPS
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch import nn
 from torch.utils.data import DataLoader
 
-from mmseg_vbll.files.locks import lock_folder
-
-
-def lock_work_dir(work_dir: str) -> AbstractContextManager[None]:
-    """Lock the folder in the main process, or raise DataError if another training run has."""
-    return lock_folder(Path(work_dir)) if is_main_process() else nullcontext()
+from mmseg_vbll.engine.work_folder import claim_work_dir
 
 
 def sampler_of(loader: DataLoader) -> Any:
@@ -29,7 +21,7 @@ class SafeEpochBasedTrainLoop(EpochBasedTrainLoop):
     """An EpochBasedTrainLoop that refuses to share its work folder with another run."""
 
     def run(self) -> nn.Module:
-        with lock_work_dir(self.runner.work_dir):
+        with claim_work_dir(self.runner):
             return super().run()
 
 
@@ -39,7 +31,7 @@ class SafeIterBasedTrainLoop(IterBasedTrainLoop):
 
     def run(self) -> nn.Module:
         # mmengine's `run` loads and discards every past batch, with no way to override only that part.
-        with lock_work_dir(self.runner.work_dir):
+        with claim_work_dir(self.runner):
             self.runner.call_hook("before_train")
             self.runner.call_hook("before_train_epoch")
             if 0 < self.iter < self.max_iters:

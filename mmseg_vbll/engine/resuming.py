@@ -1,47 +1,13 @@
-"""Choose the checkpoint that `--resume` loads, and apply a changed learning rate or schedule to it."""
+"""Apply a changed learning rate or schedule to the checkpoint that `--resume` loads."""
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
 # The entries of a scheduler's state that change as it runs, beside those that start with an underscore.
 _PROGRESS = {"last_step", "best", "num_bad_epochs", "cooldown_counter"}
-
-
-def _latest_checkpoint(runner: Runner) -> str | None:
-    """Follow `last_checkpoint`, or search by file name: a kill can leave it empty, and a move makes it stale."""
-    folder = Path(runner.work_dir)
-    pointer = folder / "last_checkpoint"
-    named = pointer.read_text().strip() if pointer.is_file() else ""
-    # A copy of a work folder must continue from its own files.
-    for candidate in (str(folder / Path(named).name), named):
-        if "://" in candidate or Path(candidate).is_file():
-            return candidate
-    found: dict[int, Path] = {}
-    for hook in runner.hooks:
-        if isinstance(hook, CheckpointHook):
-            pattern = r"(\d+)".join(map(re.escape, re.split(r"\{.*?\}", hook.filename_tmpl)))
-            own = folder if hook.out_dir in (None, runner.work_dir) else Path(hook.out_dir, folder.name)
-            found |= {int(step[1]): path for path in own.glob("*") if (step := re.fullmatch(pattern, path.name))}
-    return str(found[max(found)]) if found else None
-
-
-def resume_from_latest(runner: Runner) -> None:
-    """Point a resuming Runner at the run's latest checkpoint. mmengine would prefer `load_from`."""
-    if not runner._resume or runner._has_loaded:
-        return
-    latest = _latest_checkpoint(runner)
-    if latest is not None:
-        runner.logger.info(f"Resuming from the run's latest checkpoint, {latest}.")
-        runner._load_from = latest
-    else:
-        runner.logger.warning(f"{runner.work_dir} has nothing to resume. Starting at step 0.")
-        runner._resume = False
 
 
 def _base_rates(optimizer_state: Mapping[str, Any]) -> list[float]:
@@ -64,7 +30,7 @@ def apply_changed_schedule(runner: Runner, checkpoint: dict) -> None:
         _base_rates(checkpoint.get("optimizer", {})), _base_rates(runner.optim_wrapper.state_dict()), strict=False
     )
     if changed := [(then, now) for then, now in rates if then != now]:
-        runner.logger.warning(
+        runner.logger.info(
             f"The checkpoint's base learning rate is {changed[0][0]:g}, and the config's is {changed[0][1]:g}. "
             "The run continues with the config's. To keep the old rate, restore it in optim_wrapper."
         )
@@ -97,5 +63,5 @@ def warn_if_finished(runner: Runner) -> None:
             f"Nothing is trained: the checkpoint has reached {done} of train_cfg.{setting}={total}. To continue, "
             "raise that and the scheduler's `end` (`steps` in a config from `init`). To start a new run from "
             "these weights, as after adding images, replace --resume with "
-            f"--cfg-options load_from={runner._load_from}"
+            f"--work-dir NEW_DIR --cfg-options load_from={runner._load_from}"
         )

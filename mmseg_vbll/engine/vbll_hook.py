@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
+from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmseg.models import SegTTAModel
@@ -20,9 +21,11 @@ from mmseg_vbll.engine.checkpoint_hook import CHECKPOINTS_KEPT
 from mmseg_vbll.engine.head_setup import set_dataset_size, set_up_optimizer
 from mmseg_vbll.engine.loops import sampler_of
 from mmseg_vbll.engine.novelty_update import NoveltyUpdate
-from mmseg_vbll.engine.resuming import apply_changed_schedule, resume_from_latest, warn_if_finished
-from mmseg_vbll.engine.seen_images import image_paths
-from mmseg_vbll.engine.unknown_scale import add_unknown_scale, forget_unknown_scale
+from mmseg_vbll.engine.resuming import apply_changed_schedule, warn_if_finished
+from mmseg_vbll.engine.run_identity import START_KEY, digest_of
+from mmseg_vbll.engine.seen_images import Entry, image_paths
+from mmseg_vbll.engine.unknown_scale import add_unknown_scale, forget_unknown_scale, held_out_images
+from mmseg_vbll.engine.work_folder import claim_work_dir
 from mmseg_vbll.errors import ConfigError, TrainingError
 from mmseg_vbll.models.heads.base import PosteriorHead
 
@@ -64,12 +67,17 @@ class VBLLHook(Hook):
         self.check_data = check_data
         self._seen_splits: set[str] = set()
         self._splits: list[Split] = []
-        self._data_record: dict[str, Any] = {}
+        self._meta: dict[str, Any] = {}
+        self._held_out: list[Entry] = []
         self._saved_sizes: dict[str, float] = {}
         self._novelty: list[NoveltyUpdate] = []
 
     def before_run(self, runner: Runner) -> None:
         _refuse_unusable_settings(runner)
+        # Only `train` has built the optimiser. Its loop claims the folder too, but after the long checks.
+        if isinstance(runner.optim_wrapper, BaseOptimWrapper) and "train" not in self._seen_splits:
+            with claim_work_dir(runner):
+                pass
         # The public attributes would build loops that this run does not use.
         loops = dict(train=runner._train_loop, val=runner._val_loop, test=runner._test_loop)
         datasets = {
@@ -86,12 +94,11 @@ class VBLLHook(Hook):
         name, dataset = next(iter(datasets.items()))
         if split := describe_dataset(runner.cfg, name, unwrap_datasets(dataset)[0]):
             self._splits.append(split)
-        if name == "train":
-            resume_from_latest(runner)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         meta = checkpoint.get("meta") or {}
         self._saved_sizes = meta.get(_SIZES_KEY, {})
+        self._meta[START_KEY] = meta.get(START_KEY) if runner._resume else digest_of(runner._load_from)
         if runner._resume:
             apply_changed_schedule(runner, checkpoint)
         elif self._seen_splits <= {"train", "val"} and "train" in self._seen_splits:
@@ -107,9 +114,8 @@ class VBLLHook(Hook):
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if heads := _bayesian_heads(runner):
             checkpoint["meta"][_SIZES_KEY] = {name: head.dataset_size for name, head in heads.items()}
-        add_unknown_scale(runner, checkpoint)
-        if self._data_record:
-            checkpoint["meta"][provenance.META_KEY] = self._data_record
+        add_unknown_scale(runner, checkpoint, self._held_out)
+        checkpoint["meta"].update(self._meta)
 
     def before_train(self, runner: Runner) -> None:
         heads = _bayesian_heads(runner)
@@ -117,9 +123,11 @@ class VBLLHook(Hook):
             set_dataset_size(runner, name, head, self._saved_sizes.get(name))
             set_up_optimizer(runner, head)
         self._novelty = [NoveltyUpdate(runner, *item) for item in heads.items() if hasattr(item[1], "observer")]
+        images = image_paths(unique_images(runner.train_dataloader.dataset))
         for split in (split for split in self._splits if split.name == "train"):
-            images = image_paths(unique_images(runner.train_dataloader.dataset))
-            self._data_record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images)
+            record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images)
+            self._meta[provenance.META_KEY] = record
+        self._held_out = held_out_images(runner, images)
         forget_unknown_scale(runner)
         warn_if_finished(runner)
 

@@ -1,17 +1,21 @@
 """Atomic writes: a reader never sees a partly written file."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+PARTIAL_SUFFIX = ".mmseg-vbll.part"
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield the name of a temporary file to write, and rename that file on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.part")
+    # Each writer has its own, which is short enough for any file system.
+    partial = path.with_name(f"{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         yield partial
         with partial.open("r+b") as file:
@@ -19,7 +23,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         partial.replace(path)
     except OSError as error:
         # A full disk's error names no file.
-        if error.errno and not error.filename:
+        if error.errno and error.filename in (None, str(partial)):
             error.filename = str(path)
         raise
     finally:

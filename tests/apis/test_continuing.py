@@ -25,7 +25,7 @@ savez = np.savez
 
 def save_half(file, **arrays):
     savez(file, **arrays)
-    if file.name.endswith("maps/2.npz.part"):
+    if "maps/2.npz." in file.name:
         file.truncate(500)
         os.kill(os.getpid(), signal.SIGKILL)
 

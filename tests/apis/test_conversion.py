@@ -274,11 +274,15 @@ def test_a_hub_name_is_looked_up_in_the_hub_cache(tmp_path, monkeypatch):
         apis.convert("someone/else", tmp_path / "other")
 
 
-def test_a_missing_processor_is_pointed_out(tmp_path, source, capsys):
-    (source / "preprocessor_config.json").unlink()
-    assert main(["convert", str(source), "--out", str(tmp_path / "out")]) == 0
-    assert "has no preprocessor_config.json" in capsys.readouterr().err
-    assert Config.fromfile(tmp_path / "out/config.py").test_pipeline[1].scale == (512, 512)
+def test_a_missing_processor_is_asked_for(tmp_path, source, capsys):
+    (tmp_path / "base").mkdir()
+    moved = (source / "preprocessor_config.json").rename(tmp_path / "base/preprocessor_config.json")
+    command = ["convert", str(source), "--out", str(tmp_path / "out"), "--overwrite"]
+    assert main(command) == main([*command, "--preprocessor", str(source / "config.json")]) == 2
+    assert capsys.readouterr().err.count("--preprocessor") == 2 and not (tmp_path / "out").exists()
+    for answer, size in [("default", (512, 512)), (moved, (64, 48)), (moved.parent, (64, 48))]:
+        assert main([*command, "--preprocessor", str(answer)]) == 0
+        assert Config.fromfile(tmp_path / "out/config.py").test_pipeline[1].scale == size
 
 
 def test_only_an_earlier_conversion_is_replaced(tmp_path, source):

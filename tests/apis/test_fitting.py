@@ -1,4 +1,5 @@
 import math
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from mmseg.registry import TRANSFORMS
 from PIL import Image
 from torch.nn.functional import binary_cross_entropy
 
-from mmseg_vbll.apis import fit, fitting, predict
+from mmseg_vbll.apis import Inferencer, fit, fitting, predict
 from mmseg_vbll.apis.fitting import last_layer as last_layer_fit
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
@@ -70,7 +71,7 @@ def test_any_head_keeps_its_labels_and_gains_maps(name, stock, data_root, tmp_pa
     assert len(before.pred_sem_seg.data.unique()) > 1
     assert torch.equal(before.pred_sem_seg.data, after.pred_sem_seg.data)
     assert after.epistemic_entropy.data.min() > 0 and after.novelty.data.std() > 0
-    assert (result.split, result.effective_pixels) == ("train", 1000)
+    assert (result.split, result.effective_pixels) == ("train", 1000) and "unknown" not in after
 
 
 def test_a_one_channel_head_keeps_its_threshold(stock, tmp_path):
@@ -173,41 +174,75 @@ def test_the_mean_is_free_only_where_that_beats_rescaling(scale_only, learned, t
 
 
 @pytest.mark.parametrize("flags", [["--variant", "vbll"], ["--variant", "t-vbll"], ["--marginal"]])
-def test_the_command_reports_and_warns(flags, stock, tmp_path, monkeypatch, capsys):
+def test_the_command_reports_scores_that_are_no_worse(flags, learned, data_root, tmp_path, monkeypatch, capsys):
+    def ruin(head, *_):
+        head.conv_seg.weight.data.normal_()
+
     monkeypatch.setattr(fitting, "_TRAIN_VALUES", 16 * 600)
-    ruined = flags == ["--marginal"]
+    monkeypatch.setattr(fitting, "_VAL_VALUES", 16 * 600)
+    if ruined := flags == ["--marginal"]:
+        monkeypatch.setattr("mmseg_vbll.apis.fitting.size_search.fit_last_layer", ruin)
+    assert main(["fit", str(learned.config), str(learned.checkpoint), "--out", str(tmp_path), *flags]) == 0
+    printed = capsys.readouterr().out
+    miou, nll = ([float(value) for value in printed.split(name)[1].split()[:2]] for name in ("mIoU", "NLL"))
+    assert nll[1] <= nll[0] and miou[1] >= miou[0] - 0.1
+    assert ("MarginalBoundLoss" in (tmp_path / "config.py").read_text()) == ruined
     if ruined:
-        monkeypatch.setattr(
-            "mmseg_vbll.apis.fitting.size_search.fit_last_layer",
-            lambda head, *_: head.conv_seg.weight.data.mul_(9),
-        )
-    assert main(["fit", *map(str, stock(**NO_VAL)), "--out", str(tmp_path / "out"), *flags]) == 0
-    printed = capsys.readouterr()
-    before, after = (float(value) for value in printed.out.split("NLL")[1].split()[:2])
-    assert math.isfinite(after) and (after > before) == ruined
-    assert any("NLL" in line for line in printed.err.splitlines() if "got worse" in line) == ruined
-    assert ("MarginalBoundLoss" in (tmp_path / "out/config.py").read_text()) == ruined
+        pairs = (learned.config, learned.checkpoint), (tmp_path / "config.py", tmp_path / "model.pth")
+        before, after = (Inferencer(*pair)(data_root / "test/0.png")["labels"] for pair in pairs)
+        assert np.array_equal(before, after)
 
 
-def test_nothing_is_replaced_unasked_or_by_a_failed_write(stock, tmp_path, monkeypatch):
+def test_copies_of_training_images_do_not_scale_unknown(trained, data_root, tmp_path):
+    root = shutil.copytree(data_root, tmp_path / "data")
+    for kind in ("", "annot"):
+        shutil.copytree(root / f"train{kind}", root / f"val{kind}", dirs_exist_ok=True)
+    cfg = tiny_config(root, tmp_path / "work", **{"train_cfg.max_iters": 1})
+    cfg.dump(tmp_path / "leaky.py")
+    result = fit(tmp_path / "leaky.py", trained.checkpoint, tmp_path / "out")
+    Runner.from_cfg(cfg).train()
+    for checkpoint in (trained.checkpoint, result.checkpoint, tmp_path / "work/iter_1.pth"):
+        maps = Inferencer(trained.config, checkpoint)(root / "test/0.png")
+        assert ("unknown" in maps) == (checkpoint == trained.checkpoint)
+
+
+@pytest.mark.parametrize("strokes", [True, False])
+def test_strokes_give_no_scores_and_the_false_alarm_rate_of_whole_images(strokes, trained, data_root, tmp_path):
+    """Otherwise the masks are whole on a third of each image, as beside a region with no data."""
+    root, kept = shutil.copytree(data_root, tmp_path / "data"), np.zeros((48, 64), bool)
+    kept[np.s_[4:16:8, 4::8] if strokes else np.s_[:16]] = True
+    for path in root.glob("*annot/*"):
+        save_image(np.where(kept, Image.open(path), np.uint8(11)), path)
+    metainfo = {"train_dataloader.dataset.metainfo": dict(background=3)}
+    tiny_config(root, tmp_path, **metainfo).dump(tmp_path / "mine.py")
+    result = fit(tmp_path / "mine.py", trained.checkpoint, tmp_path / "out")
+    assert (result.before is None, result.after is None) == (strokes, strokes)
+    saved = torch.load(result.checkpoint, weights_only=True)
+    assert saved["meta"]["dataset_meta"]["background"] == 3
+    assert (saved["state_dict"]["scorers.FamiliarityScorer.absent"] == 0.5).all() == strokes
+    if strokes:
+        maps = Inferencer(result.config, result.checkpoint)(sorted((root / "val").iterdir()))
+        assert np.mean([own["unknown"] > 1 for own in maps]) == pytest.approx(0.1, abs=0.02)
+
+
+def test_nothing_is_replaced_unasked_or_by_a_second_fit_at_once(stock, tmp_path, monkeypatch):
     files, out = stock(**NO_VAL), tmp_path / "out"
     out.mkdir()
     (out / "config.py").write_text("mine")
     with pytest.raises(DataError, match="is not from"):
         fit(*files, out, overwrite=True)
     (out / "config.py").unlink()
+    save = torch.save
+
+    def start_another(*arguments):
+        with pytest.raises(DataError, match="Another run is writing"):
+            fit(*files, out, overwrite=True)
+        save(*arguments)
+
+    monkeypatch.setattr(torch, "save", start_another)
     fit(*files, out)
     with pytest.raises(DataError, match="--overwrite"):
         fit(*files, out)
-    first = {path: path.read_bytes() for path in out.iterdir()}
-
-    def fill_the_disk(saved, file):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        fit(*files, out, variant="vbll", overwrite=True)
-    assert {path: path.read_bytes() for path in out.iterdir()} == first
 
 
 def test_what_cannot_be_fitted_is_refused(trained, trained_stock, data_root, tmp_path):
@@ -224,4 +259,4 @@ def test_what_cannot_be_fitted_is_refused(trained, trained_stock, data_root, tmp
         tiny_config(data_root, tmp_path, None, **options).dump(tmp_path / "changed.py")
         with pytest.raises(error, match=message):
             fit(tmp_path / "changed.py", trained_stock.checkpoint, tmp_path / "out")
-    assert not list(tmp_path.glob("out/*"))
+    assert not (tmp_path / "out").exists()

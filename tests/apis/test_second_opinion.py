@@ -137,13 +137,24 @@ def test_a_bayesian_model_with_no_val_keeps_its_labels(trained, tiny_dinov2, dat
         main(["fit", *files, "--out", str(out), "--keep-labels", "--second-opinion", str(tiny_dinov2.folder)]) == 0
     )
     printed = capsys.readouterr()
-    assert "weight of 0.50" in printed.out and "more false alarms" in printed.err
+    assert "weight of 0.50" in printed.out and "no `unknown` map" in printed.err
     before, after = (
         apis.Inferencer(*pair)(data_root / "test/0.png")
         for pair in (files, (out / "config.py", out / "model.pth"))
     )
-    assert np.array_equal(before["labels"], after["labels"])
+    assert np.array_equal(before["labels"], after["labels"]) and before.keys() - after.keys() == {"unknown"}
     assert after["epistemic"].mean() > 2 * before["epistemic"].mean()
+
+
+def test_a_second_opinion_that_only_hurts_leaves_the_first_as_good(learned, tiny_dinov2, tmp_path, monkeypatch):
+    def learn_wrong_labels(head, sample, *arguments):
+        train_decoder(head, PixelSample(sample.features, (sample.labels + 1) % 11, sample.weights), *arguments)
+
+    train_decoder = frozen_network.train_decoder
+    monkeypatch.setattr(frozen_network, "train_decoder", learn_wrong_labels)
+    result = apis.fit(learned.config, learned.checkpoint, tmp_path, second_opinion=tiny_dinov2.folder)
+    assert result.after.nll < result.before.nll + 1e-4 and result.after.miou > result.before.miou - 0.1
+    assert Config.fromfile(result.config).model.second_weight == result.second_weight < 0.05
 
 
 def test_fit_gives_a_bayesian_model_unknown_and_changes_nothing_else(trained, data_root, tmp_path):

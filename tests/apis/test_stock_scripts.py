@@ -64,6 +64,7 @@ import mmseg_vbll.apis, mmseg_vbll.cli
 
 assert "filter" not in vars(MMLogger) and logging.getLogRecordFactory() is logging.LogRecord
 assert "TORCH_FORCE_WEIGHTS_ONLY_LOAD" not in os.environ
+assert "OMP_WAIT_POLICY" not in os.environ
 print([rule for rule in warnings.filters if "mm" in str(rule[3])])
 """
 

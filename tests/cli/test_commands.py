@@ -21,7 +21,7 @@ def test_a_short_demo_learns_and_leaves_a_model_that_the_other_commands_take(tmp
     few = ["--cfg-options", "default_hooks.uncertainty.test_images=2"]
     assert main(["test", "demo/config.py", "demo/model.pth", *few]) == 0
     assert float(re.search(r"mIoU: ([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(miou, abs=0.06)
-    assert len(list(tmp_path.glob("work_dirs/config/*/uncertainty/test/maps/*"))) == 2
+    assert len(list(tmp_path.glob("work_dirs/demo/config/*/uncertainty/test/maps/*"))) == 2
 
 
 def test_exit_status_tells_all_done_from_some_and_none(trained, data_root, tmp_path, capsys):

@@ -16,6 +16,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmseg_vbll import apis
+from mmseg_vbll.cli import main
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.errors import ConfigError, DataError, TrainingError
 from mmseg_vbll.files.locks import lock_folder
@@ -80,7 +81,7 @@ def test_a_kill_while_saving_leaves_the_last_checkpoint_and_resume_finds_it(data
         [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path / "config.py"], capture_output=True
     )
     assert killed.returncode == -signal.SIGKILL, killed.stderr[-2000:]
-    assert checkpoints(tmp_path) == ["iter_2.pth", "iter_4.pth.part"]
+    assert [name.endswith(".part") or name for name in checkpoints(tmp_path)] == ["iter_2.pth", True]
     # A kill can also fall between the opening and the writing of this file.
     (tmp_path / "last_checkpoint").write_text("")
     assert list(train(data_root, tmp_path, resume=True, **KEEP_ONE)) == [2, 3]
@@ -134,7 +135,9 @@ def test_resume_goes_on_with_the_images_that_were_next(workers, data_root, tmp_p
     assert train(data_root, tmp_path, resume=True, **options) == {step: straight[step] for step in (2, 3)}
     assert not re.search("Nothing is trained|has changed|base learning rate", capsys.readouterr().out)
     assert train(data_root, tmp_path, resume=True, **options) == {}
-    assert re.search(r"Nothing is trained.*max_iters=4.*load_from=\S+iter_4.pth", capsys.readouterr().out)
+    assert re.search(
+        r"Nothing is trained.*max_iters=4.*--work-dir.*load_from=\S+iter_4.pth", capsys.readouterr().out
+    )
 
 
 def test_a_lengthened_run_in_a_copied_folder_takes_the_new_schedule_and_its_own_checkpoint(data_root, tmp_path):
@@ -191,6 +194,54 @@ def test_a_second_run_in_one_folder_is_refused_before_it_writes(data_root, tmp_p
     with lock_folder(folder), pytest.raises(DataError, match="Another run is writing"):
         train(data_root, folder, legacy=True, **NO_VAL)
     assert checkpoints(folder) == []
+
+
+def test_a_new_run_replaces_no_checkpoint_and_another_model_is_not_resumed(trained, data_root, tmp_path, capsys):
+    folder, other_data = tmp_path / "work", shutil.copytree(data_root, tmp_path / "other")
+    for path in other_data.glob("*/*.png"):
+        path.write_bytes(path.read_bytes() + b"\0")
+    # The first run dies before it has saved anything.
+    with pytest.raises(ZeroDivisionError):
+        train(data_root, folder, lambda runner: 1 / 0, **NO_VAL)
+    train(data_root, folder, load_from=str(trained.checkpoint), **NO_VAL, **{"train_cfg.max_iters": 2})
+    files = {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    config = tmp_path / next(folder.glob("*.py")).name
+    tiny_config(data_root, folder, load_from=str(folder / "iter_2.pth"), **NO_VAL).dump(config)
+    assert main(["train", str(config)]) == 2 and "Add --resume" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in files} == files
+    for options, cause in [
+        (dict(resume=False, legacy=True), r"iter_2\.pth is from an earlier run"),
+        (dict(variant="vbll"), "another model: its weights"),
+        (dict(load_from=str(trained.checkpoint.with_name("iter_2.pth"))), "did not start from"),
+        ({"train_dataloader.dataset.data_root": str(other_data)}, "it learned from"),
+    ]:
+        with pytest.raises(DataError, match=cause):
+            train(data_root, folder, **NO_VAL | dict(resume=True) | options)
+    assert list(train(shutil.copytree(data_root, tmp_path / "copy"), folder, resume=True, **NO_VAL)) == [2, 3]
+
+
+def test_each_fitted_config_has_its_own_work_folder_and_an_old_run_is_found(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Formatting each config many times over would be most of the time.
+    monkeypatch.setattr("yapf.yapflib.yapf_api.FormatCode", lambda text, **_: (text, False))
+    monkeypatch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False), raising=False)
+    for name in ("one", "moved"):
+        apis.fit(trained.config, trained.checkpoint, f"{name}/fitted")
+    Path("moved").rename("two")
+
+    def run(name, steps, *flags):
+        options = [
+            f"train_cfg.max_iters={steps}",
+            f"visualizer.name={tmp_path}",
+            *(f"{key}=None" for key in NO_VAL),
+        ]
+        apis.train([f"{name}/fitted/config.py", *flags, "--cfg-options", *options])
+
+    run("one", 1, "--work-dir", "work_dirs/config")
+    run("two", 1, "--resume")
+    run("one", 2, "--resume")
+    assert checkpoints(tmp_path / "work_dirs/config") == ["iter_1.pth", "iter_2.pth"]
+    assert checkpoints(tmp_path / "work_dirs/two/fitted/config") == ["iter_1.pth"]
 
 
 @pytest.mark.parametrize(("sampler", "legacy"), [("InfiniteSampler", True), ("DefaultSampler", False)])

@@ -56,27 +56,20 @@ def test_an_mmseg_0x_checkpoint_gives_its_names_colours_and_predictions(
 
 
 @pytest.mark.parametrize(
-    ("saved", "dataset", "count", "names", "warned"),
+    ("saved", "dataset", "count", "names"),
     [
-        (dict(meta=dict(CLASSES=NAMES, PALETTE=None)), None, 11, NAMES, False),
-        (
-            dict(meta=dict(CLASSES=None, PALETTE=None)),
-            dict(type="PascalVOCDataset"),
-            21,
-            get_classes("voc"),
-            False,
-        ),
-        ({}, dict(type="BaseSegDataset", metainfo=dict(classes=NAMES)), 11, NAMES, False),
-        (dict(meta={}), None, 19, get_classes("cityscapes"), True),
-        ({}, dict(type="CityscapesDataset"), 3, ["class_0", "class_1", "class_2"], True),
+        (dict(meta=dict(CLASSES=NAMES, PALETTE=None)), None, 11, NAMES),
+        (dict(meta=dict(CLASSES=None, PALETTE=None)), dict(type="PascalVOCDataset"), 21, get_classes("voc")),
+        ({}, dict(type="BaseSegDataset", metainfo=dict(classes=NAMES)), 11, NAMES),
+        (dict(meta={}), None, 19, [f"class_{index}" for index in range(19)]),
+        ({}, dict(type="CityscapesDataset"), 3, ["class_0", "class_1", "class_2"]),
     ],
 )
-def test_missing_names_and_colours_are_filled_in(saved, dataset, count, names, warned, tmp_path, capsys):
+def test_missing_names_and_colours_are_filled_in(saved, dataset, count, names, tmp_path):
     torch.save(saved, tmp_path / "model.pth")
     meta = read_checkpoint(tmp_path / "model.pth")["meta"]
     found = dataset_meta_of(Config(dict(test_dataloader=dict(dataset=dataset))), meta, count, "model.pth")
     assert list(found["classes"]) == list(names) and len({*map(tuple, found["palette"])}) == count
-    assert ("Warning" in capsys.readouterr().err) == warned
 
 
 def test_a_pure_python_config_is_fitted_as_its_text_form_is(tmp_path):

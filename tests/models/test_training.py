@@ -12,8 +12,8 @@ LAST_LAYER = ("decode_head.conv_seg", "decode_head.posterior", "decode_head.loss
 
 @pytest.fixture
 def train(data_root, tmp_path):
-    def run(variant="het-vbll", steps="3k", **options):
-        runner = Runner.from_cfg(tiny_config(data_root, tmp_path, variant, steps, **NO_VAL | options))
+    def run(variant="het-vbll", steps="3k", folder="", **options):
+        runner = Runner.from_cfg(tiny_config(data_root, tmp_path / folder, variant, steps, **NO_VAL | options))
         runner.train()
         return runner
 
@@ -87,7 +87,7 @@ def test_repeating_a_dataset_adds_no_evidence(train, data_root, tmp_path):
 def test_dataset_size_survives_a_resume_but_not_a_new_run(train, tmp_path):
     train(**{"model.decode_head.effective_pixels": 50, "train_cfg.max_iters": 2})
     assert train(resume=True).model.decode_head.dataset_size == 300
-    assert train(load_from=str(tmp_path / "iter_2.pth")).model.decode_head.dataset_size == 6000
+    assert train(load_from=str(tmp_path / "iter_2.pth"), folder="new").model.decode_head.dataset_size == 6000
 
 
 def test_the_posterior_gets_no_weight_decay_and_gradients_are_clipped(train):

@@ -31,7 +31,7 @@ class ConvertResult:
         config: the plain model's config.
         checkpoint: its weights.
         has_decoder: False if the source is an encoder alone.
-        has_processor: False if the source does not say how to prepare images, and defaults were taken.
+        has_processor: False if the source does not say how to prepare images, so that `preprocessor` did.
         difference: the largest difference from transformers' logits, or encoder features, on a test image.
     """
 
@@ -112,6 +112,7 @@ def convert(
     data: str | Path | None = None,
     keep_pipelines: bool = False,
     overwrite: bool = False,
+    preprocessor: str | Path | None = None,
 ) -> ConvertResult:
     """Write `config.py` and `model.pth` to `out_dir`, after checking that they give the source's outputs.
 
@@ -121,25 +122,30 @@ def convert(
         data: a config whose datasets and schedule to take, which `fit` and `train` need.
         keep_pipelines: resize, crop and slide windows as `data` does, and not as the source's processor.
         overwrite: replace an earlier conversion in `out_dir`.
+        preprocessor: the file, folder or hub name that says how to prepare images, in place of the source's.
+            'default' takes transformers' defaults.
     """
-    source, folder = str(source), ModelFolder(out_dir, "convert", overwrite)
+    source, folder = str(source), ModelFolder(out_dir, "convert")
     if keep_pipelines and data is None:
         raise ConfigError("--keep-pipelines keeps those of another config. Name it with --data.")
-    borrowed = None if data is None else read_config(data)
-    classes = None if borrowed is None else dataset_classes(borrowed)
-    hub = load_segformer(source)
-    state = translated_weights(hub.network)
-    if hub.has_decoder:
-        own = _own_classes(hub.network, source)
-        classes = classes or own
-        check_same_classes(own["classes"], classes["classes"], source, str(data))
-        state = with_logit_for_each_class(state, dict(out_channels=hub.network.config.num_labels, threshold=0.5))
-    else:
-        state = {name: values for name, values in state.items() if name.startswith("backbone.")}
+    with folder.claim(overwrite):
+        borrowed = None if data is None else read_config(data)
+        classes = None if borrowed is None else dataset_classes(borrowed)
+        hub = load_segformer(source, str(preprocessor) if preprocessor else None)
+        state = translated_weights(hub.network)
+        if hub.has_decoder:
+            own = _own_classes(hub.network, source)
+            classes = classes or own
+            check_same_classes(own["classes"], classes["classes"], source, str(data))
+            state = with_logit_for_each_class(
+                state, dict(out_channels=hub.network.config.num_labels, threshold=0.5)
+            )
+        else:
+            state = {name: values for name, values in state.items() if name.startswith("backbone.")}
 
-    cfg = _config(hub, source, len(classes["classes"]) if classes else 2, borrowed, keep_pipelines)
-    difference = _difference(hub, cfg, state, source)
-    if classes is None:
-        del cfg.model["decode_head"]
-    folder.save(cfg, dict(meta=dict(dataset_meta=classes) if classes else {}, state_dict=state))
+        cfg = _config(hub, source, len(classes["classes"]) if classes else 2, borrowed, keep_pipelines)
+        difference = _difference(hub, cfg, state, source)
+        if classes is None:
+            del cfg.model["decode_head"]
+        folder.save(cfg, dict(meta=dict(dataset_meta=classes) if classes else {}, state_dict=state))
     return ConvertResult(folder.config, folder.checkpoint, hub.has_decoder, hub.has_processor, difference)

@@ -12,6 +12,7 @@ import torch
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError
 
+_PROCESSOR_FILE = "preprocessor_config.json"
 # SegformerImageProcessor's defaults.
 _PROCESSOR = dict(
     do_resize=True,
@@ -33,7 +34,7 @@ class HubSegformer:
 
     Attributes:
         network: a SegformerForSemanticSegmentation. Without `has_decoder`, its decoder is untrained.
-        has_processor: whether the source says how to prepare images. If not, the rest are transformers' defaults.
+        has_processor: whether the source says how to prepare images.
         mean: of RGB values from 0 to 255, as is `std`.
         resize: the pipeline step that resizes images as the processor does, if it does.
     """
@@ -128,14 +129,31 @@ def _resize_step(processor: dict[str, Any]) -> dict[str, Any] | None:
     )
 
 
-def load_segformer(source: str) -> HubSegformer:
+def _processor_settings(source: str, folder: Path, preprocessor: str | None) -> tuple[object, dict[str, Any]]:
+    """The file that says how to prepare images, and what it says."""
+    if preprocessor == "default":
+        return preprocessor, {}
+    if preprocessor and Path(preprocessor).is_file():
+        return preprocessor, _read_settings(Path(preprocessor))
+    path = (_settings_folder(preprocessor) if preprocessor else folder) / _PROCESSOR_FILE
+    if not path.exists():
+        raise CheckpointError(
+            f"{preprocessor or source} has no {_PROCESSOR_FILE}, so the size and the normalisation of its images "
+            "are unknown. Give --preprocessor the file, folder or hub name of the processor that it was trained "
+            "with, or `default` for 512×512 pixels with ImageNet's mean and standard deviation."
+        )
+    return path, _read_settings(path)
+
+
+def load_segformer(source: str, preprocessor: str | None) -> HubSegformer:
     require("`mmseg-vbll convert`", "transformers")
     folder = _settings_folder(source)
     kind = _read_settings(folder / "config.json").get("model_type")
     if kind != "segformer":
         raise CheckpointError(f"{source} has model_type={kind!r}. Give a SegFormer or its MiT encoder.")
-    path = folder / "preprocessor_config.json"
-    given = _read_settings(path) if path.exists() else {}
+    path, given = _processor_settings(source, folder, preprocessor)
+    if not given.keys() & _PROCESSOR.keys() and preprocessor != "default":
+        raise CheckpointError(f"{path} holds no settings of an image processor. Give others with --preprocessor.")
     processor = _PROCESSOR | {name: value for name, value in given.items() if value is not None}
     try:
         (mean, std), resize = _normalisation(processor), _resize_step(processor)
@@ -144,4 +162,4 @@ def load_segformer(source: str) -> HubSegformer:
             f"{path} is not a SegformerImageProcessor's ({error!r}). "
             "It needs a `size` with a height and a width, and a mean and a standard deviation for three channels."
         ) from error
-    return HubSegformer(*_load_network(source), path.exists(), mean, std, resize)
+    return HubSegformer(*_load_network(source), (folder / _PROCESSOR_FILE).exists(), mean, std, resize)

@@ -15,6 +15,7 @@ from mmseg_vbll.apis.demonstration.scenes import PALETTE, Scene, draw_scene
 from mmseg_vbll.apis.prediction import predict
 from mmseg_vbll.compat.process_state import restore_process_state
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.files.atomic import atomic_write
 from mmseg_vbll.loading.model_folder import ModelFolder
 from mmseg_vbll.loading.reading import packaged_config
 from mmseg_vbll.progress import progress_bar
@@ -53,11 +54,10 @@ def demo_config(data_root: Path, steps: int) -> Config:
 
 def write_scenes(root: Path, split: str, rng: np.random.Generator) -> dict[str, Scene]:
     scenes = {f"scene_{index:03}": draw_scene(rng, with_animal=split == "test") for index in range(_SCENES[split])}
-    for kind in ("images", "masks"):
-        (root / kind / split).mkdir(parents=True, exist_ok=True)
     for name, scene in scenes.items():
-        Image.fromarray(scene.image).save(root / "images" / split / f"{name}.png")
-        Image.fromarray(scene.labels).save(root / "masks" / split / f"{name}.png")
+        for kind, values in dict(images=scene.image, masks=scene.labels).items():
+            with atomic_write(root / kind / split / f"{name}.png") as file:
+                Image.fromarray(values).save(file, "PNG")
     return scenes
 
 
@@ -92,19 +92,20 @@ def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
     if steps < 1:
         raise ConfigError(f"{steps} steps are too few. Choose 1 or more.")
     out_dir = Path(out_dir)
-    folder, data_root = ModelFolder(out_dir, "demo", overwrite=True), out_dir / "data"
-    out_dir.mkdir(parents=True, exist_ok=True)
-    if any(out_dir.iterdir()) and not folder.config.exists():
-        raise DataError(f"{out_dir} holds other files, which the demo might replace. Choose another folder.")
-    cfg = demo_config(data_root, steps)
-    # Written first, so that an interrupted demo's folder is recognised.
-    folder.save_config(cfg)
-
-    rng = np.random.default_rng(0)
-    write_scenes(data_root, "train", rng)
-    scenes = write_scenes(data_root, "test", rng)
-    saved, miou = _train(demo_config(data_root, steps))
-    folder.save(cfg, saved, load_from=False)
+    folder, data_root = ModelFolder(out_dir, "demo"), out_dir / "data"
+    cfg, rng = demo_config(data_root, steps), np.random.default_rng(0)
+    with folder.claim(overwrite=True):
+        if not folder.config.exists():
+            if any(not path.name.startswith(".") for path in out_dir.iterdir()):
+                raise DataError(
+                    f"{out_dir} holds other files, which the demo might replace. Choose another folder."
+                )
+            # Written first, so that an interrupted demo's folder is recognised.
+            folder.save(cfg, load_from=False)
+        write_scenes(data_root, "train", rng)
+        scenes = write_scenes(data_root, "test", rng)
+        saved, miou = _train(demo_config(data_root, steps))
+        folder.save(cfg, saved, load_from=False)
     predict(
         folder.config,
         folder.checkpoint,

@@ -1,7 +1,6 @@
 """Give a model calibrated uncertainty maps, without training its backbone."""
 
 import copy
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,12 +45,13 @@ class FitResult:
         checkpoint: its weights.
         effective_pixels: |D| for each training image, in the first network.
         scale_only: whether its mean is just a multiple of the plain last layer.
-        split: what the scores are on: 'val', 'cross-validation', or 'train' if there is no validation split.
+        split: what the scores are on: 'val', 'cross-validation', or 'train' if no image is held out.
         before: the scores on a sample of pixels of the plain last layer or, with a second opinion or a Bayesian
-            checkpoint, of the first network.
-        after: those of the written model, on the same sample.
+            checkpoint, of the first network. None if the masks hold only strokes, which cannot score a model.
+        after: those of the written model, on the same sample, or None likewise.
         second_weight: the second opinion's weight in the mixture, if there is one.
         warnings: what to know of the result.
+        was_bayesian: whether the checkpoint had a Bayesian last layer, which was kept.
     """
 
     config: Path
@@ -59,10 +59,11 @@ class FitResult:
     effective_pixels: int
     scale_only: bool
     split: str
-    before: Scores
-    after: Scores
+    before: Scores | None
+    after: Scores | None
     second_weight: float | None = None
     warnings: tuple[str, ...] = ()
+    was_bayesian: bool = False
 
 
 def _dataset_meta(images: LabelledImages, first: FirstNetwork, source: object) -> dict[str, Any]:
@@ -100,6 +101,16 @@ def _with_second_opinion(cfg: Config, first: UncertaintyEncoderDecoder) -> Secon
     return model.to(first.decode_head.conv_seg.weight.device)
 
 
+def _splits(cfg: Config) -> tuple[LabelledImages, LabelledImages | None]:
+    """The training images, and any validation images that are not among them."""
+    # Such masks mark unknown objects, and have no class labels.
+    anomaly_masks = any(metric.get("anomaly_masks") for metric in metrics_of(cfg, "val"))
+    train = LabelledImages(cfg, "train")
+    return train, LabelledImages(cfg, "val", train.paths) if cfg.get(
+        "val_dataloader"
+    ) and not anomaly_masks else None
+
+
 def fit(
     config: str | Path,
     checkpoint: str | Path | None,
@@ -125,34 +136,32 @@ def fit(
         overwrite: replace an earlier fit in `out_dir`.
         second_opinion: add a frozen DINOv2: its Hugging Face name, its folder, or True for the small one.
     """
-    folder, place = ModelFolder(out_dir, "fit", overwrite), choose_device(device)
-    with torch.random.fork_rng([place] if place.type == "cuda" else []):
+    folder, place = ModelFolder(out_dir, "fit"), choose_device(device)
+    with folder.claim(overwrite), torch.random.fork_rng([place] if place.type == "cuda" else []):
         torch.manual_seed(0)
         first = load_first_network(config, checkpoint, variant, marginal, keep_labels, bool(second_opinion))
         cfg, model = first.cfg, first.model.to(place)
-        # Such masks mark unknown objects, and have no class labels.
-        anomaly_masks = any(metric.get("anomaly_masks") for metric in metrics_of(cfg, "val"))
-        train = LabelledImages(cfg, "train")
-        val = LabelledImages(cfg, "val") if cfg.get("val_dataloader") and not anomaly_masks else None
+        train, val = _splits(cfg)
         meta = dict(dataset_meta=_dataset_meta(train, first, checkpoint))
-        warnings = check_datasets(cfg, dict(train=train.datasets, val=val.datasets if val else []))
+        warnings = check_datasets(cfg, dict(train=train.datasets, val=[] if val is None else val.datasets))
         # This warns of data settings that have changed since training.
         loaded = LoadedModel(model, cfg, first.saved_meta | meta)
         meta[META_KEY] = data_record(loaded.data.image_format, train.encoding, cfg, train.paths)
         if second_opinion:
             source = DEFAULT_SOURCE if second_opinion is True else str(second_opinion)
             settings = second_opinion_settings(cfg, model, source, train, variant)
-        Path(out_dir).mkdir(parents=True, exist_ok=True)
 
-        split, choice, weight = "train" if val is None else "val", None, None
-        learned, held_out = (train, val) if val is not None else train.last_fifth_held_out()
+        split, choice, weight = "val" if val else "train", None, None
+        learned, held_out = (train, val) if val else train.last_fifth_held_out()
         if first.stock_head is not None:
-            choice = _fit_stock_head(first, train, val)
+            choice = _fit_stock_head(first, train, val or None)
         elif checkpoint is None:
             choice = fit_frozen_network(model, model, learned.spread(_FROZEN_IMAGES), learned.total)
             split = "cross-validation"
         if choice is not None:
             cfg.model.decode_head.effective_pixels = choice.effective_pixels
+            if choice.factor is not None:
+                cfg.model.keep_labels = model.keep_labels = True
         if second_opinion:
             cfg.model.update(
                 type="SecondOpinionEncoderDecoder", second_opinion=settings, keep_first_labels=keep_labels
@@ -163,21 +172,27 @@ def fit(
 
         with progress_bar(held_out.spread(_HELD_OUT_IMAGES), "Calibrating", unit="image") as images:
             sample = sample_outputs(model, images)
-    if choice is None:
-        scores = score(*sample.labelled(model.pool(sample.outputs, model.estimator).log_probs))
-        choice = Choice(round(model.decode_head.effective_pixels), False, scores, scores)
-    if second_opinion and isinstance(model, SecondOpinionEncoderDecoder):
-        before, after = choose_weight(model, sample, search=val is not None)
-        choice = dataclasses.replace(choice, before=before, after=after)
-        weight = cfg.model.second_weight = model.second_weight
-    calibrate_unknown(model, sample)
-
-    if val is None and checkpoint is not None:
-        warnings.append(
-            f"{config} has no validation images, so `unknown` is scaled on images that the model has learned, and "
-            f"will raise more false alarms than it says."
-        )
-    add_training_hooks(cfg)
-    folder.save(cfg, dict(meta=meta, state_dict=model.cpu().state_dict()))
-    chosen = (choice.effective_pixels, choice.scale_only, split, choice.before, choice.after)
-    return FitResult(folder.config, folder.checkpoint, *chosen, weight, tuple(warnings))
+        if choice is None:
+            same = score(*sample.labelled(model.pool(sample.outputs, model.estimator).log_probs))
+            choice = Choice(round(model.decode_head.effective_pixels), False, same, same)
+        scores: tuple[Scores | None, Scores | None] = choice.before, choice.after
+        if second_opinion and isinstance(model, SecondOpinionEncoderDecoder):
+            scores, weight = choose_weight(model, sample, search=bool(val)), model.second_weight
+            cfg.model.update(second_weight=weight, keep_first_labels=model.keep_first_labels)
+        if (held_out if split == "val" else train).are_sparse():
+            scores = None, None
+        if val or checkpoint is None:
+            calibrate_unknown(model, sample)
+        else:
+            # A trained network has learned every training image, so none of them can be held out afterwards.
+            model.unknown_scorer.reset()
+            model.familiarity_scorer.reset()
+            warnings.append(
+                f"The model has no `unknown` map and no `unfamiliar` score, since {config} has no validation "
+                "images besides its training images. For both, add some to val_dataloader and fit again."
+            )
+        add_training_hooks(cfg)
+        folder.save(cfg, dict(meta=meta, state_dict=model.cpu().state_dict()))
+    chosen = choice.effective_pixels, choice.scale_only, split, *scores
+    was_bayesian = checkpoint is not None and first.stock_head is None
+    return FitResult(folder.config, folder.checkpoint, *chosen, weight, tuple(warnings), was_bayesian)

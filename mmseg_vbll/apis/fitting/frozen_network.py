@@ -10,7 +10,7 @@ from mmseg_vbll.apis.fitting.frozen_sample import FrozenSample, sample_frozen
 from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.last_layer import fit_last_layer, plain_logits
 from mmseg_vbll.apis.fitting.pixel_decoder import Regularisation, decoded, train_decoder
-from mmseg_vbll.apis.fitting.size_search import Choice, Fold, choose_size, score
+from mmseg_vbll.apis.fitting.size_search import Choice, Fold, choose_size, score, set_mean
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.feature_sampling import NOVELTY_PIXELS
@@ -82,8 +82,10 @@ def fit_frozen_network(
 
     everything = torch.arange(len(sample.pixels), device=sample.pixels.labels.device)
     train_decoder(head, sample.pixels, everything, total, regularisation)
-    features = decoded(head, sample.pixels)
+    features, plain = decoded(head, sample.pixels), copy.deepcopy(head.conv_seg.state_dict())
     fit_last_layer(head, features, total * choice.effective_pixels, choice.scale_only, **_SCHEDULE)
+    if choice.factor is not None:
+        set_mean(head, plain, choice.factor)
     # With a second opinion, `novelty` stays the first network's.
     if network is model:
         rows = _some_of(everything, NOVELTY_PIXELS)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from mmengine import Config
@@ -14,8 +15,9 @@ from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_steps
 from mmseg_vbll.datasets.validation import describe_dataset
 from mmseg_vbll.datasets.wrappers import unique_images
-from mmseg_vbll.engine.seen_images import image_paths
+from mmseg_vbll.engine.seen_images import image_paths, unseen
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.sparse_labels import is_sparse
 from mmseg_vbll.models.tiling.geometry import check_geometry
 
 # More add little to a sample of pixels, and the time grows with them.
@@ -37,9 +39,9 @@ def _evenly_spaced(entries: list[Any], most: int) -> list[Any]:
 
 
 class LabelledImages:
-    """Up to 8,192 images of a split, evenly spaced. `total` is how many the split has."""
+    """Up to 8,192 images of a split, evenly spaced. `total` is how many it has, besides any `learned` ones."""
 
-    def __init__(self, cfg: Config, split: str) -> None:
+    def __init__(self, cfg: Config, split: str, learned: Sequence[Path] = ()) -> None:
         datasets = []
         self._unknown_ids = [label for metric in metrics_of(cfg, "val") for label in metric.get("unknown_ids", ())]
         self._ignore_index = cfg.model.decode_head.get("ignore_index", 255)
@@ -61,7 +63,7 @@ class LabelledImages:
         self.encoding = described.encoding if described else None
         self.metainfo = datasets[0].metainfo
         everything = list(unique_images(datasets))
-        self.paths = image_paths(everything)
+        self.paths, everything = image_paths(everything), unseen(everything, learned)
         self.total, self._chosen = len(everything), _evenly_spaced(everything, _MOST_IMAGES)
 
     def _with(self, chosen: list[tuple[Any, int]], total: int) -> "LabelledImages":
@@ -78,6 +80,12 @@ class LabelledImages:
         count = len(self) * 4 // 5
         rest, held_out = self._chosen[:count], self._chosen[count:]
         return self._with(rest, self.total * count // len(self)), self._with(held_out, len(held_out))
+
+    def are_sparse(self) -> bool:
+        """Whether most masks hold only strokes, judged by some of them."""
+        masks = (packed["data_samples"].gt_sem_seg.data[0].numpy() for packed in self.spread(16))
+        votes = [is_sparse(mask, self._ignore_index) for mask in masks if (mask != self._ignore_index).any()]
+        return 2 * sum(votes) > len(votes)
 
     def __len__(self) -> int:
         return len(self._chosen)

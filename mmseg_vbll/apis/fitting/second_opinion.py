@@ -10,7 +10,7 @@ from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.apis.fitting.size_search import Scores, score
 from mmseg_vbll.datasets.settings import testing_steps
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.functional import predict
+from mmseg_vbll.functional import Prediction, predict
 from mmseg_vbll.loading.pipeline import ImagePipeline
 from mmseg_vbll.models import SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder
 from mmseg_vbll.models.frozen_settings import frozen_model_settings
@@ -18,6 +18,8 @@ from mmseg_vbll.models.segmentors.held_out import HeldOutSample
 
 # Neither network is ever left out: their disagreement is what finds errors on unlike images.
 _WEIGHTS = [step / 20 for step in range(1, 20)]
+# For a second opinion that only hurts. A weight of w adds at most about w to the NLL.
+_SMALL_WEIGHTS = [1e-5, 1e-3, 0.01]
 
 
 def second_opinion_settings(
@@ -53,15 +55,24 @@ def second_opinion_settings(
 def choose_weight(
     model: SecondOpinionEncoderDecoder, sample: HeldOutSample, search: bool
 ) -> tuple[Scores, Scores]:
-    """With `search`, set the weight with the lowest NLL. Returns the first network's scores and the mixture's."""
+    """Set the weight: 0.5, or with `search` that of the lowest NLL, and less if the mixture would be worse.
+
+    Returns the first network's scores and the mixture's.
+    """
     first = predict(sample.outputs[0][0], model.estimator, model.keep_labels)
     second = predict(sample.outputs[1][0], model.estimator)
-    if search:
-        (own, labels, areas), (other, _, _) = sample.labelled(first.log_probs), sample.labelled(second.log_probs)
-        own, other = (each.gather(1, labels[:, None])[:, 0].exp() for each in (own, other))
-        model.second_weight = max(
-            _WEIGHTS,
-            key=lambda weight: float(areas @ torch.lerp(own, other, weight).clamp(min=1e-30).log()),
-        )
-    before, after = (score(*sample.labelled(each.log_probs)) for each in (first, model.mix(first, second)))
-    return before, after
+    (own, labels, areas), (other, _, _) = sample.labelled(first.log_probs), sample.labelled(second.log_probs)
+    own, other = (each.gather(1, labels[:, None])[:, 0].exp() for each in (own, other))
+
+    def nll(weight: float) -> float:
+        return -float(areas @ torch.lerp(own, other, weight).clamp(min=1e-30).log())
+
+    def scores(prediction: Prediction) -> Scores:
+        return score(*sample.labelled(prediction.log_probs))
+
+    wanted = min(_WEIGHTS, key=nll) if search else 0.5
+    harmless = [weight for weight in _SMALL_WEIGHTS + _WEIGHTS if weight <= wanted and nll(weight) <= nll(0)]
+    model.second_weight = max(harmless, default=_SMALL_WEIGHTS[0])
+    before = scores(first)
+    model.keep_first_labels |= scores(model.mix(first, second)).loses_miou(before)
+    return before, scores(model.mix(first, second))

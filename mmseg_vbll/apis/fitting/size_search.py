@@ -25,6 +25,8 @@ _DEFAULT = _LADDER.index(1000)
 _NLL_TOLERANCE = 0.02
 _MIOU_TOLERANCE = 0.1
 _CHUNK = 2**14
+# Multiples of the plain layer to try where fitting did worse. A little over 1 offsets the posterior's variance.
+_FACTORS = (0.25, 0.35, 0.5, 0.7, 0.85, 0.93, 1, 1.03, 1.07, 1.15, 1.3, 1.6, 2)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Scores:
     miou: float
     nll: float
     ece: float
+
+    def loses_miou(self, before: "Scores") -> bool:
+        return self.miou < before.miou - _MIOU_TOLERANCE
 
 
 def score(log_probs: Tensor, labels: Tensor, weights: Tensor, predicted: Tensor | None = None) -> Scores:
@@ -63,16 +68,24 @@ class Fold:
 
 @dataclass(frozen=True)
 class Choice:
-    """`scale_only` says that the mean is a multiple of the plain layer."""
+    """`scale_only` says that the mean is a multiple of the plain layer.
+
+    With a `factor`, it is that multiple and not the fitted one, and the model must have `keep_labels`.
+    """
 
     effective_pixels: int
     scale_only: bool
     before: Scores
     after: Scores
+    factor: float | None = None
 
 
 def _last_layer(fold: Fold) -> torch.nn.Module:
     return torch.nn.ModuleList([fold.head.conv_seg, fold.head.posterior])
+
+
+def set_mean(head: BayesianHead, plain: dict[str, Tensor], factor: float) -> None:
+    head.conv_seg.load_state_dict({name: factor * values for name, values in plain.items()})
 
 
 class _Search:
@@ -89,6 +102,7 @@ class _Search:
         self._folds, self._estimator, self._keep_labels, self._schedule = folds, estimator, keep_labels, schedule
         self._layers = torch.nn.ModuleList(map(_last_layer, folds))
         self._start = copy.deepcopy(self._layers.state_dict())
+        self._plain = [copy.deepcopy(fold.head.conv_seg.state_dict()) for fold in folds]
         self._truth = [
             torch.cat([getattr(fold.held_out, name) for fold in folds]) for name in ("labels", "weights")
         ]
@@ -100,25 +114,30 @@ class _Search:
             logits[:, -1] += threshold
             self.before = score(logits.log_softmax(1), self._truth[0], self._truth[1], predicted)
 
-    def _held_out_log_probs(self, fold: Fold, rung: int, scale_only: bool) -> Tensor:
-        # The same batches for every size, so that only the size differs.
-        with torch.random.fork_rng([fold.train.labels.device] if fold.train.labels.is_cuda else []):
-            torch.manual_seed(0)
-            fit_last_layer(fold.head, fold.train, fold.images * _LADDER[rung], scale_only, **self._schedule)
-        with torch.no_grad():
-            chunks = (logits_of(fold.head, features) for features in fold.held_out.features.split(_CHUNK))
-            return torch.cat([predict(part, self._estimator, self._keep_labels).log_probs for part in chunks])
+    @torch.no_grad()
+    def _score(self, keep_labels: bool) -> Scores:
+        chunks = (
+            logits_of(fold.head, rows) for fold in self._folds for rows in fold.held_out.features.split(_CHUNK)
+        )
+        log_probs = torch.cat([predict(part, self._estimator, keep_labels).log_probs for part in chunks])
+        return score(log_probs, *self._truth)
 
     def scores(self, rung: int, scale_only: bool) -> Scores:
         if (rung, scale_only) not in self._fits:
             self._layers.load_state_dict(self._start)
-            log_probs = torch.cat([self._held_out_log_probs(fold, rung, scale_only) for fold in self._folds])
-            self._fits[rung, scale_only] = score(log_probs, *self._truth), copy.deepcopy(self._layers.state_dict())
+            for fold in self._folds:
+                # The same batches for every size, so that only the size differs.
+                with torch.random.fork_rng([fold.train.labels.device] if fold.train.labels.is_cuda else []):
+                    torch.manual_seed(0)
+                    fit_last_layer(
+                        fold.head, fold.train, fold.images * _LADDER[rung], scale_only, **self._schedule
+                    )
+            self._fits[rung, scale_only] = self._score(self._keep_labels), copy.deepcopy(self._layers.state_dict())
             self.progress.update()
         return self._fits[rung, scale_only][0]
 
     def keeps_miou(self, rung: int, scale_only: bool) -> bool:
-        return self.scores(rung, scale_only).miou >= self.before.miou - _MIOU_TOLERANCE
+        return not self.scores(rung, scale_only).loses_miou(self.before)
 
     def nll(self, rung: int, scale_only: bool) -> float:
         return self.scores(rung, scale_only).nll if 0 <= rung < len(_LADDER) else float("inf")
@@ -139,9 +158,21 @@ class _Search:
             rung -= 1
         return rung
 
+    def _rescaled(self, factor: float) -> Scores:
+        for fold, plain in zip(self._folds, self._plain, strict=True):
+            set_mean(fold.head, plain, factor)
+        return self._score(True)
+
     def take(self, rung: int, scale_only: bool) -> Choice:
-        after = self.scores(rung, scale_only)
-        self._layers.load_state_dict(self._fits[rung, scale_only][1])
+        """Leave that fit in the heads. If it did worse than the plain layer, that layer becomes its mean."""
+        after, fitted = self.scores(rung, scale_only), self._fits[rung, scale_only][1]
+        self._layers.load_state_dict(fitted)
+        if after.loses_miou(self.before) or after.nll > self.before.nll:
+            factor = min(_FACTORS, key=lambda factor: self._rescaled(factor).nll)
+            rescaled = self._rescaled(factor)
+            if after.loses_miou(self.before) or rescaled.nll < after.nll:
+                return Choice(_LADDER[rung], True, self.before, rescaled, factor)
+            self._layers.load_state_dict(fitted)
         return Choice(_LADDER[rung], scale_only, self.before, after)
 
 

@@ -146,6 +146,7 @@ class Surrogates:
         steps, rate = defaults["steps"].default, defaults["learning_rate"].default
         self.trainer.fit(networks, [scaled(each) for each in data], steps, rate, weight_decay=0.0)
         for model, each in zip(self.models, data, strict=True):
-            # It still has to set the scales and the dense covariance.
+            # It still has to set the scales and the dense covariance. As if unfitted, it keeps these weights.
+            model.spread.zero_()
             model.fit(*each, steps=0)
         return [posterior_bound(model) for model in self.models]
