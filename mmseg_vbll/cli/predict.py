@@ -45,7 +45,9 @@ def _run(options: argparse.Namespace) -> int:
     earlier = f" ({result.reused} reused)" if result.reused else ""
     others = f"Failed: {len(result.failed)}. Other files skipped: {result.skipped}."
     print(f"Images done: {result.images}{earlier}. {others}")
-    if result.metrics:
+    if "strokes_only.mIoU" in (result.metrics or {}):
+        print("The masks hold only strokes, so they give no score of the model.")
+    elif result.metrics:
         names = ("mIoU", "NLL", "ECE", "unknown.unknown_AP", "total.unknown_AP")
         print(
             " ".join(f"{name} {value:.4g}." for name in names if (value := result.metrics.get(name)) is not None)
@@ -53,7 +55,8 @@ def _run(options: argparse.Namespace) -> int:
     if not result.images:
         return 2
     if result.accepted is not None:
-        print(f"Accept: {result.accepted:,}. Review: {result.images - result.accepted:,}.\n{result.promise}")
+        print(f"Accept: {result.accepted:,}. Review: {result.images - result.accepted:,}.")
+        print(result.promise or "The rule does not cover these images, so all go to review.")
     for warning in result.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     print(f"Open {result.out_dir / 'index.html'}")

@@ -16,7 +16,7 @@ from mmengine import Config, ConfigDict
 from mmseg.structures import SegDataSample
 from tqdm import tqdm
 
-from mmseg_vbll.datasets.provenance import META_KEY, normalisation_changes, range_changes
+from mmseg_vbll.datasets.provenance import META_KEY, trained_format
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.loading.class_names import dataset_meta_of
 from mmseg_vbll.loading.data import DataSettings, InputImage
@@ -88,11 +88,8 @@ class LoadedModel:
         self.scaling = Scaling(meta.get(META_KEY, {}).get("scale"), scale, pipeline.fixes_size, native_size)
         # NYU's classes are kinds of room, which a depth model does not predict.
         classes = {} if is_depth else dataset_meta_of(cfg, meta, max(model.num_classes, 2), source)
+        pipeline.image_format = trained_format(meta, cfg, source, pipeline.image_format, pipeline.reading)
         self.data = DataSettings(classes, pipeline.image_format, pipeline.custom_loader)
-        asked = pipeline.reading.keys() & {"value_range", "bands"}
-        changes = [] if asked else range_changes(meta, pipeline.image_format)
-        for change in changes + normalisation_changes(meta, cfg):
-            print(f"Warning: {change}", file=sys.stderr)
 
         if not self.is_plain:
             model.bfloat16, model.compiled = model.bfloat16 or bfloat16, model.compiled or compiled
@@ -163,9 +160,7 @@ class LoadedModel:
     def prediction_id(self) -> str:
         """The same without the optional maps, and without names and colours. A rule is tied to it."""
         steps = [_without(step, "picture_bands") for step in self.pipeline.steps]
-        return self._hash(
-            self.data.meta.get("background"), steps, _without(self.pipeline.reading, "picture_bands")
-        )
+        return self._hash(None, steps, _without(self.pipeline.reading, "picture_bands"))
 
     def has_id(self, stored: str, run: Mapping[str, Any]) -> bool:
         """Whether `stored` is this model's id. `run` is the run.json that came with it, or empty.
@@ -174,12 +169,9 @@ class LoadedModel:
         """
         if stored == self.prediction_id():
             return True
-        own, pictures = self.data.meta, run.get("settings", {}).get("picture_bands")
-        looks = [own, self.meta.get("dataset_meta") or own, {key: run.get(key) for key in ("classes", "palette")}]
-        metas = [
-            {**own, **{key: look.get(key) or own.get(key) for key in own.keys() & {"classes", "palette"}}}
-            for look in looks
-        ]
+        own, pictures = _without(self.data.meta, "background"), run.get("settings", {}).get("picture_bands")
+        looks = (own, self.meta.get("dataset_meta") or {}, run)
+        metas = [own | {key: look[key] for key in ("classes", "palette") if look.get(key)} for look in looks]
         plain = _without(self.pipeline.reading, "picture_bands")
         readings = [self.pipeline.reading, plain, plain | (dict(picture_bands=pictures) if pictures else {})]
         tried = {json.dumps(pair, default=str): pair for pair in itertools.product(metas, readings)}

@@ -17,6 +17,7 @@ from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
 from mmseg_vbll.apis.prediction.processes import Processes, is_one_of_several, join_processes, use_own_gpu
 from mmseg_vbll.apis.prediction.run import PredictionRun
 from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.datasets.provenance import META_KEY
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.files.run_folders import FOLDERS, read_run
@@ -44,7 +45,7 @@ class PredictResult:
         skipped: how many files are not images.
         metrics: with labels, what metrics.json holds.
         accepted: with a rule, how many images it accepts.
-        promise: with a rule, what it guarantees.
+        promise: with a rule, what it guarantees. None if the images as a whole are unfamiliar.
         warnings: what to know of the results, such as that the images are unlike the training data.
         rank: which of a split run's processes this is. They all get the whole run's result.
     """
@@ -70,13 +71,8 @@ def _check_outside_outputs(paths: Sequence[Path], out_dir: Path) -> None:
 
 
 def _with_verdicts(result: PredictResult, folder: OutputFolder, rule: Rule | None) -> PredictResult:
-    warnings = [folder.warning] if folder.warning else []
-    if rule is None:
-        return replace(result, warnings=tuple(warnings))
-    if warnings:
-        warnings.append("The rule's promise holds only if its audit was of images like these.")
-    accepted = len(folder.decisions.get("accept", ()))
-    return replace(result, accepted=accepted, promise=rule.promise, warnings=(*warnings, *rule.warnings))
+    accepted = len(folder.decisions["accept"]) if rule else None
+    return replace(result, accepted=accepted, promise=folder.promise, warnings=(*filter(None, [folder.warning]),))
 
 
 def predict(
@@ -183,17 +179,17 @@ def predict(
     values = model.masks.class_values(len(data.classes)) if mask_values else None
     hashed = [_RESULTS_VERSION, sorted(outputs), probs, masks and model.masks.fingerprint()]
     fingerprint = model.fingerprint(*hashed, *(values or ()))
-    held_out = held_out_of(model.model)
+    zero = model.meta.get(META_KEY, {}).get("labels", {}).get("0")
+    learned = held_out_of(model.model), data.meta, zero
     folder = OutputFolder(
-        out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values, held_out
+        out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values, *learned
     )
+    if saved_rule:
+        saved_rule.check_background(data.classes, folder.files.run["background"])
     # The page's marks and an audit go by the id, so a run keeps the one that it has.
     earlier = read_run(out_dir)
-    model_id = (
-        earlier["model"]
-        if "model" in earlier and model.has_id(earlier["model"], earlier)
-        else model.prediction_id()
-    )
+    is_same = "model" in earlier and model.has_id(earlier["model"], earlier)
+    model_id = earlier["model"] if is_same else model.prediction_id()
     folder.files.run |= dict(
         model=model_id, image_format=asdict(data.image_format), masks=stored_label_format(model)
     )

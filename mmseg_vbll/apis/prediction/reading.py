@@ -15,7 +15,7 @@ from mmengine.structures import PixelData
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.files.decoded import Decoded
 from mmseg_vbll.files.geotiff import Grid, read_grid
-from mmseg_vbll.files.image_format import ImageFormat, Raster
+from mmseg_vbll.files.image_format import Raster
 from mmseg_vbll.files.scene import Scene, SceneFile, blocks_of
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.pieces import Piece, packed_pieces, raster_pieces, reads_by_window
@@ -53,12 +53,12 @@ class LargeImage:
     mask: np.ndarray | None = None
 
 
-def _picture_of(scene: Scene, image_format: ImageFormat) -> np.ndarray:
+def _picture_of(scene: Scene) -> np.ndarray:
     step = view_step(scene.size)
     picture = np.empty((*(math.ceil(side / step) for side in scene.size), 3), np.uint8)
     for block in blocks_of(scene.size, step):
         room = picture[tuple(slice(span.start // step, math.ceil(span.stop / step)) for span in block)]
-        whole = image_format.picture(scene.part(*block))
+        whole = scene.picture(*block)
         room[:] = cv2.resize(whole, room.shape[1::-1], interpolation=cv2.INTER_AREA)
     return picture
 
@@ -108,6 +108,6 @@ class ImageReader:
             yield image.picture, _with_masks(raster_pieces(model, source, path, keep_logits), image)
         else:
             with source.open(self._format) as scene:
-                picture = _picture_of(scene, self._format) if self._folder.draws else None
+                picture = _picture_of(scene) if self._folder.draws else None
                 pieces = raster_pieces(model, scene, path, keep_logits)
                 yield picture, ((piece, scene.part(piece.rows, piece.columns).valid) for piece in pieces)

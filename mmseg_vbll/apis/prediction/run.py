@@ -23,9 +23,9 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.tally import Tally, merged
 from mmseg_vbll.files import sidecars
-from mmseg_vbll.files.decoding import decode, is_tiff
-from mmseg_vbll.files.image_format import ImageFormat
+from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.run_folders import read_run
+from mmseg_vbll.files.tiff import is_tiff
 from mmseg_vbll.loading.memory import naming_lack_of_memory
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.pieces import Piece
@@ -50,7 +50,7 @@ def _misread_by_version_1(path: Path) -> bool:
         return True
     with path.open("rb") as stream:
         swapped = stream.read(2) == b"MM" and file.values.itemsize > 1
-    holed = ImageFormat().chosen_bands(file, ())[1] is not None
+    holed = file.with_data() is not None
     return swapped or holed or file.georeferenced or file.inverted or file.values.dtype == np.int8
 
 
