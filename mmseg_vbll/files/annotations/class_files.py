@@ -53,6 +53,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell for cell in map(tidy, row) if cell]
 
 
+def _has_value(cells: Iterable[str]) -> bool:
+    return any(parse_value(cell) is not None for cell in cells)
+
+
 def _split_number(line: str) -> tuple[int | None, str]:
     """The number that is the line's first or last word, if there is one, and its other words."""
     words = line.translate(dict.fromkeys(map(ord, _DELIMITERS + '":)='), " ")).split()
@@ -67,6 +71,9 @@ def _with_values(path: Path, lines: Sequence[str]) -> list[Entry] | None:
     """Read the lines in the form that gives the most values. Those above the first class are no classes."""
     readings = [list(map(parse_entry, lines))]
     for rows in ([_cells(line, delimiter) or [""] for line in lines] for delimiter in _DELIMITERS):
+        # Under a heading of more than two columns, the further ones are remarks, unless they hold numbers.
+        if any(len(row) > 2 and not _has_value(row) for row in rows):
+            rows = [row if _has_value(row[2:]) else row[:2] for row in rows]
         readings.append([(row[0], parse_value(",".join(row[1:]))) for row in rows])
         readings.append([(row[-1], parse_value(",".join(row[:-1]))) for row in rows])
     counts = [sum(value is not None for _, value in entries) for entries in readings]
@@ -75,8 +82,9 @@ def _with_values(path: Path, lines: Sequence[str]) -> list[Entry] | None:
     entries, *others = (own for own, count in zip(readings, counts, strict=True) if count == max(counts))
     start = next(place for place, (_, value) in enumerate(entries) if value is not None)
     odd = [line for line, (_, value) in zip(lines[start:], entries[start:], strict=True) if value is None]
-    # A heading has no number in it, or it would be a mistyped class.
-    odd += [line for line in lines[:start][-1:] if _split_number(line)[0] is not None]
+    # A line with a number, or one below the heading, is a mistyped class.
+    headed = any(name.lower() in ("name", "class") for name, _ in entries[:start][:-1])
+    odd += [line for line in lines[:start][-1:] if headed or _split_number(line)[0] is not None]
     if odd := [line for line in odd if not is_ignored(line)]:
         raise DataError(f"{path} gives values for its classes, but none can be read in {odd[0]!r}. {_FORM}")
     # With numbers for names, only a heading such as Roboflow's `Pixel Value, Class` tells the columns apart.
@@ -89,15 +97,16 @@ def _with_values(path: Path, lines: Sequence[str]) -> list[Entry] | None:
 def _names_only(path: Path, lines: Sequence[str]) -> list[str]:
     """Every line is a class, since nothing tells a title from a name."""
     tables = [[_cells(line, delimiter) for line in lines] for delimiter in _DELIMITERS]
-    # Read as names, `2 weed` and `2,weed,green` would go to the wrong values. But `grade 2` is a name.
-    numbered = {rest: number for number, rest in map(_split_number, lines) if number is not None}
-    if len(numbered) > 1 and len(numbered) >= len(lines) - (0 in numbered.values()):
-        raise DataError(f"{path} is not a list of names, or of names and values: see {lines[-1]!r}. {_FORM}")
-    if len(lines) == 1:
-        return tables[0][0]
     # A spreadsheet may add quotes and empty cells. A name may hold a comma.
     columns = ([row[0] for row in rows] for rows in tables if all(len(row) == 1 for row in rows))
-    return min(columns, key=lambda names: len("".join(names)), default=list(map(tidy, lines)))
+    column = min(columns, key=lambda names: len("".join(names)), default=[])
+    # Read as names, `2 weed` and `2,weed,green` would go to the wrong values. But `grade 2` is a name.
+    numbered = {rest: number for number, rest in map(_split_number, lines) if number is not None}
+    shifted = len(numbered) > 1 and len(numbered) >= len(lines) - (0 in numbered.values())
+    odd = [line for line in lines for sign in _DELIMITERS if sign in line and _has_value(_cells(line, sign))]
+    if len(lines) > 1 and (shifted or odd):
+        raise DataError(f"{path} is no list of names, or of names and values: see {(odd or lines)[-1]!r}. {_FORM}")
+    return tables[0][0] if len(lines) == 1 else column or list(map(tidy, lines))
 
 
 def _entries(path: Path, lines: list[str]) -> list[Entry]:
@@ -105,6 +114,8 @@ def _entries(path: Path, lines: list[str]) -> list[Entry]:
         return []
     if len(lines) > _MAX_LINES:
         raise DataError(f"{path} has {len(lines):,} lines, and so is no list of classes. Give the right file.")
+    for line in (line for line in lines if line.count('"') % 2 and ',"' in f",{line}".replace(" ", "")):
+        raise DataError(f'{path} has a " that is not closed in {line!r}. {_FORM}')
     fields = [line.split(":") for line in lines if not line.startswith("#")]
     if any(len(own) == 4 and (not own[1].strip() or parse_value(own[1]) is not None) for own in fields):
         for own in (own for own in fields if len(own) != 4 or (own[1].strip() and parse_value(own[1]) is None)):

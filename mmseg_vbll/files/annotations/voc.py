@@ -121,6 +121,8 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
             chosen.append((split_of(path.stem), name))
     names = {name for _, name in chosen}
     export.orphans = [pair for name, pair in (orphans | pairs).items() if pair.masks and name not in names]
+    if export.orphans and (empty := [path for path in lists if split_of(path.stem) not in dict(chosen)]):
+        export.problems.append(f"{empty[0]} is empty, while {export.orphans[0].name} is in no list. Add it there.")
     # A mask that matches no image may be the missing one.
     blank = () if export.orphans else _blank_masks(root, class_file)
     for split, name in dict.fromkeys(chosen):

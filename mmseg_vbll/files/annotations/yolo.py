@@ -83,7 +83,7 @@ def _settings(root: Path, files: Sequence[Path]) -> tuple[Path, dict[str, Any]] 
     unnamed = None
     for candidates in ([file for file in files if file.parent == root], above, files):
         found = {}
-        for path in (file for file in candidates if file.suffix in (".yaml", ".yml")):
+        for path in (file for file in candidates if file.suffix in (".yaml", ".yml") and file.is_file()):
             with parsing(path, "YOLO's settings"):
                 settings = yaml.load(read_text(path), _Loader)
             if isinstance(settings, dict) and settings.get("names"):
