@@ -56,7 +56,7 @@ def _rows(path: Path, lines: Sequence[str], start: int, delimiter: str) -> Itera
     try:
         for row in reader:
             # A quote that is never closed takes in the rows below. `"Big" polyp` takes none, and may stay.
-            if any("\n" in cell for cell in row):
+            if start + reader.line_num > first + 1:
                 next(csv.reader(lines[first : start + reader.line_num], delimiter=delimiter, strict=True))
             if len(row) > _MAX_COLUMNS:
                 raise DataError(f"{path} has {len(row):,} cells on line {first + 1}. Remove that line.")
@@ -84,7 +84,8 @@ class Table:
     def read(cls, path: Path) -> "Table":
         """Lines above the header, which has the column `name`, are a title."""
         with parsing(path, "CSV"):
-            lines = [f"{line}\n" for line in read_text(path, _LIMIT).split("\n")]
+            # The blank line lets an open quote on the last line take in another too.
+            lines = [*io.StringIO(read_text(path, _LIMIT)), "\n"]
         start, delimiter = _find_header(lines)
         rows = list(_rows(path, lines, start, delimiter))
         width = max(map(len, rows), default=0)

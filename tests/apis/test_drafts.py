@@ -189,9 +189,18 @@ def test_a_removed_mask_is_not_an_empty_one(drafts, out):
     assert_same(read_back(out, sources(drafts)), drafts[:1])
 
 
-def test_a_renamed_mask_is_not_an_empty_one(drafts, out):
+def test_an_export_that_is_unzipped_over_the_drafts_counts(drafts, out, tmp_path):
     write_drafts("cvat", out, drafts[:2], CLASSES, PALETTE)
+    corrected = [replace(drafts[0], labels=scene(9)), replace(drafts[1], labels=np.ones(SIZE, np.uint8))]
+    write_drafts("coco", tmp_path / "coco", corrected, CLASSES, PALETTE)
+    shutil.move(tmp_path / "coco/annotations", out)
+    assert_same(read_back(out, sources(drafts)), corrected)
+    shutil.rmtree(out / "annotations")
+
+    # CVAT heads its labelmap.txt, and exports no mask for an image whose shapes were all deleted.
     (out / "labelmap.txt").write_bytes(b"# label:color_rgb:parts:actions\n" + (out / "labelmap.txt").read_bytes())
+    save_image(np.array(Image.open(out / "SegmentationClass/a.png")), out / "SegmentationClass/a.png")
+    assert_same(read_back(out, sources(drafts)), [drafts[0], corrected[1]])
     (out / "SegmentationClass/day1/a.png").rename(out / "SegmentationClass/day1/a (1).png")
     assert_same(read_back(out, sources(drafts)), drafts[:1])
 

@@ -16,7 +16,7 @@ Entry = tuple[str, Value | None]
 
 _FORM = "Write one class on each line, as `weed` or as `weed,2`."
 _DELIMITERS = ",;\t|"
-_MAX_LINES = 1000
+_MAX_LINES, _MAX_LETTERS = 1000, 50_000
 
 
 def parse_value(text: str) -> Value | None:
@@ -105,15 +105,17 @@ def _names_only(path: Path, lines: Sequence[str]) -> list[str]:
     shifted = len(numbered) > 1 and len(numbered) >= len(lines) - (0 in numbered.values())
     odd = [line for line in lines for sign in _DELIMITERS if sign in line and _has_value(_cells(line, sign))]
     if len(lines) > 1 and (shifted or odd):
-        raise DataError(f"{path} is no list of names, or of names and values: see {(odd or lines)[-1]!r}. {_FORM}")
+        raise DataError(
+            f"{path} is no list of names, with or without values: see {(odd or lines)[-1][:80]!r}. {_FORM}"
+        )
     return tables[0][0] if len(lines) == 1 else column or list(map(tidy, lines))
 
 
 def _entries(path: Path, lines: list[str]) -> list[Entry]:
     if not (lines := [line for line in lines if line.strip(_DELIMITERS + ' "') and line.split()[0].strip("#")]):
         return []
-    if len(lines) > _MAX_LINES:
-        raise DataError(f"{path} has {len(lines):,} lines, and so is no list of classes. Give the right file.")
+    if len(lines) > _MAX_LINES or sum(map(len, lines)) > _MAX_LETTERS:
+        raise DataError(f"{path}, of {len(lines):,} lines, is too long for a list of classes. {_FORM}")
     for line in (line for line in lines if line.count('"') % 2 and ',"' in f",{line}".replace(" ", "")):
         raise DataError(f'{path} has a " that is not closed in {line!r}. {_FORM}')
     fields = [line.split(":") for line in lines if not line.startswith("#")]

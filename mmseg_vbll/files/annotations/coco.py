@@ -149,6 +149,7 @@ def _image_of(drawing: CocoDrawing, index: PathIndex, root: Path, split: str) ->
     for is_likely in (
         lambda image: image.suffix == Path(drawing.image).suffix,
         lambda image: image == root / "images" / drawing.path.stem.removeprefix("instances_") / drawing.image,
+        lambda image: image == root / "JPEGImages" / drawing.image,
         lambda image: split_of(image.parent.relative_to(root)) == split,
         lambda image: drawing.path.parent in image.parents,
     ):

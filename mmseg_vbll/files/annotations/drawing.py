@@ -32,13 +32,15 @@ def _length(points: np.ndarray) -> float:
 
 def check_outlines(outlines: Iterable[np.ndarray], size: Size) -> None:
     """Each of an image's outlines is N×2, x and y in pixels."""
-    outside = 0.0
+    outside = total = 0.0
     for points in outlines:
         if not np.isfinite(points).all():
             raise ValueError("a shape has a coordinate that is no number")
         whole = _length(points)
         outside += whole - _length(points.clip(0, size[::-1]))
-        if outside > _MAX_OUTSIDE or whole + np.abs(points).max(initial=0) > _MAX_OUTLINE:
+        total += whole
+        too_long = max(whole + np.abs(points).max(initial=0), total - 4 * size[0] * size[1]) > _MAX_OUTLINE
+        if too_long or outside > _MAX_OUTSIDE:
             raise ValueError("its shapes reach far outside the image, or their outlines are too long")
 
 

@@ -1,8 +1,11 @@
 """PASCAL VOC's layout, which CVAT's mask export and labelme2voc also write."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+from PIL import Image
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.class_files import read_class_file
@@ -15,6 +18,8 @@ from mmseg_vbll.files.listing import Pair, by_name, list_images, pair_files, wit
 from mmseg_vbll.files.masks import as_value, spelled
 
 IMAGES, MASKS = "JPEGImages", "SegmentationClass"
+#: The `Software` of the masks that `pick` writes.
+DRAFT_TAG = "mmseg-vbll draft"
 
 
 def voc_colour(index: int) -> tuple[int, ...]:
@@ -71,12 +76,10 @@ class _Blank(Drawing):
         return ()
 
 
-def _blank_masks(root: Path, class_file: Path | None) -> tuple[Drawing, ...]:
-    """What stands for a draft's missing mask. Datumaro writes none for an image whose shapes were all deleted."""
-    if not (class_file and DraftList.read(root)):
-        return ()
-    # Without Datumaro's heading, the folder is as we wrote it, and the user has removed the mask.
-    return (_Blank(class_file),) if read_text(class_file).startswith("# label:") else ()
+def _is_draft(mask: Path) -> bool:
+    with suppress(OSError, Image.DecompressionBombError), Image.open(mask) as file:
+        return file.info.get("Software") == DRAFT_TAG
+    return False
 
 
 def _split_lists(folder: Path) -> list[Path]:
@@ -102,6 +105,12 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
     export = Export("voc", root, {}, [])
     if class_file:
         _add_classes(export, class_file)
+    # Datumaro, which CVAT exports with, gives labelmap.txt a heading. Our drafts have none.
+    drafts = DraftList.read(root)
+    exported = class_file if drafts and class_file and read_text(class_file).startswith("# label:") else None
+    if drafts and not exported and any(root.glob("annotations/instances*.json")):
+        # The corrections were exported as COCO, and unzipped over the drafts.
+        return None
 
     images = folder / IMAGES if (folder / IMAGES).is_dir() else folder / "images"
     pairs = {pair.name: pair for pair in pair_files(images, masks).pairs}
@@ -123,9 +132,11 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
     export.orphans = [pair for name, pair in (orphans | pairs).items() if pair.masks and name not in names]
     if export.orphans and (empty := [path for path in lists if split_of(path.stem) not in dict(chosen)]):
         export.problems.append(f"{empty[0]} is empty, while {export.orphans[0].name} is in no list. Add it there.")
-    # A mask that matches no image may be the missing one.
-    blank = () if export.orphans else _blank_masks(root, class_file)
+    # Datumaro writes no mask for an image whose shapes were all deleted, so its draft may have survived. But a
+    # mask that matches no image may be the missing one.
+    blank = (_Blank(exported),) if exported and not export.orphans else ()
     for split, name in dict.fromkeys(chosen):
         pair = pairs.get(name) or orphans.get(name) or Pair(name, folder / IMAGES / f"{name}.jpg", ())
-        export.add(split, replace(pair, masks=pair.masks or blank))
+        own = tuple(mask for mask in pair.masks if not (exported and _is_draft(Path(mask))))
+        export.add(split, replace(pair, masks=own or blank))
     return export

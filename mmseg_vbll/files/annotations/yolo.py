@@ -195,6 +195,8 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
     if not texts or not (found := _settings(root, files)):
         return None
     source, settings = found
+    if not (settings.get("names") or any(_classes_in(text, 256) for text in texts)):
+        return None
     absent: list[str] = []
     with parsing(source, "YOLO's settings"):
         names = _names(source, settings)

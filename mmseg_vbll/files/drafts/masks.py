@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.files.annotations import png, voc
@@ -20,8 +20,9 @@ _BLACK = (0, 0, 0)
 def _write_mask(path: Path, labels: np.ndarray, colours: Mapping[int, Colour], mode: str) -> None:
     mask = Image.fromarray(labels.astype(np.uint8))
     mask.putpalette([part for index in range(256) for part in colours.get(index, voc.VOID_COLOUR)])
+    (text := PngImagePlugin.PngInfo()).add_text("Software", voc.DRAFT_TAG)
     with atomic_write(path) as file:
-        mask.convert(mode).save(file, "PNG")
+        mask.convert(mode).save(file, "PNG", pnginfo=text)
 
 
 def write_png(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: ImageCopies) -> None:
