@@ -117,7 +117,7 @@ def _run(script: str, arguments: Sequence[str]) -> None:
         try:
             module.main()
         except Exception as error:
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 error.filename = error.filename or builder.work_dir
             elif not isinstance(error, VBLLError):
                 _explain(script, arguments)

@@ -34,7 +34,7 @@ def _run(options: argparse.Namespace) -> int:
         if result.scale_only and not options.keep_labels:
             print("The plain last layer was only rescaled, since fitting all of it did no better.")
     if result.before is None or result.after is None:
-        print("\nThe masks hold only strokes, which cannot score a model. For scores, label some images whole.")
+        print("\nThe masks hold only strokes, which cannot score a model. Run `mmseg-vbll test` on whole masks.")
     else:
         pixels = "held-out" if result.split == "cross-validation" else result.split
         print(f"\n{f'On a sample of {pixels} pixels':<32}{'before':>9}{'after':>9}")

@@ -1,6 +1,8 @@
 """The hook that connects a Bayesian head and the data checks to the Runner."""
 
+import itertools
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -103,13 +105,15 @@ class VBLLHook(Hook):
             apply_changed_schedule(runner, checkpoint)
         elif self._seen_splits <= {"train", "val"} and "train" in self._seen_splits:
             return  # A new training run may start from a model of other data.
-        changes = provenance.normalisation_changes(meta, runner.cfg)
+        # Every way to run mmseg's scripts leaves their flags in `sys.argv`.
+        given = list(itertools.dropwhile(lambda argument: not argument.startswith("--cfg"), sys.argv))
+        provenance.check_config(meta, runner.cfg, "The checkpoint", given=given)
         for split in self._splits[-1:]:
             provenance.check_class_order(meta, split.classes, "The checkpoint")
-            changes += provenance.range_changes(meta, split.image_format)
-            changes += provenance.label_changes(meta, split.encoding)
-        for change in changes:
-            runner.logger.warning(change)
+            images = [pair.image for pair in split.pairing.pairs]
+            provenance.check_config(
+                meta, runner.cfg, "The checkpoint", split.image_format, split.encoding, given, images
+            )
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if heads := _bayesian_heads(runner):
@@ -124,8 +128,9 @@ class VBLLHook(Hook):
             set_up_optimizer(runner, head)
         self._novelty = [NoveltyUpdate(runner, *item) for item in heads.items() if hasattr(item[1], "observer")]
         images = image_paths(unique_images(runner.train_dataloader.dataset))
+        others = image_paths(unique_images(runner.val_dataloader.dataset)) if runner.val_loop else []
         for split in (split for split in self._splits if split.name == "train"):
-            record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images)
+            record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images, others)
             self._meta[provenance.META_KEY] = record
         self._held_out = held_out_images(runner, images)
         forget_unknown_scale(runner)

@@ -53,8 +53,8 @@ def test_train_and_test_complete_the_config_and_leave_the_process_as_it_was(trai
     assert process_state() == before
     log = capsys.readouterr().out
     assert log.count("added to the config: default_hooks.vbll.type=VBLLHook") == 2 and "does not name" not in log
-    assert "trained with bgr_to_rgb=True, but the config has False" in log
-    assert Config.fromfile(tmp_path / "work/old.py").train_cfg.type == "SafeIterBasedTrainLoop"
+    saved = Config.fromfile(tmp_path / "work/old.py")
+    assert (saved.train_cfg.type, saved.train_cfg.max_iters) == ("SafeIterBasedTrainLoop", 1)
 
 
 IMPORT = """

@@ -223,8 +223,7 @@ def test_a_new_run_replaces_no_checkpoint_and_another_model_is_not_resumed(train
 def test_each_fitted_config_has_its_own_work_folder_and_an_old_run_is_found(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Formatting each config many times over would be most of the time.
-    monkeypatch.setattr("yapf.yapflib.yapf_api.FormatCode", lambda text, **_: (text, False))
-    monkeypatch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False), raising=False)
+    monkeypatch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False))
     for name in ("one", "moved"):
         apis.fit(trained.config, trained.checkpoint, f"{name}/fitted")
     Path("moved").rename("two")

@@ -16,13 +16,13 @@ from mmseg_vbll.apis.fitting.pixel_sample import sample_pixels
 from mmseg_vbll.apis.fitting.second_opinion import choose_weight, second_opinion_settings
 from mmseg_vbll.apis.fitting.size_search import Choice, Scores, fit_at_best_size, score
 from mmseg_vbll.compat.configs import metrics_of
-from mmseg_vbll.datasets.provenance import META_KEY, check_class_order, data_record
+from mmseg_vbll.datasets.provenance import META_KEY, check_class_order, check_config, data_record
 from mmseg_vbll.datasets.validation import check_datasets
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.loading.class_names import plain_meta
-from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.model_folder import ModelFolder
+from mmseg_vbll.loading.pipeline import ImagePipeline
 from mmseg_vbll.loading.reading import build_model, choose_device
 from mmseg_vbll.models import SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder
 from mmseg_vbll.models.backbones.published import DEFAULT_SOURCE
@@ -144,9 +144,15 @@ def fit(
         train, val = _splits(cfg)
         meta = dict(dataset_meta=_dataset_meta(train, first, checkpoint))
         warnings = check_datasets(cfg, dict(train=train.datasets, val=[] if val is None else val.datasets))
-        # This warns of data settings that have changed since training.
-        loaded = LoadedModel(model, cfg, first.saved_meta | meta)
-        meta[META_KEY] = data_record(loaded.data.image_format, train.encoding, cfg, train.paths)
+        image_format, others = (
+            train.image_format or ImagePipeline(cfg).image_format,
+            [] if val is None else val.paths,
+        )
+        if checkpoint is not None:
+            check_config(
+                first.saved_meta, cfg, checkpoint, image_format, train.encoding, images=train.paths + others
+            )
+        meta[META_KEY] = data_record(image_format, train.encoding, cfg, train.paths, others)
         if second_opinion:
             source = DEFAULT_SOURCE if second_opinion is True else str(second_opinion)
             settings = second_opinion_settings(cfg, model, source, train, variant)

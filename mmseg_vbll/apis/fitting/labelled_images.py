@@ -61,6 +61,7 @@ class LabelledImages:
         self.datasets = datasets
         described = describe_dataset(cfg, split, datasets[0])
         self.encoding = described.encoding if described else None
+        self.image_format = described.image_format if described else None
         self.metainfo = datasets[0].metainfo
         everything = list(unique_images(datasets))
         self.paths, everything = image_paths(everything), unseen(everything, learned)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmseg_vbll.files.sparse_labels import is_sparse
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.models.pixel_sampling import ImagePoints, Window, draw_points
 from mmseg_vbll.models.scorers import Maps
@@ -22,12 +23,14 @@ class HeldOutSample:
     """Each network's outputs at P pixels, their labels, and how many pixels each stands for.
 
     `counts` says how many of the pixels each image has, in order. Void has the label that follows the classes.
+    `sparse` says which images have only strokes for labels.
     """
 
     outputs: list[tuple[LogitDistribution, Maps]]
     labels: Tensor
     areas: Tensor
     counts: list[int]
+    sparse: list[bool]
 
     def labelled(self, log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """P×K `log_probs`, the labels and the areas, without void."""
@@ -52,16 +55,17 @@ def _read(network: UncertaintyEncoderDecoder, image: ImagePoints) -> tuple[Tenso
 def sample_outputs(model: UncertaintyEncoderDecoder, images: Collection[dict[str, Any]]) -> HeldOutSample:
     """Run the model on images that a test pipeline has packed with their masks."""
     each = max(1, min(_PIXELS, _LOGITS // model.num_classes) // len(images))
-    reads, labels, areas = [], [], []
+    reads, labels, areas, sparse = [], [], [], []
     for image in draw_points(model, images, each, void=True):
         reads.append([_read(network, image) for network in model.networks()])
         labels.append(image.labels)
         areas.append(image.areas)
+        sparse.append(is_sparse(image.mask.numpy(), model.num_classes))
     outputs = []
     for of_one_network in zip(*reads, strict=True):
         rows, channels = zip(*of_one_network, strict=True)
         outputs.append(channels[0].split(torch.cat(rows)))
-    return HeldOutSample(outputs, torch.cat(labels), torch.cat(areas), list(map(len, labels)))
+    return HeldOutSample(outputs, torch.cat(labels), torch.cat(areas), list(map(len, labels)), sparse)
 
 
 def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
@@ -72,13 +76,19 @@ def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
 def calibrate_unknown(model: UncertaintyEncoderDecoder, sample: HeldOutSample) -> None:
     """Fit the model's UnknownScorer, after which it predicts `unknown`, and record what the images were like."""
     (logits, _), prediction = sample.outputs[0], model.pool(sample.outputs, model.estimator)
-    maps = merge_maps(sample.outputs)
-    model.unknown_scorer.fit(logits, prediction, maps, sample.areas * (sample.labels < model.num_classes))
+    maps, sparse = merge_maps(sample.outputs), torch.tensor(sample.sparse)
+    # Strokes lie on the easiest pixels, and the void around them is of known classes too.
+    known = sparse.repeat_interleave(torch.tensor(sample.counts)).to(sample.labels.device)
+    model.unknown_scorer.fit(
+        logits, prediction, maps, sample.areas * (known | (sample.labels < model.num_classes))
+    )
     # A new image has no mask, so these medians must include void as its own does.
     unknown = model.unknown_scorer.score_pixels(logits, prediction, maps)["unknown"]
     images = (values.cpu().split(sample.counts) for values in (unknown, sample.areas))
     classes = torch.arange(model.num_classes)
     lacking = torch.stack([~torch.isin(classes, labels) for labels in sample.labels.cpu().split(sample.counts)])
+    # A class that has no stroke may still be in the image.
+    lacking = lacking[~sparse]
     model.familiarity_scorer.set_state(
         unfamiliarity=torch.stack(list(map(_weighted_median, *images))),
         # Jeffreys' prior, so that few images rule nothing out.
