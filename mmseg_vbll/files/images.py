@@ -53,7 +53,7 @@ def detail_range(sample: np.ndarray) -> tuple[float, float] | None:
     if len(np.unique(sample)) < 32:
         return None
     spans, steps = np.diff(usual_range(sample, 0), axis=0), np.median(np.abs(np.diff(sample, axis=0)), axis=0)
-    return tuple(usual_range(sample).tolist()) if (spans > 12 * steps).any() else None
+    return tuple(usual_range(sample).tolist()) if (spans > 9 * steps).any() else None
 
 
 def _check_range(values: np.ndarray, valid: np.ndarray | None, value_range: ValueRange, source: object) -> None:
