@@ -14,7 +14,7 @@ from mmseg_vbll.layers.posterior import VARIANTS
 def _run(options: argparse.Namespace) -> int:
     result = apis.init(**{name: value for name, value in vars(options).items() if name != "run"})
     for subject, sentence in result.decisions.items():
-        print(f"{subject:<10}{sentence}")
+        print(f"{subject:<12}{sentence}")
     print()
     print_reports(result.splits)
     config, checkpoint = (shlex.quote(str(path)) for path in (result.config, result.checkpoint))
@@ -47,7 +47,17 @@ def add_parser(commands: Any) -> None:
         metavar="VALUE",
         help="mask values, or an export's classes, that mean no label; or `none`",
     )
-    data.add_argument("--images", metavar="FOLDER", help="the images' folder, inside DATA or each split")
+    data.add_argument("--background", metavar="NAME", help="the class that Dice leaves out, or `none`")
+    data.add_argument(
+        "--train-on",
+        nargs="+",
+        default=(),
+        metavar="FOLDER",
+        help="folders to train on, though named like test sets",
+    )
+    data.add_argument(
+        "--images", metavar="FOLDER", help="the images' folder, inside DATA or each split; for an export, anywhere"
+    )
     data.add_argument("--masks", metavar="FOLDER", help="the masks' folder")
     data.add_argument("--mask-suffix", metavar="END", help="the suffix of the masks' names, such as _mask")
     data.add_argument("--mask-orientation", choices=ORIENTATIONS, help="for photos with an EXIF rotation")

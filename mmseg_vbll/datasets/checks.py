@@ -1,8 +1,8 @@
 """Turn what was read from a split's files into class frequencies, problems and warnings."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,42 +13,36 @@ from mmseg_vbll.datasets.survey import Finding, Survey
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.listing import Pairing
-from mmseg_vbll.files.masks import MaskContent, MaskEncoding
-from mmseg_vbll.files.palettes import BY_COLOUR, palette_clash, reordering
-
-_SHOWN_FILES = 10
-_SHOWN_PROBLEMS = 3
+from mmseg_vbll.files.masks import Value
+from mmseg_vbll.labels import MaskEncoding, MaskSpec
+from mmseg_vbll.labels.palettes import palette_problems
+from mmseg_vbll.labels.problems import refuse, some_of  # noqa: F401
+from mmseg_vbll.labels.reader import shared_masks
+from mmseg_vbll.labels.void import hidden_foreground
 
 
 @dataclass(frozen=True)
 class Split:
     """The files of one dataset of 'train', 'val' or 'test', and how they are read.
 
-    `encoding` is None if no masks are read. `stock_class` is the dataset's class name, if mmseg's loaders read it.
+    `masks` is None if none are read. `stock_class` is the dataset's class name, if mmseg's loaders read it.
     """
 
     name: str
     pairing: Pairing
     classes: list[str]
-    encoding: MaskEncoding | None
-    orientation: str | None = None
+    masks: MaskSpec | None
     image_format: ImageFormat = field(default_factory=ImageFormat)
-    palette: Sequence[Sequence[int]] = ()
     stock_class: str | None = None
     warnings: Sequence[str] = ()
 
-    def labels_of(self, mask: MaskContent) -> list[int]:
-        """Return the label of each of the mask's values. Raises DataError if one is unknown or ambiguous."""
-        assert self.encoding is not None
-        labels = self.encoding.labels_of(mask)
-        if not self.encoding.by_colour and (problem := reordering(mask, labels, self.palette)):
-            raise DataError(problem)
-        return labels
+    @property
+    def encoding(self) -> MaskEncoding | None:
+        return self.masks.encoding if self.masks else None
 
     @property
     def survey(self) -> Survey:
-        edges = self.encoding is not None and self.encoding.soft_edges
-        return Survey(self.encoding is not None, self.orientation, self.image_format, edges=edges)
+        return Survey(self.masks, self.image_format)
 
 
 @dataclass
@@ -76,58 +70,59 @@ class SplitReport:
     thumbnails: dict[Path, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
 
 
-def some_of(things: Iterable[object]) -> str:
-    """Join the first ten with commas, and count the rest."""
-    names = list(map(str, things))
-    more = f" and {len(names) - _SHOWN_FILES} more" if len(names) > _SHOWN_FILES else ""
-    return ", ".join(names[:_SHOWN_FILES]) + more
+def count_labels(spec: MaskSpec, finding: Finding, counts: Mapping[Value, int] | None = None) -> Counter[int]:
+    """The pixels of each label in a mask, or among `counts` of its values. Raises DataError if one has none."""
+    assert finding.mask is not None
+    labels, found = spec.for_file(finding.pair.masks[0]).encoding.labels_of(finding.mask), Counter[int]()
+    for label, (value, count) in zip(labels, finding.mask.counts.items(), strict=True):
+        found[label] += count if counts is None else counts.get(value, 0)
+    return found
 
 
-def summarise(problems: Sequence[str]) -> list[str]:
-    """Keep the first few problems that end in the same advice, and count the rest."""
-    kinds = defaultdict(list)
-    for problem in problems:
-        kinds[re.split(r"\. (?=[A-Z])", problem)[-1]].append(problem)
-    lines = []
-    for alike in kinds.values():
-        more = len(alike) - _SHOWN_PROBLEMS
-        lines += alike if more < 2 else [*alike[:_SHOWN_PROBLEMS], f"… and {more:,} more of this kind."]
-    return lines
-
-
-def refuse(problems: Sequence[str], advice: str = "") -> None:
-    """Raise one DataError that lists the problems, if there are any."""
-    if problems:
-        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
-        lines = [f"The data has {count}:", *(f"- {text}" for text in summarise(problems)), advice]
-        raise DataError("\n".join(lines).strip())
-
-
-def _count_labels(split: Split, masks: Sequence[MaskContent], report: SplitReport) -> None:
-    assert split.encoding is not None
+def _report_labels(spec: MaskSpec, findings: Sequence[Finding], report: SplitReport) -> None:
     blank = []
-    for mask in masks:
+    for finding in findings:
         try:
-            labels = split.labels_of(mask)
+            counts = count_labels(spec, finding)
         except DataError as error:
             report.problems.append(str(error))
             continue
-        counts: Counter[int] = Counter()
-        for label, count in zip(labels, mask.counts.values(), strict=True):
-            counts[label] += count
-        known = [label for label in counts if label < len(split.classes) and label != split.encoding.ignore_index]
+        known = [label for label in counts if label < len(spec.classes) and label != spec.encoding.ignore_index]
         for label in known:
-            report.pixels[split.classes[label]] += counts[label]
-            report.occurrences[split.classes[label]] += 1
+            report.pixels[spec.classes[label]] += counts[label]
+            report.occurrences[spec.classes[label]] += 1
         report.void_pixels += counts.total() - sum(counts[label] for label in known)
-        blank += [] if known else [mask.path]
+        blank += [] if known else [finding.pair.masks[0]]
     if blank:
         report.warnings.append(f"These masks have no labelled pixel, and add nothing: {some_of(blank)}.")
-    drawn = [mask for mask in masks if not split.encoding.is_prediction(mask)]
-    if not split.encoding.by_colour and (clash := palette_clash(drawn)):
-        report.warnings.append(
-            f"{clash[0].path} and {clash[1].path} have different palettes, and are read by index. {BY_COLOUR}"
+
+
+def _stock_problems(kind: str, encoding: MaskEncoding, findings: Sequence[Finding]) -> Iterator[str]:
+    """What mmseg's LoadAnnotations would misread."""
+    masks, void = [finding.mask for finding in findings if finding.mask], encoding.ignore_index
+    if coloured := [mask.path for mask in masks if mask.channels > 1]:
+        yield f"{kind} cannot read masks with channels: {some_of(coloured)}. Use FolderSegDataset."
+    holed = [
+        mask.path
+        for mask in masks
+        if any(encoding.labels.get(value) != void for value in mask.hidden)
+        or mask.no_data in mask.counts.keys() - encoding.labels.keys()
+    ]
+    if holed:
+        yield (
+            f"{kind} would learn from, and score, pixels with no data: {some_of(holed)}. Use FolderSegDataset, "
+            "which makes them void."
         )
+
+
+def _second_masks(pairing: Pairing) -> Iterator[str]:
+    """An unused file such as a_1.png or `a copy.png` may hold objects or corrections that a.png lacks."""
+    used = {mask.with_suffix(""): mask for pair in pairing.pairs for mask in pair.masks if isinstance(mask, Path)}
+    for file in pairing.unused:
+        # Any other ending is another kind of mask, such as _edge, or that of an image which was removed.
+        stem = re.sub(r"(_\d| ?\(\d+\)|[ _-]+(copy|edited|corrected|fixed|new|v\d+))$", "", file.stem, flags=re.I)
+        if stem != file.stem and (mask := used.get(file.with_name(stem))):
+            yield f"{file} may be a second mask beside {mask}, and would be left out. Merge the two, or remove it."
 
 
 def check_class_counts(parts: Sequence[Split], reports: Sequence[SplitReport]) -> None:
@@ -157,37 +152,19 @@ def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
     report.thumbnails = {found.pair.image: found.thumbnail for found in findings if found.thumbnail is not None}
     report.problems += [problem for finding in findings for problem in finding.problems]
     summaries = {finding.pair.image: finding.bands for finding in findings if finding.bands}
-    if flat := [image for image, bands in summaries.items() if bands.looks_flat(split.image_format)]:
-        report.warnings.append(
-            f"These images span under a tenth of the value range, and will look flat: {some_of(flat)}."
-        )
-    if split.stock_class and (holed := [image for image, bands in summaries.items() if bands.missing]):
-        report.warnings.append(
-            f"{split.stock_class} takes the labels of pixels with no data, in {some_of(holed)}. "
-            "FolderSegDataset makes them void."
-        )
-    if split.encoding is None:
+    if len(summaries) >= 3 and all(split.image_format.is_faint(bands.detail) for bands in summaries.values()):
+        report.problems.append(split.image_format.faint_problem(some_of(summaries)))
+    if (spec := split.masks) is None:
         return report
-    masks = [finding.mask for finding in findings if finding.mask is not None]
-    _count_labels(split, masks, report)
-    if split.stock_class and (coloured := [mask.path for mask in masks if mask.channels > 1]):
-        report.problems.append(
-            f"{split.stock_class} cannot read masks with channels: {some_of(coloured)}. Use FolderSegDataset."
-        )
-
-    rotated = [finding.pair.image for finding in findings if finding.rotated and finding.mask is not None]
-    if rotated:
-        report.warnings.append(
-            f"These photos have an EXIF rotation: {some_of(rotated)}. Their masks are taken to lie "
-            + (
-                "as the pixels are stored"
-                if split.orientation == "stored"
-                else "upright, as a viewer shows the photo"
-            )
-            + ". FolderSegDataset's `mask_orientation` says which: 'upright' or 'stored'."
-        )
-    if shared := [path for path, count in Counter(mask.path for mask in masks).items() if count > 1]:
-        report.warnings.append(f"These masks each belong to several images with the same name: {some_of(shared)}.")
+    _report_labels(spec, [finding for finding in findings if finding.mask], report)
+    by_value = [f.mask for f in findings if f.mask and spec.for_file(f.pair.masks[0]) is spec]
+    if not spec.encoding.by_colour:
+        report.problems += palette_problems(mask for mask in by_value if not spec.encoding.is_prediction(mask))
+    if split.stock_class:
+        report.problems += _stock_problems(split.stock_class, spec.encoding, findings)
+    elif len(spec.classes) == 2 and all(report.pixels.values()) and not spec.encoding.void_is_stated:
+        report.problems += hidden_foreground(by_value, spec.encoding, 2)
+    report.problems += [*shared_masks(split.pairing.pairs), *_second_masks(split.pairing)]
     if split.pairing.unused:
         report.warnings.append(
             f"These files match no image or mask, and are not used: {some_of(split.pairing.unused)}."
@@ -202,7 +179,8 @@ def note_duplicates(reports: Sequence[SplitReport]) -> None:
         if report.name != "train" and (found := find_duplicates(report.thumbnails, trained)):
             report.warnings.append(
                 f"{len(found):,} of the {report.name} images are also in train, or nearly, which inflates the "
-                f"scores: {some_of(f'{own} (like {other})' for own, other in found)}."
+                f"scores: {some_of(f'{own} (like {other})' for own, other in found)}. "
+                "`mmseg-vbll init` keeps copies in one split."
             )
 
 

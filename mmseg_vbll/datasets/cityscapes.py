@@ -6,8 +6,7 @@ from mmseg.datasets import CityscapesDataset
 from mmseg.registry import DATASETS
 
 from mmseg_vbll.datasets.folder import FolderSegDataset
-
-_CLASS_IDS = [7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33]
+from mmseg_vbll.labels.spec import CITYSCAPES_IDS
 
 
 @DATASETS.register_module()
@@ -18,8 +17,8 @@ class CityscapesLabelIdsDataset(FolderSegDataset):
     SETTINGS: ClassVar[dict[str, Any]] = dict(
         img_suffix="_leftImg8bit",
         seg_map_suffix="_gtFine_labelIds",
-        mask_values=_CLASS_IDS,
-        void_values=[raw for raw in range(34) if raw not in _CLASS_IDS],
+        mask_values=CITYSCAPES_IDS,
+        void_values=[raw for raw in range(34) if raw not in CITYSCAPES_IDS],
     )
 
     def __init__(self, **kwargs: Any) -> None:

@@ -1,16 +1,21 @@
-"""Find images that occur in two splits, even after resizing or another compression."""
+"""Find images that occur twice, even after resizing, another compression, a flip or a quarter turn."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 _SIDE = 16
 # The correlation of two thumbnails above which they count as one image.
 _ALIKE = 0.995
-_CANDIDATES = 4
+# The same for their detail. Unlike images of a microscope or a sky may share a smooth shading.
+_DETAIL_ALIKE = 0.95
+_MOST_LINKS = 32
+_REACH = (2 - 2 * _ALIKE) ** 0.5
 
 
 def thumbnail_of(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray | None:
@@ -26,18 +31,57 @@ def thumbnail_of(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray | N
     return ((small - small.mean()) / length).astype(np.float32) if length > 1e-4 * np.abs(small).max() else None
 
 
+def _coarse(thumbnails: np.ndarray) -> np.ndarray:
+    """Searching at 4×4 is far quicker than comparing every pair. Pooling never lengthens a distance."""
+    return thumbnails.reshape(-1, 4, 4, 4, 4).mean((2, 4)).reshape(-1, 16) * 4
+
+
+def _detail(thumbnails: np.ndarray) -> np.ndarray:
+    detail = np.diff(thumbnails, 2, 1)[:, :, 1:-1] + np.diff(thumbnails, 2, 2)[:, 1:-1]
+    return detail / np.linalg.norm(detail, axis=(1, 2), keepdims=True).clip(1e-12)
+
+
+class _Index:
+    def __init__(self, thumbnails: Sequence[np.ndarray]) -> None:
+        self._thumbnails = np.stack(thumbnails)
+        self._details, self._tree = _detail(self._thumbnails), KDTree(_coarse(self._thumbnails))
+
+    def like(self, thumbnail: np.ndarray) -> list[int]:
+        turned = np.stack([np.rot90(side, turns) for side in (thumbnail, thumbnail.T) for turns in range(4)])
+        found: list[int] = []
+        for own, near in zip(turned, self._tree.query_ball_point(_coarse(turned), _REACH), strict=True):
+            if near:
+                alike = (self._thumbnails[near] * own).sum((1, 2)) > _ALIKE
+                alike &= (self._details[near] * _detail(own[None])).sum((1, 2)) > _DETAIL_ALIKE
+                found += np.array(near)[alike].tolist()
+        return sorted(found)
+
+
 def find_duplicates(own: Mapping[Path, np.ndarray], others: Mapping[Path, np.ndarray]) -> list[tuple[Path, Path]]:
     """Each image of `own` whose thumbnail is like one of `others`, with that image."""
     if not (own and others):
         return []
-    first, second, paths = np.stack(list(own.values())), np.stack(list(others.values())), list(others)
-    # Searching at 4×4 keeps the time far from that of comparing every pair. Pooling never lengthens a distance.
-    coarse = [some.reshape(-1, 4, 4, 4, 4).mean((2, 4)).reshape(-1, 16) * 4 for some in (first, second)]
-    reach = (2 - 2 * _ALIKE) ** 0.5
-    _, nearest = KDTree(coarse[1]).query(coarse[0], _CANDIDATES, distance_upper_bound=reach)
-    found: dict[Path, Path] = {}
-    for (path, thumbnail), candidates in zip(own.items(), nearest, strict=True):
-        for index in candidates[candidates < len(paths)]:
-            if (thumbnail * second[index]).sum() > _ALIKE:
-                found.setdefault(path, paths[index])
-    return list(found.items())
+    index, paths = _Index(list(others.values())), list(others)
+    return [(path, paths[like[0]]) for path, thumbnail in own.items() if (like := index.like(thumbnail))]
+
+
+def group_copies(thumbnails: Sequence[np.ndarray | None], keys: Sequence[str]) -> list[int]:
+    """For each image, the first that is joined to it by a chain of alike thumbnails or equal keys."""
+    # Equal thumbnails are searched once, or a still video would take quadratic time.
+    shown = {
+        thumbnail.tobytes(): (place, thumbnail)
+        for place, thumbnail in enumerate(thumbnails)
+        if thumbnail is not None
+    }
+    by_key = {key: place for place, key in enumerate(keys)}
+    links = [(place, by_key[key]) for place, key in enumerate(keys)]
+    links += [(place, shown[own.tobytes()][0]) for place, own in enumerate(thumbnails) if own is not None]
+    if shown:
+        places, distinct = zip(*shown.values(), strict=True)
+        index = _Index(distinct)
+        links += [
+            (place, places[other]) for place, own in shown.values() for other in index.like(own)[:_MOST_LINKS]
+        ]
+    graph = coo_array((np.ones(len(links)), tuple(np.transpose(links))), shape=(len(keys), len(keys)))
+    _, first, groups = np.unique(connected_components(graph, directed=False)[1], True, True)
+    return first[groups].tolist()

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,23 @@ from mmseg_vbll.datasets.settings import check_mask_options
 from mmseg_vbll.datasets.transforms import LoadMask, image_format_of, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.annotations.drawing import Drawing
+from mmseg_vbll.files.annotations.names import is_background
 from mmseg_vbll.files.listing import Pair, Pairing, pair_files, without_extension
-from mmseg_vbll.files.masks import ORIENTATIONS, MaskEncoding
+from mmseg_vbll.files.masks import ORIENTATIONS
+from mmseg_vbll.labels import MaskEncoding, MaskSpec
+from mmseg_vbll.labels.drafts import drafts_among, join_drafts
+from mmseg_vbll.labels.spec import background_in
 
 
-def hash_to_unit_interval(name: str, seed: int) -> float:
-    """Hash a name to [0, 1). A split made with this does not change when other files are added."""
-    return int.from_bytes(hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest()[:6], "big") / 2**48
+def holdout_hashes(names: Iterable[str], holdout: Mapping[str, Any]) -> dict[str, float]:
+    """Hash each name to [0, 1). A split made with this does not change when other files are added."""
+    originals = {copy: group[0] for group in holdout.get("copies", ()) for copy in group}
+
+    def hashed(name: str) -> float:
+        text = f"{holdout.get('seed', 0)}/{name.split(holdout['cut_at'])[0] if 'cut_at' in holdout else name}"
+        return int.from_bytes(hashlib.sha256(os.fsencode(text)).digest()[:6], "big") / 2**48
+
+    return {name: hashed(originals.get(name, name)) for name in names}
 
 
 @DATASETS.register_module()
@@ -36,12 +46,15 @@ class FolderSegDataset(BaseSegDataset):
         void_values: the numbers or colours that mean "no label". By default `ignore_index`, in masks of numbers.
         unknown_values: numbers that stay as they are, for UncertaintyMetric's `unknown_ids`.
         mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
-        holdout: `dict(part='train' or 'val', share=…, seed=…)`, to split one folder in two.
+        holdout: `dict(part='train' or 'val', share=…, seed=…)`, to split one folder in two. Its `copies`
+            has lists of names that all go where their first does. Names count only up to `cut_at`.
         check: whether `train`, `test` and `fit` check every file before they start.
         img_suffix: a suffix of the images' names that the masks' lack. An extension in it is ignored.
         seg_map_suffix: the same for masks.
         soft_edges: accept the values that smoothing or JPEG leaves between those listed.
         exclude: images to leave out, as paths below their folder.
+        drafts: folders of corrected drafts, relative to `data_root`, to join by class name.
+        export_names: each class's name in those drafts. By default its name in `metainfo`.
         **kwargs: BaseSegDataset's arguments.
     """
 
@@ -59,6 +72,8 @@ class FolderSegDataset(BaseSegDataset):
         lazy_init: bool = False,
         soft_edges: bool = False,
         exclude: Sequence[str] = (),
+        drafts: Sequence[str] = (),
+        export_names: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         if mask_orientation not in (None, *ORIENTATIONS):
@@ -70,10 +85,21 @@ class FolderSegDataset(BaseSegDataset):
         if not (kwargs.get("metainfo") or {}).get("classes", self.METAINFO.get("classes")):
             raise ConfigError("FolderSegDataset has no class names. Set metainfo=dict(classes=[…]).")
         super().__init__(img_suffix=img_suffix, seg_map_suffix=seg_map_suffix, lazy_init=True, **kwargs)
-        self.holdout, self.check, self.exclude = holdout, check, set(exclude)
+        self.holdout, self.check, self.exclude, self.drafts = holdout, check, set(exclude), drafts
+        classes = list(self.metainfo["classes"])
+        if len(export_names) not in (0, len(classes)):
+            raise ConfigError(
+                f"export_names has {len(export_names)} names for {len(classes)} classes. Give one each."
+            )
         encoding = self._encoding(mask_values, void_values, unknown_values)
         encoding = dataclasses.replace(encoding, soft_edges=soft_edges, palette=self.metainfo["palette"])
-        self.load_mask = LoadMask(encoding, mask_orientation)
+        # Configs that are older than `background`, or written by hand, may list it second.
+        if len(classes) == 2 and encoding.labels.get(0) == 1 and not any(map(is_background, classes)):
+            self._metainfo.setdefault("background", 1)
+        if (background := background_in(self._metainfo)) not in (None, *range(len(classes))):
+            raise ConfigError(f"metainfo has background={background!r}. Give the index of a class, or None.")
+        self.spec = MaskSpec(classes, encoding, background, mask_orientation, export_names=list(export_names))
+        self.load_mask = LoadMask(self.spec)
         check_mask_options(pipeline, self.reduce_zero_label)
         self.pipeline = Compose(with_our_loaders(pipeline, self.load_mask))
         self.needs_masks = any(map(_loads_mask, pipeline))
@@ -112,17 +138,24 @@ class FolderSegDataset(BaseSegDataset):
                 )
             pairs = [pair for pair in pairs if pair.name in names]
         if self.holdout:
-            share, seed, held = self.holdout["share"], self.holdout.get("seed", 0), self.holdout["part"] == "val"
-            pairs = [pair for pair in pairs if (hash_to_unit_interval(pair.name, seed) < share) == held]
+            share, held = self.holdout["share"], self.holdout["part"] == "val"
+            hashes = holdout_hashes((pair.name for pair in pairs), self.holdout)
+            pairs = [pair for pair in pairs if (hashes[pair.name] < share) == held]
         return [pair for pair in pairs if pair.file_name not in self.exclude]
 
-    def _find_pairs(self) -> Pairing:
+    def _find_pairs(self) -> tuple[Pairing, MaskSpec]:
         images = Path(self.data_prefix["img_path"])
         masks = Path(self.data_prefix.get("seg_map_path") or os.devnull)
-        return pair_files(images, masks, self.img_suffix, self.seg_map_suffix)
+        return pair_files(images, masks, self.img_suffix, self.seg_map_suffix), self.spec
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        self._pairing = self._find_pairs()
+        pairing, spec = self._find_pairs()
+        root = Path(os.path.abspath(self.data_prefix["img_path"]).partition(f"{os.sep}*")[0])
+        found = drafts_among((Path(os.path.abspath(pair.image)) for pair in pairing.pairs), root)
+        folders = sorted(
+            {*found, *(Path(os.path.abspath(Path(self.data_root or "", own))) for own in self.drafts)}
+        )
+        self._pairing, self.load_mask.spec = join_drafts(pairing, spec, folders)
         pairs = self._select(self._pairing.pairs)
         if not pairs:
             images = Path(self.data_prefix["img_path"])
@@ -144,10 +177,8 @@ class FolderSegDataset(BaseSegDataset):
             name,
             dataclasses.replace(self._pairing, pairs=pairs),
             list(self.metainfo["classes"]),
-            self.load_mask.encoding if self.needs_masks else None,
-            self.load_mask.orientation,
+            self.load_mask.spec if self.needs_masks else None,
             image_format_of(self.pipeline.transforms),
-            self.metainfo["palette"],
         )
 
 

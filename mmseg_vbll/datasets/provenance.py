@@ -18,8 +18,9 @@ from mmseg_vbll.files.band_tags import RGB, Band, is_stored_alike, usual_tags
 from mmseg_vbll.files.decoding import decode, open_header
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.images import is_deep, sample_of, usual_range
-from mmseg_vbll.files.masks import MaskEncoding, spelled
+from mmseg_vbll.files.masks import spelled
 from mmseg_vbll.files.scale_record import scale_record
+from mmseg_vbll.labels import MaskEncoding
 
 META_KEY = "vbll_data"
 # How many training images, and pixels in all, are decoded for their brightness.

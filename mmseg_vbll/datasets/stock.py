@@ -7,10 +7,12 @@ from typing import Any
 from mmcv.transforms import LoadImageFromFile
 from mmseg.datasets import LoadAnnotations
 
-from mmseg_vbll.datasets.checks import Split, some_of
+from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.transforms import image_format_of, image_loader
 from mmseg_vbll.files.listing import Pair, Pairing, list_images
-from mmseg_vbll.files.masks import MaskEncoding, Value
+from mmseg_vbll.files.masks import Value
+from mmseg_vbll.labels import MaskEncoding, MaskSpec
+from mmseg_vbll.labels.problems import some_of
 
 
 def stock_encoding(dataset: Any, unknown: Sequence[int] = (), ignore_index: int | None = None) -> MaskEncoding:
@@ -62,6 +64,5 @@ def stock_split(dataset: Any, name: str, ignore_index: int, unknown: Sequence[in
                 f"{kind} reads only *{dataset.img_suffix}, and leaves out {some_of(dropped)}. FolderSegDataset "
                 "reads every format."
             )
-    encoding = stock_encoding(dataset, unknown, ignore_index) if has_masks and not custom else None
-    reading = image_format_of(steps)
-    return Split(name, Pairing(pairs), classes, encoding, None, reading, stock_class=kind, warnings=warnings)
+    masks = MaskSpec(classes, stock_encoding(dataset, unknown, ignore_index)) if has_masks and not custom else None
+    return Split(name, Pairing(pairs), classes, masks, image_format_of(steps), kind, warnings)

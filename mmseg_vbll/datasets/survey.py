@@ -15,9 +15,11 @@ from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.geotiff import check_same_grid
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.files.listing import Pair
-from mmseg_vbll.files.masks import MaskContent, read_mask
-from mmseg_vbll.files.pairs import only_mask, read_mask_of
-from mmseg_vbll.files.soft_edges import with_edges
+from mmseg_vbll.files.masks import Value
+from mmseg_vbll.labels import MaskSpec, read_mask
+from mmseg_vbll.labels.mask_file import MaskContent
+from mmseg_vbll.labels.reader import only_mask, read_mask_of
+from mmseg_vbll.labels.soft_edges import with_edges
 from mmseg_vbll.progress import progress_bar
 
 _MAX_THREADS = 8
@@ -30,37 +32,35 @@ class Finding:
     Attributes:
         pair: the files.
         size: the upright image's height and width.
-        rotated: whether the image has an EXIF rotation or mirroring.
         bands: the image's bands and their values.
         mask: the mask's values.
+        border: those of its outermost pixels.
         problems: a message for each thing that stops these files from being used.
         thumbnail: what duplicates are found by.
     """
 
     pair: Pair
     size: tuple[int, ...] | None = None
-    rotated: bool = False
     bands: BandSummary | None = None
     mask: MaskContent | None = None
+    border: dict[Value, int] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     thumbnail: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Reads pairs. With `scaled=False`, images need not suit `image_format`. `edges` looks for soft edges."""
+    """Reads pairs. With no `masks` it reads only images, and with `scaled=False` they need not suit the format."""
 
-    masks: bool = True
-    orientation: str | None = None
+    masks: MaskSpec | None
     image_format: ImageFormat = field(default_factory=ImageFormat)
     scaled: bool = True
-    edges: bool = False
 
     def of(self, pair: Pair) -> Finding:
         finding, turn, valid = Finding(pair), 1, None
         try:
             file = decode(pair.image)
-            turn, finding.size, finding.rotated = file.orientation, file.values.shape[:2], file.orientation != 1
+            turn, finding.size = file.orientation, file.values.shape[:2]
             finding.bands, valid = summarise_bands(file, self.image_format)
             finding.thumbnail = thumbnail_of(file.values, valid)
             # A plain 8-bit picture has no moments, and suits any format that names no bands.
@@ -73,10 +73,12 @@ class Survey:
         try:
             source = only_mask(pair)
             if finding.size is not None:
-                mask = read_mask_of(pair.image, source, finding.size, turn, self.orientation, valid)
-                finding.mask = with_edges(mask) if self.edges else mask.content
+                spec = self.masks.for_file(source)
+                mask = read_mask_of(pair.image, source, finding.size, turn, spec.orientation, valid)
+                finding.mask = with_edges(mask) if spec.encoding.soft_edges else mask.content
+                finding.border = mask.count_border()
             elif isinstance(source, Path):
-                read_mask(source, lossy=True)
+                read_mask(source)
             if finding.bands is not None and finding.bands.georeferenced and isinstance(source, Path):
                 check_same_grid(pair.image, source)
         except DataError as error:

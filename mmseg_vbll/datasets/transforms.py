@@ -13,8 +13,7 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.image_format import Bands, ImageFormat, Raster
 from mmseg_vbll.files.images import ValueRange
-from mmseg_vbll.files.masks import MaskEncoding
-from mmseg_vbll.files.pairs import read_mask_of
+from mmseg_vbll.labels import MaskSpec
 
 
 def as_loaded(raster: Raster, to_float32: bool = False) -> dict[str, Any]:
@@ -69,24 +68,16 @@ class LoadScaledImage(BaseTransform):
 class LoadMask:
     """The pipeline step that FolderSegDataset runs in place of LoadAnnotations."""
 
-    encoding: MaskEncoding
-    orientation: str | None
+    spec: MaskSpec
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         if "seg_map_path" not in results:
             raise DataError(f"{results['img_path']} has no mask, or several. Give it one, or remove it.")
         source, turn = results.get("drawing") or results["seg_map_path"], results.get("exif_orientation", 1)
-        valid = results.get("valid_pixels")
-        mask = read_mask_of(results["img_path"], source, results["ori_shape"], turn, self.orientation, valid)
-        labels = void_no_data(self.encoding.apply(mask), valid, self.encoding.ignore_index)
+        labels = self.spec.read(
+            results["img_path"], source, results["ori_shape"], turn, results.get("valid_pixels")
+        )
         return results | dict(gt_seg_map=labels, seg_fields=["gt_seg_map"])
-
-
-def void_no_data(labels: np.ndarray, valid: np.ndarray | None, ignore_index: int) -> np.ndarray:
-    """Whatever a mask says of a pixel with no data, nothing learns from it or is scored on it."""
-    return (
-        labels if valid is None else np.where(valid, labels, np.min_scalar_type(ignore_index).type(ignore_index))
-    )
 
 
 def with_our_loaders(steps: Any, load_mask: Callable[[dict], dict] | None = None) -> Any:

@@ -15,11 +15,11 @@ from mmseg_vbll.datasets.checks import (
     SplitReport,
     check_class_counts,
     note_duplicates,
-    refuse,
     report_files,
 )
 from mmseg_vbll.datasets.stock import stock_split
 from mmseg_vbll.datasets.wrappers import unwrap_datasets
+from mmseg_vbll.labels.problems import refuse
 
 
 def describe_dataset(cfg: Mapping[str, Any], name: str, dataset: Any) -> Split | None:
@@ -64,7 +64,7 @@ def _without_repeats(splits: Sequence[Split]) -> Iterator[Split]:
     """Drop the files that an earlier dataset reads in the same way."""
     seen: dict[str, set[object]] = {}
     for split in splits:
-        known = seen.setdefault(repr((split.encoding, split.survey, split.stock_class)), set())
+        known = seen.setdefault(repr((split.survey, split.stock_class)), set())
         pairs = [pair for pair in split.pairing.pairs if (pair.image, pair.masks) not in known]
         known.update((pair.image, pair.masks) for pair in pairs)
         if pairs:

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -151,13 +151,19 @@ def pair_files(images: Path, masks: Path, image_ending: str = "", mask_ending: s
 
 
 def pair_by_path_ending(
-    names: Mapping[Path, str], folder: Path, image_ending: str, mask_ending: str, as_mask: Callable[[str], str]
+    names: Mapping[Path, str], folder: Path, endings: Sequence[str], folders: Mapping[str, str]
 ) -> list[Pair]:
     """Pair images from anywhere with the masks in `folder`, by the matching rule of `pair_files`.
 
     A mask's path below `folder` must be the end of its image's path, and long enough to tell the images apart.
-    `as_mask` swaps an image folder's name in a path for its mask folder's.
+    `endings` are the images' and the masks'. `folders` has, for an image folder's name, its mask folder's.
     """
+    image_ending, mask_ending = endings
+
+    def as_mask(tail: str) -> str:
+        *parents, stem = tail.split("/")
+        return "/".join([*(folders.get(parent, parent) for parent in parents), stem])
+
     images = {os.path.abspath(image) for image in names}
     files = [file for file in list_images(folder)[0] if os.path.abspath(file) not in images]
     with_ending, plain = (by_name(files, folder, ending) for ending in (mask_ending, ""))

@@ -15,11 +15,10 @@ from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
-from mmseg_vbll.apis.prediction.label_sources import export_at
 from mmseg_vbll.cli import main
-from mmseg_vbll.datasets.checks import refuse
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.masks import read_mask
+from mmseg_vbll.labels import export_at, read_mask
+from mmseg_vbll.labels.problems import refuse
 from mmseg_vbll.loading.model import LoadedModel
 
 
@@ -142,7 +141,7 @@ def test_one_cause_is_told_once_however_many_files_share_it():
     ("text", "values", "outcome"),
     [
         ("Pixel Value, Class\n0, background\n1, wall\n2, window", (0, 1, 2), CLASSES),
-        ("names\nbackground\nwall\nwindow", (0, 1, 2), CLASSES),
+        ("names\nbackground\nwall\nwindow", (0, 1, 2), "may be a heading"),
         ("My things\nbackground\nwall\nwindow", (0, 1, 2), "may be a heading"),
         ("wall\nwindow\nroof", (0, 1, 3), "could be 0 or 1"),
         ("wall\nwindow", (0, 1, 2), "names 2 classes"),
@@ -225,7 +224,7 @@ def test_thin_classes_are_no_edges_and_jpeg_of_more_classes_is_refused(root):
             init(root)
     save_image(np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8), root / "photo.jpg")
     with pytest.raises(DataError, match=r"photo\.jpg has lossy compression"):
-        read_mask(root / "photo.jpg", lossy=True)
+        read_mask(root / "photo.jpg")
 
 
 @pytest.mark.parametrize(
@@ -243,7 +242,7 @@ def test_our_own_labels_are_read_back_as_masks(values, options, mode, root):
     assert np.array_equal(labels_by_stem(config)["a"], corrected)
 
 
-def test_an_image_in_two_splits_is_named_even_if_resized(root):
+def test_an_image_in_two_splits_is_left_out_of_train_even_if_resized(root):
     for index, split in enumerate(["train"] * 3 + ["val"] * 3):
         blocks = np.random.default_rng(index).integers(0, 256, (4, 6, 3), np.uint8)
         save_image(cv2.resize(blocks, (96, 64)), root / f"images/{split}/{index}.png")
@@ -251,11 +250,11 @@ def test_an_image_in_two_splits_is_named_even_if_resized(root):
     shutil.copy(root / "images/train/0.png", root / "images/val/3.png")
     Image.open(root / "images/train/1.png").resize(SIZE[::-1]).save(root / "images/val/4.png", "JPEG", quality=90)
     save_image(TRUTH, root / "masks/val/4.png")
-    result = init(root)
-    for (warning,) in (result.splits[1].warnings, apis.check(result.config).splits[1].warnings):
-        assert (
-            warning.startswith("2 of the val images") and "val/4.png (like" in warning and "5.png" not in warning
-        )
+    config = init(root).config
+    assert (list(labels_by_stem(config, "train")), list(labels_by_stem(config, "val"))) == (["2"], ["3", "4", "5"])
+    quick_config(config, **{"train_dataloader.dataset.exclude": []}).dump(root.parent / "by_hand.py")
+    (warning,) = apis.check(root.parent / "by_hand.py").splits[1].warnings
+    assert warning.startswith("2 of the val images") and "val/4.png (like" in warning and "5.png" not in warning
 
 
 def test_an_exports_classes_that_the_model_lacks_need_a_flag(root, network):

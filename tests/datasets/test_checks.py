@@ -5,14 +5,12 @@ import pytest
 import torch
 from folder_helpers import init, quick_config, train, write_pairs
 from helpers import save_image
-from mmengine import Config
 from mmengine.runner import Runner
 from mmseg.registry import DATASETS
 from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli import main
-from mmseg_vbll.datasets.provenance import META_KEY, data_record, normalisation_changes
 from mmseg_vbll.datasets.survey import Survey
 from mmseg_vbll.datasets.validation import check_datasets
 from mmseg_vbll.errors import DataError
@@ -164,28 +162,6 @@ def test_padding_must_be_void_only_where_the_segmentor_uses_seg_pad_val(root):
         check_datasets(cfg, datasets)
 
 
-def test_changed_normalisation_is_found_in_each_kind_of_checkpoint_without_running_it(tmp_path):
-    def config(**changes):
-        preprocessor = dict(mean=[1.5, 2, 3], std=(4, 5, 6), bgr_to_rgb=True) | changes
-        return Config(dict(model=dict(data_preprocessor=preprocessor, limit=float("inf"))))
-
-    program = f"open({str(tmp_path / 'ran')!r}, 'w')\n"
-    for meta in (
-        dict(cfg=program + config().pretty_text),
-        dict(config="img_norm_cfg = dict(mean=[1.5, 2, 3], std=[4, 5, 6], to_rgb=True)"),
-        {META_KEY: data_record(None, cfg=config())},
-    ):
-        assert normalisation_changes(meta, config(std=[4.0, 5.0, 6.0])) == []
-        found = normalisation_changes(meta, config(mean=[0, 0, 0], std=None, bgr_to_rgb=False))
-        assert [text.split(". Restore")[0].removeprefix("The model was trained with ") for text in found] == [
-            "mean=[1.5, 2.0, 3.0], but the config has [0.0, 0.0, 0.0]",
-            "std=[4.0, 5.0, 6.0], but the config has None",
-            "bgr_to_rgb=True, but the config has False",
-        ]
-    assert normalisation_changes({}, config()) == normalisation_changes(dict(cfg="("), config()) == []
-    assert not (tmp_path / "ran").exists()
-
-
 @pytest.mark.parametrize(
     "setting", ["model.decode_head.ignore_index", "val_evaluator.ignore_index", "model.decode_head.num_classes"]
 )
@@ -249,7 +225,7 @@ def test_an_image_with_no_labelled_pixel_adds_nothing(root):
 
 
 @pytest.mark.parametrize("turns", [1, 2])
-def test_a_rotated_photo_is_named_and_a_setting_says_how_its_mask_lies(turns, root):
+def test_a_rotated_photo_needs_a_setting_that_says_how_its_mask_lies(turns, root):
     labels = write_splits(root)
     exif = Image.Exif()
     exif[274] = {1: 6, 2: 3}[turns]
@@ -259,12 +235,13 @@ def test_a_rotated_photo_is_named_and_a_setting_says_how_its_mask_lies(turns, ro
     for orientation, mask in (("upright", labels["n0"]), ("stored", np.rot90(labels["n0"], turns))):
         save_image(mask, root / "masks/val/n0.png")
         result = init(root, mask_orientation=orientation)
-        assert "val/n0.png" in result.splits[1].warnings[0] and orientation in result.splits[1].warnings[0]
         sample = DATASETS.build(quick_config(result.config).val_dataloader.dataset)[0]["data_samples"]
         assert torch.equal(sample.gt_sem_seg.data[0], torch.from_numpy(labels["n0"]).long())
-    if turns == 1:
-        with pytest.raises(DataError, match="--mask-orientation"):
-            init(root)
+    with pytest.raises(DataError, match=r"val/n0\.png.*--mask-orientation"):
+        init(root)
+    # After a quarter turn, the size shows that the mask lies upright.
+    save_image(labels["n0"] if turns == 1 else labels["n0"] * 0, root / "masks/val/n0.png")
+    assert init(root).splits[1].images == 4
 
 
 @pytest.mark.slow

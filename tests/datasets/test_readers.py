@@ -13,7 +13,8 @@ from PIL import Image
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.decoding import MAX_PIXELS
 from mmseg_vbll.files.image_format import read_image
-from mmseg_vbll.files.masks import MaskEncoding, read_mask
+from mmseg_vbll.labels import MaskEncoding, read_mask
+from mmseg_vbll.labels.reader import read_mask_of
 
 RGB = np.random.default_rng(0).integers(0, 256, (9, 14, 3), dtype=np.uint8)
 GREY = RGB[..., :1].repeat(3, 2)
@@ -103,7 +104,9 @@ def test_every_orientation_comes_out_as_opencv_shows_it(orientation, tmp_path):
             tifffile.imwrite(tmp_path / "a.tif", values * scale, extratags=[(274, "H", 1, orientation)])
             assert np.array_equal(read_image(tmp_path / "a.tif"), wanted)
     save_image(RGB[..., 0], tmp_path / "mask.png")
-    assert np.array_equal(read_mask(tmp_path / "mask.png", orientation).codes, expected[..., 0])
+    assert np.array_equal(
+        read_mask_of("a", tmp_path / "mask.png", expected.shape[:2], orientation, "stored").codes, expected[..., 0]
+    )
 
 
 def test_pages_and_bands_are_refused_but_a_thumbnail_is_no_page(tmp_path):
@@ -206,7 +209,7 @@ def test_masks_that_cannot_be_trusted_are_refused(tmp_path):
     causes = {"soft.tif": "not whole numbers", "alpha.png": "transparency"}
     for path in tmp_path.iterdir():
         with pytest.raises(DataError, match=f"{path.name} .*{causes.get(path.name, 'lossy')}"):
-            read_mask(path)
+            labels_in(path)
 
 
 def test_raw_cityscapes_ids_are_recognised_and_a_value_has_one_meaning(tmp_path):

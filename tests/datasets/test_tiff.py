@@ -15,7 +15,7 @@ from mmseg_vbll.files.band_summary import summarise_bands
 from mmseg_vbll.files.decoding import decode, is_georeferenced
 from mmseg_vbll.files.geotiff import check_same_grid, read_grid
 from mmseg_vbll.files.image_format import ImageFormat, read_image
-from mmseg_vbll.files.masks import read_mask
+from mmseg_vbll.labels import read_mask
 
 BANDS = np.random.default_rng(0).integers(1, 255, (*SIZE, 13), dtype=np.uint8)
 RGB, GREY = BANDS[..., :3], BANDS[..., 0]

@@ -26,8 +26,8 @@ from rasterio.features import rasterize
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations import find_export
 from mmseg_vbll.files.annotations.class_files import read_class_file
-from mmseg_vbll.files.annotations.matching import encoding_by_name, pair_with_export
-from mmseg_vbll.files.pairs import read_mask_of
+from mmseg_vbll.labels.matching import encoding_by_name, pair_with_export
+from mmseg_vbll.labels.reader import read_mask_of
 
 
 def labels_in(path, classes=CLASSES):

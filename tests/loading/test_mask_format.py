@@ -8,14 +8,14 @@ from PIL import Image
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.loading.mask_format import MaskFormat
+from mmseg_vbll.loading.mask_format import mask_spec_of
 
 RAW_IDS = [7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33]
 TWO = dict(type="FolderSegDataset", metainfo=dict(classes=["a", "b"]))
 
 
 def mask_format(dataset, classes):
-    return MaskFormat.from_config(Config(dict(test_dataloader=dict(dataset=dataset))), classes)
+    return mask_spec_of(Config(dict(test_dataloader=dict(dataset=dataset))), dict(classes=range(classes)), {})
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_mask_loader_that_would_give_other_labels_is_refused(step, cause):
 
 def test_our_dataset_does_not_drop_an_option_of_load_annotations():
     settings = dict(TWO, lazy_init=True, pipeline=[dict(type="LoadAnnotations", reduce_zero_label=True)])
-    assert DATASETS.build(dict(settings, reduce_zero_label=True)).load_mask.encoding.labels[1] == 0
+    assert DATASETS.build(dict(settings, reduce_zero_label=True)).spec.encoding.labels[1] == 0
     with pytest.raises(ConfigError, match="Set it on the dataset"):
         DATASETS.build(settings)
 

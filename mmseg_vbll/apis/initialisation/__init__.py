@@ -1,38 +1,60 @@
 """Write a config for a folder of images and masks, or for a labelling tool's export."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from mmseg.datasets import PascalVOCDataset
+from PIL import Image
 
 from mmseg_vbll.apis.initialisation.backbones import choose_backbone
+from mmseg_vbll.apis.initialisation.background import (
+    check_name_order,
+    choose_background,
+    dominant_class,
+    parse_background,
+)
 from mmseg_vbll.apis.initialisation.bands import choose_image_format
 from mmseg_vbll.apis.initialisation.classes import (
     Classes,
-    check_not_shifted,
+    check_count,
     class_file_of,
     find_classes,
     parse_classes,
     parse_void,
 )
-from mmseg_vbll.apis.initialisation.examples import write_contact_sheet
+from mmseg_vbll.apis.initialisation.examples import draw_examples
 from mmseg_vbll.apis.initialisation.exports import ExportClasses, ExportLayout, export_classes, find_data
-from mmseg_vbll.apis.initialisation.layout import Layout
+from mmseg_vbll.apis.initialisation.layout import Layout, check_no_test_folder
 from mmseg_vbll.apis.initialisation.plan import Plan
 from mmseg_vbll.apis.initialisation.schedule import choose_schedule
 from mmseg_vbll.apis.initialisation.source import config_source
+from mmseg_vbll.apis.initialisation.splitting import (
+    DEFAULT_SHARE,
+    choose_holdout,
+    copies_in_train,
+    earlier_holdout,
+)
 from mmseg_vbll.datasets import CityscapesLabelIdsDataset
-from mmseg_vbll.datasets.checks import Split, SplitReport, build_split_report, note_duplicates, refuse
-from mmseg_vbll.datasets.folder import hash_to_unit_interval
+from mmseg_vbll.datasets.checks import Split, SplitReport, build_split_report, count_labels, note_duplicates
+from mmseg_vbll.datasets.folder import holdout_hashes
 from mmseg_vbll.datasets.survey import Finding, Survey
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.atomic import write_text
+from mmseg_vbll.files.annotations.class_files import first_bad_name
+from mmseg_vbll.files.annotations.draft_list import FILE_NAME
+from mmseg_vbll.files.annotations.export import split_of
+from mmseg_vbll.files.atomic import atomic_write
 from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.files.listing import CONTACT_SHEET
+from mmseg_vbll.files.listing import CONTACT_SHEET, Pair, list_files
 from mmseg_vbll.files.masks import ORIENTATIONS
+from mmseg_vbll.labels import MaskEncoding, MaskSpec
+from mmseg_vbll.labels.drafts import drafts_among, join_drafts, without_drafts
+from mmseg_vbll.labels.problems import refuse, some_of
 from mmseg_vbll.layers.posterior import VARIANTS
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
@@ -58,22 +80,34 @@ class InitResult:
     contact_sheet: Path | None = None
 
 
-def _holdout_threshold(findings: Sequence[Finding], share: float, seed: int) -> float:
-    """Return a number with few digits, such that `share` of these images have a name hash below it."""
-    hashes = sorted({hash_to_unit_interval(finding.pair.name, seed) for finding in findings})
-    if len(hashes) < 2:
-        raise DataError(f"{findings[0].pair.image} cannot serve for both training and validation. Add images.")
-    count = min(max(round(share * len(hashes)), 1), len(hashes) - 1)
-    low, high = hashes[count - 1 : count + 1]
-    options = [share, *(round((low + high) / 2, digits) for digits in range(1, 17))]
-    return next(option for option in options if low < option < high)
+def _check_free(out: Path, overwrite: bool) -> None:
+    if out.exists() and not overwrite:
+        raise DataError(f"{out} exists. Choose another name, or add --overwrite.")
+
+
+def _write(out: Path, source: str, sheet: Image.Image, overwrite: bool) -> Path:
+    """Write the config and its contact sheet. A config is never left beside another one's sheet."""
+    sheet_path, lock = out.with_name(out.stem + CONTACT_SHEET), out.with_name(f".{out.name}.lock")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock):
+        # Another `init` may have taken the name while this one read the data.
+        _check_free(out, overwrite)
+        with atomic_write(sheet_path) as file:
+            sheet.save(file, "JPEG", quality=90, subsampling=0)
+            file.flush()
+            with atomic_write(out) as config:
+                config.write(source.encode(errors="backslashreplace"))
+                config.flush()
+                sheet_path.unlink(missing_ok=True)
+    with suppress(OSError):
+        lock.unlink()
+    return sheet_path
 
 
 def _check_options(out: Path, overwrite: bool, choices: dict[str, tuple], limits: dict[str, tuple]) -> None:
     if out.suffix != ".py" or "." in out.stem:
         raise ConfigError(f"mmengine cannot read a config named {out.name}. End it in .py, with no other dot.")
-    if out.exists() and not overwrite:
-        raise DataError(f"{out} exists. Choose another name, or add --overwrite.")
+    _check_free(out, overwrite)
     for flag, (value, allowed) in choices.items():
         if value is not None and value not in allowed:
             raise ConfigError(f"{flag} {value} is unknown. Choose from {', '.join(allowed)}.")
@@ -84,7 +118,8 @@ def _check_options(out: Path, overwrite: bool, choices: dict[str, tuple], limits
 
 def _drop_unlabelled_test(layout: Layout) -> Layout:
     """Cityscapes and many contests publish test images without their labels."""
-    blank = "test" in layout.splits and not any(pair.masks for pair in layout.pairing("test").pairs)
+    test = layout.pairing("test") if "test" in layout.splits else None
+    blank = test and not (test.unused or any(pair.masks for pair in test.pairs))
     if blank or layout.mask_ending.startswith("_gtFine"):
         return dataclasses.replace(layout, splits={k: v for k, v in layout.splits.items() if k != "test"})
     return layout
@@ -101,19 +136,53 @@ def _mask_classes(
     findings: Sequence[Finding],
     given: Sequence[str] | None,
     void: Sequence[object] | None,
-) -> tuple[Classes, list[str]]:
-    """The classes of masks that are read by value, and any warnings."""
+) -> Classes:
+    """The classes of masks that are read by value."""
     named, void_values = None if given is None else parse_classes(given), parse_void(void)
     masks, is_plain = [finding.mask for finding in findings if finding.mask], isinstance(layout, Layout)
     if isinstance(layout, Layout) and layout.mask_ending == "_gtFine_labelIds" and given is void is None:
-        return _cityscapes(), []
+        return _cityscapes()
     like_camvid = isinstance(layout, Layout) and layout.splits["train"].masks.name == "trainannot"
     found = find_classes(masks, named, void_values, str(layout.root), like_camvid)
     if not is_plain and named is None and (found.values, found.void) == (list(range(21)), [255]):
         names = list(PascalVOCDataset.METAINFO["classes"])
-        return dataclasses.replace(found, names=names, remark="The names are PASCAL VOC's."), []
-    file = class_file_of(given)
-    return found, check_not_shifted(found, masks, file) if file and None in (named or {}).values() else []
+        return dataclasses.replace(found, names=names, remark="The names are PASCAL VOC's.")
+    if named and None in named.values():
+        check_count(found, masks, class_file_of(given))
+    return found
+
+
+def _note_unreadable(spec: MaskSpec, findings: Sequence[Finding]) -> None:
+    for finding in (finding for finding in findings if not finding.problems):
+        try:
+            count_labels(spec, finding)
+        except DataError as error:
+            finding.problems.append(str(error))
+
+
+def _settle_background(
+    found: Classes | ExportClasses, findings: Sequence[Finding], classes: Sequence[str] | None, given: str | None
+) -> tuple[Classes | ExportClasses, int | None, str]:
+    """The classes, of which two with no names may have swapped theirs, the background, and why it is that."""
+    spec = found.spec(None)
+    if given is not None:
+        return found, parse_background(given, found.names), "as asked"
+    if isinstance(found, ExportClasses) and (found.export.has_shapes or found.export.originals):
+        return found, spec.background, "by what is left undrawn"
+    dominant = dominant_class(spec, findings)
+    if isinstance(found, Classes) and classes is not None and None in parse_classes(classes).values():
+        check_name_order(spec, dominant)
+    if isinstance(found, Classes) and found.names == ["background", "foreground"] and classes is None:
+        found = dataclasses.replace(found, names=found.names[:: -1 if dominant == 1 else 1])
+        spec = dataclasses.replace(spec, background=None)
+    return found, *choose_background(spec, dominant)
+
+
+def _find_drafts(data: Path) -> list[Path]:
+    root = Path(os.path.abspath(data))
+    return (
+        drafts_among((file for file in list_files(root) if file.name == FILE_NAME), root) if root.is_dir() else []
+    )
 
 
 def _usable(findings: dict[str, list[Finding]], skip_bad: bool) -> dict[str, list[Finding]]:
@@ -144,7 +213,7 @@ def init(
     bands: Sequence[int] | None = None,
     picture_bands: Sequence[int] | None = None,
     no_data: float | None = None,
-    val_share: float = 0.2,
+    val_share: float = DEFAULT_SHARE,
     seed: int = 0,
     scale: float = 1.0,
     crop: int | None = None,
@@ -152,6 +221,8 @@ def init(
     hardware: str | None = None,
     overwrite: bool = False,
     skip_bad: bool = False,
+    background: str | None = None,
+    train_on: Sequence[str] = (),
 ) -> InitResult:
     """Write a config for a folder or an export, which is only read. The arguments are `init`'s flags."""
     out, hardware = Path(out), hardware or ("gpu" if torch.cuda.is_available() else "cpu")
@@ -174,7 +245,11 @@ def init(
     asked = ImageFormat(value_range, bands, no_data=no_data)
     classes = [classes] if isinstance(classes, str) else classes
     void = [void] if isinstance(void, str | int) else void
-    layout = find_data(Path(data), images, masks, mask_suffix)
+    drafts = _find_drafts(Path(data))
+    layout = find_data(Path(data), images, masks, mask_suffix, drafts)
+    root = Path(os.path.abspath(layout.root))
+    chosen = root / layout.splits["train"].images if isinstance(layout, Layout) else root
+    drafts = [folder for folder in drafts if not chosen.is_relative_to(folder)]
     found: Classes | ExportClasses | None = None
     if isinstance(layout, ExportLayout):
         found = export_classes(layout.export, classes, void)
@@ -187,42 +262,61 @@ def init(
             parse_classes(classes)
     network = choose_backbone(backbone, None if weights is None else Path(weights))
 
-    survey = Survey(True, mask_orientation, asked, scaled=value_range is not None, edges=found is None)
-    pairings = {split: layout.pairing(split) for split in layout.splits}
+    pairings = {split: without_drafts(layout.pairing(split), drafts) for split in layout.splits}
     refuse([f"The {split} split of {data} has no images." for split in pairings if not pairings[split].pairs])
-    read = {split: survey.of_all(pairing.pairs, f"Reading {split}") for split, pairing in pairings.items()}
-    everything = [finding for own in _usable(read, True).values() for finding in own]
-    warnings = list(layout.warnings())
-    if found is None:
-        found, doubts = _mask_classes(layout, everything, classes, void)
-        warnings += doubts
-    template = Split(
-        "train", pairings["train"], found.names, found.encoding(), mask_orientation, asked, found.palette
-    )
-    for finding in everything:
-        try:
-            assert finding.mask is not None
-            template.labels_of(finding.mask)
-        except DataError as error:
-            finding.problems.append(str(error))
-    findings = _usable(read, skip_bad)
-    excluded = {split: [own.pair.file_name for own in read[split] if own.problems] for split in read}
-    warnings += [f"Left out: {own.problems[0]}" for split in read for own in read[split] if own.problems]
-    everything = [finding for finding in everything if not finding.problems]
+    if not (
+        isinstance(layout, ExportLayout)
+        and (layout.export.originals or split_of(layout.splits["train"]) != "train")
+    ):
+        check_no_test_folder(root, pairings["train"], [train_on] if isinstance(train_on, str) else train_on)
 
-    share = None if "val" in findings else _holdout_threshold(findings["train"], val_share, seed)
-    if share is not None:
+    def scan(spec: MaskSpec, pairs: Sequence[Pair], title: str) -> list[Finding]:
+        return Survey(spec, asked, scaled=value_range is not None).of_all(pairs, f"Reading {title}")
+
+    any_values = MaskSpec([], MaskEncoding({}, False, 255, soft_edges=True), orientation=mask_orientation)
+    spec = found.spec(mask_orientation) if found else any_values
+    read = {split: scan(spec, pairing.pairs, split) for split, pairing in pairings.items()}
+    everything = [finding for own in _usable(read, True).values() for finding in own]
+    found = found or _mask_classes(layout, everything, classes, void)
+    if (bad := first_bad_name(found.names)) is not None:
+        raise DataError(f"{data} has the class {bad!r}, which is empty, repeated or unprintable. Rename it.")
+    _note_unreadable(found.spec(mask_orientation), everything)
+    everything = [finding for own in _usable(read, skip_bad).values() for finding in own]
+    found, background_index, reason = _settle_background(found, everything, classes, background)
+    spec = dataclasses.replace(found.spec(mask_orientation), background=background_index)
+
+    joined: dict[str, list[Path]] = {split: [] for split in pairings}
+    for folder in drafts:
+        joined.get(split_of(os.path.relpath(folder.parent, root)), joined["train"]).append(folder)
+    for split, folders in joined.items():
+        pairings[split], spec = join_drafts(pairings[split], spec, folders)
+        more = scan(spec, pairings[split].pairs[len(read[split]) :], "drafts")
+        _note_unreadable(spec, more)
+        read[split] += more
+    findings = _usable(read, skip_bad)
+    everything = [finding for own in findings.values() for finding in own]
+    excluded = {split: [own.pair.file_name for own in read[split] if own.problems] for split in read}
+    warnings = [
+        *layout.warnings(drafts),
+        *(f"Left out: {own.problems[0]}" for split in read for own in read[split] if own.problems),
+    ]
+
+    scored = [*findings.get("val", ()), *findings.get("test", ())]
+    copies = [finding.pair.file_name for finding in copies_in_train(findings["train"], scored)]
+    excluded["train"] += copies
+    findings["train"] = [finding for finding in findings["train"] if finding.pair.file_name not in {*copies}]
+    holdout = {}
+    if "val" not in findings:
+        holdout = choose_holdout(findings["train"], val_share, seed, earlier_holdout(out, root, val_share, seed))
         whole = findings["train"]
-        findings["train"] = [
-            finding for finding in whole if hash_to_unit_interval(finding.pair.name, seed) >= share
-        ]
-        findings["val"] = [finding for finding in whole if hash_to_unit_interval(finding.pair.name, seed) < share]
+        hashes = holdout_hashes((finding.pair.name for finding in whole), holdout)
+        findings["train"] = [finding for finding in whole if hashes[finding.pair.name] >= holdout["share"]]
+        findings["val"] = [finding for finding in whole if hashes[finding.pair.name] < holdout["share"]]
         pairings["val"] = dataclasses.replace(pairings["train"], unused=[], skipped=0)
 
     image_format = choose_image_format(asked, picture_bands, everything, findings["train"], scale)
-    template = dataclasses.replace(template, image_format=image_format)
     reports = [
-        build_split_report(dataclasses.replace(template, name=split, pairing=pairings[split]), findings[split])
+        build_split_report(Split(split, pairings[split], found.names, spec, image_format), findings[split])
         for split in ("train", "val", "test")
         if split in findings
     ]
@@ -235,8 +329,9 @@ def init(
         raise ConfigError(f"{backbone} takes only crops of {network.fixed_size}. Leave out --crop.")
     plan = Plan(
         layout,
-        share,
+        holdout,
         found,
+        background_index,
         image_format,
         mask_orientation,
         network,
@@ -247,9 +342,15 @@ def init(
         sizes,
         seed,
         excluded,
+        {
+            split: [Path(os.path.relpath(folder, root)).as_posix() for folder in own]
+            for split, own in joined.items()
+        },
     )
-    sheet = out.with_name(out.stem + CONTACT_SHEET)
-    write_contact_sheet(sheet, template, findings["train"])
-    write_text(out, config_source(plan.template_values()))
+    examples = draw_examples(spec, image_format, findings["train"])
+    sheet = _write(out, config_source(plan.template_values()), examples, overwrite)
+    name = "none" if background_index is None else found.names[background_index]
+    notes = dict(background=f"{name}, {reason} (--background). Dice scores every other class")
+    notes |= dict(copies=f"left out of train, since val or test has them too: {some_of(copies)}") if copies else {}
     checkpoint = Path("work_dirs", out.stem, f"iter_{plan.schedule.steps}.pth")
-    return InitResult(out, checkpoint, plan.summary(), reports, network.frozen_source is not None, sheet)
+    return InitResult(out, checkpoint, plan.summary(notes), reports, network.frozen_source is not None, sheet)

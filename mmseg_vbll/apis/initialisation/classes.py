@@ -12,15 +12,19 @@ from matplotlib import colormaps
 
 from mmseg_vbll.apis.initialisation.source import Code
 from mmseg_vbll.datasets import CamVidDataset
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.annotations.class_files import first_bad_name, parse_entry, parse_value, read_class_file
 from mmseg_vbll.files.annotations.names import is_background
-from mmseg_vbll.files.masks import REST, MaskContent, MaskEncoding, Value, as_value, colour_of, spelled
-from mmseg_vbll.files.palettes import palette_clash
-from mmseg_vbll.files.soft_edges import true_values, without_edges
+from mmseg_vbll.files.masks import REST, Value, as_value, colour_of, spelled
+from mmseg_vbll.labels import MaskEncoding, MaskSpec
+from mmseg_vbll.labels.encoding import USUAL_VOID
+from mmseg_vbll.labels.mask_file import MaskContent
+from mmseg_vbll.labels.matching import is_placeholder
+from mmseg_vbll.labels.palettes import palette_clash
+from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.labels.soft_edges import true_values, without_edges
+from mmseg_vbll.labels.spec import background_in
 
-_USUAL_VOID = (255, 65535, -1)
 # More values than this are more often instances or smoothed edges than classes.
 _MAX_UNNAMED = 40
 _MAX_CLASSES = 255
@@ -41,9 +45,10 @@ class Classes:
     def in_files(self, values: list[Value]) -> list[Any]:
         return [colour_of(value) if self.by_colour and value != REST else value for value in values]
 
-    def encoding(self) -> MaskEncoding:
+    def spec(self, orientation: str | None) -> MaskSpec:
         encoding = MaskEncoding.of(self.in_files(self.values), self.void, (), 255)
-        return replace(encoding, void_is_stated=True, soft_edges=self.soft_edges, palette=self.palette)
+        spec = MaskSpec(self.names, encoding, background_in(dict(classes=self.names)), orientation)
+        return spec.with_encoding(void_is_stated=True, soft_edges=self.soft_edges, palette=self.palette)
 
     def settings(self, always: bool = False) -> dict[str, Any]:
         """The dataset's arguments for the masks' values. `always` states even the default values."""
@@ -62,7 +67,7 @@ class Classes:
         lines = dict(classes=f"{' '.join(pairs)} (--classes). {self.remark}".strip())
         lines["void"] = f"{some_of(map(spelled, self.void)) or 'none'} (--void)"
         if self.soft_edges:
-            fate = "thresholded halfway between the two" if self.encoding().has_two_levels else "void"
+            fate = "thresholded halfway between the two" if self.spec(None).encoding.has_two_levels else "void"
             lines["edges"] = f"the masks are smoothed or JPEG, so other values are {fate} (`soft_edges`)"
         return lines
 
@@ -115,7 +120,7 @@ def choose_palette(values: Sequence[Value], shown: dict[Value, Value]) -> list[l
 
 
 def _guess_void(numbers: list[int], masks: Sequence[MaskContent], count: int | None, where: str) -> list[Value]:
-    top = [value for value in numbers if value in _USUAL_VOID]
+    top = [value for value in numbers if value in USUAL_VOID]
     rest = [value for value in numbers if value not in top]
     if not top or (len(rest) < 2 and count in (None, 2)):
         return []
@@ -164,26 +169,22 @@ def _assign(found: list[Value], void: list[Value], count: int, by_colour: bool, 
     )
 
 
-def check_not_shifted(found: Classes, masks: Sequence[MaskContent], file: Path) -> list[str]:
-    """A file of bare names may start with a heading, or lack the background. Returns a warning if in doubt."""
-    if found.by_colour or (is_background(found.names[0]) and found.values[0] == 0):
-        return []
-    seen = {value for mask in masks for value in mask.counts}
-    numbers = [value for value in found.values if isinstance(value, int)]
-    fix = "Write each line as NAME,VALUE."
-    if numbers[-1] not in seen:
-        raise DataError(
-            f"No mask holds {numbers[-1]}, the value that {found.names[-1]!r} would have, so the first line of "
-            f"{file}, {found.names[0]!r}, may be a heading. {fix}"
-        )
-    if numbers[0] == 0 and numbers[-1] == len(numbers):
-        raise DataError(
-            f"{file} has {len(numbers)} names and no background, but the masks hold values from 0 to "
-            f"{numbers[-1]}, so its first name could be 0 or 1. Add the background as its first line. Or: {fix}"
-        )
-    if numbers[0] == 0 and not any(map(is_background, found.names)):
-        return [f"The mask value 0 is read as {found.names[0]!r}. If it is the background, add that to {file}."]
-    return []
+def check_count(found: Classes, masks: Sequence[MaskContent], file: Path | None) -> None:
+    """Names without values must fit the masks. A title, or a missing background, would shift each by one."""
+    names, seen = found.names, {value for mask in masks for value in mask.counts}
+    if found.by_colour or all(map(is_placeholder, names)) or (is_background(names[0]) and found.values[0] == 0):
+        return
+    first, last = found.values[0], found.values[-1]
+    if first not in seen or (file and last not in seen):
+        value, name = (first, names[0]) if first not in seen else (last, names[-1])
+        cause = f"no mask holds {value}, the value that {name!r} would have"
+        cause += f". Its first line, {names[0]!r}, may be a heading" if file and first in seen else ""
+    elif first == 0 and last == len(names) and last not in USUAL_VOID:
+        cause = f"the masks hold values from 0 to {last}, so {names[0]!r} could be 0 or 1"
+    else:
+        return
+    form = "each line as NAME,VALUE" if file else "each class as NAME=VALUE"
+    raise DataError(f"{file or '--classes'} has {len(names)} names, but {cause}. Write {form}.")
 
 
 def find_classes(
@@ -238,19 +239,21 @@ def _find_classes(
             f"The masks in {where} hold {len(found)} different values. If they number objects, add --classes "
             "background=0 object=rest. If they are classes, give their names or their number with --classes."
         )
-    if absent := [value for value in void or () if value not in found and (by_colour or value not in _USUAL_VOID)]:
+    if absent := [value for value in void or () if value not in found and (by_colour or value not in USUAL_VOID)]:
         listed = "; ".join(map(spelled, found[:_MAX_UNNAMED]))
         raise DataError(f"No mask in {where} holds {spelled(absent[0])}, only {listed}. Correct --void.")
 
     given = [as_value(value) for value in (named or {}).values() if value is not None]
     # A GeoTIFF's no-data value is void, unless it is needed as a class: tools often give the background that tag.
     tags = {mask.no_data for mask in masks} & {*found} - {*given}
-    unlabelled: list[Value] = [value for value in found if value in (*tags, *_USUAL_VOID) and value not in given]
+    unlabelled: list[Value] = [value for value in found if value in (*tags, *USUAL_VOID) and value not in given]
     if void is None and tags and REST not in given and len(found) - len(unlabelled) >= (len(named or ()) or 2):
         void = unlabelled
+    elif void and len(found) - len({*void, *tags}) >= (len(named or ()) or 2):
+        void += [value for value in found if value in tags and value not in void]
     elif void is None and (given or by_colour):
         guessing = not by_colour and REST not in given
-        void = [value for value in found if value in _USUAL_VOID and value not in given and guessing]
+        void = [value for value in found if value in USUAL_VOID and value not in given and guessing]
     elif void is None:
         numbers = [value for value in found if isinstance(value, int)]
         void = _guess_void(numbers, masks, len(named) if named else None, where)

@@ -1,22 +1,24 @@
 """Take the splits and the classes from a labelling tool's export."""
 
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mmseg_vbll.apis.initialisation.classes import choose_palette, class_file_of, parse_classes
 from mmseg_vbll.apis.initialisation.layout import Layout, find_layout
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations import TITLES, find_export
 from mmseg_vbll.files.annotations.class_files import parse_value
 from mmseg_vbll.files.annotations.draft_list import DraftList
 from mmseg_vbll.files.annotations.export import Export
-from mmseg_vbll.files.annotations.matching import encoding_by_name
 from mmseg_vbll.files.annotations.names import is_background, match_names
-from mmseg_vbll.files.listing import Pairing
-from mmseg_vbll.files.masks import MaskEncoding, as_value, spelled
+from mmseg_vbll.files.listing import Pairing, list_images
+from mmseg_vbll.files.masks import as_value, spelled
+from mmseg_vbll.labels import MaskSpec
+from mmseg_vbll.labels.drafts import export_spec
+from mmseg_vbll.labels.problems import refuse, some_of
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,13 @@ class ExportLayout:
 
     @classmethod
     def of(cls, path: Path, export: Export) -> "ExportLayout":
+        refuse(export.problems)
         # Contests publish test images without their labels.
         own = [s for s in ("train", "val", "test") if any(pair.masks for pair in export.splits.get(s, ()))]
         if not own:
             raise DataError(
-                f"{path} is {TITLES[export.format]}, but has no image with labels. Export the images too."
+                f"{path} is {TITLES[export.format]}, but has no image with labels. Export the images too, or "
+                "name their folder with --images."
             )
         return cls(path, export, {"train": own[0]} | {split: split for split in own[1:]})
 
@@ -41,7 +45,8 @@ class ExportLayout:
         return self.export.pairing(self.splits[split])
 
     def settings(self) -> dict[str, Any]:
-        return dict(type="ExportDataset", data_root=str(self.root.resolve()), format=self.export.format)
+        own = dict(type="ExportDataset", data_root=str(self.root.resolve()), format=self.export.format)
+        return own | (dict(images=str(self.export.images)) if self.export.images else {})
 
     def split_settings(self, split: str) -> dict[str, Any]:
         return dict(split=self.splits[split])
@@ -52,22 +57,37 @@ class ExportLayout:
         whole = dict(train="the whole export") if len(lines) == 1 else {}
         return dict(format=TITLES[self.export.format] + rule) | lines | whole
 
-    def warnings(self) -> Iterator[str]:
-        yield from self.export.warnings
+    def warnings(self, drafts: Sequence[Path]) -> Iterator[str]:
         unused = [
             pair.image
             for s, pairs in self.export.splits.items()
             if s not in self.splits.values()
             for pair in pairs
         ]
-        if unused := [*self.export.unlabelled, *unused]:
+        if unused := [f for f in (*self.export.unlabelled, *unused) if not any(map(f.is_relative_to, drafts))]:
             yield f"These images have no annotation, and are not used: {some_of(unused)}."
 
 
-def find_data(path: Path, images: str | None, masks: str | None, mask_ending: str | None) -> Layout | ExportLayout:
+def find_data(
+    path: Path, images: str | None, masks: str | None, mask_ending: str | None, drafts: Sequence[Path]
+) -> Layout | ExportLayout:
     """Flags that name folders ask for plain masks. So do masks that lie beside an export of shapes."""
     if (images, masks, mask_ending) != (None, None, None):
-        return find_layout(path, images, masks, mask_ending)
+        try:
+            return find_layout(path, images, masks, mask_ending)
+        except DataError:
+            if images is None or masks is not None or mask_ending is not None:
+                raise
+            folder = Path(os.path.abspath(path / images if (path / images).is_dir() else images))
+            if folder.is_dir() and (export := find_export(path, images=folder)):
+                return ExportLayout.of(path, export)
+            raise
+    if (
+        drafts
+        and not DraftList.read(path)
+        and all(any(map(f.is_relative_to, drafts)) for f in list_images(Path(os.path.abspath(path)))[0])
+    ):
+        path = drafts[0]
     if DraftList.read(path) and (export := find_export(path)):
         return ExportLayout.of(path, export)
     export = find_export(path, ("voc", "roboflow"))
@@ -91,8 +111,12 @@ class ExportClasses:
     palette: list[list[int]]
     export: Export
 
-    def encoding(self) -> MaskEncoding:
-        return encoding_by_name(self.export, self.names, self.export_names, dict.fromkeys(self.void, 255), 255, "")
+    def spec(self, orientation: str | None) -> MaskSpec:
+        own = self.export.background
+        background = self.export_names.index(own) if own in self.export_names else None
+        spec = MaskSpec.of_indices(dict(classes=self.names, palette=self.palette, background=background))
+        spec = replace(spec, orientation=orientation, export_names=self.export_names, assumed=True)
+        return export_spec(self.export, spec, dict.fromkeys(self.void, 255), "")
 
     def settings(self, always: bool = True) -> dict[str, Any]:
         return dict(export_names=self.export_names, void_values=self.void)

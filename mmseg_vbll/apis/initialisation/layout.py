@@ -1,20 +1,24 @@
 """Recognise where a folder keeps its images and masks."""
 
 import itertools
+import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.annotations.draft_list import DraftList
 from mmseg_vbll.files.listing import Pairing, groups_of, list_images, pair_files, without_extension
+from mmseg_vbll.labels.problems import some_of
 
 _IMAGES = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "leftimg8bit")
 _MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclass", "gtfine", "gt")
 _SPLITS = dict(train="train(ing)?", val="(val|valid|validation|dev)", test="test(ing)?")
+_HELD_OUT = r"(?<![a-z])(val|valid|validation|test(s|ing)?|eval|evaluation|h[eo]ld ?out)(set|data)?(?![a-z])"
 _SAMPLE = 200
 
 
@@ -59,20 +63,30 @@ class Layout:
             lines["train"] += ", of all subfolders together. To use one alone, give it as DATA"
         return lines
 
-    def warnings(self) -> Iterator[str]:
-        """Yield warnings about unused image folders, and about val or test folders that would go into training."""
+    def warnings(self, drafts: Sequence[Path]) -> Iterator[str]:
         used = [
-            folder
+            Path(os.path.abspath(folder))
             for own in self.splits.values()
             for group in groups_of(self.root / own.images, self.root / own.masks).values()
             for folder in group
         ]
-        folders = sorted({file.parent for file in list_images(self.root)[0]})
-        if unused := [folder for folder in folders if not any(map(folder.is_relative_to, used))]:
+        folders = sorted({file.parent for file in list_images(Path(os.path.abspath(self.root)))[0]})
+        if unused := [folder for folder in folders if not any(map(folder.is_relative_to, [*used, *drafts]))]:
             yield f"These folders hold images, and are not used: {some_of(unused)}."
-        inner = {pair.name.rpartition("/")[0] for pair in self.pairing("train").pairs}
-        if pooled := sorted(name for name in inner if re.search(r"(?<![a-z])(val|test|eval)", name.lower())):
-            yield f"These folders go into training: {some_of(pooled)}. Splits must be named train, val and test."
+
+
+def check_no_test_folder(root: Path, train: Pairing, allowed: Sequence[str]) -> None:
+    """Ask about a folder among the training images whose name suggests that it was to be held out."""
+    folders = {folder for pair in train.pairs for folder in pair.name.split("/")[:-1]} - {
+        Path(f).name for f in allowed
+    }
+    words = {folder: re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", folder).lower() for folder in sorted(folders)}
+    if doubtful := [folder for folder, text in words.items() if re.search(_HELD_OUT, text)]:
+        raise DataError(
+            f"{root} has {some_of(doubtful)} among its training images, which may be a test set. To hold it out, "
+            "arrange the data in folders named train, val and test, or move it away. To train on it, add "
+            f"--train-on {shlex.join(doubtful)}."
+        )
 
 
 def _child(root: Path, parent: Path, names: Sequence[str], flag: str) -> Path | None:
@@ -115,7 +129,7 @@ class _Finder:
             yield dict(train=top)
         yield {split: self._both(self._split(Path(), split)) for split in _SPLITS}
         yield {split: self._beside(self._split(Path(), split)) for split in _SPLITS}
-        groups = [self._both(Path(child.name)) for child in self._root.glob("[!.]*")]
+        groups = [self._both(Path(child.name)) for child in self._root.glob("[!.]*") if not DraftList.read(child)]
         shapes = {(group.images.name, group.masks.name) for group in groups if group}
         if len(shapes) == 1:
             yield dict(train=Folders(*(Path("*", name) for name in shapes.pop())))
@@ -132,6 +146,7 @@ def _endings(stems: Sequence[str]) -> list[str]:
 def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tuple[str, str]:
     """Return the image suffix and the mask suffix that pair the most files."""
     groups = groups_of(root / folders.images, root / folders.masks)
+    groups = {group: pair for group, pair in groups.items() if not (group and DraftList.read(pair[0].parent))}
     image_stems, mask_stems = (
         [
             without_extension(group + file.relative_to(pair[side]).as_posix())

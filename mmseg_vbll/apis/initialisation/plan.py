@@ -20,14 +20,15 @@ _WINDOW = 512
 
 @dataclass(frozen=True)
 class Plan:
-    """`val_share` is set if validation images are held out of the training folder. `sizes` are after scaling.
+    """`holdout` is set if validation images are held out of the training folder. `sizes` are after scaling.
 
-    `excluded` has the images that --skip-bad leaves out of each of the layout's splits.
+    For each of the layout's splits, `excluded` has the images to leave out, and `drafts` the folders to join.
     """
 
     layout: Layout | ExportLayout
-    val_share: float | None
+    holdout: dict[str, Any]
     classes: Classes | ExportClasses
+    background: int | None
     image_format: ImageFormat
     mask_orientation: str | None
     backbone: Backbone
@@ -38,21 +39,29 @@ class Plan:
     sizes: list[list[float]]
     seed: int
     excluded: dict[str, list[str]]
+    drafts: dict[str, list[str]]
 
     def _dataset(self) -> dict[str, Any]:
-        metainfo = dict(metainfo=dict(classes=Code("classes"), palette=Code("palette")))
+        metainfo = dict(
+            metainfo=dict(classes=Code("classes"), palette=Code("palette"), background=self.background)
+        )
         # Without `mask_values`, an export's dataset would go by names.
         values = self.classes.settings(always=isinstance(self.layout, ExportLayout))
         turned = dict(mask_orientation=self.mask_orientation) if self.mask_orientation else {}
-        return self.layout.settings() | metainfo | values | turned
+        # Drafts are joined by these names, so that `classes` can still be renamed.
+        names = dict(export_names=self.classes.names) if any(self.drafts.values()) else {}
+        return self.layout.settings() | metainfo | names | values | turned
 
     def _split(self, split: str) -> dict[str, Any]:
         own = split if split in self.layout.splits else "train"
         settings: dict[str, Any] = {Code("dataset"): None, **self.layout.split_settings(own)}
-        if self.excluded.get(own):
-            settings["exclude"] = self.excluded[own]
-        if self.val_share and split != "test":
-            settings["holdout"] = dict(part=split, share=self.val_share, seed=self.seed)
+        settings |= {
+            key: lists[own]
+            for key, lists in dict(drafts=self.drafts, exclude=self.excluded).items()
+            if lists.get(own)
+        }
+        if self.holdout and split != "test":
+            settings["holdout"] = dict(part=split) | self.holdout
         return settings | dict(pipeline=Code("train_pipeline" if split == "train" else "test_pipeline"))
 
     def _model(self) -> dict[str, Any]:
@@ -115,13 +124,17 @@ class Plan:
             seed=self.seed,
         )
 
-    def summary(self) -> dict[str, str]:
+    def summary(self, notes: dict[str, str]) -> dict[str, str]:
         """Describe each choice by subject, with the flags that change it."""
         lines, (height, width) = self.layout.summary(), self.schedule.crop
         lines.setdefault("val", "held out of train, by name (--val-share, --seed)")
         lines.setdefault("test", "the same as val")
         lines = {key: lines[key] for key in ("format", "train", "val", "test") if key in lines}
-        lines |= self.classes.summary()
+        if self.holdout.get("copies") or "cut_at" in self.holdout:
+            lines["val"] += ". Copies of an image stay together"
+        if folders := [f"{folder} ({split})" for split, own in self.drafts.items() for folder in own]:
+            lines["drafts"] = f"{', '.join(folders)}, joined by class name"
+        lines |= self.classes.summary() | notes
         lines |= bands.summary(self.image_format)
         lines["model"] = f"{self.variant} (--head) on {self.backbone.description} (--backbone)"
         if self.backbone.frozen_source:

@@ -2,9 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from mmseg_vbll.files.masks import MaskContent, Value, as_value, spelled
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.files.masks import Value, as_value, spelled
+from mmseg_vbll.labels.mask_file import MaskContent
 
-BY_COLOUR = "To read masks by colour, list each class's in FolderSegDataset's `mask_values`."
+_FIX = (
+    "Save all masks with one palette. Or read them by colour: give each class's in FolderSegDataset's "
+    "`mask_values`, or as NAME=R,G,B in init's --classes."
+)
 
 
 def palette_clash(masks: Iterable[MaskContent]) -> tuple[MaskContent, MaskContent] | None:
@@ -27,16 +32,21 @@ def palette_clash(masks: Iterable[MaskContent]) -> tuple[MaskContent, MaskConten
     return None
 
 
-def reordering(mask: MaskContent, labels: Sequence[int], palette: Sequence[Sequence[int]]) -> str | None:
-    """An error message, if the mask uses the dataset's class colours at the wrong indices."""
+def palette_problems(masks: Iterable[MaskContent]) -> list[str]:
+    if not (clash := palette_clash(masks)):
+        return []
+    return [f"{clash[0].path} and {clash[1].path} have unlike palettes, so an index may be two classes. {_FIX}"]
+
+
+def check_palette_order(mask: MaskContent, labels: Sequence[int], palette: Sequence[Sequence[int]]) -> None:
+    """Refuse a mask that uses the dataset's class colours at the wrong indices."""
+    if not mask.colours:
+        return
     ours = [as_value(colour) for colour in palette]
     shown = {
-        label: colour
-        for label, colour in zip(labels, (mask.colours or {}).values(), strict=False)
-        if label < len(ours)
+        label: colour for label, colour in zip(labels, mask.colours.values(), strict=False) if label < len(ours)
     }
     moved = [(label, colour) for label, colour in shown.items() if colour != ours[label]]
-    if not moved or not set(shown.values()) <= set(ours):
-        return None
-    label, colour = moved[0]
-    return f"{mask.path} shows class {label} as {spelled(colour)}, which is the colour of another. {BY_COLOUR}"
+    if moved and set(shown.values()) <= set(ours):
+        label, colour = moved[0]
+        raise DataError(f"{mask.path} shows class {label} as {spelled(colour)}, the colour of another. {_FIX}")

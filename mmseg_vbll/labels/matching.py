@@ -1,6 +1,7 @@
 """Match an export to a model's classes, and to images from elsewhere."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +13,13 @@ from mmseg_vbll.files.annotations.draft_list import checksum
 from mmseg_vbll.files.annotations.export import Export
 from mmseg_vbll.files.annotations.names import is_background, match_names
 from mmseg_vbll.files.listing import Pair, PathIndex
-from mmseg_vbll.files.masks import MaskEncoding, as_value
+from mmseg_vbll.files.masks import as_value
+from mmseg_vbll.labels.encoding import MaskEncoding
+
+
+def is_placeholder(name: str) -> bool:
+    """Whether it is a name that `init` gives a class that nobody has named."""
+    return re.fullmatch(r"class_[-\d_]+|foreground|background", name) is not None
 
 
 def class_labels(
@@ -40,6 +47,7 @@ def encoding_by_name(
     others: Mapping[Any, int],
     ignore_index: int,
     fix: str,
+    background: int | None = None,
 ) -> MaskEncoding:
     """Read the export's masks as these classes. The keys of `others` are class names or mask values."""
     labels = class_labels(export, classes, export_names, {k: v for k, v in others.items() if isinstance(k, str)})
@@ -47,6 +55,13 @@ def encoding_by_name(
     # Where the export has every class, what is left over can be none of them.
     if {*labels.values()} >= {*range(len(classes))}:
         labels = dict.fromkeys(filter(is_background, export.classes), ignore_index) | labels
+    elif background is not None and (own := export.background):
+        labels.setdefault(own, background)
+        # Two classes that agree on the background agree on the other, if one side has no name for it.
+        if len(export.classes) == len(classes) == 2 and labels[own] == background:
+            (other,) = {*export.classes} - {own}
+            if is_placeholder(other) or is_placeholder(classes[1 - background]):
+                labels.setdefault(other, 1 - background)
     unmatched = [
         name for value, name in export.values.items() if name not in (None, *labels) and value not in values
     ]
