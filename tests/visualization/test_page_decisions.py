@@ -6,12 +6,18 @@ import io
 import os
 import random
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import table_of
 from page_helpers import NAMES, loaded, middle_of, names, on_screen, press, write_decisions, write_page
+from playwright.sync_api import expect
+from run_helpers import made_up_run
 
+from mmseg_vbll import apis
+from mmseg_vbll.cli import main
 from mmseg_vbll.files.tables import as_text
 
 
@@ -93,9 +99,49 @@ def test_an_audit_is_marked_by_key_across_a_reload(visit, tmp_path):
     del wanted[order[2]]
     assert downloaded(page, "#download-marks") == wanted | dict(i0="bad")
 
+    # In another order, the names have other predictions. Only the first keeps its own.
+    write_page(tmp_path, [NAMES[0], *NAMES[:0:-1]], pictures=False)
+    page.reload()
+    assert names(page) == ["i0"]
     write_page(tmp_path, id="another model")
     page.reload()
     assert names(page) == []
+
+
+def test_verdicts_reach_any_browser_and_a_changed_mark_withdraws_the_promise(visit, tmp_path, monkeypatch):
+    listed, run = [f"i{index}" for index in range(16)], tmp_path / "run"
+    made_up_run(tmp_path, listed)
+    # A page of another release, which `pick` replaces.
+    html = (write_page(run, listed, id="model") / "index.html").read_text(encoding="utf-8")
+    (run / "index.html").write_text(html[html.index('<script type="application/json"') :], encoding="utf-8")
+    bad, missing, *good = apis.pick(run, 8, "audit").names
+    (tmp_path / "first.csv").write_text("\n".join(["name,mark", f"{bad},bad", *(f"{name},good" for name in good)]))
+    accepted = apis.decide(run, tmp_path / "first.csv", risk=0.6).accept[0]
+
+    page = visit(run)
+    page.click("#decided .verdict-bad")
+    assert {*names(page)} == {bad, missing} and page.inner_text(".card .verdict-missing") == "not judged, so bad"
+    assert "1 unmarked will count as bad" in page.inner_text("#audit") and page.is_visible("#promise")
+    for name, key in ((good[0], "b"), (good[0], "x"), (missing, "g"), (accepted, "b")):
+        page.evaluate(f"location.hash = 'image={name}'")
+        expect(page.locator("#name")).to_have_text(name)
+        press(loaded(page), key)
+        assert page.is_visible("#outdated") and not page.is_visible("#promise")
+        if name != accepted:
+            press(page, "u")
+            assert page.is_visible("#promise") and not page.is_visible("#outdated")
+
+    press(page, "Escape")
+    with page.expect_download() as download:
+        page.click("#outdated button")
+    download.value.save_as(tmp_path / "audit.csv")
+    monkeypatch.chdir(tmp_path)
+    assert main(shlex.split(page.inner_text("#outdated code"))[1:]) == 0
+    verdicts = {name: row["verdict"] for name, row in table_of(run).items() if row["verdict"]}
+    assert verdicts == dict.fromkeys(good, "good") | {bad: "bad", missing: "missing", accepted: "bad"}
+    page.reload()
+    page.click("#decided .review")
+    assert accepted in names(page) and "60%" in page.inner_text("#promise") and not page.is_visible("#outdated")
 
 
 def test_one_gesture_makes_one_mark(visit, tmp_path):

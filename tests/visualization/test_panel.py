@@ -2,6 +2,7 @@ import matplotlib
 import numpy as np
 import pytest
 
+from mmseg_vbll.outputs.folder import OutputFolder
 from mmseg_vbll.visualization import draw_panel
 
 
@@ -24,3 +25,17 @@ def test_a_class_is_outlined_over_the_image_and_a_tiny_epistemic_value_is_as_vis
     assert (panel == (255, 0, 0)).all(2).sum(1).max() == round(360 * size[1] / max(size))
     brightest = matplotlib.colormaps["viridis"](1.0, bytes=True)
     assert count(panel, brightest) == pytest.approx(on_black + on_green, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "shown"), [(2, 42, (0, 255)), (245, 255, (175, 255)), (30, 200, (30, 200))]
+)
+def test_a_dim_or_pale_image_is_stretched_and_an_ordinary_one_is_not(low, high, shown, tmp_path):
+    folder = OutputFolder(tmp_path, ["a", "b"], [[0, 0, 0], [255, 0, 0]], {}, ["panels"])
+    folder.files.claim(dict(scene="scene.png"), overwrite=True)
+    columns, zeros = np.tile(np.arange(360), (90, 1)), np.zeros((90, 360), np.float32)
+    # The last third has no data, and its black must not count.
+    picture = np.dstack([np.array([low, high, 0], np.uint8)[columns // 120]] * 3)
+    arrays = dict(labels=0 * columns, total=zeros, confidence=1 - zeros)
+    folder.write("scene", "scene.png", arrays, picture, valid=columns < 240)
+    assert folder.write_panel("scene", {})[90, [80, 200], 0] == pytest.approx(shown, abs=1)

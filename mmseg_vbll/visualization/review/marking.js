@@ -28,8 +28,8 @@ function undoShown() {
 // The audit judges the prediction, so it starts with that, thinly over the image.
 const AUDIT_PLACE = { show: "audit", page: "", layer: "", opacity: "" };
 
-// With no draw, `decide` takes all the marks for the sample. Good ones of the reader's own choosing would bias it.
-const auditMarks = () => [...auditSample, ...images.filter((image) => auditSample.length || image.verdict || markOf(image) === "bad")];
+// Good marks of the reader's own choosing tell `decide` nothing, and with --random-sample they would bias it.
+const auditMarks = () => [...auditSample, ...images.filter((image) => image.verdict || markOf(image) === "bad")];
 
 function renderMarking() {
   const all = auditSample.length, left = auditSample.filter(needsMark).length, marked = images.filter(markOf);

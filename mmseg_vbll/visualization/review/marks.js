@@ -4,7 +4,12 @@
 const MARKS_KEY = `mmseg-vbll marks 1 ${run.id ?? ""} ${location.pathname.replace(/index\.html$/, "")}`;
 // The `edits` are this browser's, and lie over the marks that `decide` has read. An empty one clears such a mark.
 const marks = { edits: new Map(), undoable: [], changes: 0, stored: true };
-const markOf = (image) => marks.edits.get(image.name) ?? image.runMark ?? "";
+
+// A mark is stored with the expected Dice, and lapses if a new file under the same name gave another prediction.
+function markOf(image) {
+  const edit = marks.edits.get(image.name), lapsed = edit && Math.abs(edit.dice - scoreOf(image, "expected_dice")) > 0.001;
+  return edit && !lapsed ? edit.mark : (image.runMark ?? "");
+}
 
 // Whether `decide` would find something else, given this image's mark.
 function outdatesDecisions(image) {
@@ -23,7 +28,8 @@ function withStorage(action) {
 }
 
 function readMarks() {
-  withStorage(() => (marks.edits = new Map(JSON.parse(localStorage.getItem(MARKS_KEY)))));
+  const stored = () => JSON.parse(localStorage.getItem(MARKS_KEY)) ?? [];
+  withStorage(() => (marks.edits = new Map(stored().map(([name, mark, dice]) => [name, { mark, dice }]))));
   marks.changes++;
 }
 
@@ -32,9 +38,9 @@ function writeMark(image, mark) {
   // Another tab may have added some.
   readMarks();
   const earlier = markOf(image);
-  if (mark || image.runMark) marks.edits.set(image.name, mark);
+  if (mark || image.runMark) marks.edits.set(image.name, { mark, dice: scoreOf(image, "expected_dice") });
   else marks.edits.delete(image.name);
-  withStorage(() => localStorage.setItem(MARKS_KEY, JSON.stringify([...marks.edits])));
+  withStorage(() => localStorage.setItem(MARKS_KEY, JSON.stringify([...marks.edits].map(([name, edit]) => [name, edit.mark].concat(edit.dice ?? [])))));
   return earlier;
 }
 
