@@ -255,7 +255,8 @@ class ImageFormat:
         if detail is None or self.as_stored or not (self.mean or self.value_range):
             return False
         # A dim exposure keeps the camera's black level, and other units scale that too.
-        is_dim = self.value_range is not None and abs(detail[0] - self.value_range[0]) < self.value_range[0] / 4
+        low, high = self.value_range or (0, 0)
+        is_dim = low > high / 500 and abs(detail[0] - low) < low / 4
         return not is_dim and 8 * max(map(abs, detail)) < (np.abs(middle) + 3 * deviation).max()
 
     def faint_problem(self, source: object) -> str:
