@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from first_release import run_with_release
+from releases import FIRST, run_with_release
 
 SNAPSHOT = Path(__file__).with_suffix(".json")
 PUBLIC_MODULES = "apis cli datasets engine errors evaluation functional layers models surrogate visualization"
@@ -171,4 +171,4 @@ def write_snapshot():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        run_with_release("import interface; interface.write_snapshot()", Path(scratch).resolve())
+        run_with_release(FIRST, "import interface; interface.write_snapshot()", Path(scratch).resolve())

@@ -1,6 +1,5 @@
 """Files that the first release wrote still open, and give the same results."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -11,11 +10,11 @@ import onnxruntime
 import pytest
 import stored_files
 import torch
-from first_release import COMMIT, is_in_history, run_with_release
 from helpers import run, table_of
 from mmengine import Config
 from mmengine.runner import Runner
 from PIL import Image
+from releases import FIRST, stored_by
 
 from mmseg_vbll import apis
 
@@ -25,18 +24,7 @@ TOLERANCE = dict(atol=1e-5, rtol=1e-5)
 
 @pytest.fixture(scope="module")
 def stored(request):
-    """The release's files, cached until their recipe, torch or the checkout's path changes."""
-    if not is_in_history():
-        pytest.skip(f"needs commit {COMMIT} in the git history: git fetch --unshallow")
-    recipe = Path(stored_files.__file__).read_text(encoding="utf-8") + torch.__version__ + __file__
-    root = request.config.cache.mkdir(f"release-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}").resolve()
-    if not (root / "complete").exists():
-        shutil.rmtree(root)
-        run_with_release(
-            f"import pathlib, stored_files; stored_files.make(pathlib.Path({str(root)!r}))", root / "code"
-        )
-        (root / "complete").touch()
-    return root
+    return stored_by(FIRST, stored_files, request.config.cache)
 
 
 def assert_same_weights(path, released_path):
@@ -100,6 +88,11 @@ def test_predict_continues_a_run(stored, tmp_path, folder):
     if labelled:
         metrics = json.loads((released / "metrics.json").read_text())
         assert {name: result.metrics[name] for name in metrics} == pytest.approx(metrics, abs=1e-5)
+
+
+def test_pick_reads_a_run(stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    assert sorted(apis.pick(run, 2, "training", tmp_path / "drafts").names) == ["0", "1"]
 
 
 @pytest.mark.onnx_export

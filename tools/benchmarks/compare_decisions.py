@@ -39,6 +39,7 @@ def _familiarity(data: Path, work: Path) -> audits.Rows:
 _TABLES: dict[str, Callable[[Path, Path], Iterator[list[str]]]] = dict(
     dice=lambda data, work: audits.correlations(_runs(data, work)),
     acceptance=lambda data, work: audits.acceptance(_runs(data, work)),
+    skipping=lambda data, work: audits.skipping(_runs(data, work)),
     rules=lambda data, work: audits.rules(_runs(data, work)),
     areas=lambda data, work: audits.areas(_runs(data, work)),
     unfamiliar=_familiarity,

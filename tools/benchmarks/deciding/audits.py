@@ -1,5 +1,6 @@
 """Tables from many random audits of runs in which every image has a mask."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from mmseg_vbll.outputs.finished_run import FinishedRun
 
 Runs = Mapping[str, FinishedRun]
 Rows = Iterator[list[str]]
-_AUDITS, _RISK = 2000, 0.1
+_AUDITS, _AREA_AUDITS, _RISK = 2000, 500, 0.1
 
 
 def _audits(total: int, count: int) -> Iterator[np.ndarray]:
@@ -74,16 +75,54 @@ def _true_shares(run: FinishedRun) -> np.ndarray:
     return counts / counts.sum(1, keepdims=True)
 
 
+def skipping(runs: Runs, audited: int = 50) -> Rows:
+    """Each audit is decided twice: with the skipped images counted as bad, as `decide` does, and left out."""
+    yield ["Run", "Least Dice", "Accepted", "Bad among them", "The same, if skipped images were left out"]
+    for (name, run), least in itertools.product(runs.items(), (0.5, 0.7)):
+        scores, dice, found = run.expected_dice(), run.numbers("dice"), []
+        for audit in _audits(len(dice), audited):
+            others, kept = np.delete(np.arange(len(dice)), audit), audit[np.argsort(dice[audit])[audited // 3 :]]
+            counted = decisions.accept(
+                scores[audit], (dice[audit] < least) | ~np.isin(audit, kept), scores[others], _RISK
+            )
+            left_out = decisions.accept(scores[kept], dice[kept] < least, scores[others], _RISK)
+            risks = ((dice[others[chosen]] < least).sum() / max(chosen.sum(), 1) for chosen in (counted, left_out))
+            found.append([counted.mean(), *risks])
+        yield [name, str(least), *(f"{share:.1%}" for share in np.mean(found, 0))]
+
+
+def _planted() -> tuple[np.ndarray, np.ndarray]:
+    """1,000 images with small errors, and 40 of them off by 10 to 40 points."""
+    rng = np.random.default_rng(0)
+    predicted = rng.beta(2, 20, (1000, 1))
+    truth = (predicted + rng.normal(0, 0.002, predicted.shape)).clip(0)
+    truth[:40] += rng.uniform(0.1, 0.4, (40, 1))
+    return predicted, truth
+
+
 def areas(runs: Runs, audited: int = 30) -> Rows:
-    yield ["Run", "Class", "True share", "Predicted", "Intervals that cover", "Width against the audit's own"]
-    for name, run in runs.items():
-        predicted, truth = np.stack([run.numbers(f"share_{c}") for c in run.classes], 1), _true_shares(run)
+    header = ["Run", "Class", "True share", "Predicted", "Audits with an interval", "Those that cover"]
+    yield [*header, "Width in points", "Student's covers", "Its width"]
+    sets = {
+        name: (run.classes, np.stack([run.numbers(f"share_{c}") for c in run.classes], 1), _true_shares(run))
+        for name, run in runs.items()
+    }
+    for name, (classes, predicted, truth) in (sets | dict(Planted=(["object"], *_planted()))).items():
         total, target, found = len(truth), truth.mean(0), []
-        for audit in _audits(total, audited):
-            _, _, low, high = decisions.estimate_shares(predicted, audit, truth[audit])
-            own = 2 * stats.t.ppf(0.975, audited - 1) * stats.sem(truth[audit]) * np.sqrt(1 - audited / total)
-            found.append(np.where(np.isnan(low), np.nan, [(low <= target) & (target <= high), high - low, own]))
-        covered, width, own_width = np.nanmean(found, 0)
-        for k in range(len(run.classes) == 2, len(run.classes)):
-            shares = (f"{share:.1%}" for share in (target[k], predicted[:, k].mean(), covered[k]))
-            yield [name, run.classes[k], *shares, f"{width[k] / own_width[k]:.2f}"]
+        for audit in itertools.islice(_audits(total, audited), _AREA_AUDITS):
+            _, share, low, high = decisions.estimate_shares(predicted, audit, truth[audit])
+            error = stats.sem((truth - predicted)[audit]) * np.sqrt(1 - audited / total)
+            margin = stats.t.ppf(0.975, audited - 1) * error
+            results = [(low <= target) & (target <= high), high - low, abs(share - target) <= margin, 2 * margin]
+            found.append(np.where(np.isnan(low), np.nan, results))
+        given, (covered, width, student, own_width) = np.isfinite(found)[:, 0].mean(0), np.nanmean(found, 0)
+        for k in range(len(classes) == 2, len(classes)):
+            shares = (f"{share:.1%}" for share in (target[k], predicted[:, k].mean(), given[k], covered[k]))
+            yield [
+                name,
+                classes[k],
+                *shares,
+                f"{100 * width[k]:.1f}",
+                f"{student[k]:.1%}",
+                f"{100 * own_width[k]:.1f}",
+            ]

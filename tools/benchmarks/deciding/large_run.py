@@ -6,10 +6,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from itertools import cycle, islice
 from pathlib import Path
 
-from mmseg_vbll.files.tables import Table, format_table
+from mmseg_vbll.decisions import draw_audit
+from mmseg_vbll.files.tables import format_table
 from mmseg_vbll.outputs.finished_run import FinishedRun
+from mmseg_vbll.outputs.score_table import RECORDED_SCORES, ScoreTable
 
 _ROWS, _AUDITED = 100_000, 50
 
@@ -22,18 +25,24 @@ def _seconds(*arguments: object) -> str:
 
 def times(run: FinishedRun, work: Path) -> Iterator[list[str]]:
     shutil.rmtree(root := work / "large_run", ignore_errors=True)
-    large, table = shutil.copytree(run.root, root / "run"), Table.read(run.root / "scores.csv")
-    copies = {f"copy_{i}": table.rows[i % len(table.rows)] for i in range(_ROWS - len(table.rows))}
-    rows = table.rows + [[name, *row[1:]] for name, row in copies.items()]
-    (large / "scores.csv").write_text(format_table(table.header, rows), "utf-8")
+    large, columns = shutil.copytree(run.root, root / "run"), run.table.columns
+    copies = [f"copy_{index}" for index in range(_ROWS - len(run.names))]
+    repeated = {name: list(islice(cycle(values), _ROWS)) for name, values in columns.items()}
+    table = ScoreTable(repeated | dict(name=columns["name"] + copies))
+    (large / RECORDED_SCORES).write_text(table.as_json(), "utf-8")
+    (large / "scores.csv").write_text(table.as_csv(None), "utf-8")
     sources = run.about["sources"] | {name: str(run.source(run.names[0]).with_stem(name)) for name in copies}
     (large / "run.json").write_text(json.dumps(run.about | dict(sources=sources, images=_ROWS)))
     (root / "masks").mkdir()
-    for name in run.names[:_AUDITED]:
+    audited = [run.names[index] for index in draw_audit(len(run.names), _AUDITED)]
+    for name in audited:
         shutil.copy(Path(run.about["settings"]["labels"]) / f"{name}.png", root / "masks")
-    marks = format_table(["name", "mark"], ([name, "good"] for name in run.names[:_AUDITED]))
+    marks = format_table(["name", "mark"], ([name, "good"] for name in audited))
     (root / "marks.csv").write_text(marks, "utf-8")
     yield ["Command", "Seconds"]
     yield ["`--version`, which is the start alone", _seconds("--version")]
-    yield ["`decide` with marks", _seconds("decide", large, "--labels", root / "marks.csv")]
-    yield ["`decide` with masks", _seconds("decide", large, "--labels", root / "masks", "--min-dice", 0.5)]
+    yield ["`decide` with marks", _seconds("decide", large, "--random-sample", "--labels", root / "marks.csv")]
+    yield [
+        "`decide` with masks",
+        _seconds("decide", large, "--random-sample", "--labels", root / "masks", "--min-dice", 0.5),
+    ]
