@@ -44,7 +44,6 @@ class Rule:
     threshold: float | None
     background: int | None
     scored: tuple[str, ...]
-    warnings = ()
 
     @property
     def promise(self) -> str:

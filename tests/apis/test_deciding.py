@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from helpers import save_image, table_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -388,6 +389,23 @@ def test_a_models_run_is_decided_and_its_rule_is_for_that_model_alone(trained, l
     rule = out / "rule.json"
     with pytest.raises(DataError, match="learned for another model"):
         apis.predict(trained.config, trained.checkpoint, images, tmp_path / "other", rule=rule)
+
+
+def test_a_rule_accepts_nothing_of_a_run_that_is_unfamiliar_as_a_whole(trained, data_root, tmp_path, capsys):
+    saved, checkpoint = torch.load(trained.checkpoint, weights_only=True), tmp_path / "model.pth"
+    # Most held-out images score below any new one, and a few above, so that no single image is flagged.
+    saved["state_dict"]["scorers.FamiliarityScorer.unfamiliarity"] = torch.tensor([-99.0] * 90 + [99.0] * 10)
+    torch.save(saved, checkpoint)
+    command = ["predict", *map(str, (trained.config, checkpoint, data_root / "train", "--out", tmp_path / "out"))]
+    assert main([*command, "--write", "labels"]) == 0
+    rule = tmp_path / "out/rule.json"
+    apis.decide(rule.parent, data_root / "trainannot", 0.5)
+    rule.write_text(json.dumps(json.loads(rule.read_text()) | dict(threshold=0)))
+    assert main([*command, "--write", "labels", "--rule", str(rule)]) == 0
+    assert {(row["decision"], row["unfamiliar"]) for row in table_of(rule.parent).values()} == {
+        ("review", "false")
+    }
+    assert "confidence" not in capsys.readouterr().out + (rule.parent / "decisions.js").read_text()
 
 
 def test_a_georeferenced_runs_areas_are_also_in_square_metres(tmp_path):

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,18 +7,20 @@ from helpers import tiny_config
 from mmengine.runner import Runner
 from PIL import Image
 
-from mmseg_vbll.apis import predict
+from mmseg_vbll.apis import pick, predict
 from mmseg_vbll.errors import ConfigError
 
 
-def test_a_test_run_writes_what_predict_writes(trained, data_root, tmp_path):
+def test_a_test_run_writes_what_predict_writes(trained, data_root, tmp_path, monkeypatch):
+    monkeypatch.chdir(data_root.parent)
     options = {
         "load_from": str(trained.checkpoint),
         "test_dataloader.batch_size": 2,
         "default_hooks.uncertainty": dict(probs=True, backend_images=2),
     }
-    runner = Runner.from_cfg(tiny_config(data_root, tmp_path, **options))
+    runner = Runner.from_cfg(tiny_config(Path(data_root.name), tmp_path, **options))
     runner.test()
+    monkeypatch.chdir(tmp_path)
     hook_dir, predict_dir = tmp_path / runner.timestamp / "uncertainty/test", tmp_path / "predicted"
     predict(trained.config, trained.checkpoint, data_root / "test", predict_dir, probs=True)
 
@@ -29,6 +32,7 @@ def test_a_test_run_writes_what_predict_writes(trained, data_root, tmp_path):
     for name in ("total", "aleatoric", "epistemic", "confidence", "probs"):
         np.testing.assert_allclose(from_hook[name], from_predict[name], atol=1e-4)
 
+    assert len(pick(hook_dir, 2, "training", tmp_path / "drafts").names) == 2
     sent = sorted((tmp_path / runner.timestamp / "vis_data/vis_image").iterdir())
     assert [path.name for path in sent] == ["test_uncertainty_0_0.png", "test_uncertainty_1_0.png"]
     assert np.array_equal(Image.open(sent[0]), Image.open(hook_dir / "panels/0.png"))

@@ -5,6 +5,7 @@ import json
 import numpy as np
 from dinov2_helpers import save_tiny_dinov2, short_fits
 from folder_helpers import write_pairs
+from helpers import save_image
 from raster_helpers import write_scenes
 
 from mmseg_vbll import apis
@@ -29,7 +30,9 @@ def predict(root, name, out, **options):
 
 def make(root):
     save_tiny_dinov2(root / "dinov2")
-    write_pairs(root / "pairs", values=(0, 255), count=24)
+    # The models learn these masks by heart, so the audit's are shifted.
+    for index, (name, labels) in enumerate(write_pairs(root / "pairs", values=(0, 255), count=24).items()):
+        save_image(np.roll(labels * np.uint8(255), 1 if index % 6 else 8, 1), root / f"truth/{name}.png")
     write_scenes(root / "geotiffs")
     for name, options in MODELS.items():
         apis.init(images(root, name).parent, root / f"{name}.py", backbone=str(root / "dinov2"), **options)
@@ -41,5 +44,5 @@ def make(root):
         )
         if name != "scenes":
             apis.pick(run, 12, "audit", root / name / "drafts")
-            result = apis.decide(run, root / "pairs/masks", 0.3, 0.5)
+            result = apis.decide(run, root / "truth", 0.7, 0.5)
             (root / name / "decided.json").write_text(json.dumps([result.audited, result.accept, result.bad]))

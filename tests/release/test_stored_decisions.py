@@ -46,7 +46,7 @@ def test_predict_continues_a_run(stored, name, tmp_path):
 def test_an_audit_decides_as_it_did_and_its_rule_applies(stored, tmp_path):
     run, rule = copied_run(stored, "usual", tmp_path), stored / "usual/run/rule.json"
     (run / "scores.csv").unlink()
-    result = apis.decide(run, stored / "pairs/masks", 0.3, 0.5)
+    result = apis.decide(run, stored / "truth", 0.7, 0.5)
     assert [result.audited, result.accept, result.bad] == json.loads((stored / "usual/decided.json").read_text())
     assert result.accept and result.rule.threshold == json.loads(rule.read_text())["threshold"]
     for name, row in table_of(stored / "usual/run").items():
@@ -64,9 +64,9 @@ def test_its_drafts_are_read_and_need_confirming(stored, tmp_path):
 
 def test_a_run_whose_background_is_second_is_scored_on_its_objects_and_its_rule_is_refused(stored, tmp_path):
     run = copied_run(stored, "flipped", tmp_path)
-    result = apis.decide(run, stored / "pairs/masks", 0.3, 0.5)
+    result = apis.decide(run, stored / "truth", 0.7, 0.5)
     name = result.audited[0]
-    truth, labels = (np.asarray(Image.open(f / f"{name}.png")) for f in (stored / "pairs/masks", run / "labels"))
+    truth, labels = (np.asarray(Image.open(f / f"{name}.png")) for f in (stored / "truth", run / "labels"))
     assert (result.scored, result.rule) == (("polyp",), None)
     assert float(table_of(run)[name]["dice"]) == pytest.approx(
         f1_score(truth.ravel() > 0, labels.ravel() == 0), abs=1e-5
