@@ -18,6 +18,7 @@ from mmseg_vbll.errors import ConfigError, DataError, InstallError
 from mmseg_vbll.files.geotiff import Grid, read_grid
 from mmseg_vbll.files.image_format import ImageFormat
 from mmseg_vbll.loading.data import DataSettings, InputImage
+from mmseg_vbll.loading.mask_format import stored_mask_spec
 from mmseg_vbll.models import UncertaintyDepthEstimator
 from mmseg_vbll.models.samples import arrays_of, sampled_probs
 from mmseg_vbll.models.scorers.familiarity import held_out_of
@@ -92,6 +93,8 @@ class UncertaintyMapHook(Hook):
         self._folder = OutputFolder(
             root, data.classes, data.palette, settings, probs=self.probs, held_out=held_out, meta=data.meta
         )
+        if data.classes:
+            self._folder.files.run["masks"] = stored_mask_spec(runner.cfg, data.meta, {})
         if self._pending and is_main_process():
             self._folder.files.claim(
                 {name: os.path.abspath(path) for path, name in self._pending.items()}, overwrite=True

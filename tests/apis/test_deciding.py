@@ -126,6 +126,16 @@ def test_an_untouched_draft_counts_as_bad_until_it_is_confirmed(original, run, t
         apis.decide(run, drafts, 0.5, confirm=["nobody"])
 
 
+def test_a_draft_that_a_tool_has_only_retraced_is_untouched(run, tmp_path):
+    apis.pick(run, 3, "audit", tmp_path / "drafts", format="cvat")
+    for path in (tmp_path / "drafts/SegmentationClass").rglob("*.png"):
+        mask = np.array(Image.open(path))
+        mask[4, mask[4].any(1).argmax()] = 0
+        save_image(mask, path)
+    with pytest.raises(DataError, match="drafts have not been corrected"):
+        apis.decide(run, tmp_path / "drafts", 0.5)
+
+
 def test_a_missing_label_never_accepts_more_or_narrows_an_interval(original, run, tmp_path):
     drawn = apis.pick(run, 14, "audit").names + apis.pick(run, 8, "audit", seed=1).names
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from mmseg_vbll.apis.deciding.sample import find_sample
 from mmseg_vbll.apis.deciding.verdicts import Verdict, is_marks, read_verdicts
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.decisions import Shares, accept, acceptance_threshold, estimate_shares, more_labels_needed
 from mmseg_vbll.decisions.acceptance import check_risk
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.files.locks import lock_folder, replace_together
+from mmseg_vbll.labels.problems import some_of
 from mmseg_vbll.outputs.area_table import area_table
 from mmseg_vbll.outputs.audit_file import Picks, names_in
 from mmseg_vbll.outputs.finished_run import FinishedRun, check_is_run

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 from scipy import stats
 
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.decisions import looks_random
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.labels.problems import some_of
 from mmseg_vbll.outputs.audit_file import Picks, names_in
 from mmseg_vbll.outputs.finished_run import FinishedRun
 

@@ -1,26 +1,19 @@
 """What `decide --labels` says of each image: a reviewer's mark, or its Dice and its true class shares."""
 
-import filecmp
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 
-from mmseg_vbll.apis.prediction.label_format import LabelFormat
-from mmseg_vbll.apis.prediction.label_sources import find_labels
-from mmseg_vbll.datasets.checks import Split, build_split_report, refuse, some_of
-from mmseg_vbll.datasets.survey import Finding
 from mmseg_vbll.decisions import dice
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.annotations.names import is_background
-from mmseg_vbll.files.decoding import decode, is_georeferenced
-from mmseg_vbll.files.geotiff import check_same_grid
-from mmseg_vbll.files.listing import Pairing
-from mmseg_vbll.files.pairs import only_mask, read_mask_of
-from mmseg_vbll.files.soft_edges import with_edges
 from mmseg_vbll.files.sparse_labels import is_sparse
 from mmseg_vbll.files.tables import Table
+from mmseg_vbll.labels import MaskSpec, find_labels
+from mmseg_vbll.labels.problems import refuse, some_of
 from mmseg_vbll.outputs.audit_file import Picks, draft_checksum
 from mmseg_vbll.outputs.finished_run import FinishedRun
 from mmseg_vbll.progress import progress_bar
@@ -28,6 +21,8 @@ from mmseg_vbll.progress import progress_bar
 _MARKS = ("good", "bad")
 # Strokes that cover less of their image than this cannot judge it.
 _LEAST_LABELLED = 0.3
+# A tool that turns a draft into polygons changes up to this share of its objects, along their edges.
+_RETRACED = 0.05
 # What to do with a file that is often given to --labels, by its suffix.
 _UNREAD = {".zip": "Unzip it into a new folder, and give that."}
 _UNREAD |= dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save it as CSV UTF-8, and give that.")
@@ -84,31 +79,35 @@ def _from_marks(path: Path, run: FinishedRun) -> Iterator[tuple[str, Verdict]]:
     return ((str(run.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked)
 
 
-def _turn(image: Path, orientation: str | None) -> int:
-    """The image's EXIF orientation. Masks that lie upright can do without the image."""
-    if is_georeferenced(image) or (orientation != "stored" and not image.is_file()):
-        return 1
-    return decode(image).orientation
+def _is_retraced(labels: np.ndarray, truth: np.ndarray, known: np.ndarray, background: int | None) -> bool:
+    edges = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)) > 0
+    changed = known & (labels != truth)
+    return bool(edges[changed].all() and changed.sum() <= _RETRACED * np.count_nonzero(labels != background))
 
 
 def _judge(
-    name: str, labels: np.ndarray, truth: np.ndarray, run: FinishedRun, picks: Picks, least: float
+    labels: np.ndarray,
+    truth: np.ndarray,
+    run: FinishedRun,
+    drafts: Sequence[int] | None,
+    from_tool: bool,
+    least: float,
 ) -> Verdict:
-    """`truth` has the number of classes, or more, where it is void."""
+    """`truth` is no class where it is void. `drafts` has the checksums of the image's drafts, if it has any."""
     count = len(run.classes)
     valid = labels < count
     known = valid & (truth < count)
     truth, is_slight = np.where(known, truth, count), known.sum() < _LEAST_LABELLED * valid.sum()
     if not known.any() or (is_slight and is_sparse(truth, count)):
         return Verdict("missing")
-    is_earlier_draft = draft_checksum(truth, count) in picks.drafts.get(name, ())
-    labels, truth = labels[known], truth[known]
     # An empty mask may equal an empty prediction by right, so it is a draft only if one was written.
-    is_prediction = np.array_equal(labels, truth) and (name in picks.drafts or labels.min() < labels.max())
-    measured, shares = dice(labels, truth, count, run.background), np.bincount(truth, minlength=count) / len(truth)
-    return Verdict(
-        "bad" if measured < least else "good", measured, shares, bool(is_prediction or is_earlier_draft)
-    )
+    untouched = np.array_equal(labels[known], truth[known]) and (drafts is not None or np.ptp(labels[known]) > 0)
+    if drafts is not None:
+        untouched |= draft_checksum(truth, count) in drafts
+        untouched |= from_tool and _is_retraced(labels, truth, known, run.background)
+    measured = dice(labels, truth, count, run.background)
+    shares = np.bincount(truth[known], minlength=count) / known.sum()
+    return Verdict("bad" if measured < least else "good", measured, shares, bool(untouched))
 
 
 def _check_background(run: FinishedRun, verdicts: Collection[Verdict]) -> None:
@@ -130,35 +129,21 @@ def _from_masks(
 ) -> list[tuple[str, Verdict]]:
     if path.resolve().is_relative_to((run.root / "labels").resolve()):
         raise DataError(f"{path} holds the predictions themselves. Give --labels the true labels of a sample.")
-    expected, count = LabelFormat.of_run(run.about), len(run.classes)
-    source = find_labels(path, {run.source(name): name for name in run.names}, expected, (), void)
-    if source.anomalies:
+    spec, count = MaskSpec.of_run(run.about | dict(background=run.background)), len(run.classes)
+    given = find_labels(path, {run.source(name): name for name in run.names}, spec, void=void)
+    if given.spec.anomalies:
         raise DataError(f"{path} marks only unknown objects, so it gives no Dice. Give labels of the classes.")
-    pairs, encoding = [pair for pair in source.pairs if pair.masks], source.encoding
-    for pair in pairs:
-        if any(isinstance(m, Path) and pair.image.is_file() and filecmp.cmp(m, pair.image) for m in pair.masks):
-            raise DataError(f"{path} holds the image {pair.name} itself. Give --labels the masks, or the export.")
-    orientation = "upright" if source.upright else expected.masks.orientation
-    split = Split("given", Pairing(pairs), run.classes, encoding, orientation, palette=expected.palette)
-    verdicts, findings, problems = [], [], []
-    for pair in progress_bar(pairs, "Reading labels", unit="image"):
-        labels, turn = run.labels(pair.name), _turn(pair.image, orientation)
-        valid = labels < count
+    verdicts, problems = [], []
+    for pair in progress_bar(given.labelled, "Reading labels", unit="image"):
+        labels, drafts = run.labels(pair.name), picks.drafts.get(pair.name)
         try:
-            mask = read_mask_of(pair.image, own := only_mask(pair), labels.shape, turn, orientation, valid)
-            split.labels_of(with_edges(mask) if encoding.soft_edges else mask.content)
-            if isinstance(own, Path) and is_georeferenced(pair.image):
-                check_same_grid(pair.image, own)
+            truth = given.read(pair, labels.shape, labels < count)
         except DataError as error:
             problems.append(str(error))
             continue
-        findings.append(Finding(pair, labels.shape, turn != 1, None, mask.content))
-        truth = encoding.apply(mask)
-        truth = np.where(truth == encoding.ignore_index, count, truth)
-        verdicts.append((pair.name, _judge(pair.name, labels, truth, run, picks, min_dice)))
-    # To leave out the images with faulty labels would make the sample less than random.
+        truth = np.where(truth == given.spec.encoding.ignore_index, count, truth)
+        verdicts.append((pair.name, _judge(labels, truth, run, drafts, given.from_tool, min_dice)))
     refuse(problems)
-    refuse(build_split_report(split, findings).problems)
     return verdicts
 
 
