@@ -11,6 +11,7 @@ from mmseg_vbll.files.annotations import find_export
 from mmseg_vbll.files.annotations.draft_list import DraftList
 from mmseg_vbll.files.annotations.export import Export
 from mmseg_vbll.files.listing import Pairing
+from mmseg_vbll.files.masks import REST
 from mmseg_vbll.labels.encoding import MaskEncoding
 from mmseg_vbll.labels.mask_file import MaskContent, MaskFiles
 from mmseg_vbll.labels.matching import encoding_by_name
@@ -32,6 +33,15 @@ def _in_own_values(masks: Iterable[MaskContent], named: MaskSpec, own: MaskSpec)
     has_indices = own_loses_classes = False
     for mask in masks:
         by_name, by_value = _labels_or_none(named, mask), _labels_or_none(own, mask)
+        # An exact mask of a few values has no soft edges, so the dataset must list each.
+        if (
+            by_name
+            and not mask.lossy
+            and mask.is_grey
+            and len(mask.counts) <= 3
+            and REST not in own.encoding.labels
+        ):
+            by_value = by_value if mask.counts.keys() <= own.encoding.labels.keys() else None
         if by_name == by_value or not (mask.is_grey or (by_name is None and own.encoding.by_colour)):
             continue
         if by_name is None or by_value is None:

@@ -99,8 +99,10 @@ def test_a_mask_serves_only_the_image_whose_path_ends_like_its_own(trained, data
 
 
 def test_each_file_is_decoded_once(trained, data_root, tmp_path, monkeypatch):
-    decode, counts = decoding._decode, Counter()
-    monkeypatch.setattr(decoding, "_decode", lambda path: counts.update([path]) or decode(path))
+    decode, counts = decoding._decode_with_pillow, Counter()
+    monkeypatch.setattr(
+        decoding, "_decode_with_pillow", lambda path, on: counts.update([path]) or decode(path, on)
+    )
     masks = data_root / "testannot"
     predict(trained.config, trained.checkpoint, data_root / "test", tmp_path, labels=masks, outputs=["review"])
     assert counts == Counter(data_root.glob("test*/*.png")) and len(counts) == 6
