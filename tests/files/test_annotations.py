@@ -266,6 +266,7 @@ def test_class_files_give_the_right_names_and_values(text, expected, tmp_path):
         "name,value\nsoil,n/a\nweed,2",
         '"soil\nand rock",0\nweed,2',
         "name,value\n,0\n,2",
+        "soil,1\nweed,2\nTotal,3",
         "soil:0,0,0::\nweed:9,8::",
         pytest.param("".join(f"{n}.jpg,{n},a\n" for n in range(40000)), id="40,000 rows"),
         "0: soil\n1: weed",

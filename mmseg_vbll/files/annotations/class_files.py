@@ -139,4 +139,6 @@ def read_class_file(path: Path) -> dict[str, Value | None]:
         raise DataError(f"{path} has the name {bad!r}, which is empty, repeated or unprintable. Name each once.")
     if len({value is None for _, value in entries}) > 1:
         raise DataError(f"{path} gives a value for only some classes. Give one for all, or for none.")
+    if entries[-1] == ("Total", sum(value for _, value in entries[:-1] if isinstance(value, int))):
+        raise DataError(f"{path} ends with a total of its values, which is no class. Remove that line.")
     return dict(entries)

@@ -51,7 +51,6 @@ class Export:
     colours: dict[str, tuple[int, ...]] = field(default_factory=dict)
     orphans: list[Pair] = field(default_factory=list)
     unlabelled: list[Path] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     indices: dict[Value, str | None] = field(default_factory=dict)
     stated_names: dict[Path, str] = field(default_factory=dict)
