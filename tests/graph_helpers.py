@@ -1,9 +1,12 @@
 """Models with wide posteriors, and the comparison of a graph's maps with torch's."""
 
 import torch
+from mmengine import Config
 from mmseg.registry import MODELS
+from mmseg.structures import SegDataSample
 
-from mmseg_vbll.apis.exporting.onnx_check import predict_images
+from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.models.samples import maps_of
 
 _HEADS = {"vbll": "VBLLSegformerHead", "t-vbll": "TVBLLSegformerHead", "het-vbll": "HetVBLLSegformerHead"}
 
@@ -40,8 +43,21 @@ def uncertain_model(variant, wrapped=False, preprocessor=None, **settings):
     return model
 
 
+def loaded(model, *steps, loader=None, **options):
+    steps = [dict(type="LoadImageFromFile", **loader or {}), *steps, dict(type="PackSegInputs")]
+    meta = dict(dataset_meta=dict(classes=list("abcde")))
+    return LoadedModel(model, Config(dict(model={}, test_pipeline=steps)), meta, **options)
+
+
 def assert_same_as_torch(found, model, images):
-    expected = predict_images(model, images)
+    inputs = list(images.permute(0, 3, 1, 2).flip(1))
+    batch = model.data_preprocessor(dict(inputs=inputs, data_samples=[SegDataSample() for _ in inputs]))
+    assert_same_as_samples(found, model.predict(**batch))
+
+
+def assert_same_as_samples(found, samples):
+    each = [dict(labels=sample.pred_sem_seg.data) | maps_of(sample) for sample in samples]
+    expected = {name: torch.cat([maps[name] for maps in each]) for name in each[0]}
     assert list(found) == list(expected)
     for name, values in expected.items():
         assert found[name].shape == values.shape

@@ -5,21 +5,22 @@ import sys
 from typing import Any
 
 from mmseg_vbll import apis
+from mmseg_vbll.cli.options import add_scale
 
 
 def _run(options: argparse.Namespace) -> int:
     print("Tracing the model and checking the graph, which can take minutes.", file=sys.stderr)
-    result = apis.export(options.config, options.checkpoint, options.out, overwrite=options.overwrite)
+    result = apis.export(
+        options.config, options.checkpoint, options.out, scale=options.scale, overwrite=options.overwrite
+    )
     sizes = ", ".join(f"{width}×{height}" for height, width in result.sizes)
     bands = f"N×H×W×{len(result.bands)} floats of bands {' '.join(map(str, result.bands))} in their own units"
     image = bands if result.bands else "N×H×W×3 RGB bytes"
     print(f"Wrote {result.path}: from `image`, {image}, to {', '.join(result.outputs)}.")
-    print(f"At {sizes} pixels, onnxruntime's maps differ from torch's by at most {result.difference:.0e}.")
-    if result.left_out:
-        print("The graph takes each image whole, at the size given. It leaves out these steps of `predict`:")
+    print(f"At {sizes} pixels, onnxruntime's maps differ from `predict`'s by at most {result.difference:.0e}.")
     for step in result.left_out:
         settings = ", ".join(f"{name}={value!r}" for name, value in step.items() if name != "type")
-        print(f"  {step['type']}({settings})")
+        print(f"Make those bytes of a file as {step['type']}({settings}) does.")
     return 0
 
 
@@ -28,5 +29,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("config", metavar="CONFIG")
     parser.add_argument("checkpoint", metavar="CHECKPOINT")
     parser.add_argument("--out", required=True, metavar="FILE.onnx", help="where to write")
+    add_scale(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     parser.set_defaults(run=_run)

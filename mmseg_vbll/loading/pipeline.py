@@ -41,6 +41,8 @@ class ImagePipeline:
 
     Attributes:
         steps: the settings of the steps.
+        loader: the first step, and `transforms` the others.
+        scaled_before: which of `transforms` follows the resizing to an image's scale.
         image_format: the config's, changed by `reading`.
         reading: those of `value_range`, `bands`, `picture_bands` and `no_data` that were given.
         custom_loader: whether the first step is one that we cannot stand in for.
@@ -53,22 +55,22 @@ class ImagePipeline:
         steps = [step for step in testing_steps(cfg) if not is_mask_step(step)]
         self.steps = [step for step in steps if not (native_size and _rescales(step))]
         check_geometry(self.steps, cfg.filename)
-        self._load, *self._transforms = Compose(with_our_loaders(self.steps)).transforms
-        self.custom_loader = image_loader([self._load]) is None
+        self.loader, *self.transforms = Compose(with_our_loaders(self.steps)).transforms
+        self.custom_loader = image_loader([self.loader]) is None
         self.reading = {name: value for name, value in reading.items() if value is not None}
         for name in self.reading:
             self._need_our_loader(f"--{name.replace('_', '-')}")
-        self.image_format = ImageFormat() if self.custom_loader else self._load.format.changed(**self.reading)
-        self.pads = any(isinstance(step, Pad) for step in self._transforms)
+        self.image_format = ImageFormat() if self.custom_loader else self.loader.format.changed(**self.reading)
+        self.pads = any(isinstance(step, Pad) for step in self.transforms)
         self.fixes_size = any(_rescales(step) and step.get("scale") for step in self.steps)
         # A scale goes on top of the config's resizing, and before the steps that make the size suit the backbone.
         names = [*map(type_name, self.steps[1:-1]), "Pad"]
-        self._scaled_before = next(i for i, name in enumerate(names) if name in ("Pad", "ResizeToMultiple"))
+        self.scaled_before = next(i for i, name in enumerate(names) if name in ("Pad", "ResizeToMultiple"))
         self.only_loads = not self.custom_loader and [*map(type_name, self.steps[1:])] == ["PackSegInputs"]
 
     def pack(self, raster: Raster) -> torch.Tensor:
         """The C×H×W `inputs` of a part of an image, if it `only_loads`."""
-        return self._transforms[0](as_loaded(raster, self._load.to_float32))["inputs"]
+        return self.transforms[0](as_loaded(raster, self.loader.to_float32))["inputs"]
 
     def _need_our_loader(self, what: str) -> None:
         if self.custom_loader:
@@ -78,14 +80,14 @@ class ImagePipeline:
             )
 
     def _loaded(self, image: InputImage) -> dict[str, Any]:
-        if image.path is None and image.file and type(self._load) is LoadImageFromFile:
-            return _load_array(self._load, image.file.values)
+        if image.path is None and image.file and type(self.loader) is LoadImageFromFile:
+            return _load_array(self.loader, image.file.values)
         if image.path is None:
             self._need_our_loader("an array")
         source = {} if image.path is None else dict(img_path=str(image.path))
         if self.custom_loader or image.raster is None:
-            return self._load(source)
-        return source | as_loaded(image.raster, self._load.to_float32)
+            return self.loader(source)
+        return source | as_loaded(image.raster, self.loader.to_float32)
 
     def __call__(self, image: InputImage, scale: Scale = UNSCALED) -> dict[str, Any]:
         """The `inputs` and `data_samples` of one image. After `Pad`, the sample has its `unpadded_shape`."""
@@ -93,10 +95,10 @@ class ImagePipeline:
         meta: dict[str, Any] = {}
         try:
             results = self._loaded(image)
-            for index, transform in enumerate(self._transforms):
+            for index, transform in enumerate(self.transforms):
                 # Taken here, since PackSegInputs' `meta_keys` may leave them out.
                 meta |= {key: results[key] for key in ("ori_shape", "flip", "flip_direction") if key in results}
-                if index == self._scaled_before and scale != UNSCALED:
+                if index == self.scaled_before and scale != UNSCALED:
                     results["img"] = resized(results["img"], scale)
                     results["img_shape"] = results["img"].shape[:2]
                 if isinstance(transform, Pad):

@@ -11,6 +11,7 @@ import numpy as np
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
 from mmseg_vbll.files.decoding import upright_size
 from mmseg_vbll.files.scale_record import SCALE_VERSION, pixel_sides
+from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
 #: The factors for the height and the width.
 Scale = tuple[float, float]
@@ -86,6 +87,8 @@ class Scaling:
                 sizes += [] if pixel else [(path, size)]
         for scene in scenes:
             self._check_scene(*scene)
+        # No scale would make a picture of an icon.
+        sizes = [(source, size) for source, size in sizes if max(size) >= LEAST_SIDE]
         if sizes and self._asks:
             self._check_sizes(sizes)
         return [path for path, *_ in scenes if self.of(path) != UNSCALED]

@@ -8,9 +8,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from graph_helpers import assert_same_as_torch, random_images, uncertain_model
-from helpers import REPO, run
+from graph_helpers import assert_same_as_torch, loaded, random_images, uncertain_model
+from helpers import REPO, perturb, run, save_image, tiny_config
 from mmengine import Config
+from mmseg.registry import MODELS
 from onnx import TensorProto, helper
 from PIL import Image
 
@@ -54,14 +55,57 @@ def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_r
 @pytest.mark.onnx_export
 def test_onnxruntime_agrees_with_torch_where_the_series_fails(variant, wrapped):
     model = uncertain_model(variant, wrapped, keep_labels=wrapped)
-    session = onnxruntime.InferenceSession(onnx_graph.onnx_graph(model).SerializeToString())
+    session = onnxruntime.InferenceSession(onnx_graph.onnx_graph(loaded(model)).SerializeToString())
     for size in [(1, 1, 1), (3, 150, 101)]:
         images = random_images(*size)
         found = map(torch.from_numpy, session.run(None, dict(image=images.numpy())))
         assert_same_as_torch(dict(zip(["labels", *MAPS, "novelty"], found, strict=True)), model, images)
 
 
-def graph_of_grey_levels(model, image_format):
+def grey_model(folder, *steps):
+    """A stock backbone with one input channel, whose config slides windows."""
+    backbone = dict(type="ResNet", depth=18, in_channels=1, stem_channels=4, base_channels=4, num_stages=1)
+    cfg = tiny_config(folder, folder, "vbll")
+    cfg.model.backbone = backbone | dict(out_indices=(0,), strides=(1,), dilations=(1,))
+    cfg.model.decode_head.update(in_channels=[4], in_index=[0])
+    cfg.model.data_preprocessor.update(mean=[120], std=[60])
+    cfg.model.test_cfg = dict(mode="slide", crop_size=(40, 48), stride=(24, 30), blend=True)
+    loader = dict(type="LoadImageFromFile", color_type="grayscale")
+    cfg.test_dataloader.dataset.pipeline = [loader, *steps, dict(type="PackSegInputs")]
+    cfg.dump(folder / "config.py")
+    torch.save(perturb(MODELS.build(cfg.model)).state_dict(), folder / "model.pth")
+    return folder / "config.py", folder / "model.pth"
+
+
+def test_a_model_of_one_channel_takes_arrays_as_it_takes_files(tmp_path):
+    model, colours = apis.Inferencer(*grey_model(tmp_path)), random_images(1, 50, 60)[0].numpy()
+    for image in (colours, colours[..., 0]):
+        save_image(image, tmp_path / "a.png")
+        np.testing.assert_equal(model(image), model(tmp_path / "a.png"))
+
+
+@pytest.mark.slow
+@pytest.mark.onnx_export
+def test_a_graph_resizes_scales_and_slides_as_predict_does(tmp_path):
+    files = grey_model(tmp_path, dict(type="Resize", scale_factor=1.5))
+    assert main(["export", *map(str, files), "--out", f"{tmp_path}/model.onnx", "--scale", "0.3"]) == 0
+    session, model = onnxruntime.InferenceSession(tmp_path / "model.onnx"), apis.Inferencer(*files, scale=0.3)
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert [metadata[key] for key in ("format_version", "scale", "left_out")] == ["3", "0.3", "[]"]
+    for size in [(1, 1), (30, 70), (210, 233)]:
+        image = random_images(1, *size).numpy()
+        (labels, total), expected = session.run(["labels", "total"], dict(image=image)), model(image[0])
+        assert np.mean(labels[0] == expected["labels"]) > 0.999
+        np.testing.assert_allclose(total[0], expected["total"], atol=1e-3)
+
+
+@pytest.mark.onnx_export
+def test_a_step_that_the_graph_cannot_do_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="has CLAHE"):
+        apis.export(*grey_model(tmp_path, dict(type="CLAHE")), tmp_path / "model.onnx")
+
+
+def graph_of_grey_levels(model):
     """The right inputs and outputs, and the wrong values."""
     size, names = ["batch", "height", "width"], ["labels", *MAPS, "novelty", "unknown"]
     kinds = [TensorProto.INT64, *[TensorProto.FLOAT] * 6]

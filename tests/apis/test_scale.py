@@ -101,7 +101,7 @@ def test_a_trained_model_asks_about_a_larger_image_before_it_writes(trained, tmp
     [
         ([(96, 128)], "--scale 0.5"),
         ([(256, 192)], "--scale 0.25"),
-        ([(12, 16)], "--scale 4"),
+        ([(24, 32)], "--scale 2"),
         ([(48, 64)] * 9 + [(120, 160)], "1 of the 10 images"),
         ([(48, 64), (50, 60), (44, 70), (52, 66), (192, 256)], "1 of the 5 images"),
         # Upright, a little larger, a panorama and a strip.

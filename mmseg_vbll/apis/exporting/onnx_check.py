@@ -1,18 +1,20 @@
-"""Compare a graph in onnxruntime with the model's own prediction. Importing this needs the `onnx` extra."""
+"""Compare a graph in onnxruntime with what `predict` gives. Importing this needs the `onnx` extra."""
 
+import numpy as np
 import onnxruntime
 import torch
-from mmseg.structures import SegDataSample
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from mmseg_vbll.apis.exporting.graph_input import loads_grey
+from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.decoded import Decoded
-from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.files.image_format import ImageFormat, Raster
+from mmseg_vbll.loading.data import InputImage
+from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.models.samples import maps_of
 
 # Batch, height and width. None is that of the tracing.
-# Small enough that torch, like the graph, runs the estimator on every pixel.
 _SIZES = ((1, 128, 320), (2, 192, 160))
 # A backbone such as UNet refuses these in torch too.
 _ODD_SIZES = ((1, 131, 97), (3, 19, 45))
@@ -33,20 +35,12 @@ def _images(count: int, height: int, width: int, image_format: ImageFormat) -> T
     return (shades / 64 - 2) * torch.tensor(list(image_format.std)) + torch.tensor(list(image_format.mean))
 
 
-def predict_images(
-    model: UncertaintyEncoderDecoder, images: Tensor, image_format: ImageFormat | None = None
-) -> dict[str, Tensor]:
-    if image_format and image_format.mean:
-        # The graph's input holds only the chosen bands.
-        every_band = ImageFormat(mean=image_format.mean, std=image_format.std)
-        rasters = (every_band.read(Decoded(image.numpy()), "A test image") for image in images)
-        loaded = [torch.from_numpy(raster.values).permute(2, 0, 1) for raster in rasters]
-    else:
-        loaded = list(images.permute(0, 3, 1, 2).flip(1))
-    batch = model.data_preprocessor(dict(inputs=loaded, data_samples=[SegDataSample() for _ in loaded]))
-    samples = model.predict(**batch, keep_logits=False)
-    found = [dict(labels=sample.pred_sem_seg.data) | maps_of(sample) for sample in samples]
-    return {name: torch.cat([maps[name] for maps in found]) for name in found[0]}
+def _predicted(loaded: LoadedModel, image: np.ndarray) -> dict[str, Tensor]:
+    # The graph's input holds only the chosen bands.
+    own, file = loaded.data.image_format, Decoded(image[..., 0] if loads_grey(loaded) else image)
+    raster = ImageFormat(mean=own.mean, std=own.std).read(file, "A test image") if own.mean else Raster(image)
+    sample = loaded.predict(loaded.pack(InputImage(raster, file=file)))
+    return dict(labels=sample.pred_sem_seg.data) | maps_of(sample)
 
 
 def _difference(name: str, found: Tensor, expected: Tensor) -> float:
@@ -62,22 +56,24 @@ def _difference(name: str, found: Tensor, expected: Tensor) -> float:
     return 0.0 if name == "labels" else float(gaps.max())
 
 
-def check_graph(
-    graph: bytes, model: UncertaintyEncoderDecoder, image_format: ImageFormat
-) -> tuple[list[tuple[int, int]], float]:
+def check_graph(graph: bytes, loaded: LoadedModel) -> tuple[list[tuple[int, int]], float]:
     """The heights and widths that were compared, and the largest difference in any map."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     sizes, differences = [], []
-    for size in (*_SIZES, *_ODD_SIZES):
-        images = _images(*size, image_format)
+    crops = [network.test_cfg.crop_size[1] for network in loaded.networks if network.test_cfg.mode == "slide"]
+    wide = [(1, 64, 32 * int(max(crops) / 24 / max(loaded.scaling.of(None)[1], 0.5) + 1))] if crops else []
+    for size in (*_SIZES, *_ODD_SIZES, *wide):
+        images = _images(*size, loaded.data.image_format)
+        images = images[..., [0, 0, 0]] if loads_grey(loaded) else images
         try:
-            expected = predict_images(model, images, image_format)
-        except (AssertionError, RuntimeError):
-            if size in _ODD_SIZES:
-                continue
-            raise
+            each = [_predicted(loaded, image) for image in images.numpy()]
+        except (AssertionError, RuntimeError, DataError):
+            if size in _SIZES:
+                raise
+            continue
+        expected = {name: torch.cat([maps[name] for maps in each]) for name in each[0]}
         found = session.run(list(expected), dict(image=images.numpy()))
         for (name, values), own in zip(expected.items(), found, strict=True):
             differences.append(_difference(name, torch.from_numpy(own), values))

@@ -1,4 +1,4 @@
-"""Trace the two stages of prediction, and join them in one ONNX graph. Importing this needs the `onnx` extra."""
+"""Trace the stages of prediction, and join them in one ONNX graph. Importing this needs the `onnx` extra."""
 
 import logging
 import warnings
@@ -11,10 +11,10 @@ import torch
 from onnx import TensorProto, compose, helper
 from torch import nn
 
+from mmseg_vbll.apis.exporting.graph_input import InputStage
 from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
 from mmseg_vbll.compat.tracing import keeping_sizes_free
-from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.outputs.no_data import no_data_label
 
 _OPSET = 18
@@ -66,15 +66,17 @@ def _trace(
     return model
 
 
-def _loop_body(band: onnx.GraphProto, scanned: Sequence[str]) -> onnx.GraphProto:
-    """The band's inputs that are not `scanned` become the outer graph's values of those names."""
-    body = compose.add_prefix_graph(band, "band_")
-    fixed = [value.name for value in band.input if value.name not in scanned]
-    outer = [helper.make_node("Identity", [name], [f"band_{name}"]) for name in fixed]
+def _loop(stage: onnx.ModelProto, scanned: str, outputs: Sequence[str]) -> onnx.NodeProto:
+    """Runs a stage on each slice of its input `scanned`. Inputs are the outer graph's values, by name."""
+    prefix = f"in_{scanned}_"
+    body = compose.add_prefix_graph(stage.graph, prefix)
+    fixed = [value.name for value in stage.graph.input if value.name != scanned]
+    outer = [helper.make_node("Identity", [name], [prefix + name]) for name in fixed]
     for value in (*body.input, *body.output):
         value.type.tensor_type.ClearField("shape")
-    inputs = [value for value in body.input if value.name.removeprefix("band_") in scanned]
-    return helper.make_graph([*outer, *body.node], "band", inputs, body.output, body.initializer)
+    inputs = [value for value in body.input if value.name == prefix + scanned]
+    graph = helper.make_graph([*outer, *body.node], scanned, inputs, body.output, body.initializer)
+    return helper.make_node("Scan", [scanned], outputs, body=graph, num_scan_inputs=1)
 
 
 def _joined_bands(names: Sequence[str], suffix: str) -> list[onnx.NodeProto]:
@@ -113,35 +115,36 @@ def _marked_no_data(names: Sequence[str], suffix: str, classes: int) -> list[onn
 
 
 @torch.no_grad()
-def onnx_graph(model: UncertaintyEncoderDecoder, image_format: ImageFormat | None = None) -> onnx.ModelProto:
-    network, count = NetworkStage(model, image_format), len(model.networks())
-    bands = len(image_format.mean) if image_format else 0
+def onnx_graph(loaded: LoadedModel) -> onnx.ModelProto:
+    prepare, networks = InputStage(loaded), [NetworkStage(network) for network in loaded.networks]
+    bands, numbers = len(loaded.data.image_format.mean), range(len(networks))
     # torch would take a size of 1 to be fixed, and two equal sizes to be one.
-    image = torch.zeros(2, 224, 288, bands or 3, dtype=torch.float32 if bands else torch.uint8)
-    names = [f"{part}_{index}" for index in range(count) for part in ("maps", "lines", "shares")]
-    scanned = [name for name in names if not name.startswith("maps")]
-    coarse = [
-        part[0].clone() if name in scanned else part for name, part in zip(names, network(image), strict=True)
-    ]
-    band = BandStage(network)
+    image = torch.zeros(2, 96, 160, bands or 3, dtype=torch.float32 if bands else torch.uint8)
+    rows, *cut = prepare(image)
+    names = ["rows", *(f"{part}_{index}" for index in numbers for part in ("windows", "layout"))]
+    whole = _trace(prepare, (image,), (_free(0, 1, 2),), ["image"], names)
+    graph, size, coarse = whole.graph, ["batch", "height", "width"], []
+    for index, network in enumerate(networks):
+        window = torch.zeros(2, cut[0].shape[2], 224, 288)
+        coarse += [network(window).repeat(len(cut[2 * index]) + 2, 1, 1, 1, 1), cut[2 * index + 1]]
+        traced = _trace(network, (window,), (_free(0, 2, 3),), [f"windows_{index}"], ["coarse"])
+        graph.node.append(_loop(traced, f"windows_{index}", [f"maps_{index}"]))
+    band, example = BandStage(loaded, networks, prepare.resizes), (image, rows[0].clone(), coarse)
     # The estimator caches its tables, and tracing would leave placeholders in that cache.
-    band(image, coarse)
-    whole = _trace(network, (image,), (_free(0, 1, 2),), ["image"], names)
-    shapes = _free(0, 1, 2), [_free(*axes) for axes in [(1, 2), (1,), (0,)] * count]
-    body = _loop_body(_trace(band, (image, coarse), shapes, ["image", *names], band.names).graph, scanned)
-
-    graph, size = whole.graph, ["batch", "height", "width"]
-    stacked = [f"{name}_bands" for name in band.names]
-    graph.node.append(helper.make_node("Scan", scanned, stacked, body=body, num_scan_inputs=len(scanned)))
+    band(*example)
+    names = ["image", "rows", *(f"{part}_{index}" for index in numbers for part in ("maps", "layout"))]
+    shapes = _free(0, 1, 2), _free(0), [_free(0, 1, 2, 3), {}] * len(networks)
+    body = _trace(band, example, shapes, names, band.names)
+    graph.node.append(_loop(body, "rows", [f"{name}_bands" for name in band.names]))
     suffix = "_unmarked" if bands else ""
     graph.node.extend(_joined_bands(band.names, suffix))
-    graph.node.extend(_marked_no_data(band.names, suffix, model.num_classes) if bands else [])
+    graph.node.extend(_marked_no_data(band.names, suffix, loaded.model.num_classes) if bands else [])
     del graph.input[:], graph.output[:]
     graph.input.append(
         helper.make_tensor_value_info(
             "image", TensorProto.FLOAT if bands else TensorProto.UINT8, [*size, bands or 3]
         )
     )
-    for name, value in zip(band.names, body.output, strict=True):
+    for name, value in zip(band.names, body.graph.output, strict=True):
         graph.output.append(helper.make_tensor_value_info(name, value.type.tensor_type.elem_type, size))
     return whole

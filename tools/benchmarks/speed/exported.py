@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from mmengine import Config
 
+from mmseg_vbll.loading.model import LoadedModel
 from speed.measuring import Row, in_turns
 from speed.subjects import Subjects
 
@@ -22,7 +24,9 @@ def onnx_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     ours, stock = subjects.model(19), subjects.model(19, bayesian=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(onnx_graph(ours).SerializeToString(), options, ["CPUExecutionProvider"])
+    cfg = Config(dict(model={}, test_pipeline=[dict(type="LoadImageFromFile"), dict(type="PackSegInputs")]))
+    graph = onnx_graph(LoadedModel(ours, cfg, {})).SerializeToString()
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     image, batch = dict(image=subjects.picture(*_SIZE)[None]), subjects.batch(1, *_SIZE, 19)
 
     @torch.no_grad()
