@@ -28,9 +28,9 @@ def write_geotiff(path, values, names=(), valid=None, band_tags=None, **profile)
     return path
 
 
-def write_scenes(root, count=5):
+def write_scenes(root, count=5, seed=0):
     """Only the last band tells the three classes apart. Returns the images and the labels."""
-    rng, images, masks = np.random.default_rng(0), [], []
+    rng, images, masks = np.random.default_rng(seed), [], []
     for index in range(count):
         labels = blocky_pair(rng, range(3), SIZE)[1]
         image = rng.normal(1000 * np.arange(1, 7), 50, (*SIZE, 6)).astype(np.int16)

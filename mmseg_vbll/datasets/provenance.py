@@ -11,7 +11,6 @@ import numpy as np
 from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.configs import parse_config_text, segmentor_of
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.errors import CheckpointError, DataError
 from mmseg_vbll.files.band_tags import RGB, Band, is_stored_alike, usual_tags
@@ -21,6 +20,7 @@ from mmseg_vbll.files.images import is_deep, sample_of, usual_range
 from mmseg_vbll.files.masks import spelled
 from mmseg_vbll.files.scale_record import scale_record
 from mmseg_vbll.labels import MaskEncoding
+from mmseg_vbll.labels.problems import some_of
 
 META_KEY = "vbll_data"
 # How many training images, and pixels in all, are decoded for their brightness.
@@ -199,13 +199,6 @@ def trained_format(
     return replace(image_format, band_tags=tags, dimmest=learned["dimmest"] or _UNKNOWN_BRIGHTNESS).changed(
         **reading
     )
-
-
-def range_changes(meta: Any, image_format: Any) -> list[str]:
-    return []
-
-
-normalisation_changes = label_changes = range_changes
 
 
 def check_class_order(meta: Mapping[str, Any], classes: Sequence[str], checkpoint: object) -> None:

@@ -43,9 +43,6 @@ class BandSummary:
     moments: np.ndarray | None = None
     detail: tuple[float, float] | None = None
 
-    def looks_flat(self, image_format: ImageFormat) -> bool:
-        return False
-
 
 def summarise_bands(file: Decoded, image_format: ImageFormat) -> tuple[BandSummary, np.ndarray | None]:
     """The summary, and which pixels hold data. With `band_tags`, the values are converted first."""

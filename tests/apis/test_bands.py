@@ -41,7 +41,7 @@ def fitted(tmp_path_factory, tiny_dinov2):
 
 def test_init_measures_each_band_where_there_is_data(tmp_path):
     images, masks = write_scenes(tmp_path / "data/train")
-    write_scenes(tmp_path / "data/val", 1)
+    val_mask = write_scenes(tmp_path / "data/val", 1, seed=1)[1][0]
     result = init(tmp_path / "data", bands=[6, 1, 2, 3])
     cfg, known = Config.fromfile(result.config), images[:, VALID][..., [5, 0, 1, 2]]
     np.testing.assert_allclose(cfg.load_image.mean, known.mean((0, 1)), rtol=1e-3)
@@ -49,7 +49,7 @@ def test_init_measures_each_band_where_there_is_data(tmp_path):
     assert (cfg.load_image.picture_bands, cfg.load_image.band_count) == ([3, 2, 1], 6)
     assert list(result.splits[0].pixels.values()) == np.bincount(masks[:, VALID].ravel()).tolist()
     sample = DATASETS.build(cfg.val_dataloader.dataset)[0]
-    assert np.array_equal(sample["data_samples"].gt_sem_seg.data[0], np.where(VALID, masks[0], 255))
+    assert np.array_equal(sample["data_samples"].gt_sem_seg.data[0], np.where(VALID, val_mask, 255))
     assert sample["inputs"].shape == (4, *SIZE)
     np.testing.assert_allclose(sample["inputs"][:, 0, 0], sample["inputs"][:, VALID].mean(1), atol=1e-5)
     assert DATASETS.build(cfg.train_dataloader.dataset)[0]["inputs"].shape[0] == 4
@@ -76,9 +76,9 @@ def test_a_masks_own_no_data_is_void_unless_it_is_needed_as_a_class(values, opti
 
 @pytest.mark.parametrize(("fourth", "bands"), [(np.arange(48) + 100, 4), (255, 0)])
 def test_a_fourth_band_that_is_called_alpha_is_used_if_it_holds_measurements(fourth, bands, root):
-    image = np.random.default_rng(0).integers(0, 256, (*SIZE, 4), dtype=np.uint8)
-    image[..., 3] = fourth
-    for path in root.glob("images/*"):
+    images = np.random.default_rng(0).integers(0, 256, (5, *SIZE, 4), dtype=np.uint8)
+    images[..., 3] = fourth
+    for path, image in zip(root.glob("images/*"), images, strict=True):
         write_geotiff(path, image)
     assert len(Config.fromfile(init(root).config).load_image.get("mean", ())) == bands
 
@@ -255,6 +255,23 @@ def test_a_config_that_reads_bands_in_another_way_than_its_checkpoint_is_refused
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("kind", ["ours", "mmseg 1", "mmseg 0"])
+def test_changed_normalisation_is_refused_for_each_kind_of_checkpoint(kind, trained, tmp_path):
+    cfg, saved = Config.fromfile(trained.config), torch.load(trained.checkpoint, weights_only=True)
+    own = cfg.model.data_preprocessor
+    metas = {
+        "mmseg 1": dict(cfg=f"open({str(tmp_path / 'ran')!r}, 'w')\n{cfg.pretty_text}"),
+        "mmseg 0": dict(config=f"img_norm_cfg = dict(mean={own.mean}, std={own.std}, to_rgb=True)"),
+    }
+    torch.save(dict(state_dict=saved["state_dict"], meta=metas.get(kind, saved["meta"])), tmp_path / "a.pth")
+    apis.Inferencer(trained.config, tmp_path / "a.pth")
+    own.update(mean=[0, 0, 0], bgr_to_rgb=False)
+    (tmp_path / "changed.py").write_text(cfg.pretty_text)
+    with pytest.raises(CheckpointError, match=r"mean=.*has \[0.0, 0.0, 0.0\]; and with bgr_to_rgb=True"):
+        apis.Inferencer(tmp_path / "changed.py", tmp_path / "a.pth")
+    assert not (tmp_path / "ran").exists()
+
+
 def test_an_rgb_model_follows_the_colours_and_the_offset_that_a_file_states(trained, data_root, tmp_path):
     model, rgb = (
         apis.Inferencer(trained.config, trained.checkpoint),
@@ -286,14 +303,14 @@ def test_a_picture_in_smaller_units_is_refused_and_a_dark_frame_is_not(trained, 
 
 
 @pytest.mark.parametrize(
-    ("void", "profile"),
-    [(3, dict(nbits=2, dtype="u1")), (np.nan, dict(dtype="f4")), (-3.4028235e38, dict(dtype="f4"))],
+    ("void", "dtype", "options"),
+    [(3, "u1", dict(nbits=2)), (np.nan, "f4", {}), (-3.4028235e38, "f4", {})],
 )
-def test_a_mask_has_the_values_and_the_no_data_that_gdal_reads(void, profile, root):
+def test_a_mask_has_the_values_and_the_no_data_that_gdal_reads(void, dtype, options, root):
     labels = np.resize([0, 1, 2, 255], SIZE[1] // 4).repeat(4) * np.ones(SIZE, int)
-    stored = np.where(labels == 255, void, labels).astype(profile.pop("dtype"))
+    stored = np.where(labels == 255, void, labels).astype(dtype)
     for path in root.glob("masks/*"):
-        write_geotiff(path, stored, nodata=void, crs="EPSG:32640+5773", **profile)
+        write_geotiff(path, stored, nodata=void, crs="EPSG:32640+5773", **options)
     cfg = Config.fromfile(init(root).config)
     assert list(cfg.classes)[1:] == ["class_1", "class_2"]
     found = DATASETS.build(cfg.val_dataloader.dataset)[0]["data_samples"].gt_sem_seg.data[0]

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.apis.initialisation.source import Code
-from mmseg_vbll.datasets.checks import some_of
 from mmseg_vbll.datasets.survey import Finding
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.band_summary import BandSummary, summarise_bands
 from mmseg_vbll.files.band_tags import RGB, Band, is_rgb_order, is_stored_alike, usual_tags
 from mmseg_vbll.files.decoding import decode
 from mmseg_vbll.files.image_format import Bands, ImageFormat
+from mmseg_vbll.labels.problems import some_of
 
 Summaries = Mapping[Path, BandSummary]
 
