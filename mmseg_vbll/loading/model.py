@@ -18,9 +18,10 @@ from tqdm import tqdm
 
 from mmseg_vbll.datasets.provenance import META_KEY, trained_format
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.labels import MaskSpec
 from mmseg_vbll.loading.class_names import dataset_meta_of
 from mmseg_vbll.loading.data import DataSettings, InputImage
-from mmseg_vbll.loading.mask_format import MaskFormat
+from mmseg_vbll.loading.mask_format import mask_spec_of
 from mmseg_vbll.loading.memory import naming_lack_of_memory
 from mmseg_vbll.loading.pipeline import ImagePipeline
 from mmseg_vbll.loading.plain import plain_blocks, plain_fields
@@ -146,9 +147,9 @@ class LoadedModel:
         return sorted({*names} - {*default})
 
     @functools.cached_property
-    def masks(self) -> MaskFormat:
+    def masks(self) -> MaskSpec:
         """What its masks' values mean. Only this needs the config's dataset to be buildable."""
-        return MaskFormat.from_config(self.cfg, len(self.data.classes))
+        return mask_spec_of(self.cfg, self.data.meta, self.meta)
 
     def fingerprint(self, *more: Any) -> str:
         """A hash of the weights, and of every setting that changes a result.

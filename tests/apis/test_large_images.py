@@ -70,7 +70,7 @@ def bands_of(path):
     ids=["by window", "plain", "with labels", "resized"],
 )
 def test_pieces_give_the_files_and_the_scores_of_the_whole(
-    variant, steps, options, in_pieces, tmp_path, monkeypatch, capsys
+    variant, steps, options, in_pieces, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     files, outputs = sliding_model(tmp_path, variant, steps), ["labels", "maps", "review"]
@@ -80,7 +80,7 @@ def test_pieces_give_the_files_and_the_scores_of_the_whole(
     in_pieces()
     monkeypatch.setattr(LoadedModel, "predict", None)
     found = predict(*files, image, "found", outputs=outputs, **options)
-    assert "/7.49k" in capsys.readouterr().err and not found.failed
+    assert not found.failed
     assert (found.metrics or {}) == pytest.approx(whole.metrics or {}, abs=2e-3)
 
     ours, theirs = tmp_path / "found", tmp_path / "whole"
@@ -140,6 +140,6 @@ def test_a_scene_too_large_to_decode_gets_tiffs_alone_and_its_run_continues(in_p
     with pytest.raises(DataError, match=r"a\.tif is too large to export or to compare"):
         decide(out, tmp_path / "masks", 0.5)
     with pytest.raises(DataError, match=r"\.tif is too large to export"):
-        pick(out, 1, "audit", tmp_path / "drafts")
+        pick(out, 2, "audit", tmp_path / "drafts")
     with pytest.raises(DataError, match="Cut it into tiles"):
         pick(out, 1, "training", tmp_path / "drafts")

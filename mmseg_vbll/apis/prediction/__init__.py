@@ -11,16 +11,16 @@ from typing import Any
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
-from mmseg_vbll.apis.prediction.label_format import stored_label_format
-from mmseg_vbll.apis.prediction.label_sources import export_at
-from mmseg_vbll.apis.prediction.mask_naming import MaskNaming
 from mmseg_vbll.apis.prediction.processes import Processes, is_one_of_several, join_processes, use_own_gpu
 from mmseg_vbll.apis.prediction.run import PredictionRun
-from mmseg_vbll.datasets.checks import some_of
+from mmseg_vbll.datasets.mask_naming import MaskNaming
 from mmseg_vbll.datasets.provenance import META_KEY
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.files.locks import lock_folder
 from mmseg_vbll.files.run_folders import FOLDERS, read_run
+from mmseg_vbll.labels import export_at
+from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.loading.mask_format import stored_mask_spec
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.reading import read_config
 from mmseg_vbll.models.scorers.familiarity import held_out_of
@@ -191,7 +191,7 @@ def predict(
     is_same = "model" in earlier and model.has_id(earlier["model"], earlier)
     model_id = earlier["model"] if is_same else model.prediction_id()
     folder.files.run |= dict(
-        model=model_id, image_format=asdict(data.image_format), masks=stored_label_format(model)
+        model=model_id, image_format=asdict(data.image_format), masks=stored_mask_spec(cfg, data.meta, model.meta)
     )
     names = output_names(found.images, found.folders)
     given = None if masks is None else GivenLabels(masks, names, model, unknown, void)

@@ -171,12 +171,10 @@ class PredictionRun:
             # Dealt out by the files' sizes, so that the shares take about as long.
             paths.sort(key=lambda path: self._stamps[path][0], reverse=True)
         self._predict(processes.share_of(paths), names)
-        findings = self._labels.findings if self._labels else {}
-        everyone = processes.gather((self.records, self.failed, findings))
-        for records, failed, found in everyone[1:] if processes.is_main else ():
+        everyone = processes.gather((self.records, self.failed))
+        for records, failed in everyone[1:] if processes.is_main else ():
             self.records += records
             self.failed |= failed
-            findings |= found
 
     def _progress(self, work: Sequence[T], title: str, unit: str) -> Iterable[T]:
         processes = self._processes
@@ -224,7 +222,6 @@ class PredictionRun:
         if not self._processes.is_main:
             return None
         if self._labels:
-            self._labels.print_warnings()
             tally: Tally = {}
             for record in self.records:
                 folder.files.add_tally(record.name, tally)
