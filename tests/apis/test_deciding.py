@@ -338,7 +338,7 @@ def test_what_would_give_a_wrong_result_is_refused(original, run, tmp_path):
     with pytest.raises(DataError, match="Save it as CSV"):
         apis.decide(run, tmp_path / "audit.xlsx")
     save_image(original.truth[NAMES[4]] * 255, tmp_path / "white" / f"{NAMES[4]}.png")
-    with pytest.raises(DataError, match="255 is read as void"):
+    with pytest.raises(DataError, match="does not say what mask values mean"):
         apis.decide(run, tmp_path / "white", 0.5)
     save_image(np.zeros((5, 5), np.uint8), masks / f"{NAMES[8]}.png")
     with pytest.raises(DataError, match=NAMES[8]):
