@@ -198,13 +198,13 @@ def test_a_phone_taps_pinches_and_marks(visit, tmp_path):
             )
         loaded(page).wait_for_selector("#viewer[open]")
 
-    # The first tap opens the card that lies where Good then appears. The last comes after a look.
+    # The first tap opens the card that lies where Good then appears. The second is too slow for Chromium to count.
     good, start = middle_of(page, "#good"), time.time()
     page.tap("#close")
     page.evaluate(
         "(y) => scrollBy(0, document.querySelectorAll('.card')[3].getBoundingClientRect().y - y + 50)", good[1]
     )
-    for seconds, count in ((1, 0), (1.4, 0), (3, 1), (3.15, 1)):
+    for seconds, count in ((1, 0), (1.48, 0), (3, 1), (3.15, 1)):
         tap(*good, seconds)
         assert page.text_content("#marked b") == f"All marks: {count} good, 1 bad"
 
