@@ -365,3 +365,13 @@ def test_the_graph_takes_bands_in_their_own_units(root, tmp_path):
     expected = apis.Inferencer(*files)(root / "images/n0.tif")
     assert np.array_equal(labels[0], expected["labels"])
     np.testing.assert_allclose(total[0], expected["total"], atol=1e-3)
+
+
+def test_a_bright_scene_is_shown_in_its_own_contrast(fitted, tmp_path):
+    # From 3 to 9 deviations above the training images, rising to the right.
+    image = (1000 * np.arange(1, 7) + np.linspace(150, 450, 96)[:, None] * np.ones((48, 1, 1))).astype("i2")
+    path = write_geotiff(tmp_path / "a.tif", image, BAND_NAMES, nodata=NO_DATA)
+    apis.predict(*fitted.files, path, tmp_path / "out", outputs=["panels"])
+    # The panel's first tile.
+    shown = np.asarray(Image.open(tmp_path / "out/panels/a.png"))[100, 20:380, 0]
+    np.testing.assert_allclose(shown, np.linspace(0, 255, 360), atol=4)
