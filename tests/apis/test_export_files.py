@@ -107,6 +107,9 @@ def test_a_label_file_with_another_name_is_matched_or_refused(root):
     (root / "train/labels/b.jpg.txt").rename(root / "train/labels/b (1).txt")
     with pytest.raises(DataError, match=r"b\.txt does not exist, while .*b \(1\)\.txt matches no image"):
         init(root)
+    (root / "train/labels/A.TXT").unlink()
+    with pytest.raises(DataError, match=r"a\.txt does not exist"):
+        init(root)
 
 
 def test_yolo_polygons_traced_from_a_mask_give_that_mask(root):

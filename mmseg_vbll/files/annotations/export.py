@@ -102,6 +102,8 @@ class Export:
     def pairing(self, split: str) -> Pairing:
         """The pairs to train on."""
         pairs = list(map(self._to_train_on, self.splits[split]))
+        if not any(pair.image.exists() for pair in (*pairs, *self.pairs)):
+            raise DataError(f"{self.root} lacks its images. Export them too, or name their folder with --images.")
         return Pairing(pairs, [Path(mask) for pair in self.orphans for mask in pair.masks])
 
     def take_images(self, folder: Path) -> None:

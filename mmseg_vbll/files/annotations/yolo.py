@@ -221,7 +221,8 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
         if root in source.parents or root in text_of[image].parents:
             export.add(split, pair(image, text_of[image]))
     for split, pairs in list(export.splits.items()):
-        if not any(os.path.exists(text_of[own.image]) for own in pairs):
+        wanted = {text_of[own.image] for own in pairs}
+        if not (any(map(os.path.exists, wanted)) or {p.parent for p in wanted} & {p.parent for p in strays}):
             export.unlabelled += [own.image for own in export.splits.pop(split)]
     unused = sorted(texts - {text_of[own.image] for own in export.pairs})
     export.orphans = [pair(_swapped(text, "labels", "images").with_suffix(".jpg"), text) for text in unused]
