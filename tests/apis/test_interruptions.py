@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import NO_VAL, tiny_config
+from mmengine import Config
 
 from interrupting import faults
 from mmseg_vbll import apis
@@ -28,9 +29,9 @@ def configs(data_root, tmp_path, monkeypatch):
 @linux_only
 def test_a_model_folder_is_all_old_or_all_new_after_a_kill_or_a_full_disk(configs, trained):
     def step_of_config_and_weights():
-        apis.check("out/config.py")
+        apis.Inferencer("out/config.py", "out/model.pth", device="cpu")
         bias = (torch.load(path)["state_dict"]["decode_head.conv_seg.bias"] for path in ("out/model.pth", last))
-        return 4 if "step = 4" in Path("out/config.py").read_text() else 2, 4 if torch.equal(*bias) else 2
+        return Config.fromfile("out/config.py").step, 4 if torch.equal(*bias) else 2
 
     last = trained.checkpoint
     apis.fit("2.py", last.with_name("iter_2.pth"), "old", device="cpu")

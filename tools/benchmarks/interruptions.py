@@ -1,6 +1,7 @@
 """Kills each command that writes, or fills its disk. Then checks earlier work, a later command and a rerun."""
 
 import argparse
+import contextlib
 import functools
 import hashlib
 import os
@@ -123,7 +124,8 @@ def main() -> int:
         if "convert" in options.only:
             scenarios.write_segformers()
         # In this process, so that the forks inherit what it imports.
-        run_here(["init", "data", "--out", "tiny.py", "--backbone", "none", "--steps", "20"])
+        with contextlib.redirect_stdout(sys.stderr):
+            run_here(["init", "data", "--out", "tiny.py", "--backbone", "none", "--steps", "20"])
         scenarios.narrow_configs()
         torch.optim.AdamW([torch.zeros(1)])
         must_run("train tiny.py --work-dir trained --cfg-options train_cfg.val_interval=20")
