@@ -1,6 +1,5 @@
 """Turn what was read from a split's files into class frequencies, problems and warnings."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from mmseg_vbll.files.masks import Value
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
 from mmseg_vbll.labels.palettes import palette_problems
 from mmseg_vbll.labels.problems import refuse, some_of  # noqa: F401
-from mmseg_vbll.labels.reader import shared_masks
+from mmseg_vbll.labels.reader import second_masks, shared_masks
 from mmseg_vbll.labels.void import hidden_foreground
 
 
@@ -115,16 +114,6 @@ def _stock_problems(kind: str, encoding: MaskEncoding, findings: Sequence[Findin
         )
 
 
-def _second_masks(pairing: Pairing) -> Iterator[str]:
-    """An unused file such as a_1.png or `a copy.png` may hold objects or corrections that a.png lacks."""
-    used = {mask.with_suffix(""): mask for pair in pairing.pairs for mask in pair.masks if isinstance(mask, Path)}
-    for file in pairing.unused:
-        # Any other ending is another kind of mask, such as _edge, or that of an image which was removed.
-        stem = re.sub(r"(_\d| ?\(\d+\)|[ _-]+(copy|edited|corrected|fixed|new|v\d+))$", "", file.stem, flags=re.I)
-        if stem != file.stem and (mask := used.get(file.with_name(stem))):
-            yield f"{file} may be a second mask beside {mask}, and would be left out. Merge the two, or remove it."
-
-
 def check_class_counts(parts: Sequence[Split], reports: Sequence[SplitReport]) -> None:
     """Look for classes that occur in none of a split's datasets, and note them in the first report."""
     encodings = [split.encoding for split in parts if split.encoding is not None]
@@ -164,7 +153,10 @@ def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
         report.problems += _stock_problems(split.stock_class, spec.encoding, findings)
     elif len(spec.classes) == 2 and all(report.pixels.values()) and not spec.encoding.void_is_stated:
         report.problems += hidden_foreground(by_value, spec.encoding, 2)
-    report.problems += [*shared_masks(split.pairing.pairs), *_second_masks(split.pairing)]
+    report.problems += [
+        *shared_masks(split.pairing.pairs),
+        *second_masks(split.pairing.pairs, split.pairing.unused),
+    ]
     if split.pairing.unused:
         report.warnings.append(
             f"These files match no image or mask, and are not used: {some_of(split.pairing.unused)}."

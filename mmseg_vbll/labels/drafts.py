@@ -16,6 +16,7 @@ from mmseg_vbll.labels.encoding import MaskEncoding
 from mmseg_vbll.labels.mask_file import MaskContent, MaskFiles
 from mmseg_vbll.labels.matching import encoding_by_name
 from mmseg_vbll.labels.problems import refuse
+from mmseg_vbll.labels.reader import second_masks
 from mmseg_vbll.labels.spec import MaskSpec
 from mmseg_vbll.labels.void import hidden_foreground
 
@@ -74,6 +75,12 @@ def export_spec(export: Export, spec: MaskSpec, marked: Mapping[Any, int], fix: 
     loses_a_class = own.labels.get(255, void) != void and encoding.labels.get(255) == void
     if export.has_shapes or not (export.originals or loses_a_class):
         return named
+    stray = [Path(mask) for pair in export.orphans if pair.image not in export.originals for mask in pair.masks]
+    refuse([*second_masks(export.pairs, stray)])
+    if stray and export.unlabelled:
+        raise DataError(
+            f"{stray[0]} matches no image, and {export.unlabelled[0]} has no mask. Name the two alike."
+        )
     # Masks from elsewhere may have been copied over the export's own.
     files = MaskFiles([*export.pairs, *export.orphans])
     labels = {**own.labels, **{key: label for key, label in marked.items() if not isinstance(key, str)}}

@@ -1,7 +1,8 @@
 """Read the mask that goes with an image, from a mask file or from shapes."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,6 +40,16 @@ def shared_masks(pairs: Iterable[Pair]) -> list[str]:
         for mask, own in images.items()
         if len(own) > 1
     ]
+
+
+def second_masks(pairs: Iterable[Pair], unused: Iterable[Path]) -> Iterator[str]:
+    """An unused file such as a_1.png or `a copy.png` may hold objects or corrections that a.png lacks."""
+    used = {mask.with_suffix(""): mask for pair in pairs for mask in pair.masks if isinstance(mask, Path)}
+    for file in unused:
+        # Any other ending is another kind of mask, such as _edge, or that of an image which was removed.
+        stem = re.sub(r"(_\d| ?\(\d+\)|[ _-]+(copy|edited|corrected|fixed|new|v\d+))$", "", file.stem, flags=re.I)
+        if stem != file.stem and (mask := used.get(file.with_name(stem))):
+            yield f"{file} may be a second mask beside {mask}, and would be left out. Merge the two, or remove it."
 
 
 def read_mask_of(

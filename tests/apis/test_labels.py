@@ -73,6 +73,13 @@ def test_inverted_masks_with_no_names_have_the_spot_as_foreground(root):
     assert background_of(config) == "background"
 
 
+def test_two_classes_that_show_no_background_are_asked_about(root):
+    write_data(root, (0, 255, 255), STRIPES)
+    with pytest.raises(DataError, match="--background"):
+        init(root, classes=["road=0", "field=255"])
+    assert background_of(init(root, classes=["road=0", "field=255"], background="Field").config) == "field"
+
+
 def test_what_no_shape_covers_is_the_background_under_any_name(root):
     WRITERS["coco"](root)
     assert background_of(init(root, classes=["street", "wall", "window"]).config) == "street"
@@ -133,6 +140,9 @@ def test_masks_copied_over_drafts_keep_their_own_values(polyps, tmp_path):
         found = error_rates(files, source / "new/images", drafts, tmp_path / "out")
         assert found == pytest.approx(dict(x=SPOT.mean(), y=share), abs=1e-4)
     with pytest.raises(DataError, match="255 is read as void"):
+        init(drafts)
+    (drafts / "masks/y.png").rename(drafts / "masks/why.png")
+    with pytest.raises(DataError, match=r"why\.png matches no image"):
         init(drafts)
 
 

@@ -13,12 +13,7 @@ from mmseg.datasets import PascalVOCDataset
 from PIL import Image
 
 from mmseg_vbll.apis.initialisation.backbones import choose_backbone
-from mmseg_vbll.apis.initialisation.background import (
-    check_name_order,
-    choose_background,
-    dominant_class,
-    parse_background,
-)
+from mmseg_vbll.apis.initialisation.background import find_background, parse_background
 from mmseg_vbll.apis.initialisation.bands import choose_image_format
 from mmseg_vbll.apis.initialisation.classes import (
     Classes,
@@ -169,20 +164,11 @@ def _settle_background(
         return found, parse_background(given, found.names), "as asked"
     if isinstance(found, ExportClasses) and (found.export.has_shapes or found.export.originals):
         return found, spec.background, "by what is left undrawn"
-    dominant = dominant_class(spec, findings)
-    if isinstance(found, Classes) and classes is not None and None in parse_classes(classes).values():
-        check_name_order(spec, dominant)
-    if isinstance(found, Classes) and found.names == ["background", "foreground"] and classes is None:
-        found = dataclasses.replace(found, names=found.names[:: -1 if dominant == 1 else 1])
-        spec = dataclasses.replace(spec, background=None)
-    return found, *choose_background(spec, dominant)
-
-
-def _find_drafts(data: Path) -> list[Path]:
-    root = Path(os.path.abspath(data))
-    return (
-        drafts_among((file for file in list_files(root) if file.name == FILE_NAME), root) if root.is_dir() else []
-    )
+    if isinstance(found, Classes) and classes is None and found.names == ["background", "foreground"]:
+        index, reason = find_background(dataclasses.replace(spec, background=None), findings, False)
+        return dataclasses.replace(found, names=found.names[:: -1 if index else 1]), index, reason
+    by_order = isinstance(found, Classes) and classes is not None and None in parse_classes(classes).values()
+    return found, *find_background(spec, findings, by_order)
 
 
 def _usable(findings: dict[str, list[Finding]], skip_bad: bool) -> dict[str, list[Finding]]:
@@ -245,7 +231,8 @@ def init(
     asked = ImageFormat(value_range, bands, no_data=no_data)
     classes = [classes] if isinstance(classes, str) else classes
     void = [void] if isinstance(void, str | int) else void
-    drafts = _find_drafts(Path(data))
+    root = Path(os.path.abspath(data))
+    drafts = drafts_among((f for f in list_files(root) if f.name == FILE_NAME), root) if root.is_dir() else []
     layout = find_data(Path(data), images, masks, mask_suffix, drafts)
     root = Path(os.path.abspath(layout.root))
     chosen = root / layout.splits["train"].images if isinstance(layout, Layout) else root
@@ -264,10 +251,7 @@ def init(
 
     pairings = {split: without_drafts(layout.pairing(split), drafts) for split in layout.splits}
     refuse([f"The {split} split of {data} has no images." for split in pairings if not pairings[split].pairs])
-    if not (
-        isinstance(layout, ExportLayout)
-        and (layout.export.originals or split_of(layout.splits["train"]) != "train")
-    ):
+    if isinstance(layout, Layout) or not (layout.export.originals or layout.splits["train"] != "train"):
         check_no_test_folder(root, pairings["train"], [train_on] if isinstance(train_on, str) else train_on)
 
     def scan(spec: MaskSpec, pairs: Sequence[Pair], title: str) -> list[Finding]:
@@ -302,9 +286,9 @@ def init(
     ]
 
     scored = [*findings.get("val", ()), *findings.get("test", ())]
-    copies = [finding.pair.file_name for finding in copies_in_train(findings["train"], scored)]
-    excluded["train"] += copies
-    findings["train"] = [finding for finding in findings["train"] if finding.pair.file_name not in {*copies}]
+    copies = {finding.pair.file_name for finding in copies_in_train(findings["train"], scored)}
+    excluded["train"] += sorted(copies)
+    findings["train"] = [finding for finding in findings["train"] if finding.pair.file_name not in copies]
     holdout = {}
     if "val" not in findings:
         holdout = choose_holdout(findings["train"], val_share, seed, earlier_holdout(out, root, val_share, seed))
@@ -342,15 +326,13 @@ def init(
         sizes,
         seed,
         excluded,
-        {
-            split: [Path(os.path.relpath(folder, root)).as_posix() for folder in own]
-            for split, own in joined.items()
-        },
+        {split: [os.path.relpath(folder, root) for folder in own] for split, own in joined.items()},
     )
     examples = draw_examples(spec, image_format, findings["train"])
     sheet = _write(out, config_source(plan.template_values()), examples, overwrite)
     name = "none" if background_index is None else found.names[background_index]
     notes = dict(background=f"{name}, {reason} (--background). Dice scores every other class")
-    notes |= dict(copies=f"left out of train, since val or test has them too: {some_of(copies)}") if copies else {}
+    if copies:
+        notes["copies"] = f"left out of train, since val or test has them too: {some_of(sorted(copies))}"
     checkpoint = Path("work_dirs", out.stem, f"iter_{plan.schedule.steps}.pth")
     return InitResult(out, checkpoint, plan.summary(notes), reports, network.frozen_source is not None, sheet)
