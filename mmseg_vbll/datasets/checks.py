@@ -15,7 +15,7 @@ from mmseg_vbll.files.listing import Pairing
 from mmseg_vbll.files.masks import Value
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
 from mmseg_vbll.labels.palettes import palette_problems
-from mmseg_vbll.labels.problems import refuse, some_of  # noqa: F401
+from mmseg_vbll.labels.problems import some_of
 from mmseg_vbll.labels.reader import second_masks, shared_masks
 from mmseg_vbll.labels.void import hidden_foreground
 

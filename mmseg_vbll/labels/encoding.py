@@ -122,7 +122,7 @@ class MaskEncoding:
         more = f" and {len(stray) - _SHOWN_VALUES} more" if len(stray) > _SHOWN_VALUES else ""
         fix = "Correct the mask, or list each in the dataset's `mask_values` or `void_values`."
         fix += " For `predict`, name objects of no class with --unknown."
-        if set(self.labels) - {255} == set(range(19)) and all(value in range(34) for _, value in stray):
+        if set(self.labels) - {*USUAL_VOID} == set(range(19)) and all(value in range(34) for _, value in stray):
             fix = "These look like raw Cityscapes ids: read them with CityscapesLabelIdsDataset."
         elif not self.by_colour and any(isinstance(value, tuple) for _, value in stray):
             fix = "For colour masks, use FolderSegDataset with a colour for each class in `mask_values`."

@@ -68,11 +68,3 @@ def stored_mask_spec(
         raise
     except Exception:  # A user's dataset class can fail in any way, and predicting does not need it.
         return None
-
-
-class MaskFormat:
-    """The old name, until its caller has switched."""
-
-    @staticmethod
-    def from_config(cfg: Config, classes: int) -> MaskSpec:
-        return mask_spec_of(cfg, dict(classes=range(classes)), {})

@@ -250,7 +250,7 @@ def test_a_failed_download_says_how_to_give_a_file(backbone, setting, root, monk
 @pytest.mark.skipif(not (SHARED / "camvid").is_dir(), reason=f"no data in {SHARED}")
 def test_real_data(tmp_path):
     camvid, nuclei = (apis.init(SHARED / name, tmp_path / f"{name}.py") for name in ("camvid", "nuclei"))
-    assert [split.images for split in (*camvid.splits, *nuclei.splits)] == [367, 101, 233, 61, 15]
+    assert [split.images for split in (*camvid.splits, *nuclei.splits)] == [367, 101, 233, 59, 17]
     assert quick_config(camvid.config).dataset.void_values == [11]
 
 

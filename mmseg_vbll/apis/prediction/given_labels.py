@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from mmseg.structures import SegDataSample
 
@@ -20,7 +20,6 @@ from mmseg_vbll.labels import find_labels
 from mmseg_vbll.labels.problems import refuse
 from mmseg_vbll.labels.reader import only_mask
 from mmseg_vbll.loading.data import InputImage
-from mmseg_vbll.loading.mask_format import mask_spec_of
 from mmseg_vbll.loading.model import LoadedModel
 
 
@@ -42,7 +41,7 @@ class GivenLabels:
         unknown: Sequence[object] = (),
         void: Sequence[object] = (),
     ) -> None:
-        self._data, self._format = data, masks = model.data, mask_spec_of(model.cfg, model.data.meta, model.meta)
+        self._data, self._format = data, masks = model.data, model.masks
         self._labels = find_labels(folder, names, masks, unknown, void)
         self._encoding, self._anomalies = encoding, anomalies = (
             self._labels.spec.encoding,
@@ -91,11 +90,6 @@ class GivenLabels:
             print(f"Masks are paired as {path} is with {pair.masks[0]}", file=sys.stderr)
             return
         refuse([str(error) for error in self._read_early.values()])
-
-    findings: ClassVar[dict] = {}
-
-    def print_warnings(self) -> None:
-        """This and `findings` go once their caller has switched."""
 
     def tally(self, sample: SegDataSample) -> Tally:
         """Labels that only mark unknown objects are then taken off the sample, lest they be shown as classes."""
