@@ -11,6 +11,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from mmseg_vbll.compat.configs import parse_config_text
+from mmseg_vbll.loading.model_folder import CHECKPOINT
 from mmseg_vbll.models.segmentors.checkpoint_checks import unfit_entries
 
 #: In a checkpoint's meta, the digest of the `load_from` that its run started from.
@@ -44,13 +45,13 @@ def difference_from(runner: Runner, checkpoint: Mapping[str, Any]) -> str | None
         return f"its weights do not fit this config's, such as {unfit[0]}"
 
     # mmseg's way to resume is to name one of the run's own checkpoints in `load_from`.
-    starts = [
-        path if path and not Path(path).resolve().is_relative_to(Path(runner.work_dir).resolve()) else None
-        for path in (saved_cfg.get("load_from"), runner._load_from)
-    ]
-    then, now = meta.get(START_KEY) or digest_of(starts[0]), digest_of(starts[1])
-    if then and now and then != now:
-        return f"it did not start from the weights in {starts[1]}"
+    folder, start = Path(runner.work_dir).resolve(), Path(runner._load_from or "")
+    is_model_folder = start.name == CHECKPOINT
+    if (is_model_folder or not start.resolve().is_relative_to(folder)) and (now := digest_of(runner._load_from)):
+        earlier = saved_cfg.get("load_from")
+        then = meta.get(START_KEY) or digest_of(earlier)
+        if (then and then != now) or (is_model_folder and saved_cfg and not then and not earlier):
+            return f"it did not start from the weights in {start}"
 
     old, new = _data_root(saved_cfg), _data_root(runner.cfg)
     if old and new and old.is_dir() and old.resolve() != new.resolve() and not _share_files(old, new):

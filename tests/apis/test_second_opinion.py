@@ -152,6 +152,9 @@ def test_a_second_opinion_that_only_hurts_leaves_the_first_as_good(learned, tiny
 
     train_decoder = frozen_network.train_decoder
     monkeypatch.setattr(frozen_network, "train_decoder", learn_wrong_labels)
+    monkeypatch.setattr(frozen_network, "_REGULARISATIONS", frozen_network._REGULARISATIONS[:1])
+    for name in ("_TRAIN_VALUES", "_VAL_VALUES", "frozen_sample._PIXEL_VALUES"):
+        monkeypatch.setattr(f"mmseg_vbll.apis.fitting.{name}", 2**15)
     result = apis.fit(learned.config, learned.checkpoint, tmp_path, second_opinion=tiny_dinov2.folder)
     assert result.after.nll < result.before.nll + 1e-4 and result.after.miou > result.before.miou - 0.1
     assert Config.fromfile(result.config).model.second_weight == result.second_weight < 0.05

@@ -239,6 +239,8 @@ def test_each_fitted_config_has_its_own_work_folder_and_an_old_run_is_found(trai
     run("one", 1, "--work-dir", "work_dirs/config")
     run("two", 1, "--resume")
     run("one", 2, "--resume")
+    with pytest.raises(DataError, match="did not start from"):
+        run("two", 9, "--resume", "--work-dir", str(shutil.copytree(trained.checkpoint.parent, "scratch")))
     assert checkpoints(tmp_path / "work_dirs/config") == ["iter_1.pth", "iter_2.pth"]
     assert checkpoints(tmp_path / "work_dirs/two/fitted/config") == ["iter_1.pth"]
 

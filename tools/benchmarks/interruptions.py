@@ -50,6 +50,9 @@ def problems_after(
     found = files_of(scenario)
     if later and ("Traceback" in later.printed or "starts at step 0" in later.printed):
         yield f"the later command: {later.printed[-600:]}"
+    elif later and not scenario.together:
+        if not later.status and found not in (old, new):
+            yield "the later command takes a half-written folder"
     elif later and later.status and (old or not scenario.files or found == new):
         yield f"the later command refuses whole work: {later.printed[-300:]}"
     if scenario.together:

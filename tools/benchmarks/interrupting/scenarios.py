@@ -28,7 +28,8 @@ class Scenario:
         command: the one to interrupt.
         files: patterns for what it writes.
         later: a command that reads those files.
-        together: whether they must be all old or all new. Otherwise each must be old or new.
+        together: whether they must be all old or all new. Otherwise each must be old or new, and the later
+            command must refuse a mixture.
     """
 
     earlier: tuple[str, ...]
@@ -71,7 +72,7 @@ SCENARIOS = dict(
         (_PREDICT.replace("data/images", "data/images/0.png data/images/1.png"),),
         _PREDICT,
         ("run/labels/*.png", "run/review/*.jpg"),
-        f"predict {_MODEL} data/images/0.png data/images/1.png --out run --write labels,maps,review",
+        "pick run --count 1 --for training",
         together=False,
     ),
     pick=Scenario(
