@@ -27,7 +27,7 @@ def check_is_run(root: Path) -> None:
 
 def _as_typed(name: str) -> str:
     """A name as a table holds it, in either Unicode form and with or without stray spaces."""
-    return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode().strip()
+    return unicodedata.normalize("NFKC", name).encode(errors="backslashreplace").decode().strip()
 
 
 class FinishedRun:
