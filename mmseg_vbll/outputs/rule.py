@@ -11,6 +11,7 @@ from mmseg_vbll.decisions import background_of
 from mmseg_vbll.decisions.acceptance import CONFIDENCE
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.files.annotations.text import parsing, read_text
+from mmseg_vbll.files.locks import finish_replacing
 
 RULE = "rule.json"
 _FORMAT, _VERSION = "mmseg-vbll-rule", 2
@@ -73,6 +74,7 @@ class Rule:
 
     @classmethod
     def read(cls, path: Path) -> "Rule":
+        finish_replacing(path.parent)
         if not path.is_file():
             raise DataError(f"{path} is not a file. Give --rule the {RULE} that `mmseg-vbll decide` wrote.")
         with parsing(path, "a rule"):
