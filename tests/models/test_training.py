@@ -97,7 +97,7 @@ def test_the_posterior_gets_no_weight_decay_and_gradients_are_clipped(train):
     for name, parameter in runner.model.named_parameters():
         assert (decay[parameter] == 0) == (name.startswith(LAST_LAYER) or "norm" in name), name
     # After one step, Adam's first moment is a tenth of the gradient that it was given.
-    runner = train(**{"optim_wrapper.clip_grad": None, "train_cfg.max_iters": 1})
+    runner = train(folder="new", **{"optim_wrapper.clip_grad": None, "train_cfg.max_iters": 1})
     moments = torch.cat([state["exp_avg"].flatten() for state in runner.optim_wrapper.optimizer.state.values()])
     assert runner.message_hub.get_scalar("train/grad_norm").current() > 1.5
     assert float(10 * moments.norm()) == pytest.approx(1, rel=1e-3)
