@@ -297,7 +297,7 @@ def test_all_that_goes_unused_is_named(root):
 
 
 @pytest.mark.slow
-def test_a_config_that_changed_since_training_is_noticed(root, capsys):
+def test_a_config_that_changed_since_training_is_refused(root):
     write_pairs(root, deep=True)
     train(init(root, classes=["a", "b", "c"]).config)
 
@@ -307,10 +307,11 @@ def test_a_config_that_changed_since_training_is_noticed(root, capsys):
         )
         return root.parent / "new.py", root.parent / "work/iter_2.pth"
 
-    files = changed(classes=["x=2", "y=1", "z=0"], value_range=(0, 5000))
+    files = changed(classes=["x=2", "y=1", "z=0"])
+    with pytest.raises(CheckpointError, match="other meanings of the mask values 2, 0"):
+        apis.predict(*files, root, root / "images/out", labels=root, outputs=["labels"])
+    files = changed(classes=["x", "y", "z"])
     apis.predict(*files, root, root / "images/out", labels=root, outputs=["labels"])
-    warned = capsys.readouterr().err
-    assert "trained with value_range" in warned and "mask values 2, 0 mean other classes" in warned
     assert "share_z" in table_of(root / "images/out")["images/n0"] and apis.check(files[0]).problems == []
     files = changed(classes=["c", "b", "a"])
     for attempt in (lambda: apis.Inferencer(*files), Runner.from_cfg(Config.fromfile(files[0])).test):

@@ -188,7 +188,7 @@ def test_void_in_any_spelling_trains_and_scores_alike(root):
     ]:
         write_splits(root, values)
         weights = {"model.decode_head.loss_decode": dict(type="KnowlesMinkaBoundLoss", class_weight=[1.0, 3.0])}
-        cfg = quick_config(config, **options, **weights)
+        cfg = quick_config(config, work_dir=str(root.parent / f"work{len(results)}"), **options, **weights)
         cfg.train_dataloader.dataset.pipeline[3].cat_max_ratio = 1
         for split in ("train", "val", "test") if options is in_the_head else ():
             dataset = cfg[f"{split}_dataloader"].dataset
@@ -197,7 +197,11 @@ def test_void_in_any_spelling_trains_and_scores_alike(root):
         runner = Runner.from_cfg(cfg)
         head = runner.train().decode_head
         results.append(
-            (runner.message_hub.get_scalar("train/loss").current(), runner.val()["NLL"], head.dataset_size)
+            (
+                runner.message_hub.get_scalar("train/loss").current(),
+                runner.val()["strokes_only.NLL"],
+                head.dataset_size,
+            )
         )
     assert np.isfinite(results).all() and results == [pytest.approx(results[0])] * 4
 

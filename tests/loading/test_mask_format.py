@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from mmengine import Config
 from mmseg.registry import DATASETS
 from PIL import Image
@@ -55,10 +56,14 @@ def test_labels_are_saved_as_indices_or_mask_values_and_run_json_says_which(trai
     cfg = Config.fromfile(trained.config)
     cfg.test_dataloader.dataset.update(reduce_zero_label=True, void_values=[0])
     cfg.dump(tmp_path / "config.py")
+    # As a checkpoint from elsewhere, it does not record its masks' values.
+    checkpoint = torch.load(trained.checkpoint, weights_only=True)
+    checkpoint["meta"] = dict(dataset_meta=checkpoint["meta"]["dataset_meta"])
+    torch.save(checkpoint, tmp_path / "model.pth")
 
     def saved(**options):
         image = data_root / "test/0.png"
-        predict(tmp_path / "config.py", trained.checkpoint, image, tmp_path, outputs=["labels"], **options)
+        predict(tmp_path / "config.py", tmp_path / "model.pth", image, tmp_path, outputs=["labels"], **options)
         values = json.loads((tmp_path / "run.json").read_text())["label_values"]
         return np.asarray(Image.open(tmp_path / "labels/0.png")), values
 
