@@ -81,7 +81,7 @@ class Scaling:
         scenes = []
         for path in files:
             # Such a file is reported when it is read.
-            with suppress(DataError, OSError):
+            with suppress(DataError, OSError, MemoryError):
                 size, pixel = upright_size(path), self._pixel_sides(path)
                 scenes += [(path, size, pixel)] if pixel else []
                 sizes += [] if pixel else [(path, size)]

@@ -359,7 +359,7 @@ def test_the_graph_takes_bands_in_their_own_units(root, tmp_path):
     session = onnxruntime.InferenceSession(result.path)
     metadata = session.get_modelmeta().custom_metadata_map
     assert (metadata["format_version"], json.loads(metadata["bands"])) == ("2", [1, 2, 3, 4, 5, 6])
-    assert [step["type"] for step in result.left_out] == ["test_cfg"]
+    assert result.left_out == []
     image = np.where(VALID[..., None], tifffile.imread(root / "images/n0.tif"), np.nan).astype(np.float32)
     labels, total = session.run(["labels", "total"], dict(image=image[None]))
     expected = apis.Inferencer(*files)(root / "images/n0.tif")

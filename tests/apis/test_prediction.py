@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -212,9 +213,9 @@ def test_unusable_arguments_are_refused_before_anything_is_written(trained, trai
 
 
 def test_an_input_that_is_too_large_loops_or_collides_stops_no_other(trained, images, tmp_path, monkeypatch):
-    decode, extract = decoding._decode, UncertaintyEncoderDecoder.extract_feat
+    decode, extract = Image.open, UncertaintyEncoderDecoder.extract_feat
     # No machine has 2^60 bytes, so NumPy and torch raise their real errors.
-    monkeypatch.setattr(decoding, "_decode", lambda p: np.empty(2**60, bool) if p.stem == "huge" else decode(p))
+    monkeypatch.setattr(Image, "open", lambda p: np.empty(2**60, bool) if "huge" in str(p) else decode(p))
     monkeypatch.setattr(
         UncertaintyEncoderDecoder,
         "extract_feat",
@@ -229,6 +230,18 @@ def test_an_input_that_is_too_large_loops_or_collides_stops_no_other(trained, im
     assert result.images == 2 and len(result.failed) == 4 and (tmp_path / "out/labels/sub.png/b.png").exists()
     assert all(cause in result.failed[str(images / name)] for name, cause in causes.items())
     assert Image.MAX_IMAGE_PIXELS < decoding.MAX_PIXELS
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("shapes cannot be multiplied"), cv2.error("(-215:Assertion failed)")]
+)
+def test_any_other_error_is_not_blamed_on_the_image(error, trained, images, tmp_path, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(UncertaintyEncoderDecoder, "extract_feat", fail)
+    with pytest.raises(type(error)):
+        predict(trained.config, trained.checkpoint, images, tmp_path / "out")
 
 
 def test_a_missing_compiler_ends_the_run_with_one_message(trained, data_root, tmp_path, monkeypatch):

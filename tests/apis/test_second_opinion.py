@@ -233,7 +233,7 @@ def test_its_graph_gives_the_same_maps(data_root, tiny_dinov2, tmp_path):
         *files, tmp_path / "out", second_opinion=tiny_dinov2.folder, variant="vbll", keep_labels=True
     )
     result = apis.export(pooled.config, pooled.checkpoint, tmp_path / "model.onnx")
-    assert "unknown" in result.outputs and result.left_out[-1]["type"] == "second_opinion.test_cfg"
+    assert "unknown" in result.outputs and result.left_out == []
     images = random_images(2, 61, 83)
     found = onnxruntime.InferenceSession(result.path).run(None, dict(image=images.numpy()))
     model = load_model(pooled.config, pooled.checkpoint, "cpu")

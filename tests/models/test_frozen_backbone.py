@@ -46,6 +46,20 @@ def test_so_are_those_of_the_published_weights_less_the_positions_high_frequenci
     assert_same_tokens(published.DEFAULT_SOURCE, reference, (112, 154))
 
 
+def test_a_lattice_in_the_published_positions_does_not_reach_the_tokens(tmp_path):
+    from transformers import Dinov2Config, Dinov2Model
+
+    network = Dinov2Model(Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=518))
+    places = (torch.arange(37) + 0.5) / 37
+    waves = torch.stack([(2 * torch.pi * cycles * places).cos() for cycles in (1, 7)], dim=1)
+    # Small beside the constant, so that the norms make no harmonics of them.
+    row = waves @ torch.randn(2, 8) + 30 * torch.randn(8)
+    network.embeddings.position_embeddings.data[0, 1:] = row.repeat(37, 1)
+    network.save_pretrained(tmp_path)
+    power = torch.fft.rfft(backbone(tmp_path)(torch.zeros(1, 3, 28, 672))[1]).abs().square().sum((0, 1, 2))
+    assert power[7] < 0.02 * power[1]
+
+
 @pytest.mark.parametrize("span", [7, 28])
 def test_it_undoes_any_preprocessor(tiny_dinov2, span):
     rgb = 255 * torch.rand(1, 3, 45, 70)
