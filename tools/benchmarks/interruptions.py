@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import random
@@ -133,6 +134,8 @@ def main() -> int:
         torch.optim.AdamW([torch.zeros(1)])
         must_run("train tiny.py --work-dir trained --cfg-options train_cfg.val_interval=20")
         shutil.copytree(root / "work", root / "start")
+        # mmengine collects garbage for each dataset, which in a fork would copy every imported object.
+        gc.freeze()
         print(f"| Command | {' | '.join(KINDS)} | Failed |\n|---|{'---:|' * (len(KINDS) + 1)}")
         return int(sum(run_scenario(name, root, options.trials, options.seed) for name in options.only) > 0)
 
