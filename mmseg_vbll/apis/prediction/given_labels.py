@@ -56,14 +56,17 @@ class GivenLabels:
 
     def checksums(self, path: Path) -> list[int]:
         """Numbers that change with the image's labels, and with their meaning where that is not the config's."""
-        own, usual = self._encoding.labels, self._format.encoding.labels
+        if not (masks := self.pairs[path].masks):
+            return []
+        own, usual = self._labels.spec.for_file(masks[0]).encoding.labels, self._format.encoding.labels
         other = [
             (value, label)
             for value, label in own.items()
             if usual.get(value, self._encoding.ignore_index) != label
         ]
         meaning = repr((other, self._anomalies)).encode() if other or self._anomalies else b""
-        return [zlib.crc32(mask.read_bytes() + meaning) for mask in self.pairs[path].masks[:1]]
+        # Stored runs may have scores against YOLO's polygons without their outlines.
+        return [zlib.crc32(masks[0].read_bytes() + meaning + b"outlined" * (Path(masks[0]).suffix == ".txt"))]
 
     def read(self, path: Path) -> InputImage:
         """The image with its mask. Raises DataError if either is unusable."""
