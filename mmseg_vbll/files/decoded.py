@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -66,9 +67,9 @@ class Decoded:
             no_data: a value in place of each band's own.
             by_value: whether to count a no-data value that could be a mask's label.
         """
-        planes = [*np.atleast_3d(self.values).transpose(2, 0, 1), self.alpha]
+        planes: list[Any] = [*np.atleast_3d(self.values).transpose(2, 0, 1), self.alpha]
         numbers = numbers if numbers and self.palette is None else range(1, len(planes))
-        missing, weak = [] if self.valid is None else [~self.valid], []
+        missing, weak = [] if self.valid is None else [~self.valid], list[np.ndarray]()
         # In a photograph, transparency is dropped. In an orthophoto it marks where no picture was taken.
         if self.alpha is not None and self.georeferenced and not (len(planes) in numbers or self.alpha_is_band):
             missing.append(self.alpha == 0)

@@ -84,7 +84,7 @@ class OutputFolder:
         self.draws = "panels" in outputs or "review" in outputs
         self.geotiffs = [name for name in self.outputs if name in GEOTIFF_OUTPUTS]
         settings = dict(settings, outputs=self.outputs, probs=probs)
-        about = dict(fingerprint=fingerprint, settings=settings, classes=self._classes, palette=self._palette)
+        about: dict[str, Any] = dict(fingerprint=fingerprint, settings=settings, classes=classes, palette=palette)
         stated = "background" in (meta := meta or {})
         about |= dict(background=meta.get("background", background_of(classes, zero)), background_is_stated=stated)
         self.files = RunFiles(root, about | dict(label_values=label_values or list(range(len(classes)))))
@@ -229,7 +229,7 @@ class OutputFolder:
             self._apply(rule, rows)
         summaries.write_scores(table := ScoreTable.of(rows, self._classes), self._classes)
         audit = names_in(Picks.read(self.root).drawn_from(table.expected_dice()))
-        summaries.write_decisions(audit=audit, promise=self.promise, **self.decisions)
+        summaries.write_decisions(self.root, audit=audit, promise=self.promise, **self.decisions)
         page = self._page(rows, failed=list(failed.values()), metrics=metrics)
         write_text(self.root / "index.html", render_page(page, self._classes, self._palette, limits))
         failures = [dict(source=source, cause=cause) for source, cause in failed.items()]

@@ -65,13 +65,13 @@ class Summaries:
         self.write(SCORES, table.as_csv(self.notes(classes)))
         (self._root / _NOTES).unlink(missing_ok=True)
 
-    def write_decisions(self, folder: Path | None = None, **content: Any) -> None:
+    def write_decisions(self, folder: Path, **content: Any) -> None:
         """What the page shows of decisions. It is a file apart, so that `decide` need not build the page."""
         empty: dict[str, Any] = dict(
             promise=None, warnings=[], accept=[], review=[], audited=[], dice={}, audit=[]
         )
         text = json.dumps(dict(version=1) | empty | content, separators=(",", ":"))
-        write_text((folder or self._root) / DECISIONS, f"{_SCRIPT_START}{text};\n")
+        write_text(folder / DECISIONS, f"{_SCRIPT_START}{text};\n")
 
     def upgrade_page(self, folder: Path) -> None:
         """Write the page into `folder` with this release's scripts, which an earlier run's lacks."""

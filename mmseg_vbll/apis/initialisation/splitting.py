@@ -35,7 +35,8 @@ def choose_holdout(
 ) -> dict[str, Any]:
     """FolderSegDataset's `holdout`, without its `part`."""
     has_augmented = any(_ROBOFLOW in finding.pair.name for finding in findings)
-    holdout = dict(earlier) or dict(share=share, seed=seed) | (dict(cut_at=_ROBOFLOW) if has_augmented else {})
+    new: dict[str, Any] = dict(share=share, seed=seed) | (dict(cut_at=_ROBOFLOW) if has_augmented else {})
+    holdout = dict(earlier or new)
     known = {copy: group[0] for group in holdout.pop("copies", ()) for copy in group}
 
     def age(finding: Finding) -> tuple[object, ...]:

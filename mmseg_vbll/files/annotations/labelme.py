@@ -53,9 +53,9 @@ def _patch(shape: Mapping[str, Any], corners: np.ndarray, canvas: Image.Image) -
             canvas.paste(patch.convert("L").point(lambda value: value > 0), (int(points[0][0]), int(points[0][1])))
     else:
         raise ValueError(f"the shape_type {kind!r} has no area")
-    left, top, right, bottom = box = tuple(box_around(corners, size, _STROKE))
+    left, top, right, bottom = box_around(corners, size, _STROKE)
     inside = np.asarray(canvas.crop((left, top, right, bottom))).view(bool)
-    canvas.paste(0, box)
+    canvas.paste(0, (left, top, right, bottom))
     return Patch(top, left, inside)
 
 

@@ -23,7 +23,7 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
         for name, value in read_class_file(source).items():
             if not isinstance(value, int):
                 raise DataError(f"{source} gives {name!r} no pixel value. Write each line as `2, weed`.")
-            if name_key(other := export.values.setdefault(value, name)) != name_key(name):
+            if name_key(other := export.values.setdefault(value, name) or "") != name_key(name):
                 raise DataError(
                     f"{source} calls {value} {name!r}, but it is also {other!r}. Export all splits together."
                 )

@@ -170,7 +170,8 @@ def _classes_in(text: Path, limit: int = -1) -> set[int]:
 
 def _label_files(images: Collection[Path], texts: Collection[Path]) -> dict[Path, Path]:
     """Each image's file of labels: beside it, or in `labels` for `images`. It need not exist."""
-    places = {image: (own := image.with_suffix(".txt"), _swapped(own, "images", "labels")) for image in images}
+    beside = {image: image.with_suffix(".txt") for image in images}
+    places = {image: (text, _swapped(text, "images", "labels")) for image, text in beside.items()}
     exact, left = {place for own in places.values() for place in own}, defaultdict(list)
     for text in sorted({*texts} - exact):
         left[_loosely(text)].append(text)
