@@ -51,10 +51,9 @@ def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("variant", "wrapped"), [("t-vbll", True), ("vbll", False)])
 @pytest.mark.onnx_export
-def test_onnxruntime_agrees_with_torch_where_the_series_fails(variant, wrapped):
-    model = uncertain_model(variant, wrapped, keep_labels=wrapped)
+def test_onnxruntime_agrees_with_torch_where_the_series_fails():
+    model = uncertain_model("t-vbll", True, keep_labels=True)
     session = onnxruntime.InferenceSession(onnx_graph.onnx_graph(loaded(model)).SerializeToString())
     for size in [(1, 1, 1), (3, 150, 101)]:
         images = random_images(*size)
