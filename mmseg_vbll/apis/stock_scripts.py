@@ -1,6 +1,5 @@
 """Run the train and test scripts that ship inside mmseg."""
 
-import errno
 import importlib.util
 import itertools
 import os
@@ -25,7 +24,7 @@ from mmseg_vbll.compat.process_state import restore_process_state
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.engine.work_folder import claim_work_dir
 from mmseg_vbll.errors import ConfigError, VBLLError
-from mmseg_vbll.files.atomic import write_text
+from mmseg_vbll.files.atomic import FULL_DISK, write_text
 from mmseg_vbll.files.locks import finish_replacing
 from mmseg_vbll.loading.model_folder import CHECKPOINT, written_by
 from mmseg_vbll.loading.reading import read_checkpoint, read_config
@@ -117,7 +116,7 @@ def _run(script: str, arguments: Sequence[str]) -> None:
         try:
             module.main()
         except Exception as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if isinstance(error, OSError) and error.errno in FULL_DISK and builder.work_dir:
                 error.filename = error.filename or builder.work_dir
             elif not isinstance(error, VBLLError):
                 _explain(script, arguments)

@@ -1,5 +1,6 @@
 """Atomic writes: a reader never sees a partly written file."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 PARTIAL_SUFFIX = ".mmseg-vbll.part"
 
 

@@ -1,6 +1,7 @@
 """Read configs and checkpoints, and build a model from them."""
 
 import pickle
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from mmseg.registry import MODELS
 
 from mmseg_vbll.compat.config_files import accepting_byte_order_marks
 from mmseg_vbll.errors import CheckpointError, ConfigError
+from mmseg_vbll.files.atomic import FULL_DISK
 from mmseg_vbll.files.locks import finish_replacing
 from mmseg_vbll.loading.lazy_configs import as_text_config
 from mmseg_vbll.models import UncertaintyDepthEstimator
@@ -37,6 +39,8 @@ def read_config(path: str | Path, encoder_too: bool = False) -> Config:
         with accepting_byte_order_marks():
             cfg = as_text_config(Config.fromfile(path))
     except Exception as error:  # A config is a program, and can fail in any way.
+        if isinstance(error, OSError) and error.errno in FULL_DISK:  # mmengine runs a temporary copy.
+            raise OSError(error.errno, error.strerror, tempfile.gettempdir()) from error
         raise ConfigError(f"{path} is not a config that mmengine can read ({error!r}). Correct it.") from error
     model = cfg.get("model") or {}
     if not encoder_too and model.get("type") == "EncoderDecoder" and "decode_head" not in model:
