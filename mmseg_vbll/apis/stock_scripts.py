@@ -89,7 +89,8 @@ class _RunnerBuilder:
         kind: Any = cfg.get("runner_type", Runner) if self.training else Runner
         kind = RUNNERS.get(kind) if isinstance(kind, str) else kind
         # `dump_config` is the last step of a Runner's constructor, when its processes have joined.
-        runner = type(kind.__name__, (kind,), dict(dump_config=lambda own: self._start(own))).from_cfg(cfg)
+        kind = type(kind.__name__, (kind,), dict(dump_config=lambda own: self._start(own)))
+        runner = kind.from_cfg(cfg)
         if changes:
             runner.logger.info(f"mmseg-vbll added to the config: {', '.join(changes)}")
         return runner

@@ -54,7 +54,7 @@ def _checkpoint_to_resume(runner: Runner) -> str | None:
             f"{latest} is of another model: {difference}. Resume it with its own config, or give this one "
             "another folder with --work-dir DIR."
         )
-    return latest and str(latest)
+    return str(latest) if latest else None
 
 
 @contextmanager

@@ -14,6 +14,6 @@ def is_sparse(mask: np.ndarray, void: int) -> bool:
     if labelled.mean() >= _WHOLE_SHARE:
         return False
     for labels, known in ((mask, labelled), (mask.T, labelled.T)):
-        at_void += np.count_nonzero(known[1:] != known[:-1])
-        between_classes += np.count_nonzero((labels[1:] != labels[:-1]) & known[1:] & known[:-1])
-    return bool(at_void > between_classes)
+        at_void += int(np.count_nonzero(known[1:] != known[:-1]))
+        between_classes += int(np.count_nonzero((labels[1:] != labels[:-1]) & known[1:] & known[:-1]))
+    return at_void > between_classes

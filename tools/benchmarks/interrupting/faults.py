@@ -2,6 +2,7 @@
 
 import builtins
 import io
+import itertools
 import os
 import resource
 import signal
@@ -88,8 +89,12 @@ def _die(*_: object) -> None:
 
 
 def kill_at_rename(index: int) -> None:
-    earlier = iter(range(index))
-    _before_renames(lambda: next(earlier, None) is None and _die())
+    def act() -> None:
+        if next(renames) == index:
+            _die()
+
+    renames = itertools.count()
+    _before_renames(act)
 
 
 def kill_after(seconds: float) -> None:
