@@ -87,17 +87,17 @@ class Inferencer:
 
         Where there is no data, the maps are NaN and the label is 255, or 65535 for more than 255 classes.
         """
-        several, data = isinstance(images, list | tuple), self._model.data
+        data = self._model.data
         sources = [
             Path(image) if isinstance(image, str | Path) else _as_file(image, data.image_format)
-            for image in (images if several else [images])
+            for image in (images if isinstance(images, list | tuple) else [images])
         ]
         self._model.scaling.check(
             [source for source in sources if isinstance(source, Path)],
             [source.values.shape[:2] for source in sources if isinstance(source, Decoded)],
         )
         results = [self._predict(source, probs) for source in sources]
-        return results if several else results[0]
+        return results if isinstance(images, list | tuple) else results[0]
 
     def _predict(self, source: Path | Decoded, probs: bool) -> Maps:
         data = self._model.data

@@ -33,7 +33,8 @@ def pixel_sides(path: Path) -> tuple[float, float] | None:
 
 def scale_record(images: Sequence[Path]) -> dict[str, Any] | None:
     """The least, median and greatest of the images' `sides` (short, long) and of their `pixel_sides`."""
-    sides, pixels = [], []
+    sides: list[Sequence[float]] = []
+    pixels: list[Sequence[float]] = []
     for path in images[:: len(images) // _MOST_IMAGES + 1]:
         # A config's own loader may read files that we cannot.
         with suppress(DataError):

@@ -35,15 +35,14 @@ def resized_part(
     from column to column, with a period of 10 at a scale of 0.9, and the maps would show that.
     """
     across, left, right = _source_span(columns, size[1], target[1])
-    step, strips = max(_STRIP_PIXELS * target[0] // (size[0] * (across.stop - across.start)), 1), []
+    step = max(_STRIP_PIXELS * target[0] // (size[0] * (across.stop - across.start)), 1)
+    strips: list[np.ndarray] = []
     for start in range(rows.start, rows.stop, step):
         shape = columns.stop - columns.start, min(step, rows.stop - start)
         down, top, bottom = _source_span(slice(start, start + shape[1]), size[0], target[0])
         bands = np.moveaxis(np.atleast_3d(read(down, across)), 2, 0)
-        planes = (Image.fromarray(band.astype(np.float32)) for band in bands)
-        strips.append(
-            np.dstack([p.resize(shape, Image.Resampling.BICUBIC, (left, top, right, bottom)) for p in planes])
-        )
+        planes, box = (Image.fromarray(band.astype(np.float32)) for band in bands), (left, top, right, bottom)
+        strips.append(np.dstack([np.asarray(own.resize(shape, Image.Resampling.BICUBIC, box)) for own in planes]))
     return np.concatenate(strips)
 
 

@@ -90,15 +90,15 @@ def main() -> None:
             apis.predict(*model, root / kind, root / f"{kind}_run", scale=scale, overwrite=True)
             times[kind].append((time.process_time() - start) / len(files))
         labels, enlarged = (
-            np.stack([Image.open(root / f"{kind}_run/labels/{file.stem}.png") for file in files])
+            np.stack([np.asarray(Image.open(root / f"{kind}_run/labels/{file.stem}.png")) for file in files])
             for kind in scales
         )
         maps = [dict(np.load(root / f"large_run/maps/{file.stem}.npz")) for file in files]
 
-    truth, (small, large) = np.stack([_mask(file) for file in files]), map(min, times.values())
+    truth, (before, after) = np.stack([np.asarray(_mask(file)) for file in files]), map(min, times.values())
     print(f"Right pixels at the training size: {np.mean((labels == truth)[truth != _VOID]):.1%}")
     print(f"Labels that agree: {np.mean(labels.repeat(_FACTOR, 1).repeat(_FACTOR, 2) == enlarged):.1%}")
-    print(f"CPU seconds an image: {small:.2f}, and enlarged {large:.2f} ({large / small:.2f} times)\n")
+    print(f"CPU seconds an image: {before:.2f}, and enlarged {after:.2f} ({after / before:.2f} times)\n")
     wide = apis.Inferencer(*model, scale=1)(plain_view((720, 1280)))
     print("| Map | Enlarged: peak (period) | Wide: peak (period) | Wide: sharpest line |\n|---|--:|--:|--:|")
     for key in _MAPS:
@@ -106,7 +106,6 @@ def main() -> None:
         peaks = strongest_period([own[key] for own in maps], 2 * _FACTOR), strongest_period([wide[key]], 2)
         cells = " | ".join(f"{ratio:.1f} ({period:.0f} px)" for ratio, period in peaks)
         print(f"| `{key}` | {cells} | {sharpest_line(wide[key]):.1f} |")
-    np.savez(options.work / "wide_view.npz", **wide)
 
 
 if __name__ == "__main__":
