@@ -185,6 +185,19 @@ def test_a_frozen_backbone_needs_no_checkpoint(tiny_dinov2, tmp_path, capsys):
     assert (maps["labels"] == masks["n0"]).mean() > 0.98
 
 
+def test_a_frozen_backbone_learns_from_thin_strokes_and_prints_no_score(tiny_dinov2, tmp_path, capsys):
+    masks = write_pairs(tmp_path / "data")
+    for name, mask in masks.items():
+        strokes = np.where(np.arange(32)[:, None] % 8 == 4, mask, np.uint8(255))
+        Image.fromarray(strokes).save(tmp_path / f"data/masks/{name}.png")
+    config = init(tmp_path / "data", backbone=str(tiny_dinov2.folder)).config
+    assert main(["fit", str(config), "--out", str(tmp_path / "out")]) == 0
+    printed = capsys.readouterr().out
+    assert "only strokes" in printed and "mIoU" not in printed
+    maps = apis.Inferencer(tmp_path / "out/config.py", tmp_path / "out/model.pth")(tmp_path / "data/images/n0.png")
+    assert (maps["labels"] == masks["n0"]).mean() > 0.7
+
+
 def test_train_loads_the_frozen_weights_and_leaves_them(tiny_dinov2, tmp_path):
     write_pairs(tmp_path / "data")
     network = train(init(tmp_path / "data", backbone=str(tiny_dinov2.folder)).config).model.backbone.network

@@ -25,10 +25,7 @@ _TEMPERATURES = (0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4)
 _SCHEDULE = dict(steps=150, batch_size=1024)
 # The pixels of each side of a fold on which the last layer is fitted and scored.
 _FOLD_PIXELS = 2**15
-_TOO_FEW = (
-    "A frozen network needs at least two labelled training images besides the held-out ones, with some patches "
-    "that have no void pixel. Label more."
-)
+_TOO_FEW = "A frozen network needs at least two labelled training images besides the held-out ones. Label more."
 
 
 def _some_of(rows: Tensor, count: int) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mmseg_vbll.apis.fitting.pixel_sample import PixelSample, SampleBuffer
+from mmseg_vbll.files.sparse_labels import is_sparse
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.pixel_sampling import ImagePoints, Window, draw_points
 from mmseg_vbll.models.tiling.windows import WindowGrid
@@ -24,7 +25,7 @@ class FrozenSample:
     Attributes:
         pixels: the filter responses and then the token of each pixel, image after image.
         ends: where each image's pixels end.
-        tokens: Q×C, of patches that have no void pixel.
+        tokens: Q×C, of labelled patches.
         shares: Q×K, the share of each class in those patches.
     """
 
@@ -35,9 +36,12 @@ class FrozenSample:
 
 
 def patch_shares(
-    mask: Tensor, grid: WindowGrid, corner: tuple[int, int], size: torch.Size, classes: int
+    mask: Tensor, grid: WindowGrid, corner: tuple[int, int], size: torch.Size, classes: int, sparse: bool = False
 ) -> Tensor:
-    """The share of each class in the h·w patches of the window at `corner`; zeros where one has a void pixel."""
+    """The share of each class in the h·w patches of the window at `corner`; zeros where one has a void pixel.
+
+    A `sparse` mask's strokes fill no patch, so there the shares are those of a patch's labelled pixels.
+    """
     places = []
     for axis, start, count, length in zip((grid.rows, grid.columns), corner, size, mask.shape, strict=True):
         centres = axis.to_input((torch.arange(length) + 0.5) / length)
@@ -47,7 +51,7 @@ def patch_shares(
     labels = mask[rows][:, columns].long()
     cells = patch * (classes + 1) + labels.where((labels >= 0) & (labels < classes), classes)
     counts = torch.bincount(cells.flatten(), minlength=size.numel() * (classes + 1)).view(-1, classes + 1)
-    known = counts[:, :-1] * (counts[:, -1:] == 0)
+    known = counts[:, :-1] if sparse else counts[:, :-1] * (counts[:, -1:] == 0)
     return known / known.sum(1, keepdim=True).clamp(min=1)
 
 
@@ -71,15 +75,16 @@ def sample_frozen(
     pixels, ends = SampleBuffer(each * len(images), width, head.conv_seg.weight), []
     patches: list[tuple[Tensor, Tensor]] = []
 
-    def levels_at(image: ImagePoints, window: Window) -> Tensor:
+    def levels_at(image: ImagePoints, sparse: bool, window: Window) -> Tensor:
         grid, (filters, tokens) = window.grid, network.extract_feat(window.inputs)
-        shares = patch_shares(image.mask, grid, window.corner, tokens.shape[2:], head.num_classes)
+        shares = patch_shares(image.mask, grid, window.corner, tokens.shape[2:], head.num_classes, sparse)
         windows = len(images) * len(grid.rows.starts) * len(grid.columns.starts)
         chosen = _choose_patches(shares, max(1, _PATCH_VALUES // tokens.shape[1] // windows))
         patches.append((tokens[0].flatten(1).T[chosen], shares[chosen].to(tokens)))
         return torch.cat([window.rows(filters), window.rows(tokens)], dim=1)
 
     for image in draw_points(model, images, each):
-        pixels.add(image.read(network, functools.partial(levels_at, image)), image.labels, image.areas)
+        sparse = is_sparse(image.mask.numpy(), model.decode_head.ignore_index)
+        pixels.add(image.read(network, functools.partial(levels_at, image, sparse)), image.labels, image.areas)
         ends.append(pixels.count)
     return FrozenSample(pixels.result(), ends, *(torch.cat(parts) for parts in zip(*patches, strict=True)))
