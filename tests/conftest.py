@@ -1,3 +1,4 @@
+import gc
 import os
 from types import SimpleNamespace
 
@@ -22,6 +23,11 @@ def pytest_configure():
     # The tests' networks are too small to gain from threads, and two workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # mmengine collects garbage for every dataset. This keeps the imported libraries' objects out of that.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
