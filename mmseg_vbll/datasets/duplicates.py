@@ -1,6 +1,6 @@
 """Find images that occur twice, even after resizing, another compression, a flip or a quarter turn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 import cv2
@@ -14,7 +14,7 @@ _SIDE = 16
 _ALIKE = 0.995
 # The same for their detail. Unlike images of a microscope or a sky may share a smooth shading.
 _DETAIL_ALIKE = 0.95
-_MOST_LINKS = 32
+_MOST_LINKS, _MOST_COPIES = 32, 8
 _REACH = (2 - 2 * _ALIKE) ** 0.5
 
 
@@ -65,23 +65,29 @@ def find_duplicates(own: Mapping[Path, np.ndarray], others: Mapping[Path, np.nda
     return [(path, paths[like[0]]) for path, thumbnail in own.items() if (like := index.like(thumbnail))]
 
 
-def group_copies(thumbnails: Sequence[np.ndarray | None], keys: Sequence[str]) -> list[int]:
-    """For each image, the first that is joined to it by a chain of alike thumbnails or equal keys."""
-    # Equal thumbnails are searched once, or a still video would take quadratic time.
-    shown = {
-        thumbnail.tobytes(): (place, thumbnail)
-        for place, thumbnail in enumerate(thumbnails)
-        if thumbnail is not None
-    }
-    by_key = {key: place for place, key in enumerate(keys)}
-    links = [(place, by_key[key]) for place, key in enumerate(keys)]
-    links += [(place, shown[own.tobytes()][0]) for place, own in enumerate(thumbnails) if own is not None]
-    if shown:
-        places, distinct = zip(*shown.values(), strict=True)
-        index = _Index(distinct)
-        links += [
-            (place, places[other]) for place, own in shown.values() for other in index.like(own)[:_MOST_LINKS]
-        ]
-    graph = coo_array((np.ones(len(links)), tuple(np.transpose(links))), shape=(len(keys), len(keys)))
+def _first_joined(links: list[tuple[int, int]], count: int) -> np.ndarray:
+    graph = coo_array((np.ones(len(links)), tuple(np.transpose(links))), shape=(count, count))
     _, first, groups = np.unique(connected_components(graph, directed=False)[1], True, True)
-    return first[groups].tolist()
+    return first[groups]
+
+
+def _equal(keys: Sequence[Hashable]) -> list[tuple[int, int]]:
+    last = {key: place for place, key in enumerate(keys)}
+    return [(place, last[key]) for place, key in enumerate(keys)]
+
+
+def group_copies(
+    thumbnails: Sequence[np.ndarray | None], digests: Sequence[int], keys: Sequence[str] = ()
+) -> list[int]:
+    """For each image, the first that is joined to it by a chain of alike thumbnails, or equal pixels or keys."""
+    same = _equal([(place,) if own is None else digests[place] for place, own in enumerate(thumbnails)])
+    links = _equal([place if own is None else own.tobytes() for place, own in enumerate(thumbnails)])
+    # Equal thumbnails are searched once, or a still video would take quadratic time.
+    if shown := {place: own for _, place in links if (own := thumbnails[place]) is not None}:
+        places, index = list(shown), _Index(list(shown.values()))
+        links += [(place, places[other]) for place in places for other in index.like(shown[place])[:_MOST_LINKS]]
+    groups, distinct = _first_joined(links, len(digests)), [*{place for _, place in same}]
+    # So many alike are no copies: a fixed camera takes them, and they differ in what is to be found.
+    most = min(max(_MOST_COPIES, len(distinct) / 10), 0.75 * len(distinct))
+    are_copies = np.bincount(groups[distinct], minlength=len(digests))[groups] <= most
+    return _first_joined([own for own in links if are_copies[own[0]]] + same + _equal(keys), len(digests)).tolist()

@@ -27,14 +27,16 @@ from mmseg_vbll.labels.spec import background_in
 
 
 def holdout_hashes(names: Iterable[str], holdout: Mapping[str, Any]) -> dict[str, float]:
-    """Hash each name to [0, 1). A split made with this does not change when other files are added."""
+    """Hash each name to [0, 1]. A split made with this does not change when other files are added."""
     originals = {copy: group[0] for group in holdout.get("copies", ()) for copy in group}
 
     def hashed(name: str) -> float:
+        name = originals.get(name, name)
         text = f"{holdout.get('seed', 0)}/{name.split(holdout['cut_at'])[0] if 'cut_at' in holdout else name}"
         return int.from_bytes(hashlib.sha256(os.fsencode(text)).digest()[:6], "big") / 2**48
 
-    return {name: hashed(originals.get(name, name)) for name in names}
+    fixed = {hashed(name): end for end, part in enumerate(("val", "train")) for name in holdout.get(part, ())}
+    return {name: fixed.get(own := hashed(name), own) for name in names}
 
 
 @DATASETS.register_module()
@@ -47,7 +49,8 @@ class FolderSegDataset(BaseSegDataset):
         unknown_values: numbers that stay as they are, for UncertaintyMetric's `unknown_ids`.
         mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
         holdout: `dict(part='train' or 'val', share=…, seed=…)`, to split one folder in two. Its `copies`
-            has lists of names that all go where their first does. Names count only up to `cut_at`.
+            has lists of names that all go where their first does. Names count only up to `cut_at`. Those in its
+            `val` or `train` always go there.
         check: whether `train`, `test` and `fit` check every file before they start.
         img_suffix: a suffix of the images' names that the masks' lack. An extension in it is ignored.
         seg_map_suffix: the same for masks.

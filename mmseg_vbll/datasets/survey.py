@@ -37,6 +37,7 @@ class Finding:
         border: those of its outermost pixels.
         problems: a message for each thing that stops these files from being used.
         thumbnail: what duplicates are found by.
+        digest: a hash of the pixels, which exact copies share.
     """
 
     pair: Pair
@@ -46,6 +47,7 @@ class Finding:
     border: dict[Value, int] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     thumbnail: np.ndarray | None = None
+    digest: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Survey:
             file = decode(pair.image)
             turn, finding.size = file.orientation, file.values.shape[:2]
             finding.bands, valid = summarise_bands(file, self.image_format)
-            finding.thumbnail = thumbnail_of(file.values, valid)
+            finding.thumbnail, finding.digest = thumbnail_of(file.values, valid), hash(file.values.tobytes())
             # A plain 8-bit picture has no moments, and suits any format that names no bands.
             if self.scaled and (finding.bands.moments is not None or self.image_format.band_numbers):
                 self.image_format.read(file, pair.image)

@@ -52,6 +52,7 @@ def background_of(config):
         (((255, 255, 255), (200, 0, 0)), SPOT, dict(classes=["a=200,0,0", "b=255,255,255"]), "b"),
         ((0, 1, 2), SPOTS, {}, "class_0"),
         ((0, 1, 2), SPOTS, dict(classes=["soil", "crop", "weed"]), "soil"),
+        ((0, 1), SPOT, dict(classes=["nonforest", "forest"]), "nonforest"),
         ((0, 1, 2), SPOTS, dict(background="none"), None),
         ((0, 1, 2), STRIPES, dict(classes=["road", "car", "sky"]), None),
         ((0, 1, 2), STRIPES, dict(classes=["road", "Background", "sky"]), "Background"),
@@ -247,8 +248,21 @@ def test_roboflows_augmented_copies_stay_together(root):
 def test_a_split_of_few_images_is_kept_when_the_config_is_replaced(root):
     write_data(root, (0, 1), names="ab")
     first = split_of(init(root).config)
-    write_data(root, (0, 1), names="cdefghijkl")
-    assert first.items() < split_of(init(root).config).items()
+    write_data(root, (0, 1), names=map(str, range(100, 116)))
+    second = split_of(init(root, val_share=0.5).config), split_of(init(root).config)
+    half, fifth = ([*own.values()].count("val") for own in second)
+    assert first.items() < second[1].items() and fifth < min(half, 7)
+
+
+@pytest.mark.parametrize("folders", [[""] * 6, ["train"] * 4 + ["val"] * 2])
+def test_images_of_a_fixed_camera_are_no_copies(folders, root):
+    for place, folder in enumerate(folders):
+        image = picture("part" if place else "other") // 2 + 20
+        image[9, place] += 20
+        save_image(image, root / folder / f"images/{place}.png")
+        save_image(SPOT, root / folder / f"masks/{place}.png")
+    found = [*split_of(init(root, val_share=0.5).config).values()]
+    assert len(found) == 6 and min(map(found.count, ("train", "val"))) > 1
 
 
 def test_a_folder_that_may_be_a_test_set_is_asked_about(root):

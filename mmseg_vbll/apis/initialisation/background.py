@@ -15,7 +15,10 @@ from mmseg_vbll.labels.problems import some_of
 # A class with this share of the images' outermost pixels surrounds the others.
 _SURROUNDS = 0.8
 # These names never choose the background. They only spare a question where the masks agree.
-_BACKDROP = r"^(no|non|not) |\b((back ?)?ground|soil|tissue|normal|healthy|others?|rest|none|empty|unlabell?ed)\b"
+_BACKDROP = (
+    r"^(not? |non|(class|label)? ?0$)|\b(back ?g\w+|bk?gd?|ground|soil|tissue|normal|healthy|intact|clear|negative"
+    r"|others?|rest|none|nothing|empty|outside|void|unknown|un(label|classifi)\w+)\b"
+)
 
 
 def _is_backdrop(name: str) -> bool:

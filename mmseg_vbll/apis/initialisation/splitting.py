@@ -9,7 +9,7 @@ from typing import Any
 
 from mmengine import Config
 
-from mmseg_vbll.datasets.duplicates import find_duplicates, group_copies
+from mmseg_vbll.datasets.duplicates import group_copies
 from mmseg_vbll.datasets.folder import holdout_hashes
 from mmseg_vbll.datasets.survey import Finding
 from mmseg_vbll.errors import DataError
@@ -26,8 +26,14 @@ def earlier_holdout(config: Path, root: Path, share: float, seed: int) -> dict[s
         dataset = Config.fromfile(config, import_custom_modules=False).to_dict()["val_dataloader"]["dataset"]
         holdout = {key: value for key, value in dataset["holdout"].items() if key != "part"}
         if root.samefile(dataset["data_root"]) and holdout["seed"] == seed:
-            return holdout | ({} if share == DEFAULT_SHARE else dict(share=share))
+            # Configs with no `background` have a share that was fitted to their images.
+            is_fitted = share == DEFAULT_SHARE and "background" not in dataset["metainfo"]
+            return holdout | ({} if is_fitted else dict(share=share))
     return {}
+
+
+def _groups(findings: Sequence[Finding], keys: Sequence[str] = ()) -> list[int]:
+    return group_copies([own.thumbnail for own in findings], [own.digest for own in findings], keys)
 
 
 def choose_holdout(
@@ -46,29 +52,30 @@ def choose_holdout(
     # A group follows its oldest image, which a copy that comes later cannot be.
     ordered = sorted(findings, key=age)
     names = [finding.pair.name for finding in ordered]
-    first = group_copies([finding.thumbnail for finding in ordered], [name.split(_ROBOFLOW)[0] for name in names])
+    first = _groups(ordered, [name.split(_ROBOFLOW)[0] for name in names])
     alone, groups = holdout_hashes([*names, *known.values()], holdout), defaultdict(list)
     for name, index in zip(names, first, strict=True):
         if alone[name] != alone[original := known.get(names[index], names[index])]:
             groups[original].append(name)
     holdout |= dict(copies=[[name, *sorted(groups[name])] for name in sorted(groups)]) if groups else {}
 
-    hashes = sorted({*holdout_hashes(names, holdout).values()})
-    if len(hashes) < 2:
+    hashes = holdout_hashes(names, holdout)
+    low, high = (end(names, key=hashes.__getitem__) for end in (min, max))
+    if hashes[low] == hashes[high]:
         copied = " and its copies" * (len(names) > 1)
         raise DataError(
             f"{ordered[0].pair.image}{copied} cannot serve for both training and validation. Add images."
         )
-    if not hashes[0] < holdout["share"] <= hashes[-1]:
-        # So few images that one side would be empty. It gets one.
-        low, high = hashes[:2] if holdout["share"] <= hashes[0] else hashes[-2:]
-        shares = (round((low + high) / 2, digits) for digits in range(1, 17))
-        holdout["share"] = next(share for share in shares if low < share < high)
+    # With so few images that one side would be empty, it gets one. Another share would hold for later images too.
+    if hashes[low] >= holdout["share"]:
+        holdout["val"] = [low]
+    elif hashes[high] < holdout["share"]:
+        holdout["train"] = [high]
     return holdout
 
 
 def copies_in_train(train: Sequence[Finding], others: Sequence[Finding]) -> list[Finding]:
     """The training images that are also scored on. None if that is all of them, which no one does by accident."""
-    own, other = ({f.pair.image: f.thumbnail for f in some if f.thumbnail is not None} for some in (train, others))
-    copies = dict(find_duplicates(own, other))
-    return [finding for finding in train if finding.pair.image in copies] if len(copies) < len(train) else []
+    groups = _groups([*others, *train])[len(others) :]
+    copies = [finding for finding, first in zip(train, groups, strict=True) if first < len(others)]
+    return copies if len(copies) < len(train) else []

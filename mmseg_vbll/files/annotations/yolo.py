@@ -196,6 +196,8 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
     if not texts or not (found := _settings(root, files)):
         return None
     source, settings = found
+    # A file whose extension was lost or mistyped must not leave its image as background.
+    texts |= {f for f in files if f.suffix in ("", ".text") and "labels" in f.parts and _classes_in(f, 256)}
     if not (settings.get("names") or any(_classes_in(text, 256) for text in texts)):
         return None
     absent: list[str] = []
@@ -210,8 +212,8 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
     strays = [text for text in sorted(texts - {*text_of.values()}) if _classes_in(text, 256)]
     namesakes = {_loosely(text).name: text for text in strays}
     # Labels whose images were left out of the export, a whole folder of them, are no other image's.
-    no_images = {text.parent for text in strays} - {text.parent for text in text_of.values()}
-    stray = next((text for text in strays if not (text.parent in no_images and "labels" in text.parts)), None)
+    used = {text.parent for text in text_of.values()}
+    stray = next((text for text in strays if "labels" not in text.parts or used & {*text.parents}), None)
 
     def pair(image: Path, text: Path) -> Pair:
         name = without_extension(Path(os.path.relpath(image, root)).as_posix())
