@@ -100,7 +100,7 @@ def read(root: Path, files: Sequence[Path]) -> Export | None:
     # Older versions of labelme2voc put arrays in the usual folder.
     masks = folder / f"{MASKS}PNG" if (folder / f"{MASKS}PNG").is_dir() else folder / MASKS
     class_file = next(filter(Path.is_file, (folder / "labelmap.txt", folder / "class_names.txt")), None)
-    if not (lists or class_file):
+    if not (lists or class_file or masks.name != MASKS):
         return None
     export = Export("voc", root, {}, [])
     if class_file:
