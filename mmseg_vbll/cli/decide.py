@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_vbll import apis
+from mmseg_vbll.apis.deciding.verdicts import is_marks
 from mmseg_vbll.outputs.rule import RULE, Rule
 from mmseg_vbll.outputs.summaries import AREAS, SCORES
 
@@ -60,7 +61,7 @@ def _run(options: argparse.Namespace) -> int:
     )
     if result.ignored:
         print(f"Labelled images that were not drawn, and do not count towards the audit: {len(result.ignored):,}.")
-    if options.min_dice is not None:
+    if not all(is_marks(Path(path)) for path in options.labels):
         print(f"Dice scores {', '.join(result.scored)}.")
     if result.more_labels == 0:
         print(result.promise)

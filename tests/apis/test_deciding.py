@@ -126,6 +126,13 @@ def test_an_untouched_draft_counts_as_bad_until_it_is_confirmed(original, run, t
         apis.decide(run, drafts, 0.5, confirm=["nobody"])
 
 
+def test_a_corrected_draft_outweighs_its_untouched_copy(original, run, tmp_path):
+    correct(original, first := apis.pick(run, 2, "audit", tmp_path / "a").names, tmp_path / "a")
+    correct(original, apis.pick(run, 3, "audit", tmp_path / "b").names[len(first) :], tmp_path / "b")
+    for folders in ("ab", "ba"):
+        assert apis.decide(run, [tmp_path / name for name in folders], 0.5).missing == []
+
+
 def test_a_draft_that_a_tool_has_only_retraced_is_untouched(run, tmp_path):
     apis.pick(run, 3, "audit", tmp_path / "drafts", format="cvat")
     for path in (tmp_path / "drafts/SegmentationClass").rglob("*.png"):
@@ -185,6 +192,8 @@ def test_a_draw_and_its_drafts_are_not_taken_for_those_of_other_predictions(tmp_
     made_up_run(tmp_path, NAMES[4:24], seed=1, overwrite=True)
     with pytest.raises(DataError, match="have changed since its sample was drawn"):
         apis.decide(run, tmp_path / "drafts", 0.5, confirm=True)
+    (marks := tmp_path / "marks.csv").write_text(f"name,mark\n{drawn[0]},good\n")
+    assert apis.decide(run, marks, random_sample=True).missing == sorted(drawn[1:])
     assert apis.pick(run, 10, "audit").names == drawn
     with pytest.raises(DataError, match="drafts have not been corrected"):
         apis.decide(run, tmp_path / "drafts", 0.5)
@@ -271,7 +280,8 @@ def test_labels_that_were_not_drawn_are_refused_unless_they_are_stated_to_be_ran
         decide(own)
     stated = decide(own, random_sample=True)
     assert stated.audited == sorted(own) and stated.accept and "were drawn at random" in stated.promise
-    assert decide(drawn[:20], random_sample=True).missing == sorted(drawn[20:])
+    for count in (20, 2):
+        assert decide(drawn[:count], random_sample=True).missing == sorted(drawn[count:])
 
 
 def test_labels_beside_the_sample_teach_nothing_but_a_bad_one_is_not_accepted(original, run, tmp_path):
@@ -321,7 +331,7 @@ def test_marks_as_people_type_them(run, tmp_path):
         "\nName; Mark; Model\r\n cafe\u0301 ; Bad; mmodel\r\n'007;GOOD\r\n=1+1;\r\n", "utf-8-sig"
     )
     result = apis.decide(run, tmp_path / "marks.csv", random_sample=True)
-    assert (result.audited, result.bad) == (["007", "café"], ["café"])
+    assert (result.audited, result.bad) == (["007", "=1+1", "café"], ["=1+1", "café"])
 
 
 def test_what_would_give_a_wrong_result_is_refused(original, run, tmp_path):

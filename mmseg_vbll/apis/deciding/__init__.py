@@ -161,7 +161,8 @@ def decide(
     check_is_run(root)
     with lock_folder(root):
         run, picks = FinishedRun(root), Picks.read(root)
-        scores, verdicts = run.expected_dice(), read_verdicts(paths, run, picks, min_dice, void, confirm)
+        scores = run.expected_dice()
+        verdicts = read_verdicts(paths, run, picks, min_dice, void, confirm, random_sample)
         audited = find_sample(run, picks, verdicts, random_sample)
         verdicts = dict.fromkeys(audited, Verdict("missing")) | verdicts
         sample, bad = np.array([run.index[n] for n in audited]), np.array([verdicts[n].bad for n in audited])

@@ -40,17 +40,19 @@ def find_sample(run: FinishedRun, picks: Picks, labelled: Collection[str], rando
     """
     draws = picks.drawn_from(run.table.expected_dice())
     drawn, labelled = set(names_in(draws)), set(labelled)
-    is_whole_run = len(labelled) == np.count_nonzero(~np.isnan(run.expected_dice()))
+    with_data = {run.names[index] for index in np.flatnonzero(~np.isnan(run.expected_dice()))}
     if not random_sample and drawn and (drawn <= labelled or len(labelled & drawn) >= len(labelled - drawn)):
         return sorted(drawn)
-    if is_whole_run:
+    if labelled == with_data:
         return sorted(labelled)
     if _come_from(labelled, picks.training, run):
         raise DataError(
             f"The labelled images were picked from {run.root} for training, and not at random. {_DRAW}"
         )
     if random_sample:
-        sample = labelled.union(*(draw.names for draw in draws if _come_from(labelled, draw.names, run)))
+        # A part of a draw, even of an outdated one, is not a sample that the user drew.
+        whole = (d.names for d in picks.draws if labelled <= {*d.names} or _come_from(labelled, d.names, run))
+        sample = labelled.union(*whole) & with_data
         _check_looks_random(run, sample)
         return sorted(sample)
     if not drawn and picks.draws:

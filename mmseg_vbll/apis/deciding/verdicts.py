@@ -1,6 +1,6 @@
 """What `decide --labels` says of each image: a reviewer's mark, or its Dice and its true class shares."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -50,12 +50,16 @@ class Verdict:
     def bad(self) -> bool:
         return self.word != "good"
 
+    @property
+    def is_open(self) -> bool:
+        return self.untouched or self.word == "missing"
+
 
 def is_marks(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
 
 
-def _from_marks(path: Path, run: FinishedRun) -> Iterator[tuple[str, Verdict]]:
+def _from_marks(path: Path, run: FinishedRun, random_sample: bool) -> list[tuple[str, Verdict]]:
     table = Table.read(path)
     cells, marks = table.column("name"), table.column("mark")
     if cells is None or marks is None:
@@ -76,7 +80,10 @@ def _from_marks(path: Path, run: FinishedRun) -> Iterator[tuple[str, Verdict]]:
         )
     if not marked:
         raise DataError(f"{path} has no marks. Write good or bad beside the images that you have looked at.")
-    return ((str(run.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked)
+    # A user's own sample is every row, marked or not, unless the table lists the whole run as scores.csv does.
+    listed = run.index.keys() & map(run.name_for, cells)
+    rows = [(name, Verdict("missing")) for name in listed if random_sample and len(listed) < len(run.names)]
+    return rows + [(str(run.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked]
 
 
 def _is_retraced(labels: np.ndarray, truth: np.ndarray, known: np.ndarray, background: int | None) -> bool:
@@ -169,6 +176,7 @@ def read_verdicts(
     min_dice: float | None,
     void: Sequence[object],
     confirm: bool | Sequence[str],
+    random_sample: bool,
 ) -> dict[str, Verdict]:
     """For each image with data that the paths label, by its name. The arguments are those of `decide`."""
     for path in (path for path in paths if not path.exists()):
@@ -182,13 +190,14 @@ def read_verdicts(
     marks: dict[str, Verdict] = {}
     for path in paths:
         if is_marks(path):
-            found, verdicts = marks, list(_from_marks(path, run))
+            found, verdicts = marks, _from_marks(path, run, random_sample)
         elif min_dice is None:
             raise ConfigError("Say with --min-dice how high a Dice makes an image good enough, such as 0.7.")
         else:
             found, verdicts = masks, _from_masks(path, run, picks, min_dice, void)
         for name, verdict in verdicts:
-            if found.setdefault(name, verdict) != verdict:
+            found[name], other = sorted((found.get(name, verdict), verdict), key=lambda own: own.is_open)
+            if other != found[name] and not other.is_open:
                 raise DataError(f"{name} is labelled twice, and differently in {path}. Remove one of the two.")
     _check_background(run, masks.values())
     named = {text: run.name_for(text) for text in (() if isinstance(confirm, bool) else confirm)}
