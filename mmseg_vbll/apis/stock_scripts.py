@@ -64,13 +64,12 @@ class _RunnerBuilder:
     work_dir: str | None = None
 
     def _start(self, runner: Runner) -> None:
-        """Claim the work folder, and only then save the config there. A test leaves the training's in place."""
+        """Claim the work folder, then save the config there. A model folder's stays, and in a test any does."""
         if self.training:
             self.held.enter_context(claim_work_dir(runner))
         saved = Path(runner.work_dir, Path(runner.cfg.filename).name)
-        if is_main_process() and not (
-            saved.exists() and (not self.training or saved.samefile(runner.cfg.filename))
-        ):
+        stays = saved.exists() and (not self.training or saved.samefile(runner.cfg.filename) or written_by(saved))
+        if is_main_process() and not stays:
             write_text(saved, runner.cfg.dump())
 
     def from_cfg(self, cfg: Config) -> Runner:

@@ -106,9 +106,8 @@ def _splits(cfg: Config) -> tuple[LabelledImages, LabelledImages | None]:
     # Such masks mark unknown objects, and have no class labels.
     anomaly_masks = any(metric.get("anomaly_masks") for metric in metrics_of(cfg, "val"))
     train = LabelledImages(cfg, "train")
-    return train, LabelledImages(cfg, "val", train.paths) if cfg.get(
-        "val_dataloader"
-    ) and not anomaly_masks else None
+    has_val = cfg.get("val_dataloader") and not anomaly_masks
+    return train, LabelledImages(cfg, "val", train.paths) if has_val else None
 
 
 def fit(
@@ -144,10 +143,8 @@ def fit(
         train, val = _splits(cfg)
         meta = dict(dataset_meta=_dataset_meta(train, first, checkpoint))
         warnings = check_datasets(cfg, dict(train=train.datasets, val=[] if val is None else val.datasets))
-        image_format, others = (
-            train.image_format or ImagePipeline(cfg).image_format,
-            [] if val is None else val.paths,
-        )
+        image_format = train.image_format or ImagePipeline(cfg).image_format
+        others = [] if val is None else val.paths
         if checkpoint is not None:
             check_config(
                 first.saved_meta, cfg, checkpoint, image_format, train.encoding, images=train.paths + others
