@@ -3,7 +3,7 @@ import re
 import pytest
 from helpers import REPO
 
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted(REPO.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,7 +11,7 @@ from mmseg_vbll.errors import ConfigError
 #: A class that fewer audited images hold or are predicted to hold gets no interval.
 MIN_OCCURRENCES = 5
 # However small a class is predicted to be, the model may have missed this share of an image.
-_LEAST_UNSEEN_ERROR = 0.2
+_LEAST_UNSEEN_ERROR = 0.4
 _DRAWS, _DRAWS_AT_ONCE = 10_000, 500
 
 

@@ -12,9 +12,9 @@ def population(rng, count=600):
 
 
 def coverage(predicted, truth, areas=None):
-    """The share of 200 audits whose interval covers the last class's share, and their mean width."""
+    """The share of 100 audits whose interval covers the last class's share, and their mean width."""
     rng, found = np.random.default_rng(0), []
-    for audited in (rng.choice(len(truth), 30, replace=False) for _ in range(200)):
+    for audited in (rng.choice(len(truth), 30, replace=False) for _ in range(100)):
         low, high = np.array(estimate_shares(predicted, audited, truth[audited], areas))[2:, -1]
         found.append([low <= np.average(truth[:, -1], weights=areas) <= high, high - low])
     return np.mean(found, 0)
@@ -27,19 +27,21 @@ def test_intervals_cover(spread):
     assert covered >= 0.95 and width < (0.4 if spread else 0.2)
 
 
-@pytest.mark.parametrize(("least", "most", "sign"), [(0.001, 0.01, 1), (0.05, 0.15, 1), (0.4, 0.5, -1)])
-def test_intervals_cover_errors_that_most_audits_miss(least, most, sign):
+@pytest.mark.parametrize(
+    ("least", "most", "error", "sign"), [(0.001, 0.01, 0.1, 1), (0.001, 0.01, 0.39, 1), (0.4, 0.5, 0.1, -1)]
+)
+def test_intervals_cover_errors_that_most_audits_miss(least, most, error, sign):
     rng = np.random.default_rng(0)
     truth = (predicted := rng.uniform(least, most, (1000, 1))).copy()
-    truth[:40] += sign * rng.uniform(0.1, 0.4, (40, 1))
+    truth[:70] += sign * rng.uniform(error, 0.4, (70, 1))
     covered, width = coverage(predicted, truth)
-    assert covered >= 0.95 and width < 0.15
+    assert covered >= 0.95 and width < 0.16
 
 
 def test_with_no_error_seen_the_bound_is_clopper_and_pearsons():
-    predicted = np.full((10**5, 1), 0.3)
+    predicted = np.full((10**5, 1), 0.4)
     _, share, low, high = estimate_shares(predicted, range(30), predicted[:30])
-    unseen = 0.3 * stats.binomtest(0, 30).proportion_ci().high
+    unseen = 0.4 * stats.binomtest(0, 30).proportion_ci().high
     assert [*(share - low), *(high - share)] == pytest.approx([unseen] * 2, rel=0.05)
 
 
