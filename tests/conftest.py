@@ -26,6 +26,8 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
+    # Fixtures of a module or a session are made before `_seed_and_scope`.
+    init_default_scope("mmseg")
     # mmengine collects garbage for every dataset. This keeps the imported libraries' objects out of that.
     gc.freeze()
 

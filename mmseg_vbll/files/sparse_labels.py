@@ -2,11 +2,11 @@
 
 import numpy as np
 
-_WHOLE_SHARE = 0.7
+_WHOLE_SHARE = 0.4
 
 
 def is_sparse(mask: np.ndarray, void: int) -> bool:
-    """Whether much of an H×W mask is void, and its labels stop short of the boundaries between classes.
+    """Whether most of an H×W mask is void, and its labels stop short of the boundaries between classes.
 
     Boundaries are where a model errs. A whole mask beside a region with no data still has them.
     """

@@ -119,6 +119,6 @@ class FinishedRun:
             )
         saved = np.atleast_3d(decode(path).values)
         labels = np.full(saved.shape[:2], len(self.classes), np.int16)
-        for label, value in enumerate(self.about["label_values"]):
+        for label, value in enumerate(self.about.get("label_values", range(len(self.classes)))):
             labels[(saved == value).all(2)] = label
         return labels

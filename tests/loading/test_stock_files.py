@@ -7,6 +7,7 @@ from mmengine import Config
 from mmseg.utils import get_classes
 
 from mmseg_vbll.apis.fitting.bayesian_config import bayesian_config
+from mmseg_vbll.errors import CheckpointError
 from mmseg_vbll.loading.class_names import dataset_meta_of
 from mmseg_vbll.loading.model import LoadedModel
 from mmseg_vbll.loading.reading import read_checkpoint, read_config
@@ -36,11 +37,9 @@ optim_wrapper = dict(optimizer=dict(type=<AdamW>, lr=0.1))
 """
 
 
-def test_an_mmseg_0x_checkpoint_gives_its_names_colours_and_predictions(
-    trained_stock, data_root, tmp_path, capsys
-):
+def test_an_mmseg_0x_checkpoint_gives_its_names_colours_and_predictions(trained_stock, data_root, tmp_path):
     state = torch.load(trained_stock.checkpoint, weights_only=True)["state_dict"]
-    text = "img_norm_cfg = dict(mean=[1, 2, 3], std=[58.395, 57.12, 57.375], to_rgb=True)\n"
+    text = "img_norm_cfg = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], to_rgb=True)\n"
     meta = dict(CLASSES=NAMES, PALETTE=COLOURS, config=text, hook_msgs=dict(best_score=np.float64(0.7)), iter=9)
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1).state_dict()
     saved = dict(meta=meta, state_dict=state, optimizer=optimizer)
@@ -50,9 +49,11 @@ def test_an_mmseg_0x_checkpoint_gives_its_names_colours_and_predictions(
         LoadedModel.load(trained_stock.config, p) for p in (tmp_path / "old.pth", trained_stock.checkpoint)
     )
     assert (old.data.classes, old.data.palette) == (list(NAMES), COLOURS.tolist())
-    assert capsys.readouterr().err.count("was trained with mean=[1.0, 2.0, 3.0]") == 1
     image = new.data.read(data_root / "test/0.png")
     assert torch.equal(*(model.predict(model.pipeline(image)).seg_logits.data for model in (old, new)))
+    torch.save(saved | dict(meta=meta | dict(config=text.replace("123.675", "1"))), tmp_path / "old.pth")
+    with pytest.raises(CheckpointError, match=r"was trained with mean=\[1.0, 116"):
+        LoadedModel.load(trained_stock.config, tmp_path / "old.pth")
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,6 @@ from mmseg_vbll.outputs.finished_run import FinishedRun
 from mmseg_vbll.progress import progress_bar
 
 _MARKS = ("good", "bad")
-# Strokes that cover less of their image than this cannot judge it.
-_LEAST_LABELLED = 0.3
 # A tool that turns a draft into polygons changes up to this share of its objects, along their edges.
 _RETRACED = 0.05
 # What to do with a file that is often given to --labels, by its suffix.
@@ -102,10 +100,10 @@ def _judge(
 ) -> Verdict:
     """`truth` is no class where it is void. `drafts` has the checksums of the image's drafts, if it has any."""
     count = len(run.classes)
-    valid = labels < count
-    known = valid & (truth < count)
-    truth, is_slight = np.where(known, truth, count), known.sum() < _LEAST_LABELLED * valid.sum()
-    if not known.any() or (is_slight and is_sparse(truth, count)):
+    known = (labels < count) & (truth < count)
+    truth = np.where(known, truth, count)
+    # No data is not the labeller's doing, so it counts as labelled here.
+    if not known.any() or is_sparse(np.where(labels < count, truth, 0), count):
         return Verdict("missing")
     # An empty mask may equal an empty prediction by right, so it is a draft only if one was written.
     untouched = np.array_equal(labels[known], truth[known]) and (drafts is not None or np.ptp(labels[known]) > 0)
