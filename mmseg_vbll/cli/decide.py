@@ -68,7 +68,11 @@ def _run(options: argparse.Namespace) -> int:
     elif result.review and not result.missing:
         print(_why_nothing(result, options.folder))
     _print_shares(result.shares, folder / AREAS)
-    if result.rule:
+    if result.unfamiliar:
+        print(
+            "These images are unfamiliar to the model, so no rule covers runs like this one. Audit each of them."
+        )
+    elif result.rule and not result.missing:
         print(_about_rule(result.rule, folder / RULE))
     for warning in result.warnings:
         print(warning, file=sys.stderr)

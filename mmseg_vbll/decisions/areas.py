@@ -66,6 +66,9 @@ def estimate_shares(
     above = _upper_bound(errors, weights * np.minimum(largest, 1 - every)) - error
     share = mean + error
     found = np.array([share, share - shrinking * below, share + shrinking * above])
+    if len(mean) == 2 and np.allclose(every.sum(1), 1, atol=1e-4):
+        # Of two classes, each is what the other leaves.
+        found[1:] = np.maximum(found[1], 1 - found[2, ::-1]), np.minimum(found[2], 1 - found[1, ::-1])
     if len(audited) < len(every):
         found[1:, ((every[audited] > 0) | (truth > 0)).sum(0) < MIN_OCCURRENCES] = np.nan
     # The other images hold between none and all of the class.

@@ -235,5 +235,7 @@ class OutputFolder:
         failures = [dict(source=source, cause=cause) for source, cause in failed.items()]
         if any(record.georeferenced or "no_data_share" in record.scores for record in records):
             self.files.save(format_version=FORMAT_VERSION, no_data_label=self._labels.no_data)
-        self.files.save(complete=True, images=len(records), failed=failures, limits=limits)
+        self.files.save(
+            complete=True, images=len(records), failed=failures, limits=limits, unfamiliar=bool(self.warning)
+        )
         self.files.edits.report()

@@ -419,7 +419,7 @@ def test_a_rule_accepts_nothing_of_a_run_that_is_unfamiliar_as_a_whole(trained, 
     command = ["predict", *map(str, (trained.config, checkpoint, data_root / "train", "--out", tmp_path / "out"))]
     assert main([*command, "--write", "labels"]) == 0
     rule = tmp_path / "out/rule.json"
-    apis.decide(rule.parent, data_root / "trainannot", 0.5)
+    assert apis.decide(rule.parent, data_root / "trainannot", 0.5).unfamiliar
     rule.write_text(json.dumps(json.loads(rule.read_text()) | dict(threshold=0)))
     assert main([*command, "--write", "labels", "--rule", str(rule)]) == 0
     assert {(row["decision"], row["unfamiliar"]) for row in table_of(rule.parent).values()} == {

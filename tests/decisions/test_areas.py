@@ -45,6 +45,13 @@ def test_with_no_error_seen_the_bound_is_clopper_and_pearsons():
     assert [*(share - low), *(high - share)] == pytest.approx([unseen] * 2, rel=0.05)
 
 
+def test_the_intervals_of_two_classes_mirror_each_other():
+    predicted = np.tile([0.95, 0.05], (100, 1))
+    _, _, low, high = estimate_shares(predicted, range(30), predicted[:30])
+    alone = estimate_shares(predicted[:, 1:], range(30), predicted[:30, 1:])
+    assert [1 - high[0], 1 - low[0]] == pytest.approx([low[1], high[1]]) == [*alone.low, *alone.high]
+
+
 def test_auditing_everything_gives_the_truth():
     (predicted, truth), areas = population(np.random.default_rng(2), 20), np.arange(1, 21)
     for values in estimate_shares(predicted, range(20), truth, areas)[1:]:

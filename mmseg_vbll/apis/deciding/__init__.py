@@ -45,6 +45,7 @@ class DecideResult:
         next_seed: the seed with which `pick` draws those.
         shares: each class's share of the run, by its name: predicted, corrected, and the 95% interval.
         rule: what rule.json holds. None for a run that does not record its model.
+        unfamiliar: whether the run as a whole is, so that no rule covers runs like it.
     """
 
     accept: list[str]
@@ -60,6 +61,7 @@ class DecideResult:
     next_seed: int
     shares: dict[str, tuple[float, ...]]
     rule: Rule | None
+    unfamiliar: bool
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -222,4 +224,5 @@ def decide(
         next_seed=max((draw.seed for draw in draws), default=-1) + 1,
         shares=dict(zip(run.classes, map(tuple, np.transpose(shares).tolist()), strict=True)),
         rule=rule,
+        unfamiliar=run.about.get("unfamiliar", False),
     )
