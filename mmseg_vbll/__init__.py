@@ -11,7 +11,8 @@ if (
     Path(*sys.argv[:1]).stem == "mmseg-vbll"
     or (sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__)
 ) and not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}:
-    os.environ.update(OMP_WAIT_POLICY="PASSIVE")
+    # With no spinning at all, prediction on an idle machine is slower. Only GNU's OpenMP reads the count.
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", GOMP_SPINCOUNT="10000")
 
 from mmseg_vbll import compat  # isort: skip (mmseg cannot be imported before it)
 from mmseg_vbll import datasets, engine, evaluation, models

@@ -350,6 +350,7 @@ def test_training_writes_geotiffs_and_a_second_opinion_sees_every_band(root, tin
 
 @pytest.mark.slow
 @pytest.mark.onnx_export
+@pytest.mark.exhaustive
 def test_the_graph_takes_bands_in_their_own_units(root, tmp_path):
     torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "rgb.pth")
     config = init(root, backbone="test_resnet", weights=tmp_path / "rgb.pth", head="vbll").config

@@ -52,6 +52,7 @@ def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_r
 
 @pytest.mark.slow
 @pytest.mark.onnx_export
+@pytest.mark.exhaustive
 def test_onnxruntime_agrees_with_torch_where_the_series_fails():
     model = uncertain_model("t-vbll", True, keep_labels=True)
     session = onnxruntime.InferenceSession(onnx_graph.onnx_graph(loaded(model)).SerializeToString())

@@ -231,6 +231,7 @@ def test_no_fold_is_scored_on_an_image_that_it_learned(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.onnx_export
+@pytest.mark.exhaustive
 def test_its_graph_gives_the_same_maps(data_root, tiny_dinov2, tmp_path):
     import onnxruntime
 

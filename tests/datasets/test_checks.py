@@ -199,7 +199,7 @@ def test_void_in_any_spelling_trains_and_scores_alike(root):
         results.append(
             (
                 runner.message_hub.get_scalar("train/loss").current(),
-                runner.val()["strokes_only.NLL"],
+                runner.val()["NLL"],
                 head.dataset_size,
             )
         )

@@ -96,6 +96,7 @@ def test_pick_reads_a_run(stored, tmp_path):
 
 
 @pytest.mark.onnx_export
+@pytest.mark.exhaustive
 def test_a_new_onnx_file_can_replace_the_released_one(stored, tmp_path):
     apis.export(stored / "wrapper/config.py", stored / "wrapper/model.pth", tmp_path / "model.onnx")
     image = np.asarray(Image.open(stored / "data/test/0.png"))[None]
