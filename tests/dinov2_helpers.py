@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import perturb
 
-from mmseg_vbll.apis.fitting import frozen_network, last_layer, pixel_decoder
+from mmseg_vbll.fitting import frozen_network, last_layer, pixel_decoder
 from mmseg_vbll.models.scorers import patch_distance
 
 

@@ -7,9 +7,9 @@ from helpers import save_image, tiny_model
 from mmengine import Config
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
-from mmseg_vbll.files.drafts import Draft
-from mmseg_vbll.loading.model import LoadedModel
-from mmseg_vbll.outputs.names import output_names
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.io.drafts import Draft
+from mmseg_vbll.runs.names import output_names
 
 SIZE = (32, 48)
 CLASSES = ["wall, brick", "Background", "fenêtre 2"]

@@ -5,7 +5,7 @@ from mmengine import Config
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 
-from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.models.samples import maps_of
 
 _HEADS = {"vbll": "VBLLSegformerHead", "t-vbll": "TVBLLSegformerHead", "het-vbll": "HetVBLLSegformerHead"}

@@ -6,10 +6,10 @@ import json
 import numpy as np
 from PIL import Image
 
-from mmseg_vbll.files.atomic import atomic_write, write_text
-from mmseg_vbll.visualization.page import render_page
-from mmseg_vbll.visualization.review_files import planes_script, thumbnail
-from mmseg_vbll.visualization.value_counts import count_values, merge_counts
+from mmseg_vbll.io.atomic import atomic_write, write_text
+from mmseg_vbll.runs.page import render_page
+from mmseg_vbll.runs.review_files import planes_script, thumbnail
+from mmseg_vbll.runs.value_counts import count_values, merge_counts
 
 PALETTE = [[0, 0, 0], [0, 200, 0]]
 NAMES = [f"i{index}" for index in range(8)]

@@ -3,7 +3,7 @@
 import numpy as np
 from helpers import save_image
 
-from mmseg_vbll.outputs.folder import OutputFolder
+from mmseg_vbll.runs.folder import OutputFolder
 
 CLASSES, PALETTE, SIZE = ["background", "disc"], [[0, 0, 0], [255, 0, 0]], (24, 32)
 

@@ -11,7 +11,7 @@ from folder_helpers import write_pairs
 from helpers import REPO, table_of
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis import demonstration
+from mmseg_vbll.apis.demonstration import command as demonstration
 from mmseg_vbll.cli import main
 from mmseg_vbll.cli.commands import _parser
 

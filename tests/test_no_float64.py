@@ -7,8 +7,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.fitting import last_layer
 from mmseg_vbll.evaluation import UncertaintyMetric
+from mmseg_vbll.fitting import last_layer
 from mmseg_vbll.functional import AnalyticEstimator, MonteCarloEstimator
 
 DEVICE = "cpu:1"

@@ -10,13 +10,12 @@ import numpy as np
 from mmseg_vbll.datasets.duplicates import thumbnail_of
 from mmseg_vbll.decisions import choose_for_training, draw_audit, training_candidates
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.atomic import write_text
-from mmseg_vbll.files.drafts import Draft, write_drafts
-from mmseg_vbll.files.locks import lock_folder, replace_together
-from mmseg_vbll.files.run_folders import FOLDERS
-from mmseg_vbll.outputs.audit_file import AUDIT, Draw, Picks, draft_checksum, names_in
-from mmseg_vbll.outputs.finished_run import FinishedRun, check_is_run
-from mmseg_vbll.progress import progress_bar
+from mmseg_vbll.io.atomic import lock_folder, replace_together, write_text
+from mmseg_vbll.io.drafts import Draft, write_drafts
+from mmseg_vbll.io.listing import FOLDERS
+from mmseg_vbll.log import progress_bar
+from mmseg_vbll.runs.audit_file import AUDIT, Draw, Picks, draft_checksum, names_in
+from mmseg_vbll.runs.finished_run import FinishedRun, check_is_run
 
 PURPOSES = ("audit", "training")
 _VOID = 255

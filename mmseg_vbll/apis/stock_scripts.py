@@ -24,10 +24,9 @@ from mmseg_vbll.compat.process_state import restore_process_state
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.engine.work_folder import claim_work_dir
 from mmseg_vbll.errors import ConfigError, VBLLError
-from mmseg_vbll.files.atomic import FULL_DISK, write_text
-from mmseg_vbll.files.locks import finish_replacing
-from mmseg_vbll.loading.model_folder import CHECKPOINT, written_by
-from mmseg_vbll.loading.reading import read_checkpoint, read_config
+from mmseg_vbll.inference.model_folder import CHECKPOINT, written_by
+from mmseg_vbll.inference.reading import read_checkpoint, read_config
+from mmseg_vbll.io.atomic import FULL_DISK, finish_replacing, write_text
 
 
 def _explain(script: str, arguments: Sequence[str]) -> None:

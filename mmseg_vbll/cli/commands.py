@@ -13,7 +13,7 @@ from mmseg_vbll.errors import VBLLError
 from mmseg_vbll.version import __version__
 
 _COMMANDS = (demo, init, check, fit, predict, pick, decide, export, convert)
-_STOCK_SCRIPTS = dict(train=apis.train, test=apis.test)
+_STOCK_SCRIPTS = ("train", "test")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments and arguments[0] in _STOCK_SCRIPTS:
-            _STOCK_SCRIPTS[arguments[0]](arguments[1:])
+            getattr(apis, arguments[0])(arguments[1:])
             return 0
         options = _parse(arguments)
         status: int = options.run(options)

@@ -9,8 +9,8 @@ from typing import Any
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.deciding.verdicts import is_marks
-from mmseg_vbll.outputs.rule import RULE, Rule
-from mmseg_vbll.outputs.summaries import AREAS, SCORES
+from mmseg_vbll.runs.rule import RULE, Rule
+from mmseg_vbll.runs.summaries import AREAS, SCORES
 
 _SHOWN_CLASSES = 6
 

@@ -7,7 +7,7 @@ from typing import Any
 from mmseg_vbll import apis
 from mmseg_vbll.cli.options import add_image_options
 from mmseg_vbll.cli.reports import print_reports
-from mmseg_vbll.files.masks import ORIENTATIONS
+from mmseg_vbll.io.masks import ORIENTATIONS
 from mmseg_vbll.layers.posterior import VARIANTS
 
 

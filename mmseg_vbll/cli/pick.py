@@ -7,7 +7,7 @@ from typing import Any
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.picking import PURPOSES
-from mmseg_vbll.files.drafts import FORMATS
+from mmseg_vbll.io.drafts import FORMATS
 
 
 def _run(options: argparse.Namespace) -> int:

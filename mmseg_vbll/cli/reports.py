@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from mmseg_vbll.datasets.checks import SplitReport
+if TYPE_CHECKING:
+    from mmseg_vbll.datasets.checks import SplitReport
 
 
-def print_reports(reports: Sequence[SplitReport]) -> None:
+def print_reports(reports: "Sequence[SplitReport]") -> None:
     """Print each class's share of the pixels and its number of masks, and then the warnings."""
     names = list(dict.fromkeys(name for report in reports for name in report.pixels))
     width = max(map(len, [*names, "other files skipped"])) + 2
@@ -14,7 +16,7 @@ def print_reports(reports: Sequence[SplitReport]) -> None:
     def row(title: str, cells: Sequence[object]) -> None:
         print(f"{title:<{width}}" + "".join(f"{cell!s:>18}" for cell in cells))
 
-    def share(report: SplitReport, pixels: int) -> str:
+    def share(report: "SplitReport", pixels: int) -> str:
         return f"{pixels / max(sum(report.pixels.values()) + report.void_pixels, 1):.2%}"
 
     row("", [report.name for report in reports])

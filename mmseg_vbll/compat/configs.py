@@ -51,3 +51,11 @@ def parse_config_text(text: object) -> dict[str, Any]:
     except (SyntaxError, ValueError, RecursionError):
         return {}
     return {getattr(node.targets[0], "id", ""): _literal(node.value) for node in assignments}
+
+
+def import_plugin(cfg: Any) -> None:
+    """Add this package to the config's `custom_imports`."""
+    settings = cfg.get("custom_imports") or {}
+    imports = settings.get("imports") or []
+    imports = [imports] if isinstance(imports, str) else imports
+    cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}

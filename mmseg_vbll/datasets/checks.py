@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from mmseg_vbll.datasets.duplicates import find_duplicates
-from mmseg_vbll.datasets.survey import Finding, Survey
+from mmseg_vbll.datasets.survey import PairStats, Survey
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.files.listing import Pairing
-from mmseg_vbll.files.masks import Value
+from mmseg_vbll.io.image_format import ImageFormat
+from mmseg_vbll.io.listing import Pairing
+from mmseg_vbll.io.masks import Value
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
 from mmseg_vbll.labels.palettes import palette_problems
-from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.labels.reader import second_masks, shared_masks
 from mmseg_vbll.labels.void import hidden_foreground
 
@@ -69,7 +69,7 @@ class SplitReport:
     thumbnails: dict[Path, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
 
 
-def count_labels(spec: MaskSpec, finding: Finding, counts: Mapping[Value, int] | None = None) -> Counter[int]:
+def count_labels(spec: MaskSpec, finding: PairStats, counts: Mapping[Value, int] | None = None) -> Counter[int]:
     """The pixels of each label in a mask, or among `counts` of its values. Raises DataError if one has none."""
     assert finding.mask is not None
     labels, found = spec.for_file(finding.pair.masks[0]).encoding.labels_of(finding.mask), Counter[int]()
@@ -78,7 +78,7 @@ def count_labels(spec: MaskSpec, finding: Finding, counts: Mapping[Value, int] |
     return found
 
 
-def _report_labels(spec: MaskSpec, findings: Sequence[Finding], report: SplitReport) -> None:
+def _report_labels(spec: MaskSpec, findings: Sequence[PairStats], report: SplitReport) -> None:
     blank = []
     for finding in findings:
         try:
@@ -93,14 +93,14 @@ def _report_labels(spec: MaskSpec, findings: Sequence[Finding], report: SplitRep
         report.void_pixels += counts.total() - sum(counts[label] for label in known)
         blank += [] if known else [finding.pair.masks[0]]
     if blank:
-        report.warnings.append(f"These masks have no labelled pixel, and add nothing: {some_of(blank)}.")
+        report.warnings.append(f"These masks have no labelled pixel, and add nothing: {format_list(blank)}.")
 
 
-def _stock_problems(kind: str, encoding: MaskEncoding, findings: Sequence[Finding]) -> Iterator[str]:
+def _stock_problems(kind: str, encoding: MaskEncoding, findings: Sequence[PairStats]) -> Iterator[str]:
     """What mmseg's LoadAnnotations would misread."""
     masks, void = [finding.mask for finding in findings if finding.mask], encoding.ignore_index
     if coloured := [mask.path for mask in masks if mask.channels > 1]:
-        yield f"{kind} cannot read masks with channels: {some_of(coloured)}. Use FolderSegDataset."
+        yield f"{kind} cannot read masks with channels: {format_list(coloured)}. Use FolderSegDataset."
     holed = [
         mask.path
         for mask in masks
@@ -109,7 +109,7 @@ def _stock_problems(kind: str, encoding: MaskEncoding, findings: Sequence[Findin
     ]
     if holed:
         yield (
-            f"{kind} would learn from, and score, pixels with no data: {some_of(holed)}. Use FolderSegDataset, "
+            f"{kind} would learn from, and score, pixels with no data: {format_list(holed)}. Use FolderSegDataset, "
             "which makes them void."
         )
 
@@ -121,7 +121,9 @@ def check_class_counts(parts: Sequence[Split], reports: Sequence[SplitReport]) -
         return
     name, classes = parts[0].name, parts[0].classes
     absent = [label for label in classes if not any(report.pixels.get(label) for report in reports)]
-    never = f"{some_of(map(repr, absent))} never {'occurs' if len(absent) == 1 else 'occur'} in the {name} masks"
+    never = (
+        f"{format_list(map(repr, absent))} never {'occurs' if len(absent) == 1 else 'occur'} in the {name} masks"
+    )
     # With masks of 0 and 255, the foreground is ignored and every score is perfect.
     implicit_void = any(r.void_pixels and not e.void_is_stated for r, e in zip(reports, encodings, strict=True))
     if absent and len(classes) - len(absent) < 2 and (name == "train" or (len(classes) == 2 and implicit_void)):
@@ -133,7 +135,7 @@ def check_class_counts(parts: Sequence[Split], reports: Sequence[SplitReport]) -
         reports[0].warnings.append(f"{never}, and will not be learned.")
 
 
-def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
+def report_files(split: Split, findings: Sequence[PairStats]) -> SplitReport:
     """Count the classes of one dataset, and list what is wrong with its files."""
     zeros = dict.fromkeys(split.classes, 0)
     report = SplitReport(split.name, len(findings), split.pairing.skipped, zeros, dict(zeros))
@@ -142,7 +144,7 @@ def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
     report.problems += [problem for finding in findings for problem in finding.problems]
     summaries = {finding.pair.image: finding.bands for finding in findings if finding.bands}
     if len(summaries) >= 3 and all(split.image_format.is_faint(bands.detail) for bands in summaries.values()):
-        report.problems.append(split.image_format.faint_problem(some_of(summaries)))
+        report.problems.append(split.image_format.faint_problem(format_list(summaries)))
     if (spec := split.masks) is None:
         return report
     _report_labels(spec, [finding for finding in findings if finding.mask], report)
@@ -159,7 +161,7 @@ def report_files(split: Split, findings: Sequence[Finding]) -> SplitReport:
     ]
     if split.pairing.unused:
         report.warnings.append(
-            f"These files match no image or mask, and are not used: {some_of(split.pairing.unused)}."
+            f"These files match no image or mask, and are not used: {format_list(split.pairing.unused)}."
         )
     return report
 
@@ -171,12 +173,12 @@ def note_duplicates(reports: Sequence[SplitReport]) -> None:
         if report.name != "train" and (found := find_duplicates(report.thumbnails, trained)):
             report.warnings.append(
                 f"{len(found):,} of the {report.name} images are also in train, or nearly, which inflates the "
-                f"scores: {some_of(f'{own} (like {other})' for own, other in found)}. "
+                f"scores: {format_list(f'{own} (like {other})' for own, other in found)}. "
                 "`mmseg-vbll init` keeps copies in one split."
             )
 
 
-def build_split_report(split: Split, findings: Sequence[Finding]) -> SplitReport:
+def build_split_report(split: Split, findings: Sequence[PairStats]) -> SplitReport:
     """Report on a split that consists of one dataset."""
     report = report_files(split, findings)
     check_class_counts([split], [report])

@@ -9,8 +9,8 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.datasets.folder import FolderSegDataset
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.annotations import READERS, TITLES, find_export
-from mmseg_vbll.files.listing import Pairing
+from mmseg_vbll.io.annotations import READERS, TITLES, find_export
+from mmseg_vbll.io.listing import Pairing
 from mmseg_vbll.labels import MaskSpec
 from mmseg_vbll.labels.drafts import export_spec
 

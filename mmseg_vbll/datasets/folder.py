@@ -17,10 +17,10 @@ from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.settings import check_mask_options
 from mmseg_vbll.datasets.transforms import LoadMask, image_format_of, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.annotations.drawing import Drawing
-from mmseg_vbll.files.annotations.names import is_background
-from mmseg_vbll.files.listing import Pair, Pairing, pair_files, without_extension
-from mmseg_vbll.files.masks import ORIENTATIONS
+from mmseg_vbll.io.annotations.drawing import ShapeAnnotation
+from mmseg_vbll.io.annotations.names import is_background
+from mmseg_vbll.io.listing import Pair, Pairing, pair_files, without_extension
+from mmseg_vbll.io.masks import ORIENTATIONS
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
 from mmseg_vbll.labels.drafts import drafts_among, join_drafts
 from mmseg_vbll.labels.spec import background_in
@@ -169,7 +169,7 @@ class FolderSegDataset(BaseSegDataset):
         for entry, pair in zip(entries, pairs, strict=True):
             if len(pair.masks) == 1:
                 entry["seg_map_path"] = os.fspath(pair.masks[0])
-                entry.update(dict(drawing=pair.masks[0]) if isinstance(pair.masks[0], Drawing) else {})
+                entry.update(dict(drawing=pair.masks[0]) if isinstance(pair.masks[0], ShapeAnnotation) else {})
         return entries
 
     def as_split(self, name: str) -> Split:

@@ -6,8 +6,8 @@ from pathlib import Path
 from mmengine import Config
 
 from mmseg_vbll.datasets.settings import plain_datasets
-from mmseg_vbll.files.annotations import is_export_mask
-from mmseg_vbll.files.listing import without_extension
+from mmseg_vbll.io.annotations import is_export_mask
+from mmseg_vbll.io.listing import without_extension
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from mmseg.registry import DATASETS
 from mmseg_vbll.compat.configs import parse_config_text, segmentor_of
 from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.errors import CheckpointError, DataError
-from mmseg_vbll.files.band_tags import RGB, Band, is_stored_alike, usual_tags
-from mmseg_vbll.files.decoding import decode, open_header
-from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.files.images import is_deep, sample_of, usual_range
-from mmseg_vbll.files.masks import spelled
-from mmseg_vbll.files.scale_record import scale_record
+from mmseg_vbll.io.band_tags import RGB, Band, is_stored_alike, usual_tags
+from mmseg_vbll.io.decoding import decode, open_header
+from mmseg_vbll.io.image_format import ImageFormat
+from mmseg_vbll.io.images import is_deep, sample_of, usual_range
+from mmseg_vbll.io.masks import spelled
+from mmseg_vbll.io.pixel_size import scale_record
 from mmseg_vbll.labels import MaskEncoding
-from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.labels.problems import format_list
 
 META_KEY = "vbll_data"
 # How many training images, and pixels in all, are decoded for their brightness.
@@ -61,7 +61,7 @@ def _check_stored_alike(tags: Any, files: Mapping[Path, tuple[Band, ...]], image
     if unlike := [image for image, bands in files.items() if not fits[bands]]:
         raise DataError(
             f"These images state another scale, offset, unit or order of bands than the training images: "
-            f"{some_of(unlike)}. To convert them, load images with LoadScaledImage and give it band_tags={tags}."
+            f"{format_list(unlike)}. To convert them, load images with LoadScaledImage and give it band_tags={tags}."
         )
 
 
@@ -166,7 +166,7 @@ def check_config(
         value for value, label in _labels(encoding).items() if record.get("labels", {}).get(value, label) != label
     ]
     if moved and not words & {"mask_values", "void_values", "unknown_values", "reduce_zero_label"}:
-        problems.append(f"other meanings of the mask values {some_of(moved)} than the config has")
+        problems.append(f"other meanings of the mask values {format_list(moved)} than the config has")
     if problems:
         raise CheckpointError(
             f"{source} was trained with {'; and with '.join(problems)}. Use the config that it was trained with. "
@@ -209,6 +209,6 @@ def check_class_order(meta: Mapping[str, Any], classes: Sequence[str], checkpoin
     ]
     if moved:
         raise CheckpointError(
-            f"{checkpoint} has the classes {some_of(trained)}, but the config has {some_of(moved)} at other "
+            f"{checkpoint} has the classes {format_list(trained)}, but the config has {format_list(moved)} at other "
             "places. Use the config that it was trained with."
         )

@@ -6,7 +6,7 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.datasets.folder import FolderSegDataset
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.listing import Pair
+from mmseg_vbll.io.listing import Pair
 
 
 @DATASETS.register_module()

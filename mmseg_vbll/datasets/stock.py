@@ -9,10 +9,10 @@ from mmseg.datasets import LoadAnnotations
 
 from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.transforms import image_format_of, image_loader
-from mmseg_vbll.files.listing import Pair, Pairing, list_images
-from mmseg_vbll.files.masks import Value
+from mmseg_vbll.io.listing import Pair, Pairing, list_images
+from mmseg_vbll.io.masks import Value
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
-from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.labels.problems import format_list
 
 
 def stock_encoding(dataset: Any, unknown: Sequence[int] = (), ignore_index: int | None = None) -> MaskEncoding:
@@ -61,7 +61,7 @@ def stock_split(dataset: Any, name: str, ignore_index: int, unknown: Sequence[in
         dropped = [path for path in list_images(folder)[0] if not path.name.endswith(dataset.img_suffix)]
         if dropped:
             warnings.append(
-                f"{kind} reads only *{dataset.img_suffix}, and leaves out {some_of(dropped)}. FolderSegDataset "
+                f"{kind} reads only *{dataset.img_suffix}, and leaves out {format_list(dropped)}. FolderSegDataset "
                 "reads every format."
             )
     masks = MaskSpec(classes, stock_encoding(dataset, unknown, ignore_index)) if has_masks and not custom else None

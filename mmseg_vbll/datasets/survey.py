@@ -10,23 +10,23 @@ import numpy as np
 
 from mmseg_vbll.datasets.duplicates import thumbnail_of
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.band_summary import BandSummary, summarise_bands
-from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.geotiff import check_same_grid
-from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.files.listing import Pair
-from mmseg_vbll.files.masks import Value
+from mmseg_vbll.io.band_summary import BandSummary, summarise_bands
+from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.geotiff import check_same_grid
+from mmseg_vbll.io.image_format import ImageFormat
+from mmseg_vbll.io.listing import Pair
+from mmseg_vbll.io.masks import Value
 from mmseg_vbll.labels import MaskSpec, read_mask
 from mmseg_vbll.labels.mask_file import MaskContent
 from mmseg_vbll.labels.reader import only_mask, read_mask_of
 from mmseg_vbll.labels.soft_edges import with_edges
-from mmseg_vbll.progress import progress_bar
+from mmseg_vbll.log import progress_bar
 
 _MAX_THREADS = 8
 
 
 @dataclass
-class Finding:
+class PairStats:
     """The summary of an image and its mask. A field stays None if its file could not be read.
 
     Attributes:
@@ -58,8 +58,8 @@ class Survey:
     image_format: ImageFormat = field(default_factory=ImageFormat)
     scaled: bool = True
 
-    def of(self, pair: Pair) -> Finding:
-        finding, turn, valid = Finding(pair), 1, None
+    def of(self, pair: Pair) -> PairStats:
+        finding, turn, valid = PairStats(pair), 1, None
         try:
             file = decode(pair.image)
             turn, finding.size = file.orientation, file.values.shape[:2]
@@ -87,6 +87,6 @@ class Survey:
             finding.problems.append(str(error))
         return finding
 
-    def of_all(self, pairs: Sequence[Pair], title: str) -> list[Finding]:
+    def of_all(self, pairs: Sequence[Pair], title: str) -> list[PairStats]:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
             return list(progress_bar(pool.map(self.of, pairs), title, len(pairs), unit="image", delay=1))

@@ -10,9 +10,9 @@ from mmseg.registry import TRANSFORMS
 
 from mmseg_vbll.compat.configs import type_name
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.image_format import Bands, ImageFormat, Raster
-from mmseg_vbll.files.images import ValueRange
+from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.image_format import Bands, ImageFormat, Raster
+from mmseg_vbll.io.images import ValueRange
 from mmseg_vbll.labels import MaskSpec
 
 

@@ -11,7 +11,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from mmseg_vbll.errors import TrainingError
-from mmseg_vbll.files.atomic import atomic_write
+from mmseg_vbll.io.atomic import atomic_write
 
 CHECKPOINTS_KEPT = "Earlier checkpoints are intact, and --resume continues from the latest."
 

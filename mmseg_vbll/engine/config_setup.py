@@ -2,16 +2,8 @@
 
 from mmengine import Config
 
-from mmseg_vbll.compat.configs import last_head_of, train_loop_name, type_name
+from mmseg_vbll.compat.configs import import_plugin, last_head_of, train_loop_name, type_name
 from mmseg_vbll.compat.legacy_runner import STOCK_LOOPS, use_parameter_groups
-
-
-def import_plugin(cfg: Config) -> None:
-    """Add this package to the config's `custom_imports`."""
-    settings = cfg.get("custom_imports") or {}
-    imports = settings.get("imports") or []
-    imports = [imports] if isinstance(imports, str) else imports
-    cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}
 
 
 def add_training_hooks(cfg: Config) -> list[str]:

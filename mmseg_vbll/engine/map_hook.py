@@ -15,17 +15,17 @@ from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.datasets.transforms import image_format_of
 from mmseg_vbll.datasets.wrappers import unwrap_datasets
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
-from mmseg_vbll.files.geotiff import Grid, read_grid
-from mmseg_vbll.files.image_format import ImageFormat
-from mmseg_vbll.loading.data import DataSettings, InputImage
-from mmseg_vbll.loading.mask_format import stored_mask_spec
+from mmseg_vbll.inference.data import DataSettings, InputImage
+from mmseg_vbll.inference.mask_format import stored_mask_spec
+from mmseg_vbll.io.geotiff import Grid, read_grid
+from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.models import UncertaintyDepthEstimator
 from mmseg_vbll.models.samples import arrays_of, sampled_probs
 from mmseg_vbll.models.scorers.familiarity import held_out_of
 from mmseg_vbll.models.tiling.geometry import check_geometry
-from mmseg_vbll.outputs.folder import OutputFolder
-from mmseg_vbll.outputs.image_result import ImageRecord
-from mmseg_vbll.outputs.names import output_names
+from mmseg_vbll.runs.folder import OutputFolder
+from mmseg_vbll.runs.image_result import ImageRecord
+from mmseg_vbll.runs.names import output_names
 
 
 def _spread(count: int, limit: int | None) -> list[int]:

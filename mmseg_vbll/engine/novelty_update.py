@@ -9,7 +9,7 @@ from mmengine.hooks import EMAHook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmseg_vbll.models.feature_sampling import NOVELTY_PIXELS, nearest_rows
+from mmseg_vbll.fitting.feature_sampling import NOVELTY_PIXELS, nearest_rows
 
 _MAX_INTERVAL = 200
 

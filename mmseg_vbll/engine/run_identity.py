@@ -11,8 +11,8 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from mmseg_vbll.compat.configs import parse_config_text
-from mmseg_vbll.loading.model_folder import CHECKPOINT
-from mmseg_vbll.models.segmentors.checkpoint_checks import unfit_entries
+from mmseg_vbll.inference.model_folder import CHECKPOINT
+from mmseg_vbll.models.segmentors.checkpoint_checks import mismatched_keys
 
 #: In a checkpoint's meta, the digest of the `load_from` that its run started from.
 START_KEY = "vbll_started_from"
@@ -41,7 +41,7 @@ def difference_from(runner: Runner, checkpoint: Mapping[str, Any]) -> str | None
     """What shows that the checkpoint is from another model's run, if anything does."""
     model = runner.model.module if is_model_wrapper(runner.model) else runner.model
     meta, saved_cfg = checkpoint["meta"], parse_config_text(checkpoint["meta"].get("cfg"))
-    if unfit := unfit_entries(model.state_dict(), checkpoint["state_dict"]):
+    if unfit := mismatched_keys(model.state_dict(), checkpoint["state_dict"]):
         return f"its weights do not fit this config's, such as {unfit[0]}"
 
     # mmseg's way to resume is to name one of the run's own checkpoints in `load_from`.

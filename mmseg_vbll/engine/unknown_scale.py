@@ -9,10 +9,10 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from mmseg_vbll.compat.configs import metrics_of
+from mmseg_vbll.datasets.seen_images import Entry, unseen
 from mmseg_vbll.datasets.wrappers import unique_images
-from mmseg_vbll.engine.seen_images import Entry, unseen
+from mmseg_vbll.fitting.held_out import calibrate_unknown, sample_outputs
 from mmseg_vbll.models import UncertaintyEncoderDecoder
-from mmseg_vbll.models.segmentors.held_out import calibrate_unknown, sample_outputs
 
 _IMAGES = 16
 

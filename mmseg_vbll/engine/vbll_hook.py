@@ -17,6 +17,7 @@ from mmseg.models import SegTTAModel
 from mmseg_vbll.compat.legacy_runner import STOCK_TTA_ERROR
 from mmseg_vbll.datasets import provenance
 from mmseg_vbll.datasets.checks import Split
+from mmseg_vbll.datasets.seen_images import Entry, image_paths
 from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
 from mmseg_vbll.datasets.wrappers import unique_images, unwrap_datasets
 from mmseg_vbll.engine.checkpoint_hook import CHECKPOINTS_KEPT
@@ -25,7 +26,6 @@ from mmseg_vbll.engine.loops import sampler_of
 from mmseg_vbll.engine.novelty_update import NoveltyUpdate
 from mmseg_vbll.engine.resuming import apply_changed_schedule, warn_if_finished
 from mmseg_vbll.engine.run_identity import START_KEY, digest_of
-from mmseg_vbll.engine.seen_images import Entry, image_paths
 from mmseg_vbll.engine.unknown_scale import add_unknown_scale, forget_unknown_scale, held_out_images
 from mmseg_vbll.engine.work_folder import claim_work_dir
 from mmseg_vbll.errors import ConfigError, TrainingError

@@ -11,8 +11,8 @@ from mmengine.runner import Runner
 
 from mmseg_vbll.engine.run_identity import difference_from
 from mmseg_vbll.errors import DataError, VBLLError
-from mmseg_vbll.files.locks import lock_folder
-from mmseg_vbll.loading.reading import read_checkpoint
+from mmseg_vbll.inference.reading import read_checkpoint
+from mmseg_vbll.io.atomic import lock_folder
 
 _CLAIMED = "_vbll_claimed_work_dir"
 

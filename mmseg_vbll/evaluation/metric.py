@@ -15,8 +15,8 @@ from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.evaluation.pixels import read_pixels
 from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.report import calibration_scores, class_areas, map_scores
-from mmseg_vbll.evaluation.tally import Counter, Tally, merged
-from mmseg_vbll.files.sparse_labels import is_sparse
+from mmseg_vbll.evaluation.tally import MetricAccumulator, MetricState, merged
+from mmseg_vbll.io.masks import is_sparse
 from mmseg_vbll.models.tiling.geometry import check_not_padded
 
 
@@ -51,7 +51,7 @@ class UncertaintyMetric(IoUMetric):
         self._reset()
 
     def _reset(self) -> None:
-        self._counter = Counter()
+        self._counter = MetricAccumulator()
         self._last: Mapping[str, Any] | None = None
         self._seen = 0
 
@@ -72,13 +72,13 @@ class UncertaintyMetric(IoUMetric):
                 self._add(self._last, self._counter)
             self._last = sample
 
-    def tally_of(self, sample: Mapping[str, Any]) -> Tally:
+    def tally_of(self, sample: Mapping[str, Any]) -> MetricState:
         """One image's tally, for `compute_metrics`. The metric's own state is unchanged."""
-        counter = Counter()
+        counter = MetricAccumulator()
         self._add(sample, counter)
         return counter.tally()
 
-    def _add(self, sample: Mapping[str, Any], counter: Counter) -> None:
+    def _add(self, sample: Mapping[str, Any], counter: MetricAccumulator) -> None:
         logits = sample["seg_logits"]["data"]
         labels = sample["gt_sem_seg"]["data"][0].to(logits.device, torch.long)
         mask = sample.get("seg_map_path", "A mask")
@@ -124,7 +124,7 @@ class UncertaintyMetric(IoUMetric):
         broadcast_object_list(shared)
         return {f"{self.prefix}/{name}" if self.prefix else name: value for name, value in shared[0].items()}
 
-    def compute_metrics(self, results: list[Tally]) -> dict[str, float]:
+    def compute_metrics(self, results: list[MetricState]) -> dict[str, float]:
         if self.format_only:
             return super().compute_metrics([])
         tally = merged(results)

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mmseg_vbll.evaluation.scores import risk_curve
-from mmseg_vbll.evaluation.tally import CALIBRATION_BINS, Tally
-from mmseg_vbll.files.atomic import atomic_write
+from mmseg_vbll.evaluation.tally import CALIBRATION_BINS, MetricState
+from mmseg_vbll.io.atomic import atomic_write
 
 
-def _reliability(tally: Tally) -> Figure:
+def _reliability(tally: MetricState) -> Figure:
     pixels, correct, confidence = tally["", "calibration"].sum(1)
     used = pixels > 0
     figure = Figure(figsize=(4.2, 5), layout="constrained")
@@ -25,7 +25,7 @@ def _reliability(tally: Tally) -> Figure:
     return figure
 
 
-def _risk_coverage(tally: Tally) -> Figure:
+def _risk_coverage(tally: MetricState) -> Figure:
     figure = Figure(figsize=(5, 4), layout="constrained")
     axes = figure.subplots()
     for (name, kind), outcomes in tally.items():
@@ -38,7 +38,7 @@ def _risk_coverage(tally: Tally) -> Figure:
     return figure
 
 
-def save_plots(tally: Tally, folder: Path) -> None:
+def save_plots(tally: MetricState, folder: Path) -> None:
     for name, figure in dict(reliability=_reliability(tally), risk_coverage=_risk_coverage(tally)).items():
         with atomic_write(folder / f"{name}.png") as file:
             figure.savefig(file, format="png", dpi=150)

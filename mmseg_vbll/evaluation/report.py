@@ -11,16 +11,16 @@ from mmseg_vbll.evaluation.scores import (
     patch_agreement,
     risk_curve,
 )
-from mmseg_vbll.evaluation.tally import CALIBRATION_BINS, Tally
+from mmseg_vbll.evaluation.tally import CALIBRATION_BINS, MetricState
 
 
-def class_areas(tally: Tally) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def class_areas(tally: MetricState) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each class's correct, predicted and labelled pixels."""
     predicted, correct, _ = tally["", "calibration"].sum(2)
     return correct, predicted, tally["", "class areas"]
 
 
-def calibration_scores(tally: Tally) -> dict[str, float]:
+def calibration_scores(tally: MetricState) -> dict[str, float]:
     by_class = tally["", "calibration"]
     pixels = by_class[0].sum()
     right, wrong = tally["confidence", "wrong"]
@@ -35,7 +35,7 @@ def calibration_scores(tally: Tally) -> dict[str, float]:
     )
 
 
-def _error_scores(tally: Tally, name: str) -> dict[str, float]:
+def _error_scores(tally: MetricState, name: str) -> dict[str, float]:
     right, wrong = tally[name, "wrong"]
     detection = detection_scores(right, wrong)
     sparsified, oracle = risk_curve(right + wrong, tally[name, "brier"])[1], risk_curve(*tally["", "brier"])[1]
@@ -50,7 +50,7 @@ def _error_scores(tally: Tally, name: str) -> dict[str, float]:
     )
 
 
-def map_scores(tally: Tally) -> dict[str, dict[str, float]]:
+def map_scores(tally: MetricState) -> dict[str, dict[str, float]]:
     """Each map's scores for detecting errors and unknown objects, where the tally has them."""
     scores: dict[str, dict[str, float]] = {}
     for (name, kind), values in tally.items():

@@ -15,11 +15,11 @@ CALIBRATION_BINS = 15
 _ONE = 2**24
 
 #: Arrays by (map name, statistic). The name is "" for statistics of the probabilities.
-Tally = dict[tuple[str, str], np.ndarray]
+MetricState = dict[tuple[str, str], np.ndarray]
 
 
-def merged(tallies: Iterable[Tally]) -> Tally:
-    total: Tally = {}
+def merged(tallies: Iterable[MetricState]) -> MetricState:
+    total: MetricState = {}
     for tally in tallies:
         for key, values in tally.items():
             total[key] = total.get(key, 0) + values
@@ -43,14 +43,14 @@ def _uncertainties(pixels: Pixels) -> dict[str, Tensor]:
     return maps
 
 
-class Counter:
+class MetricAccumulator:
     """Builds a tally on the pixels' device. Ignored pixels get weight 0, which is faster than masking them out."""
 
     def __init__(self) -> None:
         self._histograms: dict[tuple[str, str], Tensor] = {}
-        self._sums: Tally = {}
+        self._sums: MetricState = {}
 
-    def tally(self) -> Tally:
+    def tally(self) -> MetricState:
         return {key: values.cpu().numpy() / _ONE for key, values in self._histograms.items()} | self._sums
 
     def _sum(self, key: tuple[str, str], values: Tensor) -> None:

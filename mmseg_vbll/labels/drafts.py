@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.annotations import find_export
-from mmseg_vbll.files.annotations.draft_list import DraftList
-from mmseg_vbll.files.annotations.export import Export
-from mmseg_vbll.files.listing import Pairing
-from mmseg_vbll.files.masks import REST
+from mmseg_vbll.io.annotations import find_export
+from mmseg_vbll.io.annotations.draft_list import DraftList
+from mmseg_vbll.io.annotations.export import AnnotationSet
+from mmseg_vbll.io.listing import Pairing
+from mmseg_vbll.io.masks import REST
 from mmseg_vbll.labels.encoding import MaskEncoding
 from mmseg_vbll.labels.mask_file import MaskContent, MaskFiles
 from mmseg_vbll.labels.matching import encoding_by_name
@@ -63,7 +63,7 @@ def _in_own_values(masks: Iterable[MaskContent], named: MaskSpec, own: MaskSpec)
     return chosen + open_to_both * has_values
 
 
-def export_spec(export: Export, spec: MaskSpec, marked: Mapping[Any, int], fix: str) -> MaskSpec:
+def export_spec(export: AnnotationSet, spec: MaskSpec, marked: Mapping[Any, int], fix: str) -> MaskSpec:
     """Read the export as the classes of `spec`. `marked` has the labels of further class names or mask values."""
     own, void = spec.encoding, spec.encoding.ignore_index
     others = dict.fromkeys(spec.void_names, void) | dict(marked)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.masks import REST, Value, as_value, spelled
+from mmseg_vbll.io.masks import REST, Value, as_value, spelled
 from mmseg_vbll.labels.mask_file import Mask, MaskContent, lossy_error
 from mmseg_vbll.labels.palettes import check_palette_order
 from mmseg_vbll.labels.soft_edges import FAR, distances

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.listing import Pair
-from mmseg_vbll.files.masks import Value, as_value, count_values
+from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.listing import Pair
+from mmseg_vbll.io.masks import Value, as_value, count_values
 
 # A JPEG with more is no mask of two colours, and counting those of a folder of photos would fill the memory.
 _MOST_LOSSY_VALUES = 2**14

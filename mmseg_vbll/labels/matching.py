@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.annotations.draft_list import checksum
-from mmseg_vbll.files.annotations.export import Export
-from mmseg_vbll.files.annotations.names import is_background, match_names
-from mmseg_vbll.files.listing import Pair, PathIndex
-from mmseg_vbll.files.masks import as_value
+from mmseg_vbll.io.annotations.draft_list import checksum
+from mmseg_vbll.io.annotations.export import AnnotationSet
+from mmseg_vbll.io.annotations.names import is_background, match_names
+from mmseg_vbll.io.listing import Pair, PathIndex
+from mmseg_vbll.io.masks import as_value
 from mmseg_vbll.labels.encoding import MaskEncoding
 
 
@@ -23,7 +23,7 @@ def is_placeholder(name: str) -> bool:
 
 
 def class_labels(
-    export: Export, classes: Sequence[str], export_names: Sequence[str], others: Mapping[str, int]
+    export: AnnotationSet, classes: Sequence[str], export_names: Sequence[str], others: Mapping[str, int]
 ) -> dict[str, int]:
     """The label of each of the export's classes that has one.
 
@@ -41,7 +41,7 @@ def class_labels(
 
 
 def encoding_by_name(
-    export: Export,
+    export: AnnotationSet,
     classes: Sequence[str],
     export_names: Sequence[str],
     others: Mapping[Any, int],
@@ -77,7 +77,7 @@ def encoding_by_name(
     return MaskEncoding(named | values, export.by_colour, ignore_index, void_is_stated=True, indices=indices)
 
 
-def _by_original(inputs: Collection[Path], export: Export) -> dict[Path, list[Path]]:
+def _by_original(inputs: Collection[Path], export: AnnotationSet) -> dict[Path, list[Path]]:
     """The draft of each input that has one. An original that was moved is known by its name and its bytes."""
     real, alike = {os.path.realpath(image): image for image in inputs}, defaultdict(list)
     for image in inputs:
@@ -104,7 +104,7 @@ def _by_path_ending(inputs: Collection[Path], images: Collection[Path]) -> dict[
     }
 
 
-def pair_with_export(names: Mapping[Path, str], export: Export) -> list[Pair]:
+def pair_with_export(names: Mapping[Path, str], export: AnnotationSet) -> list[Pair]:
     """Give each image its own annotation, or its draft's, or else that of the image named like it."""
     masks: dict[Path, dict[Any, None]] = {image: {} for image in export.unlabelled}
     for pair in (*export.orphans, *export.pairs):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.masks import Value, as_value, spelled
+from mmseg_vbll.io.masks import Value, as_value, spelled
 from mmseg_vbll.labels.mask_file import MaskContent
 
 _FIX = (

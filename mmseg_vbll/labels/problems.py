@@ -10,7 +10,7 @@ _SHOWN_FILES = 10
 _SHOWN_PROBLEMS = 3
 
 
-def some_of(things: Iterable[object]) -> str:
+def format_list(things: Iterable[object]) -> str:
     """Join the first ten with commas, and count the rest."""
     names = list(map(str, things))
     more = f" and {len(names) - _SHOWN_FILES} more" if len(names) > _SHOWN_FILES else ""

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.annotations.drawing import Drawing
-from mmseg_vbll.files.decoded import upright
-from mmseg_vbll.files.listing import Pair
+from mmseg_vbll.io.annotations.drawing import ShapeAnnotation
+from mmseg_vbll.io.decoded import upright
+from mmseg_vbll.io.listing import Pair
 from mmseg_vbll.labels.mask_file import Mask, read_mask
-from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.labels.problems import format_list
 
 _ORIENTATION_ADVICE = (
     "Say whether masks lie 'upright', as a viewer shows the photo, or like its pixels as 'stored', with "
@@ -21,7 +21,7 @@ _ORIENTATION_ADVICE = (
 )
 
 
-def only_mask(pair: Pair) -> Path | Drawing:
+def only_mask(pair: Pair) -> Path | ShapeAnnotation:
     if len(pair.masks) != 1:
         found = f"several masks: {', '.join(map(str, pair.masks))}" if pair.masks else "no mask"
         raise DataError(f"{pair.image} has {found}. Give it one of the same name, or remove it.")
@@ -36,7 +36,7 @@ def shared_masks(pairs: Iterable[Pair]) -> list[str]:
             if isinstance(mask, Path):
                 images[mask].add(pair.image)
     return [
-        f"{mask} would serve several images: {some_of(sorted(own))}. Rename or remove all but one."
+        f"{mask} would serve several images: {format_list(sorted(own))}. Rename or remove all but one."
         for mask, own in images.items()
         if len(own) > 1
     ]
@@ -54,7 +54,7 @@ def second_masks(pairs: Iterable[Pair], unused: Iterable[Path]) -> Iterator[str]
 
 def read_mask_of(
     image: object,
-    source: str | Path | Drawing | Mask,
+    source: str | Path | ShapeAnnotation | Mask,
     size: Sequence[int],
     turn: int,
     orientation: str | None,
@@ -65,7 +65,7 @@ def read_mask_of(
     `orientation` is `mask_orientation`.
     """
     size, stored = tuple(size), orientation == "stored"
-    if isinstance(source, Drawing):
+    if isinstance(source, ShapeAnnotation):
         # Orientations from 5 swap the axes.
         mask = Mask.of(str(source), source.draw((size[1], size[0]) if stored and turn > 4 else (size[0], size[1])))
     else:

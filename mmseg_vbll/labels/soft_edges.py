@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from mmseg_vbll.files.masks import Value, colour_of
+from mmseg_vbll.io.masks import Value, colour_of
 from mmseg_vbll.labels.mask_file import Mask, MaskContent
 
 #: Values this far apart survive blurring and JPEG.

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.annotations import find_export
-from mmseg_vbll.files.annotations.class_files import parse_value
-from mmseg_vbll.files.annotations.export import Export
-from mmseg_vbll.files.annotations.names import is_background, name_key
-from mmseg_vbll.files.decoding import Decoded, decode, is_georeferenced
-from mmseg_vbll.files.geotiff import check_same_grid
-from mmseg_vbll.files.listing import Pair, PathIndex, pair_by_path_ending
-from mmseg_vbll.files.masks import REST, as_value
+from mmseg_vbll.io.annotations import find_export
+from mmseg_vbll.io.annotations.class_files import parse_value
+from mmseg_vbll.io.annotations.export import AnnotationSet
+from mmseg_vbll.io.annotations.names import is_background, name_key
+from mmseg_vbll.io.decoding import Decoded, decode, is_georeferenced
+from mmseg_vbll.io.geotiff import check_same_grid
+from mmseg_vbll.io.listing import Pair, PathIndex, pair_by_path_ending
+from mmseg_vbll.io.masks import REST, as_value
 from mmseg_vbll.labels.drafts import export_spec
 from mmseg_vbll.labels.encoding import USUAL_VOID, MaskEncoding
 from mmseg_vbll.labels.mask_file import Mask, MaskFiles
@@ -70,7 +70,7 @@ class LabelSet:
         return spec.encoding.apply(replace(mask, content=with_edges(mask)) if spec.encoding.soft_edges else mask)
 
 
-def export_at(path: Path) -> Export | None:
+def export_at(path: Path) -> AnnotationSet | None:
     """The export that `--labels` names, or None for a folder of masks."""
     export = find_export(path)
     if not (export or path.is_dir()):
@@ -86,7 +86,7 @@ def export_at(path: Path) -> Export | None:
     return export
 
 
-def _marked(flag: str, given: Sequence[object], label: int, export: Export | None) -> dict[Any, int]:
+def _marked(flag: str, given: Sequence[object], label: int, export: AnnotationSet | None) -> dict[Any, int]:
     """Parse the names or values of --unknown or --void."""
     names, marked = {name_key(name): name for name in (export.classes if export else ())}, {}
     for text in map(str, given):
@@ -98,7 +98,7 @@ def _marked(flag: str, given: Sequence[object], label: int, export: Export | Non
     return marked
 
 
-def _by_name(export: Export, spec: MaskSpec, marked: Mapping[Any, int]) -> MaskSpec | None:
+def _by_name(export: AnnotationSet, spec: MaskSpec, marked: Mapping[Any, int]) -> MaskSpec | None:
     """Returns None for a model that learned such masks by value, and has no names of its own for them."""
     try:
         return export_spec(export, spec, marked, _FIX)
@@ -148,7 +148,7 @@ def _by_value(path: Path, files: MaskFiles, spec: MaskSpec, marked: Mapping[Any,
 
 
 def _anomaly_encoding(
-    files: MaskFiles, export: Export | None, marked: Mapping[Any, int], usual: MaskEncoding
+    files: MaskFiles, export: AnnotationSet | None, marked: Mapping[Any, int], usual: MaskEncoding
 ) -> MaskEncoding | None:
     """For labels that hold only 0, or the background, beside unknown objects and void."""
     by_colour, void = any(isinstance(key, tuple) for key in marked), usual.ignore_index

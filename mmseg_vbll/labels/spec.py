@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.files.annotations.drawing import Drawing
-from mmseg_vbll.files.annotations.names import is_background
-from mmseg_vbll.files.masks import REST, as_value
+from mmseg_vbll.io.annotations.drawing import ShapeAnnotation
+from mmseg_vbll.io.annotations.names import is_background
+from mmseg_vbll.io.masks import REST, as_value
 from mmseg_vbll.labels.encoding import MaskEncoding
 from mmseg_vbll.labels.reader import read_mask_of
 
@@ -92,11 +92,16 @@ class MaskSpec:
     def with_encoding(self, **changes: Any) -> "MaskSpec":
         return dataclasses.replace(self, encoding=dataclasses.replace(self.encoding, **changes))
 
-    def for_file(self, source: str | Path | Drawing) -> "MaskSpec":
+    def for_file(self, source: str | Path | ShapeAnnotation) -> "MaskSpec":
         return self.by_file.get(os.path.abspath(source), self) if self.by_file else self
 
     def read(
-        self, image: object, source: str | Path | Drawing, size: Sequence[int], turn: int, valid: np.ndarray | None
+        self,
+        image: object,
+        source: str | Path | ShapeAnnotation,
+        size: Sequence[int],
+        turn: int,
+        valid: np.ndarray | None,
     ) -> np.ndarray:
         """H×W labels. The arguments are `read_mask_of`'s."""
         own = self.for_file(source)

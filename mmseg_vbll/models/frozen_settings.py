@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmseg_vbll.files.image_format import ImageFormat
+from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.models.backbones.filter_bank import filter_channels
 from mmseg_vbll.models.backbones.published import read_architecture
 

@@ -13,8 +13,8 @@ from helpers import save_image, table_of
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.locks import lock_folder
-from mmseg_vbll.outputs.folder import OutputFolder
+from mmseg_vbll.io.atomic import lock_folder
+from mmseg_vbll.runs.folder import OutputFolder
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys

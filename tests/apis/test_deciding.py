@@ -20,8 +20,8 @@ from sklearn.metrics import f1_score
 from mmseg_vbll import apis, decisions
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.drafts import FORMATS
-from mmseg_vbll.files.geotiff import Grid
+from mmseg_vbll.io.drafts import FORMATS
+from mmseg_vbll.io.geotiff import Grid
 
 NAMES = ["=1+1", "007", "café", "day 1/a,b", *(f"frame_{index:03}" for index in range(116))]
 

@@ -17,8 +17,8 @@ from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.drafts import FORMATS, Draft, write_drafts
+from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.drafts import FORMATS, Draft, write_drafts
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 STOCK = dict(type="BaseSegDataset", img_suffix=".jpg", seg_map_suffix="_gt.png")

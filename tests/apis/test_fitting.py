@@ -14,11 +14,11 @@ from PIL import Image
 from torch.nn.functional import binary_cross_entropy
 
 from mmseg_vbll.apis import Inferencer, fit, fitting, predict
-from mmseg_vbll.apis.fitting import last_layer as last_layer_fit
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
-from mmseg_vbll.loading.model import LoadedModel
-from mmseg_vbll.loading.reading import build_model, remove_downloads
+from mmseg_vbll.fitting import last_layer as last_layer_fit
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference.reading import build_model, remove_downloads
 from mmseg_vbll.models.scorers.familiarity import held_out_of
 
 NO_VAL = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
@@ -164,7 +164,7 @@ def test_the_mean_is_free_only_where_that_beats_rescaling(scale_only, learned, t
             sample = sample if only_scale else replace(sample, labels=sample.labels.flip(0))
             last_layer_fit.fit_last_layer(head, sample, size, only_scale)
 
-        monkeypatch.setattr("mmseg_vbll.apis.fitting.size_search.fit_last_layer", fit_layer)
+        monkeypatch.setattr("mmseg_vbll.fitting.size_search.fit_last_layer", fit_layer)
     else:
         saved["state_dict"]["decode_head.conv_seg.bias"][0] += 4
     torch.save(saved["state_dict"], tmp_path / "stock.pth")
@@ -181,7 +181,7 @@ def test_the_command_reports_scores_that_are_no_worse(flags, learned, data_root,
     monkeypatch.setattr(fitting, "_TRAIN_VALUES", 16 * 600)
     monkeypatch.setattr(fitting, "_VAL_VALUES", 16 * 600)
     if ruined := flags == ["--marginal"]:
-        monkeypatch.setattr("mmseg_vbll.apis.fitting.size_search.fit_last_layer", ruin)
+        monkeypatch.setattr("mmseg_vbll.fitting.size_search.fit_last_layer", ruin)
     assert main(["fit", str(learned.config), str(learned.checkpoint), "--out", str(tmp_path), *flags]) == 0
     printed = capsys.readouterr().out
     miou, nll = ([float(value) for value in printed.split(name)[1].split()[:2]] for name in ("mIoU", "NLL"))

@@ -15,9 +15,9 @@ from mmseg_vbll.apis import predict
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files import decoding
-from mmseg_vbll.loading.model import LoadedModel
-from mmseg_vbll.outputs.names import output_names
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.io import decoding
+from mmseg_vbll.runs.names import output_names
 
 
 def test_the_metrics_are_those_of_a_test_run(trained, data_root, tmp_path):

@@ -13,7 +13,7 @@ from mmengine import Config
 
 from interrupting import faults
 from mmseg_vbll import apis
-from mmseg_vbll.files.atomic import atomic_write
+from mmseg_vbll.io.atomic import atomic_write
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /dev/full")
 

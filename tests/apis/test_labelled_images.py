@@ -7,9 +7,9 @@ import pytest
 import torch
 from helpers import tiny_config
 
-from mmseg_vbll.apis.fitting import labelled_images
-from mmseg_vbll.apis.fitting.labelled_images import LabelledImages
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.fitting import labelled_images
+from mmseg_vbll.fitting.labelled_images import LabelledImages
 
 
 def training_images(root):

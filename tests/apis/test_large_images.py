@@ -14,12 +14,12 @@ from raster_helpers import TRANSFORM, write_geotiff
 from mmseg_vbll.apis import decide, pick, predict
 from mmseg_vbll.apis.prediction import reading
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files import decoded, geotiff, scene
-from mmseg_vbll.loading import pieces
-from mmseg_vbll.loading.model import LoadedModel
-from mmseg_vbll.outputs import image_result
-from mmseg_vbll.outputs.image_writer import ImageWriter
-from mmseg_vbll.outputs.run_files import RunFiles
+from mmseg_vbll.inference import pieces
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.io import decoded, geotiff, scene
+from mmseg_vbll.runs import image_result
+from mmseg_vbll.runs.image_writer import ImageWriter
+from mmseg_vbll.runs.run_files import RunFiles
 
 SIZE = 72, 104
 IMAGE, MASK = blocky_pair(np.random.default_rng(0), range(12), SIZE)

@@ -14,7 +14,7 @@ from scipy.stats import entropy
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
-from mmseg_vbll.files import decoding
+from mmseg_vbll.io import decoding
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 
 

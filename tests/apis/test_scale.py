@@ -19,7 +19,7 @@ from mmseg_vbll.apis.prediction import reading
 from mmseg_vbll.cli import main
 from mmseg_vbll.datasets.provenance import data_record
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.loading import pieces, resizing
+from mmseg_vbll.inference import pieces, resizing
 
 SLIDE = dict(mode="slide", crop_size=(48, 64), stride=(36, 48))
 IMAGE = blocky_pair(np.random.default_rng(0), range(11))[0]
@@ -183,7 +183,7 @@ def test_a_large_scene_is_scaled_in_pieces_as_it_is_whole(variant, scale, tmp_pa
     monkeypatch.setattr(resizing, "_STRIP_PIXELS", 2000)
     monkeypatch.setattr(pieces, "_WIDTHS", (64, 64))
     monkeypatch.setattr(pieces, "TILE", 32)
-    monkeypatch.setattr("mmseg_vbll.files.geotiff.TILE", 32)
+    monkeypatch.setattr("mmseg_vbll.io.geotiff.TILE", 32)
     assert not predict(*files, scene, tmp_path / "out", scale=scale, outputs=["maps"]).failed
     with np.load(tmp_path / "out/maps/a.npz") as found:
         assert np.array_equal(np.isnan(found["total"]), ~valid)

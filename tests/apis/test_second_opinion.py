@@ -14,13 +14,13 @@ from mmengine.runner import Runner
 from PIL import Image
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.fitting import frozen_network
-from mmseg_vbll.apis.fitting.frozen_sample import FrozenSample
-from mmseg_vbll.apis.fitting.pixel_sample import PixelSample
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
-from mmseg_vbll.loading.model import load_model
-from mmseg_vbll.loading.reading import build_model
+from mmseg_vbll.fitting import frozen_network
+from mmseg_vbll.fitting.frozen_sample import FrozenSample
+from mmseg_vbll.fitting.pixel_sample import PixelSample
+from mmseg_vbll.inference.model import load_model
+from mmseg_vbll.inference.reading import build_model
 from mmseg_vbll.models import UncertaintyEncoderDecoder, VBLLDetailHead
 
 

@@ -16,7 +16,7 @@ from mmseg_vbll.apis import predict
 NOTING = """
 import os, sys
 from mmseg_vbll.cli import main
-from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.inference.model import LoadedModel
 
 predict = LoadedModel.predict
 

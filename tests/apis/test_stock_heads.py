@@ -15,9 +15,9 @@ from PIL import Image
 from torch import nn
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.fitting import last_layer
-from mmseg_vbll.apis.fitting.bayesian_config import bayesian_config, bayesian_weights
 from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.fitting import last_layer
+from mmseg_vbll.fitting.bayesian_config import bayesian_config, bayesian_weights
 
 WIDTHS = [8, 16, 40, 64]
 ONE = dict(in_channels=16, in_index=1, channels=8, num_classes=11, norm_cfg=dict(type="BN"))

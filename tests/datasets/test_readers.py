@@ -11,8 +11,8 @@ from helpers import SHARED, save_image
 from PIL import Image
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.decoding import MAX_PIXELS
-from mmseg_vbll.files.image_format import read_image
+from mmseg_vbll.io.decoding import MAX_PIXELS
+from mmseg_vbll.io.image_format import read_image
 from mmseg_vbll.labels import MaskEncoding, read_mask
 from mmseg_vbll.labels.reader import read_mask_of
 

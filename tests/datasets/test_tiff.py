@@ -10,11 +10,11 @@ from raster_helpers import SIZE, TRANSFORM, VALID, write_geotiff
 
 from mmseg_vbll.datasets import RandomBandJitter
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files import decoded
-from mmseg_vbll.files.band_summary import summarise_bands
-from mmseg_vbll.files.decoding import decode, is_georeferenced
-from mmseg_vbll.files.geotiff import check_same_grid, read_grid
-from mmseg_vbll.files.image_format import ImageFormat, read_image
+from mmseg_vbll.io import decoded
+from mmseg_vbll.io.band_summary import summarise_bands
+from mmseg_vbll.io.decoding import decode, is_georeferenced
+from mmseg_vbll.io.geotiff import check_same_grid, read_grid
+from mmseg_vbll.io.image_format import ImageFormat, read_image
 from mmseg_vbll.labels import read_mask
 
 BANDS = np.random.default_rng(0).integers(1, 255, (*SIZE, 13), dtype=np.uint8)

@@ -4,7 +4,7 @@ from scipy import integrate, special, stats
 
 from mmseg_vbll.decisions import accept, acceptance_threshold, more_labels_needed
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.outputs.rule import Rule
+from mmseg_vbll.runs.rule import Rule
 
 
 def chance_of_bad(scores, slope=12):

@@ -4,10 +4,10 @@ from helpers import tiny_model
 from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 
-from mmseg_vbll.apis.fitting import size_search
-from mmseg_vbll.apis.fitting.last_layer import logits_of
-from mmseg_vbll.apis.fitting.pixel_sample import sample_pixels
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.fitting import size_search
+from mmseg_vbll.fitting.last_layer import logits_of
+from mmseg_vbll.fitting.pixel_sample import sample_pixels
 
 
 def packed(labels, image=None, **meta):

@@ -19,7 +19,7 @@ from mmseg_vbll import apis
 from mmseg_vbll.cli import main
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.errors import ConfigError, DataError, TrainingError
-from mmseg_vbll.files.locks import lock_folder
+from mmseg_vbll.io.atomic import lock_folder
 
 KEEP_ONE = {"default_hooks.checkpoint.max_keep_ckpts": 1}
 KILLED_WHILE_SAVING = """

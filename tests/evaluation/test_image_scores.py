@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mmseg_vbll.evaluation.image_scores import rankings, region_scores
-from mmseg_vbll.evaluation.label_mistakes import disagreements, mistake_scores
+from mmseg_vbll.runs.image_scores import rankings, region_scores
+from mmseg_vbll.runs.label_mistakes import disagreements, mistake_scores
 
 
 def scores(doubt, labels=None):

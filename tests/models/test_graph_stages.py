@@ -6,7 +6,7 @@ from helpers import VARIANTS, save_image
 from mmseg_vbll.apis.exporting import graph_input
 from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
 from mmseg_vbll.functional import analytic
-from mmseg_vbll.loading import model as loading
+from mmseg_vbll.inference import model as loading
 
 
 @torch.no_grad()

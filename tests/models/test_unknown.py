@@ -14,11 +14,11 @@ from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 
 from mmseg_vbll.apis import Inferencer
-from mmseg_vbll.apis.fitting.frozen_sample import patch_shares
 from mmseg_vbll.errors import CheckpointError, ConfigError
+from mmseg_vbll.fitting.frozen_sample import patch_shares
 from mmseg_vbll.models import PatchDistanceScorer, UnknownScorer
 from mmseg_vbll.models.scorers import patch_distance
-from mmseg_vbll.models.tiling.windows import WindowGrid
+from mmseg_vbll.models.tiling.windows import WindowPlan
 
 
 def pixels(count):
@@ -104,7 +104,7 @@ def test_a_patch_with_one_void_pixel_is_left_out(flip):
     mask[:8, 12:], mask[15, 0] = 1, 255
     # The network sees the image at twice its size, padded on the right by one patch.
     about = dict(ori_shape=(16, 24), img_padding_size=(0, 16, 0, 0), flip=flip, flip_direction="horizontal")
-    grid = WindowGrid(torch.zeros(1, 3, 32, 64), SegDataSample(metainfo=about), None)
+    grid = WindowPlan(torch.zeros(1, 3, 32, 64), SegDataSample(metainfo=about), None)
     shares = patch_shares(mask, grid, (0, 0), torch.Size([2, 4]), 2).view(2, 4, 2)
     expected = torch.tensor([[[1, 0], [0.5, 0.5], [0, 1]], [[0, 0], [1, 0], [1, 0]]])
     assert torch.equal(shares[:, :3], expected.flip(1) if flip else expected) and not shares[:, 3].any()

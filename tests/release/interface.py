@@ -16,7 +16,7 @@ import pytest
 from releases import FIRST, run_with_release
 
 SNAPSHOT = Path(__file__).with_suffix(".json")
-PUBLIC_MODULES = "apis cli datasets engine errors evaluation functional layers models surrogate visualization"
+PUBLIC_MODULES = "apis cli datasets engine errors evaluation functional layers models surrogate"
 
 
 def is_ours(value):

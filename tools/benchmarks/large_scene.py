@@ -13,7 +13,7 @@ from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.prediction.inputs import find_inputs
-from mmseg_vbll.files.geotiff import TILE, Grid, geotiff_writer
+from mmseg_vbll.io.geotiff import TILE, Grid, geotiff_writer
 from speed.measuring import gibibytes, in_new_process, seconds
 from speed.subjects import Subjects
 from speed.whole_runs import save_model

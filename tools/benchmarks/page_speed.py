@@ -14,9 +14,9 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from mmseg_vbll.files.run_folders import read_run
-from mmseg_vbll.outputs.folder import OutputFolder
-from mmseg_vbll.outputs.run_files import RunFiles
+from mmseg_vbll.io.listing import read_run
+from mmseg_vbll.runs.folder import OutputFolder
+from mmseg_vbll.runs.run_files import RunFiles
 
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 

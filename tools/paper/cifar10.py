@@ -21,7 +21,7 @@ from torch.nn.functional import cross_entropy, pad
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import ImageFolder
 
-Part = tuple[Tensor, Tensor]
+Block = tuple[Tensor, Tensor]
 CHANNELS, SHIFT, BATCH = (32, 64, 128, 256), 4, 128
 #: A frozen network's features are computed once, for so many augmented copies of each image.
 COPIES = 8
@@ -31,7 +31,7 @@ LAYERS = {"softmax": "Softmax", **NAMES}
 FROZEN_LAYERS = LAYERS | {"het-default": "Het-VBLL with its default priors"}
 
 
-def read_images(folder: Path, held_out: list[str], device: str) -> Part:
+def read_images(folder: Path, held_out: list[str], device: str) -> Block:
     """Images, and labels that count the other classes from 0. The `held_out` ones get −1."""
     images = ImageFolder(folder)
     kept = [name for name in images.classes if name not in held_out]
@@ -83,7 +83,7 @@ def temperature(logits: Tensor, labels: Tensor) -> float:
     return minimize_scalar(lambda value: float(cross_entropy(logits / value, labels)), bounds=(0.1, 20)).x
 
 
-def last_layer_laplace(last: nn.Linear, seen: Part, val: Part) -> Any:
+def last_layer_laplace(last: nn.Linear, seen: Block, val: Block) -> Any:
     """A Kronecker-factored posterior with the probit link, and the prior with the least NLL on `val`."""
     laplace = Laplace(nn.Sequential(nn.Identity(), last), "classification", "last_layer", "kron")
     laplace.fit(DataLoader(TensorDataset(*seen), 4 * BATCH))
@@ -96,7 +96,7 @@ def last_layer_laplace(last: nn.Linear, seen: Part, val: Part) -> Any:
     return laplace
 
 
-def run_seed(seed: int, known: Part, test: Part, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+def run_seed(seed: int, known: Block, test: Block, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     """Each row's scores on `test` and on `val`, a tenth of the training images that no network trains on."""
     torch.manual_seed(seed)
     order = torch.randperm(len(known[1]))
@@ -104,7 +104,7 @@ def run_seed(seed: int, known: Part, test: Part, folder: Path, options: argparse
     fit = functools.partial(train, count=len(labels), batch_size=BATCH, weight_decay=1e-2)
     val_labels, test_labels, cpu_labels, results = val[1].cpu(), test[1].cpu(), labels.cpu(), {}
 
-    def batch(rows: Tensor) -> Part:
+    def batch(rows: Tensor) -> Block:
         return augmented(images[rows]), labels[rows]
 
     @torch.no_grad()
@@ -130,7 +130,7 @@ def run_seed(seed: int, known: Part, test: Part, folder: Path, options: argparse
     laplace = last_layer_laplace(plain.last, (copies[0], cpu_labels), (val_features, val_labels))
     score("Last-layer Laplace", hidden, lambda features: laplace(features).clamp(min=1e-30).log())
 
-    def frozen_batch(rows: Tensor) -> Part:
+    def frozen_batch(rows: Tensor) -> Block:
         return copies[torch.randint(COPIES, rows.shape), rows], cpu_labels[rows]
 
     for layer, name in FROZEN_LAYERS.items():

@@ -10,7 +10,7 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.loading.class_names import plain_meta
+from mmseg_vbll.inference.class_names import plain_meta
 
 _SPLITS = ("train", "val", "test")
 

@@ -7,9 +7,9 @@ from scipy import stats
 
 from mmseg_vbll.decisions import looks_random
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.labels.problems import some_of
-from mmseg_vbll.outputs.audit_file import Picks, names_in
-from mmseg_vbll.outputs.finished_run import FinishedRun
+from mmseg_vbll.labels.problems import format_list
+from mmseg_vbll.runs.audit_file import Picks, names_in
+from mmseg_vbll.runs.finished_run import FinishedRun
 
 _DRAW = "Draw a sample with `mmseg-vbll pick --for audit`, and label that."
 _OR_STATE = "If you drew your images at random from this whole run, add --random-sample."
@@ -58,5 +58,5 @@ def find_sample(run: FinishedRun, picks: Picks, labelled: Collection[str], rando
     if not drawn and picks.draws:
         cause = f"The images or the predictions in {run.root} have changed since its sample was drawn"
     else:
-        cause = f"`pick` did not draw {some_of(sorted(labelled - drawn))} from {run.root}"
+        cause = f"`pick` did not draw {format_list(sorted(labelled - drawn))} from {run.root}"
     raise DataError(f"{cause}, so the labels support no promise. {_DRAW} {_OR_STATE}")

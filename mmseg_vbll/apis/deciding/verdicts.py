@@ -9,14 +9,14 @@ import numpy as np
 
 from mmseg_vbll.decisions import dice
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.annotations.names import is_background
-from mmseg_vbll.files.sparse_labels import is_sparse
-from mmseg_vbll.files.tables import Table
+from mmseg_vbll.io.annotations.names import is_background
+from mmseg_vbll.io.masks import is_sparse
+from mmseg_vbll.io.tables import Table
 from mmseg_vbll.labels import MaskSpec, find_labels
-from mmseg_vbll.labels.problems import refuse, some_of
-from mmseg_vbll.outputs.audit_file import Picks, draft_checksum
-from mmseg_vbll.outputs.finished_run import FinishedRun
-from mmseg_vbll.progress import progress_bar
+from mmseg_vbll.labels.problems import format_list, refuse
+from mmseg_vbll.log import progress_bar
+from mmseg_vbll.runs.audit_file import Picks, draft_checksum
+from mmseg_vbll.runs.finished_run import FinishedRun
 
 _MARKS = ("good", "bad")
 # A tool that turns a draft into polygons changes up to this share of its objects, along their edges.
@@ -71,10 +71,12 @@ def _from_marks(path: Path, run: FinishedRun, random_sample: bool) -> list[tuple
         )
     marked = [(cell, mark.strip().lower()) for cell, mark in zip(cells, marks, strict=True) if mark.strip()]
     if unclear := {mark: None for _, mark in marked if mark not in _MARKS}:
-        raise DataError(f"{path} has the marks {some_of(unclear)}. Write good or bad, or leave the cell empty.")
+        raise DataError(
+            f"{path} has the marks {format_list(unclear)}. Write good or bad, or leave the cell empty."
+        )
     if strangers := [cell for cell, _ in marked if run.name_for(cell) not in run.index]:
         raise DataError(
-            f"{path} names images that {run.root} lacks: {some_of(strangers)}. Use the names in its scores.csv."
+            f"{path} names images that {run.root} lacks: {format_list(strangers)}. Use the names in its scores.csv."
         )
     if not marked:
         raise DataError(f"{path} has no marks. Write good or bad beside the images that you have looked at.")
@@ -201,7 +203,7 @@ def read_verdicts(
     named = {text: run.name_for(text) for text in (() if isinstance(confirm, bool) else confirm)}
     if strangers := [text for text, name in named.items() if name not in masks]:
         raise ConfigError(
-            f"--confirm names {some_of(strangers)}, which have no draft. Use the names in scores.csv."
+            f"--confirm names {format_list(strangers)}, which have no draft. Use the names in scores.csv."
         )
     joined = _joined(masks, marks, masks if confirm is True else {*map(str, named.values())})
     if all(verdict.untouched and verdict.word == "missing" for verdict in joined.values()):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from mmseg_vbll.apis.exporting import graph_resizing as ops
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.files.image_format import MAX_DEVIATIONS
-from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.io.image_format import MAX_DEVIATIONS
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 
 # Logits in one band.

@@ -14,7 +14,7 @@ from mmseg_vbll.apis.exporting.graph_resizing import Taps, as_length, bilinear_t
 from mmseg_vbll.functional import InverseGammaNoise, LogitDistribution
 from mmseg_vbll.functional.analytic import estimate_without_branches
 from mmseg_vbll.functional.portable import PortableFunctions, TabulatedNoise
-from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
 from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder, select_maps
 

@@ -8,10 +8,10 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.apis.exporting.graph_input import loads_grey
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.decoded import Decoded
-from mmseg_vbll.files.image_format import ImageFormat, Raster
-from mmseg_vbll.loading.data import InputImage
-from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.inference.data import InputImage
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.io.decoded import Decoded
+from mmseg_vbll.io.image_format import ImageFormat, Raster
 from mmseg_vbll.models.samples import maps_of
 
 # Batch, height and width. None is that of the tracing.

@@ -14,8 +14,8 @@ from torch import nn
 from mmseg_vbll.apis.exporting.graph_input import InputStage
 from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
 from mmseg_vbll.compat.tracing import keeping_sizes_free
-from mmseg_vbll.loading.model import LoadedModel
-from mmseg_vbll.outputs.no_data import no_data_label
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.runs.no_data import no_data_label
 
 _OPSET = 18
 

@@ -14,7 +14,7 @@ from mmseg.registry import MODELS
 
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError, ConfigError
-from mmseg_vbll.loading.reading import read_checkpoint, read_config
+from mmseg_vbll.inference.reading import read_checkpoint, read_config
 from mmseg_vbll.models.backbones.published import read_architecture
 from mmseg_vbll.models.tiling.windows import LEAST_SIDE
 

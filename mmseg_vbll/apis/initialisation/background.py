@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mmseg_vbll.datasets.checks import count_labels
-from mmseg_vbll.datasets.survey import Finding
+from mmseg_vbll.datasets.survey import PairStats
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.annotations.names import match_names, name_key
+from mmseg_vbll.io.annotations.names import match_names, name_key
 from mmseg_vbll.labels import MaskSpec
 from mmseg_vbll.labels.matching import is_placeholder
-from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.labels.problems import format_list
 
 # A class with this share of the images' outermost pixels surrounds the others.
 _SURROUNDS = 0.8
@@ -25,7 +25,7 @@ def _is_backdrop(name: str) -> bool:
     return re.search(_BACKDROP, name_key(name)) is not None
 
 
-def _dominant(spec: MaskSpec, findings: Sequence[Finding]) -> tuple[int | None, float]:
+def _dominant(spec: MaskSpec, findings: Sequence[PairStats]) -> tuple[int | None, float]:
     """The class that surrounds the others, or else that of the value 0 if it fills most masks; and 0's share."""
     pixels, border, void = Counter[int](), Counter[int](), spec.encoding.ignore_index
     for finding in findings:
@@ -41,7 +41,7 @@ def _dominant(spec: MaskSpec, findings: Sequence[Finding]) -> tuple[int | None, 
     return next(around, zero if share > (0.5 if len(spec.classes) > 2 else 2 / 3) else None), share
 
 
-def find_background(spec: MaskSpec, findings: Sequence[Finding], by_order: bool) -> tuple[int | None, str]:
+def find_background(spec: MaskSpec, findings: Sequence[PairStats], by_order: bool) -> tuple[int | None, str]:
     """The background, and why. With `by_order`, the classes were named with no values, and so may be shifted."""
     (dominant, share), names = _dominant(spec, findings), spec.classes
     zero, are_two = spec.encoding.labels.get(0), len(names) == 2
@@ -73,5 +73,5 @@ def find_background(spec: MaskSpec, findings: Sequence[Finding], by_order: bool)
 def parse_background(given: str, classes: Sequence[str]) -> int | None:
     found = match_names([given], [{name: index for index, name in enumerate(classes)}], "--background")
     if not found and given.lower() != "none":
-        raise ConfigError(f"--background {given} is no class. Choose from {some_of(classes)}, or `none`.")
+        raise ConfigError(f"--background {given} is no class. Choose from {format_list(classes)}, or `none`.")
     return found.get(given)

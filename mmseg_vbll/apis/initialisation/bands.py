@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.apis.initialisation.source import Code
-from mmseg_vbll.datasets.survey import Finding
+from mmseg_vbll.datasets.survey import PairStats
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.band_summary import BandSummary, summarise_bands
-from mmseg_vbll.files.band_tags import RGB, Band, is_rgb_order, is_stored_alike, usual_tags
-from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.image_format import Bands, ImageFormat
-from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.io.band_summary import BandSummary, summarise_bands
+from mmseg_vbll.io.band_tags import RGB, Band, is_rgb_order, is_stored_alike, usual_tags
+from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.image_format import Bands, ImageFormat
+from mmseg_vbll.labels.problems import format_list
 
 Summaries = Mapping[Path, BandSummary]
 
@@ -24,7 +24,7 @@ _MOST_RESIZED_BANDS = 128
 _USUAL_NO_DATA = -9999
 
 
-def _summaries(findings: Sequence[Finding]) -> Summaries:
+def _summaries(findings: Sequence[PairStats]) -> Summaries:
     return {finding.pair.image: finding.bands for finding in findings if finding.bands and not finding.problems}
 
 
@@ -39,7 +39,7 @@ def _deep_ranges(images: Summaries, may_hide_no_data: bool) -> list[tuple[float,
             )
     highs = [high for _, high in ranges.values()]
     if any(0 < high < 1 for high in highs) and max(highs) >= 255:
-        names = some_of(image for image, (_, high) in ranges.items() if high <= 1)
+        names = format_list(image for image, (_, high) in ranges.items() if high <= 1)
         raise DataError(
             f"{names} run from 0 to 1, and other images to {max(highs):g}. Save them all on one scale."
         )
@@ -59,7 +59,7 @@ def _band_count(images: Summaries, chosen: Bands) -> int:
     if odd := [image for image in images if counts[image] != count]:
         raise DataError(
             f"Most images have {count} bands, but {odd[0]} has {counts[odd[0]]}. "
-            f"Give these the same bands, or remove them: {some_of(odd)}."
+            f"Give these the same bands, or remove them: {format_list(odd)}."
         )
     if chosen and max(chosen) > count:
         raise ConfigError(f"The images have {count} bands, and so no band {max(chosen)}. Correct --bands.")
@@ -94,7 +94,11 @@ def _named_colours(tags: Sequence[Mapping[str, Any]], numbers: Sequence[int]) ->
 
 
 def choose_image_format(
-    asked: ImageFormat, picture_bands: Bands, everything: Sequence[Finding], train: Sequence[Finding], scale: float
+    asked: ImageFormat,
+    picture_bands: Bands,
+    everything: Sequence[PairStats],
+    train: Sequence[PairStats],
+    scale: float,
 ) -> ImageFormat:
     """Images that state another scale, offset or order of bands than most are converted, and then measured."""
     images = dict(_summaries(everything))

@@ -13,15 +13,15 @@ from matplotlib import colormaps
 from mmseg_vbll.apis.initialisation.source import Code
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.files.annotations.class_files import first_bad_name, parse_entry, parse_value, read_class_file
-from mmseg_vbll.files.annotations.names import is_background
-from mmseg_vbll.files.masks import REST, Value, as_value, colour_of, spelled
+from mmseg_vbll.io.annotations.class_files import first_bad_name, parse_entry, parse_value, read_class_file
+from mmseg_vbll.io.annotations.names import is_background
+from mmseg_vbll.io.masks import REST, Value, as_value, colour_of, spelled
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
 from mmseg_vbll.labels.encoding import USUAL_VOID
 from mmseg_vbll.labels.mask_file import MaskContent
 from mmseg_vbll.labels.matching import is_placeholder
 from mmseg_vbll.labels.palettes import palette_clash
-from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.labels.soft_edges import true_values, without_edges
 from mmseg_vbll.labels.spec import background_in
 
@@ -65,7 +65,7 @@ class Classes:
     def summary(self) -> dict[str, str]:
         pairs = (f"{name}={spelled(value)}" for name, value in zip(self.names, self.values, strict=True))
         lines = dict(classes=f"{' '.join(pairs)} (--classes). {self.remark}".strip())
-        lines["void"] = f"{some_of(map(spelled, self.void)) or 'none'} (--void)"
+        lines["void"] = f"{format_list(map(spelled, self.void)) or 'none'} (--void)"
         if self.soft_edges:
             fate = "thresholded halfway between the two" if self.spec(None).encoding.has_two_levels else "void"
             lines["edges"] = f"the masks are smoothed or JPEG, so other values are {fate} (`soft_edges`)"
@@ -77,7 +77,9 @@ def parse_void(given: Sequence[object] | None) -> list[Value] | None:
         return None if given is None else []
     values = [value for text in given if (value := parse_value(str(text))) is not None and value != REST]
     if len(values) != len(given):
-        raise ConfigError(f"--void {some_of(given)} is not understood. Give numbers, colours as R,G,B, or `none`.")
+        raise ConfigError(
+            f"--void {format_list(given)} is not understood. Give numbers, colours as R,G,B, or `none`."
+        )
     return values
 
 
@@ -99,7 +101,7 @@ def parse_classes(given: Sequence[str]) -> dict[str, Value | None]:
         classes = dict(entries)
     if not 2 <= len(classes) <= _MAX_CLASSES:
         raise ConfigError(
-            f"--classes {some_of(given)} does not give 2 to {_MAX_CLASSES} classes. "
+            f"--classes {format_list(given)} does not give 2 to {_MAX_CLASSES} classes. "
             "Name them all, the background too, or give a file that exists and has one on each line."
         )
     if len({value is None for value in classes.values()}) > 1:
@@ -136,7 +138,7 @@ def _guess_void(numbers: list[int], masks: Sequence[MaskContent], count: int | N
     if count == len(numbers) and not small:
         return []
     raise DataError(
-        f"The masks in {where} hold {some_of(numbers)}, where {top[0]} could be a class or void. "
+        f"The masks in {where} hold {format_list(numbers)}, where {top[0]} could be a class or void. "
         f"Add --void {top[0]} or --void none."
     )
 
@@ -261,7 +263,7 @@ def _find_classes(
     values = given or (_assign(found, void, len(named), by_colour, where) if named else found)
     if len(values) < 2:
         raise DataError(
-            f"The masks in {where} hold only {some_of(map(spelled, values)) or 'void'}, so there are fewer "
+            f"The masks in {where} hold only {format_list(map(spelled, values)) or 'void'}, so there are fewer "
             "than two classes. Check the masks, and --void."
         )
     names = list(named or (f"class_{spelled(value).replace(',', '_')}" for value in values))

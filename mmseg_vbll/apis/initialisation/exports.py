@@ -9,16 +9,16 @@ from typing import Any
 from mmseg_vbll.apis.initialisation.classes import choose_palette, class_file_of, parse_classes
 from mmseg_vbll.apis.initialisation.layout import Layout, find_layout
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.annotations import TITLES, find_export
-from mmseg_vbll.files.annotations.class_files import parse_value
-from mmseg_vbll.files.annotations.draft_list import DraftList
-from mmseg_vbll.files.annotations.export import Export
-from mmseg_vbll.files.annotations.names import is_background, match_names
-from mmseg_vbll.files.listing import Pairing, list_images
-from mmseg_vbll.files.masks import as_value, spelled
+from mmseg_vbll.io.annotations import TITLES, find_export
+from mmseg_vbll.io.annotations.class_files import parse_value
+from mmseg_vbll.io.annotations.draft_list import DraftList
+from mmseg_vbll.io.annotations.export import AnnotationSet
+from mmseg_vbll.io.annotations.names import is_background, match_names
+from mmseg_vbll.io.listing import Pairing, list_images
+from mmseg_vbll.io.masks import as_value, spelled
 from mmseg_vbll.labels import MaskSpec
 from mmseg_vbll.labels.drafts import export_spec
-from mmseg_vbll.labels.problems import refuse, some_of
+from mmseg_vbll.labels.problems import format_list, refuse
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class ExportLayout:
     """Like `Layout`. `splits` has the export's split that serves as each of ours."""
 
     root: Path
-    export: Export
+    export: AnnotationSet
     splits: dict[str, str]
 
     @classmethod
-    def of(cls, path: Path, export: Export) -> "ExportLayout":
+    def of(cls, path: Path, export: AnnotationSet) -> "ExportLayout":
         refuse(export.problems)
         # Contests publish test images without their labels.
         own = [s for s in ("train", "val", "test") if any(pair.masks for pair in export.splits.get(s, ()))]
@@ -65,7 +65,7 @@ class ExportLayout:
             for pair in pairs
         ]
         if unused := [f for f in (*self.export.unlabelled, *unused) if not any(map(f.is_relative_to, drafts))]:
-            yield f"These images have no annotation, and are not used: {some_of(unused)}."
+            yield f"These images have no annotation, and are not used: {format_list(unused)}."
 
 
 def find_data(
@@ -109,7 +109,7 @@ class ExportClasses:
     export_names: list[str]
     void: list[Any]
     palette: list[list[int]]
-    export: Export
+    export: AnnotationSet
 
     def spec(self, orientation: str | None) -> MaskSpec:
         own = self.export.background
@@ -125,11 +125,11 @@ class ExportClasses:
         pairs = zip(self.names, self.export_names, strict=True)
         names = ", ".join(name if name == own else f"{name} (was {own})" for name, own in pairs)
         origin = self.export.sources[0].name if self.export.sources else "the shapes' labels"
-        void = some_of(map(spelled, self.void)) or "only what the export marks as such"
+        void = format_list(map(spelled, self.void)) or "only what the export marks as such"
         return dict(classes=f"{names}, from {origin} (--classes)", void=f"{void} (--void)")
 
 
-def _void(export: Export, given: Sequence[object]) -> list[Any]:
+def _void(export: AnnotationSet, given: Sequence[object]) -> list[Any]:
     void = []
     for text in map(str, given):
         named = match_names([text], [{name: index for index, name in enumerate(export.classes)}], "--void")
@@ -152,13 +152,13 @@ def _renamed(own: list[str], given: list[str], source: object) -> list[str]:
     if len(given) == len(own) and all(given[index] == name for name, index in matched.items()):
         return given
     raise DataError(
-        f"--classes has {some_of(given)}, but {source} has {', '.join(own)}. Leave out --classes, or give a new "
+        f"--classes has {format_list(given)}, but {source} has {', '.join(own)}. Leave out --classes, or give a new "
         "name for each in that order. To leave a class out, name it with --void."
     )
 
 
 def export_classes(
-    export: Export, given: Sequence[str] | None, void: Sequence[object] | None
+    export: AnnotationSet, given: Sequence[str] | None, void: Sequence[object] | None
 ) -> ExportClasses | None:
     """Returns None where the masks are to be read by value: the export has no names, or --classes has values."""
     file = class_file_of(given)
@@ -170,7 +170,7 @@ def export_classes(
     own = [name for name in export.classes if name not in ignored]
     if len(own) < 2:
         raise DataError(
-            f"{export.source} has fewer than two classes: {some_of(own)}. Label some, and check --void."
+            f"{export.source} has fewer than two classes: {format_list(own)}. Label some, and check --void."
         )
     # With values, names are not in the order of the classes, and so can only repeat the export's own.
     names = _renamed(own, sorted(named) if by_value else list(named), export.source) if named else own

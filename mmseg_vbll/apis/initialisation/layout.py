@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.annotations.draft_list import DraftList
-from mmseg_vbll.files.listing import Pairing, groups_of, list_images, pair_files, without_extension
-from mmseg_vbll.labels.problems import some_of
+from mmseg_vbll.io.annotations.draft_list import DraftList
+from mmseg_vbll.io.listing import Pairing, groups_of, list_images, pair_files, without_extension
+from mmseg_vbll.labels.problems import format_list
 
 _IMAGES = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "leftimg8bit")
 _MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclass", "gtfine", "gt")
@@ -72,7 +72,7 @@ class Layout:
         ]
         folders = sorted({file.parent for file in list_images(Path(os.path.abspath(self.root)))[0]})
         if unused := [folder for folder in folders if not any(map(folder.is_relative_to, [*used, *drafts]))]:
-            yield f"These folders hold images, and are not used: {some_of(unused)}."
+            yield f"These folders hold images, and are not used: {format_list(unused)}."
 
 
 def check_no_test_folder(root: Path, train: Pairing, allowed: Sequence[str]) -> None:
@@ -83,7 +83,7 @@ def check_no_test_folder(root: Path, train: Pairing, allowed: Sequence[str]) -> 
     words = {folder: re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", folder).lower() for folder in sorted(folders)}
     if doubtful := [folder for folder, text in words.items() if re.search(_HELD_OUT, text)]:
         raise DataError(
-            f"{root} has {some_of(doubtful)} among its training images, which may be a test set. To hold it out, "
+            f"{root} has {format_list(doubtful)} among its training images, which may be a test set. To hold it out, "
             "arrange the data in folders named train, val and test, or move it away. To train on it, add "
             f"--train-on {shlex.join(doubtful)}."
         )
@@ -171,8 +171,8 @@ def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tupl
                 f"Put the export's data.yaml or classes.txt in {root}."
             )
         raise DataError(
-            f"No file in {root / folders.masks} ({some_of(mask_stems[:2])}) is named like an image in "
-            f"{root / folders.images} ({some_of(image_stems[:2])}). Rename each mask as its image; or if they "
+            f"No file in {root / folders.masks} ({format_list(mask_stems[:2])}) is named like an image in "
+            f"{root / folders.images} ({format_list(image_stems[:2])}). Rename each mask as its image; or if they "
             "differ only in an ending, give that with --mask-suffix."
         )
     best = sorted((pair for pair, count in paired.items() if count == most), key=lambda pair: len(pair[0]))
@@ -181,7 +181,7 @@ def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tupl
         return best[0][0], "_gtFine_labelIds"
     if len(options) > 1:
         raise DataError(
-            f"{root / folders.masks} has several masks for each image, ending in {some_of(map(repr, options))}. "
+            f"{root / folders.masks} has several masks for each image, ending in {format_list(map(repr, options))}. "
             "Say which to use with --mask-suffix."
         )
     return best[0]
@@ -195,7 +195,7 @@ def find_layout(root: Path, images: str | None, masks: str | None, mask_ending: 
         splits = {split: folders for split, folders in candidate.items() if folders}
         if "train" in splits:
             return Layout(root, splits, *_name_endings(root, splits["train"], mask_ending))
-    children = some_of(sorted(child.name for child in root.iterdir() if child.is_dir())) or "no folders"
+    children = format_list(sorted(child.name for child in root.iterdir() if child.is_dir())) or "no folders"
     raise DataError(
         f"{root} holds {children}, and no `images` beside `masks`, `labels` or `annotations`. "
         "Nor is it an export of COCO, YOLO, labelme, CVAT or Roboflow. "

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mmseg_vbll.apis.fitting.bayesian_config import SEGFORMER_HEADS
 from mmseg_vbll.apis.initialisation import bands
 from mmseg_vbll.apis.initialisation.backbones import Backbone
 from mmseg_vbll.apis.initialisation.classes import Classes
@@ -11,7 +10,8 @@ from mmseg_vbll.apis.initialisation.exports import ExportClasses, ExportLayout
 from mmseg_vbll.apis.initialisation.layout import Layout
 from mmseg_vbll.apis.initialisation.schedule import Schedule
 from mmseg_vbll.apis.initialisation.source import Code
-from mmseg_vbll.files.image_format import ImageFormat
+from mmseg_vbll.fitting.bayesian_config import SEGFORMER_HEADS
+from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.models.frozen_settings import frozen_model_settings
 from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
 

@@ -11,7 +11,7 @@ from mmengine import Config
 
 from mmseg_vbll.datasets.duplicates import group_copies
 from mmseg_vbll.datasets.folder import holdout_hashes
-from mmseg_vbll.datasets.survey import Finding
+from mmseg_vbll.datasets.survey import PairStats
 from mmseg_vbll.errors import DataError
 
 DEFAULT_SHARE = 0.2
@@ -32,12 +32,12 @@ def earlier_holdout(config: Path, root: Path, share: float, seed: int) -> dict[s
     return {}
 
 
-def _groups(findings: Sequence[Finding], keys: Sequence[str] = ()) -> list[int]:
+def _groups(findings: Sequence[PairStats], keys: Sequence[str] = ()) -> list[int]:
     return group_copies([own.thumbnail for own in findings], [own.digest for own in findings], keys)
 
 
 def choose_holdout(
-    findings: Sequence[Finding], share: float, seed: int, earlier: dict[str, Any]
+    findings: Sequence[PairStats], share: float, seed: int, earlier: dict[str, Any]
 ) -> dict[str, Any]:
     """FolderSegDataset's `holdout`, without its `part`."""
     has_augmented = any(_ROBOFLOW in finding.pair.name for finding in findings)
@@ -45,7 +45,7 @@ def choose_holdout(
     holdout = dict(earlier or new)
     known = {copy: group[0] for group in holdout.pop("copies", ()) for copy in group}
 
-    def age(finding: Finding) -> tuple[object, ...]:
+    def age(finding: PairStats) -> tuple[object, ...]:
         name = finding.pair.name
         return name not in known, os.stat(finding.pair.image).st_mtime_ns, len(name), name
 
@@ -74,7 +74,7 @@ def choose_holdout(
     return holdout
 
 
-def copies_in_train(train: Sequence[Finding], others: Sequence[Finding]) -> list[Finding]:
+def copies_in_train(train: Sequence[PairStats], others: Sequence[PairStats]) -> list[PairStats]:
     """The training images that are also scored on. None if that is all of them, which no one does by accident."""
     groups = _groups([*others, *train])[len(others) :]
     copies = [finding for finding, first in zip(train, groups, strict=True) if first < len(others)]

@@ -14,13 +14,13 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation import UncertaintyMetric
 from mmseg_vbll.evaluation.report import class_areas
 from mmseg_vbll.evaluation.scores import class_iou
-from mmseg_vbll.evaluation.tally import Tally
-from mmseg_vbll.files.band_summary import summarise_bands
+from mmseg_vbll.evaluation.tally import MetricState
+from mmseg_vbll.inference.data import InputImage
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.io.band_summary import summarise_bands
 from mmseg_vbll.labels import find_labels
 from mmseg_vbll.labels.problems import refuse
 from mmseg_vbll.labels.reader import only_mask
-from mmseg_vbll.loading.data import InputImage
-from mmseg_vbll.loading.model import LoadedModel
 
 
 class GivenLabels:
@@ -94,14 +94,14 @@ class GivenLabels:
             return
         refuse([str(error) for error in self._read_early.values()])
 
-    def tally(self, sample: SegDataSample) -> Tally:
+    def tally(self, sample: SegDataSample) -> MetricState:
         """Labels that only mark unknown objects are then taken off the sample, lest they be shown as classes."""
         tally = self._metric.tally_of(sample.to_dict())
         if self._anomalies:
             del sample.gt_sem_seg
         return tally
 
-    def metrics(self, tally: Tally) -> dict[str, Any]:
+    def metrics(self, tally: MetricState) -> dict[str, Any]:
         """UncertaintyMetric's results and each class's IoU. An undefined one is None."""
         scored = ("", "calibration") in tally
         ious = zip(self._data.classes, class_iou(*class_areas(tally)), strict=True) if scored else ()

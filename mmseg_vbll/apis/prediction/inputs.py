@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.files.listing import SUFFIXES, list_images
+from mmseg_vbll.io.listing import SUFFIXES, list_images
 
 
 @dataclass

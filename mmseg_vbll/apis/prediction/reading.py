@@ -13,14 +13,14 @@ import torch
 from mmengine.structures import PixelData
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
-from mmseg_vbll.files.decoded import Decoded
-from mmseg_vbll.files.geotiff import Grid, read_grid
-from mmseg_vbll.files.image_format import Raster
-from mmseg_vbll.files.scene import Scene, SceneFile, blocks_of
-from mmseg_vbll.loading.model import LoadedModel
-from mmseg_vbll.loading.pieces import Piece, packed_pieces, raster_pieces, reads_by_window
-from mmseg_vbll.outputs.folder import OutputFolder
-from mmseg_vbll.outputs.image_result import view_picture, view_step
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference.pieces import Piece, packed_pieces, raster_pieces, reads_by_window
+from mmseg_vbll.io.decoded import Decoded
+from mmseg_vbll.io.geotiff import Grid, read_grid
+from mmseg_vbll.io.image_format import Raster
+from mmseg_vbll.io.scene import Scene, SceneFile, blocks_of
+from mmseg_vbll.runs.folder import OutputFolder
+from mmseg_vbll.runs.image_result import view_picture, view_step
 
 # An image with more pixels, before or after scaling, is large. The default maps of this many take 100 MB.
 _LARGE_PIXELS = 2**22

@@ -21,21 +21,21 @@ from mmseg_vbll.apis.prediction.processes import Processes
 from mmseg_vbll.apis.prediction.reading import ImageReader, LargeImage, SmallImage
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.plots import save_plots
-from mmseg_vbll.evaluation.tally import Tally, merged
-from mmseg_vbll.files import sidecars
-from mmseg_vbll.files.decoding import decode
-from mmseg_vbll.files.run_folders import read_run
-from mmseg_vbll.files.tiff import is_tiff
-from mmseg_vbll.loading.memory import naming_lack_of_memory
-from mmseg_vbll.loading.model import LoadedModel
-from mmseg_vbll.loading.pieces import Piece
+from mmseg_vbll.evaluation.tally import MetricState, merged
+from mmseg_vbll.inference.memory import wrap_memory_errors
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference.pieces import Piece
+from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.geotiff import checksums
+from mmseg_vbll.io.listing import read_run
+from mmseg_vbll.io.tiff import is_tiff
+from mmseg_vbll.log import progress_bar
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.samples import arrays_of, sampled_probs
-from mmseg_vbll.outputs.folder import OutputFolder
-from mmseg_vbll.outputs.image_result import ImageRecord, Part
-from mmseg_vbll.outputs.rule import Rule
-from mmseg_vbll.outputs.run_files import stamp_of
-from mmseg_vbll.progress import progress_bar
+from mmseg_vbll.runs.folder import OutputFolder
+from mmseg_vbll.runs.image_result import Block, ImageRecord
+from mmseg_vbll.runs.rule import Rule
+from mmseg_vbll.runs.run_files import stamp_of
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class PredictionRun:
     def _skip_on_error(self, path: Path) -> Iterator[None]:
         """Report an error that concerns only this image, and go on. A full disk still ends the run."""
         try:
-            with naming_lack_of_memory(path):
+            with wrap_memory_errors(path):
                 yield
             return
         except DataError as error:
@@ -96,9 +96,7 @@ class PredictionRun:
             if not os.path.exists(file):
                 raise DataError(f"{file} is missing, or is a broken link. Restore its target, or remove it.")
         try:
-            return (
-                stamp_of(path) + (self._labels.checksums(path) if self._labels else []) + sidecars.checksums(path)
-            )
+            return stamp_of(path) + (self._labels.checksums(path) if self._labels else []) + checksums(path)
         except OSError as error:
             raise DataError(
                 f"{error.filename} cannot be read ({error.strerror}). Replace it or remove it."
@@ -133,14 +131,14 @@ class PredictionRun:
             )
 
     def _write_in_parts(self, image: LargeImage, name: str) -> None:
-        tally: Tally = {}
+        tally: MetricState = {}
 
         def add(piece: Piece, valid: np.ndarray | None) -> None:
             sample, top, left = piece.sample, piece.rows.start, piece.columns.start
             if self._labels:
                 tally.update(merged([tally, self._labels.tally(sample)]))
             sampled = sample.sampled_log_probs.data.exp().cpu().numpy() if "sampled_log_probs" in sample else None
-            writer.add(Part(arrays_of(sample, self._folder.probs), valid, sampled, piece.sampled_at, top, left))
+            writer.add(Block(arrays_of(sample, self._folder.probs), valid, sampled, piece.sampled_at, top, left))
 
         total = math.prod(image.size)
         with (
@@ -222,7 +220,7 @@ class PredictionRun:
         if not self._processes.is_main:
             return None
         if self._labels:
-            tally: Tally = {}
+            tally: MetricState = {}
             for record in self.records:
                 folder.files.add_tally(record.name, tally)
             # Images from an earlier release may lack a map, whose scores would then cover only some images.

@@ -94,16 +94,16 @@ class _FirstLevel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_fused: Tensor) -> tuple[Tensor | None, ...]:
         pixels, weight, bias, fusion = ctx.saved_tensors
-        of_pixels, of_weight, of_bias, of_fusion = map(torch.zeros_like, (pixels, weight, bias, fusion))
+        of_pixels, grad_weight, of_bias, of_fusion = map(torch.zeros_like, (pixels, weight, bias, fusion))
         of_fused = of_fused.contiguous()
         for image, part, hidden in _bands(pixels, weight, bias):
             of_fusion.addmm_(of_fused[image, part].T, hidden)
             of_hidden = torch.ops.aten.threshold_backward(of_fused[image, part] @ fusion, hidden, 0)
-            of_weight.addmm_(of_hidden.T, pixels[image, part])
+            grad_weight.addmm_(of_hidden.T, pixels[image, part])
             of_bias += of_hidden.sum(0)
             of_pixels[image, part] = of_hidden @ weight
         of_coarse = torch.stack([upsampling(*ctx.grid, True)(image) for image in of_fused])
-        return of_pixels, of_weight, of_bias, of_fusion, of_coarse, None
+        return of_pixels, grad_weight, of_bias, of_fusion, of_coarse, None
 
 
 def fuse(head: Any, levels: Sequence[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from mmseg_vbll.compat.downloads import explaining_downloads
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.backbones.fast_mit import is_stock_mit, mit_features
 from mmseg_vbll.models.backbones.stem import adapting_stem
-from mmseg_vbll.models.segmentors.checkpoint_checks import check_can_train, check_format_version, unfit_entries
+from mmseg_vbll.models.segmentors.checkpoint_checks import check_can_train, check_format_version, mismatched_keys
 
 #: The version of the settings that configs give this package's components.
 CONFIG_VERSION = 2
@@ -55,7 +55,7 @@ class CheckedModel(EncoderDecoder):
         check_format_version(state_dict)
         # What may be missing depends on whether training or prediction follows.
         loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
-        self._unfit = unfit_entries(self.state_dict(), loaded)
+        self._unfit = mismatched_keys(self.state_dict(), loaded)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _begin_training_step(self) -> None:

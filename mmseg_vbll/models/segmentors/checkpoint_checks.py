@@ -22,7 +22,7 @@ def check_format_version(loaded: Mapping[str, Tensor]) -> None:
             )
 
 
-def unfit_entries(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) -> list[str]:
+def mismatched_keys(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) -> list[str]:
     """The entries that prediction needs and that are missing, extra or of another shape."""
     wrong = [name for name, value in expected.items() if name not in loaded or loaded[name].shape != value.shape]
     # A dense posterior has all the entries of a diagonal one, and more.

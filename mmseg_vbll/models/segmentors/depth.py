@@ -20,7 +20,7 @@ from mmseg_vbll.models.segmentors.checkpoint_checks import (
     check_can_predict,
 )
 from mmseg_vbll.models.tiling.bands import Band, join_bands
-from mmseg_vbll.models.tiling.windows import WindowGrid
+from mmseg_vbll.models.tiling.windows import WindowPlan
 
 
 @MODELS.register_module()
@@ -73,10 +73,10 @@ class UncertaintyDepthEstimator(CheckedModel, DepthEstimator):
         self, image: Tensor, sample: SegDataSample, keep_logits: bool = True, block_rows: int | None = None
     ) -> Iterator[Band]:
         """The sample's fields for a 1×C×H×W image, `block_rows` rows at a time, or else all in one block."""
-        grid = WindowGrid(image, sample, self.test_cfg)
+        grid = WindowPlan(image, sample, self.test_cfg)
         return join_bands(self._field_bands(grid, sample), grid.rows.original, block_rows)
 
-    def _field_bands(self, grid: WindowGrid, sample: SegDataSample) -> Iterator[Band]:
+    def _field_bands(self, grid: WindowPlan, sample: SegDataSample) -> Iterator[Band]:
         templates: list[LogitDistribution] = []
 
         def coarse_moments(views: Tensor) -> Tensor:

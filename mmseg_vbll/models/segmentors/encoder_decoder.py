@@ -28,7 +28,7 @@ from mmseg_vbll.models.segmentors.checkpoint_checks import (
 )
 from mmseg_vbll.models.segmentors.coarse_outputs import Channels, Logits, coarse_outputs
 from mmseg_vbll.models.tiling.bands import Band, Tile, join_bands, join_tiles
-from mmseg_vbll.models.tiling.windows import WindowGrid
+from mmseg_vbll.models.tiling.windows import WindowPlan
 
 #: The maps that a Prediction has, without any scorer.
 PREDICTION_MAPS = ("total", "aleatoric", "epistemic", "confidence")
@@ -175,14 +175,14 @@ class UncertaintyEncoderDecoder(CheckedModel):
             maps = maps | scorer.score_pixels(cast(LogitDistribution, logits), prediction, maps)
         return prediction, maps
 
-    def _summarises(self, grid: WindowGrid, cells: int) -> bool:
+    def _summarises(self, grid: WindowPlan, cells: int) -> bool:
         """Whether to run the estimator on the feature map, which is `cells` wide, and not on every pixel."""
         allowed = isinstance(self.estimator, AnalyticEstimator) and not self.every_pixel
         allowed = allowed and all(scorer.mean_only for net in self.networks() for scorer in net.ready_scorers())
         return allowed and grid.pixels > _SMALL_IMAGE and grid.pixels_per_cell(cells) >= _PIXELS_PER_CELL
 
     def _output_tiles(
-        self, network: "UncertaintyEncoderDecoder", grid: WindowGrid, estimator: Estimator
+        self, network: "UncertaintyEncoderDecoder", grid: WindowPlan, estimator: Estimator
     ) -> Iterator[tuple[slice, slice, NetworkOutputs]]:
         """A network's logits and coarse maps at the image's own pixels, a tile at a time."""
         scorers, extract = network.ready_scorers(), network.extract_feat
@@ -202,7 +202,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         for rows, columns, tile in grid.tiles(run, self.num_classes, network.align_corners):
             yield rows, columns, channels[0].split(tile)
 
-    def _field_tiles(self, grids: Mapping[Any, WindowGrid], sampled: SampledPixels | None) -> Iterator[Tile]:
+    def _field_tiles(self, grids: Mapping[Any, WindowPlan], sampled: SampledPixels | None) -> Iterator[Tile]:
         """The sample's fields, a tile at a time. The logits are one of them, unless `sampled` takes them."""
         estimator, scorers = self.estimator, self.ready_scorers()
         if self.compiled and isinstance(estimator, AnalyticEstimator):
@@ -225,7 +225,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         self, image: Tensor, sample: SegDataSample, keep_logits: bool, block_rows: int | None = None
     ) -> Iterator[Band]:
         """The sample's fields for a 1×C×H×W image, `block_rows` rows at a time, or else all in one block."""
-        grids = {network: WindowGrid(image, sample, network.test_cfg) for network in self.networks()}
+        grids = {network: WindowPlan(image, sample, network.test_cfg) for network in self.networks()}
         size = grids[self].rows.original, grids[self].columns.original
         sampled = None if keep_logits else SampledPixels(self.num_classes, size, image.device)
         bands = join_tiles(self._field_tiles(grids, sampled), size[1])

@@ -17,7 +17,7 @@ def works_by_pixel(preprocessor: Any) -> bool:
 
 
 class LazyInput:
-    """Stands in for a preprocessed 1×C×H×W tensor in WindowGrid.
+    """Stands in for a preprocessed 1×C×H×W tensor in WindowPlan.
 
     Args:
         read: gives these rows and columns as the test pipeline packs them, C×h×w.

@@ -49,7 +49,7 @@ def _part_of(axis: Axis, part: slice) -> tuple[Axis, int]:
     return dataclasses.replace(axis, padding=padding, starts=shifted, **own), starts[0]
 
 
-class WindowGrid:
+class WindowPlan:
     """The windows of one image. Takes the preprocessed 1×C×H×W image, its sample, and the model's `test_cfg`.
 
     Two entries of the sample's metainfo serve large images. `windows` takes the place of a `test_cfg` that does

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import stats
 
 from mmseg_vbll import decisions
-from mmseg_vbll.outputs.finished_run import FinishedRun
+from mmseg_vbll.runs.finished_run import FinishedRun
 
 Runs = Mapping[str, FinishedRun]
 Rows = Iterator[list[str]]

@@ -10,9 +10,9 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from mmseg_vbll.decisions import draw_audit
-from mmseg_vbll.files.tables import format_table
-from mmseg_vbll.outputs.finished_run import FinishedRun
-from mmseg_vbll.outputs.score_table import RECORDED_SCORES, ScoreTable
+from mmseg_vbll.io.tables import format_table
+from mmseg_vbll.runs.finished_run import FinishedRun
+from mmseg_vbll.runs.score_table import RECORDED_SCORES, ScoreTable
 
 _ROWS, _AUDITED = 100_000, 50
 

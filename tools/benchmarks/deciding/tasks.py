@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from mmseg_vbll import apis
-from mmseg_vbll.files.run_folders import read_run
-from mmseg_vbll.outputs.finished_run import FinishedRun
+from mmseg_vbll.io.listing import read_run
+from mmseg_vbll.runs.finished_run import FinishedRun
 from quality.data_sets import DUBAI, NUCLEI, POLYPS, binary_labels, dubai_labels, pairs_in
 
 _CHIP, _POLYP_SIZE = 252, (256, 256)

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from mmseg_vbll.files.atomic import atomic_write
+from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.models.backbones.dinov2 import Dinov2
 
 _FORWARD = Dinov2.forward

@@ -14,7 +14,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.fitting import frozen_network
+from mmseg_vbll.fitting import frozen_network
 from quality import baselines
 from quality.feature_cache import cached_tokens
 from quality.networks import Network, cached

@@ -16,8 +16,8 @@ from mmengine.runner import Runner
 from mmseg_vbll import apis
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.datasets.settings import is_mask_step, testing_steps
-from mmseg_vbll.files.atomic import atomic_write
-from mmseg_vbll.loading.reading import build_model, packaged_config, read_checkpoint
+from mmseg_vbll.inference.reading import build_model, packaged_config, read_checkpoint
+from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.models import VBLLSegformerHead
 
 from mmseg.models.decode_heads import SegformerHead  # isort: skip (mmseg cannot be imported before the plugin)

@@ -11,7 +11,7 @@ from mmengine import Config
 from PIL import Image
 
 from mmseg_vbll.evaluation import UncertaintyMetric
-from mmseg_vbll.evaluation.tally import Tally
+from mmseg_vbll.evaluation.tally import MetricState
 from quality import baselines
 from quality.baselines import Frame, Method
 from quality.networks import CLASSES, THIN, Network, cached, camvid_files, load_image, thinned
@@ -43,7 +43,7 @@ _ROWS = {
 
 
 class _MetricWithCurves(UncertaintyMetric):
-    def compute_metrics(self, results: list[Tally]) -> dict[str, Any]:
+    def compute_metrics(self, results: list[MetricState]) -> dict[str, Any]:
         (tally,) = results
         curves = {"reliability": tally["", "calibration"].sum(1).tolist()}
         for (name, kind), values in tally.items():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from mmengine import Config
 
-from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.inference.model import LoadedModel
 from speed.measuring import Row, in_turns
 from speed.subjects import Subjects
 

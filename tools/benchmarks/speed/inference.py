@@ -11,7 +11,7 @@ import torch
 from mmseg_vbll.evaluation import UncertaintyMetric
 from mmseg_vbll.functional.numerics import fast_argmax
 from mmseg_vbll.models.tiling.bands import join_tiles
-from mmseg_vbll.models.tiling.windows import WindowGrid
+from mmseg_vbll.models.tiling.windows import WindowPlan
 from speed.measuring import Row, gibibytes, in_new_process, in_turns
 from speed.subjects import Subjects
 
@@ -31,7 +31,7 @@ def predict_one(model: Any, batch: dict[str, Any], **options: Any) -> Any:
 @torch.no_grad()
 def labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
     """Our path with the mean alone: the same backbone, decoder and bands."""
-    head, grid = model.decode_head, WindowGrid(batch["inputs"], batch["data_samples"][0], model.test_cfg)
+    head, grid = model.decode_head, WindowPlan(batch["inputs"], batch["data_samples"][0], model.test_cfg)
 
     def logits(views: torch.Tensor) -> torch.Tensor:
         return torch.cat([head.cls_seg(band) for band in head.feature_bands(model.extract_feat(views))], dim=2)
@@ -43,7 +43,7 @@ def labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
 
 @torch.no_grad()
 def _backbone_only(model: Any, batch: dict[str, Any]) -> None:
-    grid = WindowGrid(batch["inputs"], batch["data_samples"][0], model.test_cfg)
+    grid = WindowPlan(batch["inputs"], batch["data_samples"][0], model.test_cfg)
     for top, left in itertools.product(grid.rows.starts, grid.columns.starts):
         model.extract_feat(grid.window(top, left))
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from mmseg_vbll import apis
-from mmseg_vbll.loading.model import LoadedModel
+from mmseg_vbll.inference.model import LoadedModel
 from speed.measuring import Row, gibibytes, in_new_process, seconds
 from speed.subjects import Subjects
 

@@ -1,0 +1,107 @@
+"""Predict labels and maps as NumPy arrays, without writing files."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.io.decoded import Decoded, is_transparency
+from mmseg_vbll.io.image_format import ImageFormat
+from mmseg_vbll.models.samples import arrays_of
+from mmseg_vbll.runs.no_data import mark_no_data
+
+Picture = str | Path | np.ndarray
+Maps = dict[str, np.ndarray]
+
+
+def _as_file(image: object, image_format: ImageFormat) -> Decoded:
+    if not isinstance(image, np.ndarray):
+        raise DataError(f"A {type(image).__name__} is not an image. Give a path, or a NumPy array of RGB values.")
+    has_bands = bool(image_format.band_numbers)
+    # rasterio and torch put the channels first.
+    channels_first = image.ndim == 3 and len(image) <= 16 < image.shape[2] != len(image_format.mean)
+    if image.ndim not in (2, 3) or not image.size or channels_first:
+        raise DataError(
+            f"An array of shape {image.shape} is not an image. Give H×W or H×W×C, and several in a list."
+        )
+    # NumPy makes int64 of plain numbers, which are then more likely bytes than deep values.
+    if image.dtype.kind not in "buif" or (image.dtype == np.int64 and not image_format.mean):
+        raise DataError(f"An array of {image.dtype} is not an image. Give uint8 values.")
+    values = np.ma.getdata(image)
+    valid: Any = ~np.atleast_3d(np.ma.getmaskarray(image)).any(2) if np.ma.is_masked(image) else None
+    if values.shape[2:] == (4,) and not has_bands and is_transparency(values[..., 3]):
+        values = values[..., :3]
+    return Decoded(values, valid=valid)
+
+
+class Inferencer:
+    """Loads a model once. Its options are those of `predict`.
+
+    Attributes:
+        classes: the name of each label.
+    """
+
+    def __init__(
+        self,
+        config: str | Path,
+        checkpoint: str | Path,
+        *,
+        maps: Collection[str] = (),
+        scale: float | None = None,
+        native_size: bool = False,
+        whole_image: bool = False,
+        value_range: Sequence[float] | None = None,
+        bands: Sequence[int] | None = None,
+        no_data: float | None = None,
+        bfloat16: bool = False,
+        compiled: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self._model = LoadedModel.load(
+            config,
+            checkpoint,
+            maps=maps,
+            scale=scale,
+            native_size=native_size,
+            whole_image=whole_image,
+            value_range=value_range,
+            bands=bands and list(bands),
+            no_data=no_data,
+            bfloat16=bfloat16,
+            compiled=compiled,
+            device=device,
+        )
+        self.classes: list[str] = self._model.data.classes
+
+    @overload
+    def __call__(self, images: Picture, *, probs: bool = False) -> Maps: ...
+
+    @overload
+    def __call__(self, images: list | tuple, *, probs: bool = False) -> list[Maps]: ...
+
+    def __call__(self, images: Picture | list | tuple, *, probs: bool = False) -> Maps | list[Maps]:
+        """The H×W `labels` and maps of a file, or of an H×W×C array of **RGB** or bands; for a list, a list.
+
+        Where there is no data, the maps are NaN and the label is 255, or 65535 for more than 255 classes.
+        """
+        data = self._model.data
+        sources = [
+            Path(image) if isinstance(image, str | Path) else _as_file(image, data.image_format)
+            for image in (images if isinstance(images, list | tuple) else [images])
+        ]
+        self._model.scaling.check(
+            [source for source in sources if isinstance(source, Path)],
+            [source.values.shape[:2] for source in sources if isinstance(source, Decoded)],
+        )
+        results = [self._predict(source, probs) for source in sources]
+        return results if isinstance(images, list | tuple) else results[0]
+
+    def _predict(self, source: Path | Decoded, probs: bool) -> Maps:
+        data = self._model.data
+        image = data.read(source) if isinstance(source, Path) else data.image_of(source)
+        packed, valid = self._model.pack(image), image.valid
+        del image
+        return mark_no_data(arrays_of(self._model.predict(packed, probs), probs), valid, len(self.classes))

@@ -1,0 +1,59 @@
+"""The folder with `config.py` and `model.pth` that `fit`, `convert` and the demo write."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import Config
+
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.io.atomic import atomic_write, lock_folder, replace_together, write_text
+
+CONFIG, CHECKPOINT = "config.py", "model.pth"
+
+
+def written_by(config: Path) -> str | None:
+    """The command that wrote this file as a model folder's config, if one did."""
+    text = config.read_bytes() if config.name == CONFIG and config.is_file() else b""
+    header = re.search(rb"^\W*Written by `mmseg-vbll (fit|convert|demo)`", text, re.MULTILINE)
+    return header[1].decode() if header else None
+
+
+class ModelFolder:
+    def __init__(self, path: str | Path, command: str) -> None:
+        self.path, self._command = Path(path), command
+        self.config, self.checkpoint = self.path / CONFIG, self.path / CHECKPOINT
+
+    @contextmanager
+    def claim(self, overwrite: bool) -> Iterator[None]:
+        """Lock the folder. Refuse to replace files, unless the same command wrote them and `overwrite` is set."""
+        with lock_folder(self.path):
+            taken, command = [file for file in (self.config, self.checkpoint) if file.exists()], self._command
+            if taken and written_by(self.config) != command:
+                raise DataError(
+                    f"{taken[0]} exists and is not from `mmseg-vbll {command}`. Choose another folder."
+                )
+            if taken and not overwrite:
+                raise DataError(
+                    f"{self.path} holds an earlier {command}. Choose another folder, or add --overwrite."
+                )
+            yield
+
+    def save(self, cfg: Config, saved: dict[str, Any] | None = None, load_from: bool = True) -> None:
+        """Write the config and any checkpoint as one change. With `load_from`, training starts from the latter."""
+        if load_from:
+            cfg.load_from = str(self.checkpoint.resolve())
+        # mmengine fills in `{{…}}` even inside a string, and writes float("inf") as a bare name.
+        source = cfg.pretty_text.replace("{{", r"{\x7b")
+        prelude = 'inf = float("inf")\n' if re.search(r"[=\s-]inf\b", source) else ""
+        with replace_together(self.path) as new:
+            if saved is not None:
+                # torch would turn a full disk's OSError into a RuntimeError about a file position.
+                torch.save(saved, weights := io.BytesIO())
+                with atomic_write(new / CHECKPOINT) as file:
+                    file.write(weights.getbuffer())
+            write_text(new / CONFIG, f"# Written by `mmseg-vbll {self._command}`.\n{prelude}{source}")

@@ -1,0 +1,123 @@
+"""Atomic writes: a reader never sees a partly written file."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.io.listing import FOLDERS
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+PARTIAL_SUFFIX = ".mmseg-vbll.part"
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield the name of a temporary file to write, and rename that file on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Each writer has its own, which is short enough for any file system.
+    partial = path.with_name(f"{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        # A full disk's error names no file.
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write to a temporary file, and rename it on success."""
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        yield file
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+_LOCK = ".mmseg-vbll.lock"
+# A set of new files takes these names in turn: being written, whole, and being moved to where the old ones were.
+_WRITING, _WHOLE, _MOVING = (f".mmseg-vbll.{step}" for step in ("writing", "whole", "moving"))
+
+
+def _move_into_place(folder: Path) -> None:
+    """Every old file goes before any new one comes, so the two sets never mix. Safe to repeat after a kill."""
+    whole, moving = folder / _WHOLE, folder / _MOVING
+    if whole.is_dir():
+        for path in whole.iterdir():
+            (folder / path.name).unlink(missing_ok=True)
+        whole.rename(moving)
+    if moving.is_dir():
+        for path in list(moving.iterdir()):
+            path.replace(folder / path.name)
+        moving.rmdir()
+
+
+@contextmanager
+def lock_folder(folder: Path, wait: float = 0) -> Iterator[None]:
+    """Create the folder and lock it, or raise DataError if another run holds it for over `wait` seconds.
+
+    A killed run leaves no lock, and what it left half done is finished or deleted here.
+    """
+    lock, was_new = folder / _LOCK, not folder.exists()
+    first_lock = not lock.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock).acquire(timeout=wait)
+    except Timeout as error:
+        raise DataError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from error
+    with held:
+        _move_into_place(folder)
+        shutil.rmtree(folder / _WRITING, ignore_errors=True)
+        for place in (".", *(f"{name}/**" for name in FOLDERS)):
+            for partial in list(folder.glob(f"{place}/*{PARTIAL_SUFFIX}")):
+                partial.unlink()
+        try:
+            yield
+        except Exception:
+            # A refused command leaves nothing behind.
+            with suppress(OSError):
+                if first_lock:
+                    lock.unlink()
+                if was_new:
+                    folder.rmdir()
+            raise
+
+
+def finish_replacing(folder: Path) -> None:
+    """Call before reading files that `replace_together` writes, in case it is moving them or was killed."""
+    while (folder / _WHOLE).is_dir() or (folder / _MOVING).is_dir():
+        with suppress(DataError), lock_folder(folder, wait=0.1):
+            pass
+
+
+@contextmanager
+def replace_together(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder. On success, the files written there replace those in the locked `folder` as one."""
+    writing = folder / _WRITING
+    try:
+        writing.mkdir()
+        yield writing
+        writing.rename(folder / _WHOLE)
+    except OSError as error:
+        if error.errno:
+            error.filename = str(error.filename or folder).replace(str(writing), str(folder))
+        raise
+    finally:
+        shutil.rmtree(writing, ignore_errors=True)
+    _move_into_place(folder)

@@ -1,5 +1,0 @@
-"""Pictures and pages."""
-
-from mmseg_vbll.visualization.panel import draw_panel
-
-__all__ = ["draw_panel"]
