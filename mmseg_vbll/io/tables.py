@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.text import MEBIBYTE, parsing, read_text
+from mmseg_vbll.io.text_files import MEBIBYTE, parsing, read_text
 
 _MONTHS = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*")
 _LIMIT = 1024 * MEBIBYTE

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations.names import is_ignored, tidy
-from mmseg_vbll.io.annotations.text import parsing, read_text
 from mmseg_vbll.io.masks import REST, Value
+from mmseg_vbll.io.text_files import parsing, read_text
 
 #: A class's name, and its value in the masks if that is given.
 Entry = tuple[str, Value | None]

@@ -18,8 +18,8 @@ from mmseg_vbll.io.annotations.class_files import parse_value
 from mmseg_vbll.io.annotations.drawing import Patch, ShapeAnnotation, Size, check_outlines
 from mmseg_vbll.io.annotations.export import AnnotationSet, class_name, image_named, number_classes, split_of
 from mmseg_vbll.io.annotations.names import tidy
-from mmseg_vbll.io.annotations.text import MEBIBYTE, mentions, parsing, read_text
 from mmseg_vbll.io.listing import Pair, PathIndex, is_image, without_extension
+from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing, read_text
 
 _MAX_BYTES = 2048 * MEBIBYTE
 
@@ -167,7 +167,7 @@ def _contents(root: Path, files: Sequence[Path]) -> dict[Path, Any]:
         and len(file.relative_to(root).parts) < 4
         and (
             re.search("^instances|coco.json$", file.name)
-            or mentions(file, "annotations", "categories", "file_name")
+            or has_json_key(file, "annotations", "categories", "file_name")
         )
     ]
     # COCO's own download also has captions and keypoints.

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.text import MEBIBYTE, mentions, parsing, read_text
 from mmseg_vbll.io.atomic import write_text
+from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing, read_text
 
 FILE_NAME = "drafts.json"
 _FORMAT, _VERSION = "mmseg-vbll-drafts", 2
@@ -51,7 +51,7 @@ class DraftList:
 
     @classmethod
     def read(cls, folder: Path) -> "DraftList | None":
-        if not ((path := folder / FILE_NAME).is_file() and mentions(path, _FORMAT)):
+        if not ((path := folder / FILE_NAME).is_file() and has_json_key(path, _FORMAT)):
             return None
         with parsing(path, "a list of drafts"):
             content = json.loads(read_text(path, 256 * MEBIBYTE))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.text import parsing
+from mmseg_vbll.io.text_files import parsing
 
 #: Height and width.
 Size = tuple[int, int]

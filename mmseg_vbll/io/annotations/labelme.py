@@ -20,8 +20,8 @@ from mmseg_vbll.io.annotations.class_files import read_class_file
 from mmseg_vbll.io.annotations.drawing import Patch, ShapeAnnotation, Size, box_around, check_outlines
 from mmseg_vbll.io.annotations.export import AnnotationSet, class_name, image_named, number_classes, split_of
 from mmseg_vbll.io.annotations.names import IGNORED, name_key, tidy
-from mmseg_vbll.io.annotations.text import MEBIBYTE, mentions, parsing, read_text
 from mmseg_vbll.io.listing import Pair, PathIndex, is_image, without_extension
+from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing, read_text
 
 # A file may hold a copy of its image.
 _MAX_BYTES = 256 * MEBIBYTE
@@ -102,7 +102,7 @@ def _listed_labels(path: Path) -> list[str]:
 
 def read(root: Path, files: Sequence[Path]) -> AnnotationSet | None:
     candidates = [file for file in files if file.suffix.lower() == ".json"]
-    paths = {path for path in candidates if mentions(path, "shapes", "imageData")}
+    paths = {path for path in candidates if has_json_key(path, "shapes", "imageData")}
     if not paths:
         return None
     images = list(filter(is_image, files))

@@ -13,9 +13,9 @@ from mmseg_vbll.io.annotations.draft_list import DraftList
 from mmseg_vbll.io.annotations.drawing import ShapeAnnotation, Size
 from mmseg_vbll.io.annotations.export import AnnotationSet, split_of
 from mmseg_vbll.io.annotations.names import BACKGROUND, is_background, is_ignored
-from mmseg_vbll.io.annotations.text import MEBIBYTE, parsing, read_text
 from mmseg_vbll.io.listing import Pair, by_name, list_images, pair_files, without_extension
 from mmseg_vbll.io.masks import as_value, spelled
+from mmseg_vbll.io.text_files import MEBIBYTE, parsing, read_text
 
 IMAGES, MASKS = "JPEGImages", "SegmentationClass"
 #: The `Software` of the masks that `pick` writes.

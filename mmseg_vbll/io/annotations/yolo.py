@@ -16,8 +16,8 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations.class_files import parse_value, read_class_file
 from mmseg_vbll.io.annotations.drawing import VOID, Patch, ShapeAnnotation, Size, box_around, check_outlines
 from mmseg_vbll.io.annotations.export import AnnotationSet, class_name, number_classes, split_of
-from mmseg_vbll.io.annotations.text import MEBIBYTE, parsing, read_text
 from mmseg_vbll.io.listing import Pair, is_image, list_images, without_extension
+from mmseg_vbll.io.text_files import MEBIBYTE, parsing, read_text
 
 _MAX_BYTES = 64 * MEBIBYTE
 _CLASS_FILES = ("classes.txt", "obj.names")
