@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmseg_vbll.datasets.duplicates import find_duplicates
 from mmseg_vbll.datasets.survey import PairStats, Survey
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.io.duplicates import find_duplicates
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import Pairing
 from mmseg_vbll.io.masks import Value

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mmseg_vbll.datasets.duplicates import thumbnail_of
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.band_summary import BandSummary, summarise_bands
 from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.duplicates import thumbnail_of
 from mmseg_vbll.io.geotiff import check_same_grid
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import Pair

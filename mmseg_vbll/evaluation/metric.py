@@ -12,10 +12,10 @@ from mmseg.registry import METRICS
 from prettytable import PrettyTable
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.evaluation.pixels import read_pixels
+from mmseg_vbll.evaluation.blocks import probability_blocks
 from mmseg_vbll.evaluation.plots import save_plots
-from mmseg_vbll.evaluation.report import calibration_scores, class_areas, map_scores
-from mmseg_vbll.evaluation.tally import MetricAccumulator, MetricState, merged
+from mmseg_vbll.evaluation.scores import calibration_scores, class_areas, map_scores
+from mmseg_vbll.evaluation.state import MetricAccumulator, MetricState, sum_states
 from mmseg_vbll.io.masks import is_sparse
 from mmseg_vbll.models.tiling.geometry import check_not_padded
 
@@ -51,7 +51,7 @@ class UncertaintyMetric(IoUMetric):
         self._reset()
 
     def _reset(self) -> None:
-        self._counter = MetricAccumulator()
+        self._accumulator = MetricAccumulator()
         self._last: Mapping[str, Any] | None = None
         self._seen = 0
 
@@ -65,20 +65,22 @@ class UncertaintyMetric(IoUMetric):
         for sample in data_samples:
             self._seen += 1
             if get_dist_info()[1] == 1:
-                self._add(sample, self._counter)
+                self._add(sample, self._accumulator)
                 continue
             # The last image waits until `evaluate` knows whether the sampler repeated it.
             if self._last is not None:
-                self._add(self._last, self._counter)
+                self._add(self._last, self._accumulator)
             self._last = sample
 
-    def tally_of(self, sample: Mapping[str, Any]) -> MetricState:
-        """One image's tally, for `compute_metrics`. The metric's own state is unchanged."""
-        counter = MetricAccumulator()
-        self._add(sample, counter)
-        return counter.tally()
+    def state_of(self, sample: Mapping[str, Any]) -> MetricState:
+        """Return one image's state, for `compute_metrics`, without adding it to the metric's."""
+        accumulator = MetricAccumulator()
+        self._add(sample, accumulator)
+        return accumulator.state()
 
-    def _add(self, sample: Mapping[str, Any], counter: MetricAccumulator) -> None:
+    tally_of = state_of
+
+    def _add(self, sample: Mapping[str, Any], accumulator: MetricAccumulator) -> None:
         logits = sample["seg_logits"]["data"]
         labels = sample["gt_sem_seg"]["data"][0].to(logits.device, torch.long)
         mask = sample.get("seg_map_path", "A mask")
@@ -105,48 +107,48 @@ class UncertaintyMetric(IoUMetric):
                 "are valid. Correct the mask or those settings."
             )
         if not self.anomaly_masks and known.any():
-            counter.add_mask(is_sparse(labels.cpu().numpy(), self.ignore_index))
-        for pixels in read_pixels(sample):
-            if not self.anomaly_masks and known[pixels.rows].any():
-                counter.add_labelled(pixels, labels[pixels.rows], known[pixels.rows])
+            accumulator.add_mask(is_sparse(labels.cpu().numpy(), self.ignore_index))
+        for block in probability_blocks(sample):
+            if not self.anomaly_masks and known[block.rows].any():
+                accumulator.add_labelled(block, labels[block.rows], known[block.rows])
             if self.unknown_ids:
-                counter.add_unknowns(pixels, known[pixels.rows], unknown[pixels.rows])
+                accumulator.add_unknowns(block, known[block.rows], unknown[block.rows])
 
     def evaluate(self, size: int) -> dict[str, float]:
-        """Merge the processes' tallies. `size` is the length of the dataset."""
+        """Merge the processes' states. `size` is the length of the dataset."""
         rank, world_size = get_dist_info()
         # The sampler deals images to the ranks in turn, and evens them out with at most one repeat each.
         if self._last is not None and (self._seen - 1) * world_size + rank < size:
-            self._add(self._last, self._counter)
-        tallies = gather_object(self._counter.tally())
+            self._add(self._last, self._accumulator)
+        states = gather_object(self._accumulator.state())
         self._reset()
-        shared = [self.compute_metrics(tallies) if rank == 0 else {}]
+        shared = [self.compute_metrics(states) if rank == 0 else {}]
         broadcast_object_list(shared)
         return {f"{self.prefix}/{name}" if self.prefix else name: value for name, value in shared[0].items()}
 
     def compute_metrics(self, results: list[MetricState]) -> dict[str, float]:
         if self.format_only:
             return super().compute_metrics([])
-        tally = merged(results)
-        if not tally:
+        state = sum_states(results)
+        if not state:
             raise DataError(f"No mask has a pixel other than ignore_index={self.ignore_index}. Check the masks.")
 
         metrics: dict[str, float] = {}
-        whole, sparse = tally.get(("", "masks"), (0, 0))
+        whole, sparse = state.get(("", "masks"), (0, 0))
         if prefix := "strokes_only." if sparse > whole else "":
             print_log(
                 "Most masks hold only strokes, so these scores are of the labelled pixels, and far better than "
                 "the model's. To score the model, label some images whole.",
                 "current",
             )
-        if ("", "calibration") in tally:
-            correct, predicted, labelled = map(torch.from_numpy, class_areas(tally))
+        if ("", "calibration") in state:
+            correct, predicted, labelled = map(torch.from_numpy, class_areas(state))
             metrics |= super().compute_metrics([(correct, predicted + labelled - correct, predicted, labelled)])
-            metrics |= calibration_scores(tally)
+            metrics |= calibration_scores(state)
             if self.plot_dir is not None:
-                save_plots(tally, Path(self.plot_dir))
+                save_plots(state, Path(self.plot_dir))
 
-        by_map = map_scores(tally)
+        by_map = map_scores(state)
         table = PrettyTable(["Map", *by_map["total"]])
         for name, scores in by_map.items():
             table.add_row([name, *(f"{value:.4f}" for value in scores.values())])

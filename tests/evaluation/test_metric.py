@@ -10,15 +10,16 @@ from sklearn import metrics as sk
 from torchmetrics.functional.classification import binary_calibration_error
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.evaluation import UncertaintyMetric, pixels
-from mmseg_vbll.evaluation.histograms import BINS, bin_of
+from mmseg_vbll.evaluation import UncertaintyMetric, blocks
+from mmseg_vbll.evaluation.scores import sample_calibration_error
+from mmseg_vbll.evaluation.state import BINS, bin_of
 
 K, UNKNOWN, SIZE = 4, 9, (50, 62)
 
 
 @pytest.fixture(autouse=True)
-def _several_bands(monkeypatch):
-    monkeypatch.setitem(pixels._BAND_LOGITS, "cpu", K * 62 * 22)
+def _several_blocks(monkeypatch):
+    monkeypatch.setitem(blocks._BLOCK_LOGITS, "cpu", K * 62 * 22)
 
 
 def make_sample(bayesian=True, size=SIZE):
@@ -95,6 +96,8 @@ def test_calibration_matches_scikit_learn_and_torchmetrics(case):
         ECE_equal_count=np.mean([abs(confidence[group].mean() - correct[group].mean()) for group in groups]),
     )
     assert expected["ECE"] > 0.03
+    assert sample_calibration_error(correct, confidence) == pytest.approx(expected["ECE"])
+    assert sample_calibration_error(correct, confidence, predicted == 1) == pytest.approx(ece(predicted == 1))
     assert {name: ours[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from mmengine import Config
 
-from mmseg_vbll.datasets.duplicates import group_copies
 from mmseg_vbll.datasets.folder import holdout_hashes
 from mmseg_vbll.datasets.survey import PairStats
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.io.duplicates import group_copies
 
 DEFAULT_SHARE = 0.2
 # Roboflow names the augmented copies of a.jpg a_jpg.rf.HASH.jpg.
