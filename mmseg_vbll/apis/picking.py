@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from mmseg_vbll.datasets.duplicates import thumbnail_of
 from mmseg_vbll.decisions import choose_for_training, draw_audit, training_candidates
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io.atomic import lock_folder, replace_together, write_text
+from mmseg_vbll.io.atomic import replace_together, write_text
 from mmseg_vbll.io.drafts import Draft, write_drafts
+from mmseg_vbll.io.duplicates import thumbnail_of
 from mmseg_vbll.io.listing import FOLDERS
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.runs.audit_file import AUDIT, Draw, Picks, draft_checksum, names_in
-from mmseg_vbll.runs.finished_run import FinishedRun, check_is_run
+from mmseg_vbll.runs.folder import RunFolder
+from mmseg_vbll.runs.page import read_decisions, refresh_page, write_decisions
 
 PURPOSES = ("audit", "training")
 _VOID = 255
@@ -35,13 +36,13 @@ class PickResult:
     replaced: int = 0
 
 
-def _check_count(count: int, available: int, run: FinishedRun) -> None:
+def _check_count(count: int, available: int, run: RunFolder) -> None:
     if count > available:
         raise ConfigError(f"{run.root} has only {available:,} images to pick from. Give a --count up to that.")
 
 
-def _for_audit(run: FinishedRun, draws: Sequence[Draw], count: int, seed: int) -> list[str]:
-    scored = [run.names[index] for index in np.flatnonzero(~np.isnan(run.expected_dice()))]
+def _for_audit(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> list[str]:
+    scored = [run.table.names[index] for index in np.flatnonzero(~np.isnan(run.expected_dice()))]
     # A seed that is given again must see what it saw the first time.
     place = next((place for place, draw in enumerate(draws) if draw.seed == seed), len(draws))
     before = set(names_in(draws[:place]))
@@ -50,9 +51,9 @@ def _for_audit(run: FinishedRun, draws: Sequence[Draw], count: int, seed: int) -
     return [scored[index] for index in draw_audit(len(scored), count, seed, taken)]
 
 
-def _check_not_cut_short(run: FinishedRun, draws: Sequence[Draw], count: int, seed: int) -> None:
+def _check_not_cut_short(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> None:
     """To drop images once their verdicts are known would bias the audit."""
-    decided = set(run.files.summaries.read_decisions().get("audited", ()))
+    decided = set(read_decisions(run.root).get("audited", ()))
     for draw in (draw for draw in draws if draw.seed == seed and decided.intersection(draw.names[count:])):
         raise ConfigError(
             f"`decide` has used the {len(draw.names):,} images that seed {seed} drew from {run.root}, so they "
@@ -60,29 +61,31 @@ def _check_not_cut_short(run: FinishedRun, draws: Sequence[Draw], count: int, se
         )
 
 
-def _record(run: FinishedRun, picks: Picks) -> None:
-    summaries, audit = run.files.summaries, names_in(picks.drawn_from(run.table.expected_dice()))
+def _record(run: RunFolder, picks: Picks) -> None:
+    audit = names_in(picks.drawn_from(run.table))
     with replace_together(run.root) as folder:
         write_text(folder / AUDIT, picks.as_json())
-        summaries.upgrade_page(folder)
-        summaries.write_decisions(folder, **summaries.read_decisions() | dict(audit=audit))
+        refresh_page(run.root, folder)
+        write_decisions(folder, **read_decisions(run.root) | dict(audit=audit))
 
 
-def _for_training(run: FinishedRun, count: int, seed: int) -> list[str]:
-    usable = np.flatnonzero(~np.isnan(run.numbers("expected_error")))
+def _for_training(run: RunFolder, count: int, seed: int) -> list[str]:
+    usable = np.flatnonzero(~np.isnan(run.table.numbers("expected_error")))
     _check_count(count, len(usable), run)
     # A plain model has no epistemic map to rank by.
-    information = -run.numbers("label_next_rank" if run.has("label_next_rank") else "review_rank")
+    information = -run.table.numbers(
+        "label_next_rank" if "label_next_rank" in run.table.columns else "review_rank"
+    )
     candidates = usable[training_candidates(information[usable], count, seed)]
-    names = [run.names[index] for index in candidates]
+    names = [run.table.names[index] for index in candidates]
     thumbnails = (thumbnail_of(run.picture(name), None) for name in progress_bar(names, "Comparing", unit="image"))
     descriptors = [np.zeros(16 * 16) if thumbnail is None else thumbnail.ravel() for thumbnail in thumbnails]
     return [names[index] for index in choose_for_training(information[candidates], descriptors, count)]
 
 
-def _drafts(run: FinishedRun, names: Sequence[str], picks: Picks) -> Iterator[Draft]:
+def _drafts(run: RunFolder, names: Sequence[str], picks: Picks) -> Iterator[Draft]:
     for name in progress_bar(names, "Exporting", unit="image"):
-        labels, count = run.labels(name), len(run.classes)
+        labels, count = run.labels(name), len(run.spec.classes)
         picks.drafts[name] = sorted({*picks.drafts.get(name, ()), draft_checksum(labels, count)})
         labels[labels == count] = _VOID
         yield Draft(name, run.source(name), labels, functools.partial(run.picture, name))
@@ -121,10 +124,8 @@ def pick(
         raise ConfigError(f"Drafts in the format {format} need a folder to go to. Add --out.")
     if out and any(out.resolve().is_relative_to((root / name).resolve()) for name in FOLDERS):
         raise DataError(f"{out} lies among the run's own outputs. Choose another folder.")
-    check_is_run(root)
-    with lock_folder(root):
-        run = FinishedRun(root)
-        picks, scores = Picks.read(root), run.table.expected_dice()
+    with RunFolder.locked(root) as run:
+        picks, scores = Picks.read(root), run.table
         draws = picks.drawn_from(scores) if purpose == "audit" else []
         _check_not_cut_short(run, draws, count, seed)
         if purpose == "audit":
@@ -136,9 +137,9 @@ def pick(
             picks.training = sorted({*picks.training, *names})
         if out:
             drafts = _drafts(run, names, picks)
-            write_drafts(format, out, drafts, run.classes, run.about["palette"], run.background)
+            write_drafts(format, out, drafts, run.spec.classes, run.spec.palette, run.spec.background)
         else:
             _record(run, picks)
     earlier = {*names_in(draw for draw in draws if draw.seed != seed)} - {*names}
     replaced = sum(len(draw.names) for draw in draws if draw.seed == seed and draw.names != names)
-    return PickResult(names, len(run.names), len(earlier), out, replaced)
+    return PickResult(names, len(run.table.names), len(earlier), out, replaced)

@@ -9,8 +9,9 @@ from typing import Any
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.deciding.verdicts import is_marks
+from mmseg_vbll.runs.folder import AREAS
 from mmseg_vbll.runs.rule import RULE, Rule
-from mmseg_vbll.runs.summaries import AREAS, SCORES
+from mmseg_vbll.runs.score_table import SCORES
 
 _SHOWN_CLASSES = 6
 

@@ -2,11 +2,12 @@
 
 from mmseg_vbll.decisions.acceptance import accept, acceptance_threshold, more_labels_needed
 from mmseg_vbll.decisions.areas import Shares, estimate_shares
-from mmseg_vbll.decisions.familiarity import is_unfamiliar_run, unfamiliar_threshold
+from mmseg_vbll.decisions.familiarity import HeldOut, is_unfamiliar_run, unfamiliar_threshold
 from mmseg_vbll.decisions.quality import background_of, dice, expected_dice
 from mmseg_vbll.decisions.sampling import choose_for_training, draw_audit, looks_random, training_candidates
 
 __all__ = [
+    "HeldOut",
     "Shares",
     "accept",
     "acceptance_threshold",

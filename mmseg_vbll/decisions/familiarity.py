@@ -1,6 +1,8 @@
 """Compare new images with those that were held out from training, by a score that is high for strange ones."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +13,13 @@ MIN_HELD_OUT = 3
 _FALSE_ALARMS, _CONFIDENCE = 0.05, 0.9
 # A large run makes any shift significant, so most of its images must also outscore a held-out one.
 _SIGNIFICANCE, _LEAST_AUROC = 0.01, 0.7
+
+
+class HeldOut(NamedTuple):
+    """Each held-out image's `unfamiliarity`, and each class's probability of being `absent` from such an image."""
+
+    unfamiliarity: Sequence[float] = ()
+    absent: Sequence[float] | float = 0.5
 
 
 def unfamiliar_threshold(held_out: ArrayLike) -> float:

@@ -1,6 +1,5 @@
 """Export the maps while mmengine validates or tests."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,16 @@ from mmseg_vbll.inference.mask_format import stored_mask_spec
 from mmseg_vbll.io.geotiff import Grid, read_grid
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.models import UncertaintyDepthEstimator
-from mmseg_vbll.models.samples import arrays_of, sampled_probs
+from mmseg_vbll.models.samples import arrays_of, sampled_probs, sampling_step
 from mmseg_vbll.models.scorers.familiarity import held_out_of
 from mmseg_vbll.models.tiling.geometry import check_geometry
-from mmseg_vbll.runs.folder import OutputFolder
-from mmseg_vbll.runs.image_result import ImageRecord
+from mmseg_vbll.runs.block import Block
+from mmseg_vbll.runs.continuing import claim
+from mmseg_vbll.runs.folder import RunFolder
+from mmseg_vbll.runs.image_files import ImageRecord
+from mmseg_vbll.runs.image_writer import ImageInfo
 from mmseg_vbll.runs.names import output_names
+from mmseg_vbll.runs.spec import RunSpec
 
 
 def _spread(count: int, limit: int | None) -> list[int]:
@@ -89,16 +92,17 @@ class UncertaintyMapHook(Hook):
             settings |= dict(checkpoint=None, step=runner.iter)
         is_depth = any(isinstance(module, UncertaintyDepthEstimator) for module in runner.model.modules())
         self._data = data = DataSettings({} if is_depth else dataset.metainfo, _image_format_of(dataset))
-        held_out = held_out_of(runner.model)
-        self._folder = OutputFolder(
-            root, data.classes, data.palette, settings, probs=self.probs, held_out=held_out, meta=data.meta
+        spec = RunSpec.of(
+            data.meta,
+            probs=self.probs,
+            settings=settings,
+            image_format=data.image_format,
+            masks=stored_mask_spec(runner.cfg, data.meta, {}) if data.classes else {},
+            held_out=held_out_of(runner.model),
         )
-        if data.classes:
-            self._folder.files.run["masks"] = stored_mask_spec(runner.cfg, data.meta, {})
+        self._folder = RunFolder(root, spec)
         if self._pending and is_main_process():
-            self._folder.files.claim(
-                {name: os.path.abspath(path) for path, name in self._pending.items()}, overwrite=True
-            )
+            claim(self._folder, self._pending, overwrite=True)
         barrier()
 
     def _read(self, runner: Runner, path: Path) -> tuple[InputImage, Grid | None]:
@@ -131,18 +135,11 @@ class UncertaintyMapHook(Hook):
             if name is not None:
                 arrays, source = arrays_of(sample, self.probs), str(sample.img_path)
                 image, grid = self._read(runner, Path(source))
-                picture = self._data.picture(image)
-                self._records.append(
-                    self._folder.write(
-                        name,
-                        source,
-                        arrays,
-                        picture,
-                        valid=image.valid,
-                        grid=grid,
-                        sampled_probs=sampled_probs(sample),
-                    )
-                )
+                size = next(iter(arrays.values())).shape
+                every = slice(None, None, sampling_step(size))
+                with self._folder.writer(name, ImageInfo(source, size, self._data.picture(image), grid)) as writer:
+                    writer.add(Block(arrays, 0, 0, image.valid, sampled_probs(sample), (every, every)))
+                self._records.append(writer.record)
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         if mode == "train":
@@ -160,7 +157,6 @@ class UncertaintyMapHook(Hook):
                 runner.visualizer.add_image(tag, panel, step=runner.iter if mode == "val" else 0)
         barrier()
         if is_main_process():
-            self._folder.finish(everyone, {}, limits)
-            if self._folder.warning:
-                runner.logger.warning(self._folder.warning)
+            if warning := self._folder.finish(everyone, {}, limits).warning:
+                runner.logger.warning(warning)
             runner.logger.info(f"Uncertainty maps of {len(everyone)} images: {self._folder.root / 'index.html'}")

@@ -1,19 +1,21 @@
 """`audit.json`: the random samples that `pick` has drawn from a run, and the drafts that it has written."""
 
 import hashlib
+import itertools
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.text import MEBIBYTE, parsing, read_text
+from mmseg_vbll.io.versioned import VersionedJson
+from mmseg_vbll.runs.migrations import upgrade_audit
+from mmseg_vbll.runs.score_table import ScoreTable
 
 AUDIT = "audit.json"
-_FORMAT, _VERSION = "mmseg-vbll-audit", 2
+_JSON = VersionedJson("mmseg-vbll-audit", 2, "a record of audits")
 
 
 def _hash(content: object) -> str:
@@ -32,12 +34,12 @@ class Draw:
     seed: int
     population: str
     names: list[str]
-    # Version 1 did not record this.
-    results: str | None = None
+    results: str | None
 
     @classmethod
-    def of(cls, seed: int, names: list[str], scores: Mapping[str, float]) -> "Draw":
-        return cls(seed, _hash(sorted(scores)), names, _hash(sorted(scores.items())))
+    def of(cls, seed: int, names: list[str], table: ScoreTable) -> "Draw":
+        scores = itertools.zip_longest(table.columns["name"], table.columns.get("expected_dice", ()))
+        return cls(seed, _hash(table.names), names, _hash(sorted(scores)))
 
 
 def names_in(draws: Iterable[Draw]) -> list[str]:
@@ -62,20 +64,20 @@ class Picks:
     def read(cls, root: Path) -> "Picks":
         if not (path := root / AUDIT).exists():
             return cls()
-        with parsing(path, "a record of audits"):
-            content = json.loads(read_text(path, 256 * MEBIBYTE))
-            if content["format"] != _FORMAT or content["format_version"] > _VERSION:
-                raise DataError(f"{path} is of another program, or a newer mmseg-vbll. Move it away, or upgrade.")
-            draws, training = [Draw(**draw) for draw in content["draws"]], content["training"]
-            # Version 1 did not say which images had drafts, so any may.
-            return cls(draws, training, content.get("drafts", {n: [] for n in (*names_in(draws), *training)}))
+        with _JSON.reading(path) as stored:
+            content = upgrade_audit(stored)
+            return cls([Draw(**draw) for draw in content["draws"]], content["training"], content["drafts"])
 
     def as_json(self) -> str:
-        return json.dumps(dict(format=_FORMAT, format_version=_VERSION) | asdict(self), indent=2) + "\n"
+        return _JSON.dumps(asdict(self))
 
-    def drawn_from(self, scores: Mapping[str, float]) -> list[Draw]:
-        """The draws that are random samples of the run that now has these names and expected Dice."""
-        now = Draw.of(0, [], scores) if self.draws else None
+    def drawn_from(self, table: ScoreTable) -> list[Draw]:
+        """The draws that are random samples of the run as it is now, with these names and expected Dice."""
+        if not self.draws:
+            return []
+        now = Draw.of(0, [], table)
         return [
-            d for d in self.draws if now and d.population == now.population and d.results in (None, now.results)
+            draw
+            for draw in self.draws
+            if draw.population == now.population and draw.results in (None, now.results)
         ]

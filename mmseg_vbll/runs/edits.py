@@ -3,11 +3,11 @@
 import filecmp
 import itertools
 import shutil
-import sys
 import zlib
 from pathlib import Path
 
 from mmseg_vbll.io.listing import EDITS
+from mmseg_vbll.log import logger
 
 
 def checksum_of(path: Path) -> int | None:
@@ -46,4 +46,4 @@ class Edits:
         if copies:
             (copy, path), more = next(iter(copies.items())), len(copies) - 1
             others = f" So are {more:,} more files, in {self._root / EDITS}." if more else ""
-            print(f"{path} may hold your edits, and is kept as {copy}.{others}", file=sys.stderr)
+            logger.info(f"{path} may hold your edits, and is kept as {copy}.{others}")

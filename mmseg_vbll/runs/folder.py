@@ -1,215 +1,139 @@
-"""The folder that `predict`, the demo and UncertaintyMapHook all write."""
+"""A run's folder: `predict` and UncertaintyMapHook write it, and `pick` and `decide` read it with no model."""
 
 import json
-import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmseg_vbll.decisions import background_of, is_unfamiliar_run, unfamiliar_threshold
-from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.evaluation.tally import MetricState
-from mmseg_vbll.io.atomic import atomic_write, write_text
-from mmseg_vbll.io.geotiff import Grid
-from mmseg_vbll.io.pixel_size import pixel_area
-from mmseg_vbll.models.scorers.familiarity import HeldOut
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.io.atomic import atomic_write, finish_replacing, lock_folder, write_text
+from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.listing import read_run
+from mmseg_vbll.runs import migrations
 from mmseg_vbll.runs.audit_file import Picks, names_in
+from mmseg_vbll.runs.block import MetricState
 from mmseg_vbll.runs.colour_scales import run_limits
-from mmseg_vbll.runs.image_result import Block, ImageRecord, view_picture
-from mmseg_vbll.runs.image_scores import MEANINGS
-from mmseg_vbll.runs.image_writer import ImageWriter, has_only_tiffs
+from mmseg_vbll.runs.edits import Edits, checksum_of
+from mmseg_vbll.runs.image_files import TILES, ImageFiles, ImageRecord, has_only_tiffs
+from mmseg_vbll.runs.image_writer import ImageInfo, ImageWriter
 from mmseg_vbll.runs.label_files import LabelFiles
-from mmseg_vbll.runs.overlays import for_display
-from mmseg_vbll.runs.page import render_page
-from mmseg_vbll.runs.panel import draw_panel, tiles_of
+from mmseg_vbll.runs.page import PAGE, describe_images, render_page, write_decisions
+from mmseg_vbll.runs.panel import draw_panel
 from mmseg_vbll.runs.png import encode_png
-from mmseg_vbll.runs.review_files import planes_script, thumbnail
 from mmseg_vbll.runs.rule import Rule
-from mmseg_vbll.runs.run_files import FORMAT_VERSION, GEOTIFF, GEOTIFF_OUTPUTS, OUTPUTS, TILES, RunFiles
-from mmseg_vbll.runs.score_table import Rows, ScoreTable, columns_of, ranked_rows
-from mmseg_vbll.runs.value_counts import merge_counts
+from mmseg_vbll.runs.score_table import (
+    HELD_NOTES,
+    RECORDED_SCORES,
+    SCORES,
+    ScoreTable,
+    mark_unfamiliar,
+    ranked_rows,
+    read_notes,
+)
+from mmseg_vbll.runs.spec import RUN_JSON, RunSpec
+from mmseg_vbll.version import __version__
+
+AREAS, METRICS = "areas.csv", "metrics.json"
+_UNFAMILIAR = (
+    "These images as a whole are unlike those that the model learned from, so its results may be worse than their "
+    "scores say. Audit a sample before you use them."
+)
 
 
-class OutputFolder:
-    """Call `files.claim`, `write` for each image, `write_panel` for each once all are known, and `finish`.
-
-    Args:
-        root: the folder.
-        classes: the class names; none for depth.
-        palette: their RGB colours.
-        settings: what to record in run.json.
-        outputs: which of `OUTPUTS` to write.
-        probs: whether the maps include the K×H×W probabilities.
-        fingerprint: the same only for runs that may continue each other.
-        label_values: the number or RGB colour to save for each class, in place of its index.
-        held_out: what the model's held-out images were like.
-        meta: the model's `dataset_meta`, which may state its `background`.
-        zero: the class that had the mask value 0 in training.
+@dataclass(frozen=True)
+class RunOutcome:
+    """What `RunFolder.finish` found.
 
     Attributes:
-        warning: after `finish`, a sentence if the run as a whole is unlike the training data.
-        decisions: after `finish` with a rule, the names to `accept` and to `review`.
-        promise: then what holds of the accepted, unless the run is unlike the training data.
+        warning: a sentence, if the run as a whole is unlike the training data.
+        accepted: with a rule, how many images it accepts.
+        promise: with a rule, what holds of those. None if there is a warning.
     """
 
-    def __init__(
-        self,
-        root: Path,
-        classes: Sequence[str],
-        palette: Sequence[Sequence[int]],
-        settings: Mapping[str, Any],
-        outputs: Collection[str] = tuple(OUTPUTS),
-        probs: bool = False,
-        fingerprint: str | None = None,
-        label_values: Sequence[Any] | None = None,
-        held_out: HeldOut | None = None,
-        meta: Mapping[str, Any] | None = None,
-        zero: int | None = None,
-    ) -> None:
-        for name in outputs:
-            if name not in OUTPUTS:
-                raise ConfigError(f"{name!r} is not an output. Choose from {', '.join(OUTPUTS)}.")
-        if probs and "maps" not in outputs:
-            raise ConfigError("The probabilities are stored with the maps. Write the maps too, or leave them out.")
-        self.root, self.probs, self._held_out = root, probs, held_out or HeldOut()
-        self.warning: str | None = None
-        self.promise: str | None = None
-        self.decisions: dict[str, list[str]] = {}
-        self._classes, self._palette, self._labels = classes, palette, LabelFiles(classes, palette, label_values)
-        self.outputs = [name for name in OUTPUTS if name in outputs and (self._classes or name != "labels")]
-        self.draws = "panels" in outputs or "review" in outputs
-        self.geotiffs = [name for name in self.outputs if name in GEOTIFF_OUTPUTS]
-        settings = dict(settings, outputs=self.outputs, probs=probs)
-        about: dict[str, Any] = dict(fingerprint=fingerprint, settings=settings, classes=classes, palette=palette)
-        stated = "background" in (meta := meta or {})
-        about |= dict(background=meta.get("background", background_of(classes, zero)), background_is_stated=stated)
-        self.files = RunFiles(root, about | dict(label_values=label_values or list(range(len(classes)))))
+    warning: str | None
+    accepted: int | None = None
+    promise: str | None = None
 
-    def done(self, name: str, stamp: list[int]) -> ImageRecord | None:
-        """The image's record, if its inputs are unchanged and its outputs all there."""
-        record = self.files.read_record(name)
-        usual = {*self.outputs} - {*GEOTIFF_OUTPUTS} if record and has_only_tiffs(record.size) else self.outputs
-        paths = [self.files.path(kind, name, suffix) for kind in usual for suffix in OUTPUTS[kind]]
-        paths += [
-            self.files.path(kind, name, GEOTIFF) for kind in self.geotiffs if record and record.georeferenced
-        ]
-        waiting = [self.files.path("panels", name)] * self.awaits_panel(name)
-        complete = all(path.exists() or path in waiting for path in paths)
-        return record if complete and record is not None and record.stamp == stamp else None
 
-    def awaits_panel(self, name: str) -> bool:
-        return self.files.path("panels", name, TILES).exists()
+class RunFolder:
+    """The files of one run.
+
+    To write one, `continuing.claim` the folder, use a `writer` for each image, call `write_panel` for each once
+    all are known, and `finish`. To read a finished one, `open` it.
+
+    Attributes:
+        stored: the content of run.json, which `save` writes.
+        checksums: of the summaries as they were written, by name, to tell whether a user has edited them.
+        edits: keeps a copy of each edited file before it is replaced.
+        rescored: whether the stored expected Dice left out another class than `spec.background`.
+    """
+
+    def __init__(self, root: Path, spec: RunSpec) -> None:
+        self.root, self.spec = root, spec
+        self.stored: dict[str, Any] = dict(format_version=1, package_version=__version__) | spec.as_stored()
+        self.checksums: dict[str, int | None] = {}
+        self.edits = Edits(root)
+        self.rescored = False
+        self.draws, self.geotiffs = spec.draws, spec.writes_geotiffs
+
+    def files(self, name: str) -> ImageFiles:
+        return ImageFiles(self.root, name)
+
+    # Writing
+
+    def save(self, folder: Path | None = None, **entries: Any) -> None:
+        """Add entries to run.json. `folder` is where the file waits, if it replaces the run's own later."""
+        self.stored |= entries | dict(checksums=self.checksums)
+        write_text((folder or self.root) / "run.json", RUN_JSON.dumps(self.stored))
+
+    def writer(self, name: str, image: ImageInfo) -> ImageWriter:
+        """Use as `with run.writer(name, image) as writer:`, and `writer.add` each block."""
+        return ImageWriter(self.spec, self.files(name), image)
 
     def limits_for(self, records: Sequence[ImageRecord]) -> dict[str, float]:
         """The limits of the colour scales. A continued run keeps those that its panels were drawn with."""
-        return run_limits(record.peaks for record in records) | self.files.run.get("limits", {})
-
-    def write(
-        self,
-        name: str,
-        source: str,
-        arrays: Mapping[str, np.ndarray],
-        picture: np.ndarray | None,
-        stamp: Sequence[int] = (),
-        tally: MetricState | None = None,
-        valid: np.ndarray | None = None,
-        grid: Grid | None = None,
-        sampled_probs: np.ndarray | None = None,
-    ) -> ImageRecord:
-        """Write one image's files, from `arrays_of`, `sampled_probs` and its RGB `picture` at any size.
-
-        `valid` says which pixels hold data. With a `grid`, the labels and maps are written as GeoTIFFs too.
-        """
-        with self.image_writer(name, arrays[next(iter(arrays))].shape[-2:], grid) as image:
-            image.add(Block(arrays, valid, sampled_probs))
-        return self.finish_image(image, source, picture, stamp, tally)
-
-    def image_writer(self, name: str, size: Sequence[int], grid: Grid | None) -> ImageWriter:
-        """For an image that comes in parts. Call `finish_image` after its `with` block."""
-        return ImageWriter(self.files, self._labels, self.outputs, name, (size[0], size[1]), grid)
-
-    def finish_image(
-        self,
-        image: ImageWriter,
-        source: str,
-        picture: np.ndarray | None,
-        stamp: Sequence[int],
-        tally: MetricState | None,
-    ) -> ImageRecord:
-        """Write what the panel and the page show of it, and mark it as done."""
-        name, grid, result, path = image.name, image.grid, image.result, self.files.path
-        picture = view_picture(picture, result.size if self.draws else (1, 1))
-        if self.draws:
-            picture = for_display(picture, result.planes.get("valid"))
-        if "panels" in self.outputs:
-            tiles: dict[str, Any] = tiles_of(picture, result.planes)
-            with atomic_write(path("panels", name, TILES)) as file:
-                np.savez(file, **tiles)
-        if "review" in self.outputs:
-            write_text(path("review", name, ".js"), planes_script(picture, result.planes))
-            with atomic_write(path("review", name, ".jpg")) as file:
-                file.write(thumbnail(picture, result.planes, self._palette))
-        record = result.record(name, source, self._held_out.absent)
-        if grid and (area := pixel_area(grid)):
-            record.scores["area_m2"] = area * result.pixels
-        record = replace(
-            record,
-            stamp=list(stamp),
-            labels_checksum=self.files.labels_checksum(name),
-            geotiff_checksum=self.files.labels_checksum(name, GEOTIFF) if grid else None,
-            georeferenced=grid is not None,
-            version=FORMAT_VERSION,
-        )
-        self.files.write_record(record, tally or {})
-        return record
+        return run_limits(record.peaks for record in records) | self.stored.get("limits", {})
 
     def write_panel(self, name: str, limits: Mapping[str, float]) -> np.ndarray:
-        with np.load(self.files.path("panels", name, TILES)) as tiles:
-            panel = draw_panel(tiles["image"], tiles, self._classes, self._palette, limits)
-        with atomic_write(self.files.path("panels", name)) as file:
+        """Draw the panel of an image that `awaits_panel`, and return it as RGB. Safe in several threads."""
+        path = self.files(name).path
+        with np.load(path("panels", TILES)) as tiles:
+            panel = draw_panel(tiles["image"], tiles, self.spec.classes, self.spec.palette, limits)
+        with atomic_write(path("panels")) as file:
             file.write(encode_png(panel))
-        self.files.path("panels", name, TILES).unlink()
+        path("panels", TILES).unlink()
         return panel
 
-    def _mark_unfamiliar(self, rows: Rows) -> None:
-        scored = [scores for _, scores in rows if "unfamiliarity" in scores]
-        threshold = unfamiliar_threshold(self._held_out.unfamiliarity)
-        for scores in scored if math.isfinite(threshold) else ():
-            scores["unfamiliar"] = scores["unfamiliarity"] > threshold
-        if is_unfamiliar_run([scores["unfamiliarity"] for scores in scored], self._held_out.unfamiliarity):
-            self.warning = (
-                "These images as a whole are unlike those that the model learned from, so its results may be "
-                "worse than their scores say. Audit a sample before you use them."
-            )
+    def metric_state(self, records: Sequence[ImageRecord]) -> MetricState:
+        """The sum of these images' stored metric states."""
+        total: MetricState = {}
+        for record in records:
+            self.files(record.name).add_metric_state_to(total)
+        return migrations.without_partial_maps(total, records)
 
-    def _apply(self, rule: Rule, rows: Rows) -> None:
-        self.decisions, self.promise = dict(accept=[], review=[]), None if self.warning else rule.promise
-        for record, scores in rows:
-            scores["decision"] = "review" if self.warning else rule.decision(scores)
-            self.decisions[scores["decision"]].append(record.name)
+    def _keep_if_edited(self, name: str) -> None:
+        if checksum_of(self.root / name) not in (None, self.checksums.get(name)):
+            self.edits.keep(self.root / name)
 
-    def _page(self, rows: Rows, **more: Any) -> dict[str, Any]:
-        columns, records = [name for name in columns_of(rows) if name != "decision"], [row[0] for row in rows]
+    def write_summary(self, name: str, text: str, folder: Path | None = None) -> None:
+        """Write a file that users may edit, such as the table. `folder` is as for `save`."""
+        self._keep_if_edited(name)
+        write_text(path := (folder or self.root) / name, text)
+        self.checksums[name] = checksum_of(path)
 
-        def classes_of(record: ImageRecord) -> list[list[float | None]]:
-            expected = dict(enumerate(record.class_dice))
-            return [[*row, expected.get(int(row[0]))] for row in record.classes]
+    def remove_summary(self, name: str) -> None:
+        self._keep_if_edited(name)
+        (self.root / name).unlink(missing_ok=True)
+        self.checksums.pop(name, None)
 
-        return dict(
-            # The marks stay through a rerun that gives the same predictions, such as one with labels.
-            id=self.files.run.get("model") or self.files.run["settings"].get("checkpoint") or "",
-            images=[(row.name, row.size, [*map(scores.get, columns)], classes_of(row)) for row, scores in rows],
-            georeferenced=[record.name for record in records if record.georeferenced],
-            columns=columns,
-            meanings=MEANINGS,
-            outputs=self.outputs,
-            warning=self.warning,
-            counts=merge_counts([row.counts for row in records], [math.prod(row.size) for row in records]),
-            **more,
-        )
+    def write_scores(self, table: ScoreTable, folder: Path | None = None) -> None:
+        """Write scores.csv, with the columns that a user has added to the present one."""
+        self.write_summary(SCORES, table.as_csv(read_notes(self.root, self.spec.classes)), folder)
 
     def finish(
         self,
@@ -218,23 +142,116 @@ class OutputFolder:
         limits: Mapping[str, float],
         metrics: Mapping[str, Any] | None = None,
         rule: Rule | None = None,
-    ) -> None:
+    ) -> RunOutcome:
         """Write any metrics, the table and the page, and mark the run complete."""
+        spec, rows = self.spec, ranked_rows(records)
         if metrics is not None:
-            write_text(self.root / "metrics.json", json.dumps(metrics, indent=2, allow_nan=False) + "\n")
-        rows, summaries = ranked_rows(records), self.files.summaries
-        self._mark_unfamiliar(rows)
+            write_text(self.root / METRICS, json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+        warning = _UNFAMILIAR if mark_unfamiliar(rows, spec.held_out.unfamiliarity) else None
+        promise = rule.promise if rule and not warning else None
+        decided: dict[str, list[str]] = dict(accept=[], review=[])
         if rule:
-            self._apply(rule, rows)
-        summaries.write_scores(table := ScoreTable.of(rows, self._classes), self._classes)
-        audit = names_in(Picks.read(self.root).drawn_from(table.expected_dice()))
-        summaries.write_decisions(self.root, audit=audit, promise=self.promise, **self.decisions)
-        page = self._page(rows, failed=list(failed.values()), metrics=metrics)
-        write_text(self.root / "index.html", render_page(page, self._classes, self._palette, limits))
-        failures = [dict(source=source, cause=cause) for source, cause in failed.items()]
-        if any(record.georeferenced or "no_data_share" in record.scores for record in records):
-            self.files.save(format_version=FORMAT_VERSION, no_data_label=self._labels.no_data)
-        self.files.save(
-            complete=True, images=len(records), failed=failures, limits=limits, unfamiliar=bool(self.warning)
+            for record, scores in rows:
+                scores["decision"] = "review" if warning else rule.decision(scores)
+                decided[scores["decision"]].append(record.name)
+
+        self.table = ScoreTable.of(rows, spec.classes)
+        write_text(self.root / RECORDED_SCORES, self.table.as_json())
+        self.write_scores(self.table)
+        (self.root / HELD_NOTES).unlink(missing_ok=True)
+        audit = names_in(Picks.read(self.root).drawn_from(self.table))
+        write_decisions(self.root, audit=audit, promise=promise, **decided)
+        page = describe_images(rows) | dict(
+            # The marks stay through a rerun that gives the same predictions, such as one with labels.
+            id=spec.model or spec.settings.get("checkpoint") or "",
+            outputs=spec.outputs,
+            warning=warning,
+            failed=list(failed.values()),
+            metrics=metrics,
         )
-        self.files.edits.report()
+        write_text(self.root / PAGE, render_page(page, spec.classes, spec.palette, limits))
+
+        if any(record.georeferenced or "no_data_share" in record.scores for record in records):
+            no_data = LabelFiles(spec.classes, spec.palette, spec.label_values).no_data
+            self.stored |= dict(format_version=RUN_JSON.version, no_data_label=no_data)
+        failures = [dict(source=source, cause=cause) for source, cause in failed.items()]
+        self.save(complete=True, images=len(records), failed=failures, limits=limits, unfamiliar=bool(warning))
+        self.edits.report()
+        return RunOutcome(warning, len(decided["accept"]) if rule else None, promise)
+
+    # Reading
+
+    @classmethod
+    def open(cls, root: Path) -> "RunFolder":
+        """A finished run of a model that predicts classes."""
+        _check_is_run(root)
+        with RUN_JSON.reading(root / "run.json") as stored:
+            if not stored.get("complete"):
+                raise DataError(f"The run in {root} is not finished. Run `mmseg-vbll predict` again to finish it.")
+            if not stored["classes"]:
+                raise DataError(f"{root} holds depth maps. Give a run of a model that predicts classes.")
+            run = cls(root, RunSpec.from_stored(migrations.upgrade_run(stored)))
+        run.stored, run.checksums = stored, dict(stored.get("checksums", {}))
+        run.rescored = run.spec.background != migrations.scored_background(stored)
+        return run
+
+    @classmethod
+    @contextmanager
+    def locked(cls, root: Path) -> Iterator["RunFolder"]:
+        """`open` a run in order to change it."""
+        # First, since the lock would create the folder.
+        _check_is_run(root)
+        with lock_folder(root):
+            yield (run := cls.open(root))
+            run.edits.report()
+
+    @cached_property
+    def table(self) -> ScoreTable:
+        """The finished run's scores. They never come from scores.csv, which users edit."""
+        recorded = self.root / RECORDED_SCORES
+        return ScoreTable.read(recorded) if recorded.is_file() else migrations.score_table(self.root, self.stored)
+
+    def expected_dice(self) -> np.ndarray:
+        """In the order of `table.names`, with NaN for an image that has no data."""
+        return migrations.expected_dice(self.root, self.table, self.spec.classes[0] if self.rescored else None)
+
+    def source(self, name: str) -> Path:
+        """The image's file."""
+        return migrations.absolute_source(self.root, Path(self.stored["sources"][name]))
+
+    def picture(self, name: str) -> np.ndarray:
+        """The image as H×W×3 RGB bytes."""
+        source, image_format = self.source(name), self.spec.image_format
+        if not source.is_file():
+            raise DataError(f"{source} is gone. Put it back, or predict on the images where they are now.")
+        return image_format.picture(image_format.read(decode(source), source))
+
+    def labels(self, name: str) -> np.ndarray:
+        """The H×W predicted class indices, with K where there is no data."""
+        path, record = self.files(name).path("labels"), self.files(name).read_record()
+        if record and has_only_tiffs(record.size):
+            raise DataError(
+                f"{self.source(name)} is too large to export or to compare with a mask. Mark it on the review "
+                "page, or cut it into tiles, as gdal_retile.py does, and predict on those."
+            )
+        if not path.is_file():
+            raise DataError(f"{path} is missing. Run `mmseg-vbll predict` again, with `labels` among --write.")
+        if record and record.labels_checksum not in (None, checksum_of(path)):
+            raise DataError(
+                f"{path} has been edited, so it is no longer the prediction. Move it to a folder of your own "
+                "labels, and run `mmseg-vbll predict` again."
+            )
+        saved, count = np.atleast_3d(decode(path).values), len(self.spec.classes)
+        labels = np.full(saved.shape[:2], count, np.int16)
+        for label, value in enumerate(self.spec.label_values or range(count)):
+            labels[(saved == value).all(2)] = label
+        return labels
+
+
+def _check_is_run(root: Path) -> None:
+    finish_replacing(root)
+    if not read_run(root):
+        raise DataError(f"{root} has no run.json of ours. Give the folder that `mmseg-vbll predict --out` wrote.")
+
+
+OutputFolder = RunFolder

@@ -4,7 +4,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import cv2
@@ -12,51 +11,15 @@ import numpy as np
 
 from mmseg_vbll.decisions.quality import ClassSums, dice
 from mmseg_vbll.maps import MAPS
-from mmseg_vbll.models.samples import sampling_step
+from mmseg_vbll.runs.block import Block
 from mmseg_vbll.runs.colour_scales import image_limits
+from mmseg_vbll.runs.image_files import ImageRecord
 from mmseg_vbll.runs.image_scores import region_scores, with_data, without_thin_lines
 from mmseg_vbll.runs.label_mistakes import disagreements
 from mmseg_vbll.runs.value_counts import count_values
 
 # The page and the region scores take every n-th pixel of an image that is larger than this.
 _VIEW_PIXELS, _VIEW_SIDE = 2**21, 8192
-
-
-@dataclass(frozen=True)
-class ImageRecord:
-    """What a run keeps of a finished image. `records/` stores these fields by name.
-
-    Attributes:
-        name: its outputs' name.
-        source: its file.
-        size: its height and width.
-        scores: its image-level scores, by name.
-        classes: for each class that is predicted or in the mask, its index, share and mean of 1 − confidence.
-        peaks: the colour scale limits that this image alone would have.
-        disputes: its `disagreements` with the mask.
-        stamp: changes with the input files.
-        labels_checksum: of the label file as it was written.
-        geotiff_checksum: of the labels' GeoTIFF.
-        georeferenced: whether its labels and maps are written as TIFFs.
-        version: the latest format version that its writer knew.
-        class_dice: every class's expected Dice.
-        counts: how its maps' values are distributed, for the page.
-    """
-
-    name: str
-    source: str
-    size: list[int]
-    scores: dict[str, float]
-    classes: list[list[float]]
-    peaks: dict[str, float]
-    disputes: list[list[float]] = field(default_factory=list)
-    stamp: list[int] = field(default_factory=list)
-    labels_checksum: int | None = None
-    geotiff_checksum: int | None = None
-    georeferenced: bool = False
-    version: int = 1
-    class_dice: list[float] = field(default_factory=list)
-    counts: dict[str, Any] | None = None
 
 
 def view_step(size: Sequence[int]) -> int:
@@ -70,27 +33,6 @@ def view_picture(picture: np.ndarray | None, size: Sequence[int] | None = None) 
     size = size or picture.shape[:2]
     height, width = (math.ceil(side / view_step(size)) for side in size)
     return cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
-
-
-@dataclass(frozen=True)
-class Block:
-    """The prediction for a window of an image, or for all of it.
-
-    Attributes:
-        arrays: what `models.samples.arrays_of` gives.
-        valid: which of its pixels hold data. None if all do.
-        sampled_probs: K×h×w probabilities at a few of them, which expected Dice needs.
-        sampled_at: their rows and columns in the window. By default every `sampling_step`-th.
-        top: its first row in the image.
-        left: its first column.
-    """
-
-    arrays: Mapping[str, np.ndarray]
-    valid: np.ndarray | None = None
-    sampled_probs: np.ndarray | None = None
-    sampled_at: tuple[slice, slice] | None = None
-    top: int = 0
-    left: int = 0
 
 
 class ImageResult:
@@ -129,7 +71,7 @@ class ImageResult:
             self._areas += np.bincount(labels, minlength=self._classes)
             self._doubts += np.bincount(labels, 1 - known["confidence"], self._classes)
         if part.sampled_probs is not None:
-            at = part.sampled_at or (slice(None, None, sampling_step(self.size)),) * 2
+            at = part.sampled_at
             labels = arrays["labels"][at]
             inside = labels < self._classes
             # Indexing with `inside` would put the classes last in memory, which is slower to sum.

@@ -10,7 +10,7 @@ from PIL import Image
 
 from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.io.geotiff import Grid, geotiff_writer
-from mmseg_vbll.runs.no_data import no_data_label
+from mmseg_vbll.runs.block import no_data_label
 
 #: Takes the top row, the left column and the H×W labels of a window.
 Write = Callable[[int, int, np.ndarray], None]

@@ -1,20 +1,20 @@
 """`rule.json`: the threshold that `decide` learned for new images, and for which model."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmseg_vbll.decisions import background_of
 from mmseg_vbll.decisions.acceptance import CONFIDENCE
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.text import parsing, read_text
 from mmseg_vbll.io.atomic import finish_replacing
+from mmseg_vbll.io.versioned import VersionedJson
+from mmseg_vbll.runs.migrations import background_of_rule, upgrade_rule
 
 RULE = "rule.json"
-_FORMAT, _VERSION = "mmseg-vbll-rule", 2
+_ADVICE = f"Give --rule the {RULE} that `mmseg-vbll decide` wrote."
+_JSON = VersionedJson("mmseg-vbll-rule", 2, "a rule", _ADVICE, max_bytes=2**20)
 
 
 def describe_bad(min_dice: float | None, scored: Sequence[str]) -> str:
@@ -34,7 +34,7 @@ class Rule:
         risk: the share of bad images that is allowed among the accepted.
         audited: how many images it was learned from.
         background: the index of the class that Dice leaves out.
-        scored: the names of the other classes. Version 1 stored neither, and has none here.
+        scored: the names of the other classes.
     """
 
     model: str
@@ -58,7 +58,7 @@ class Rule:
         )
 
     def check_background(self, classes: Sequence[str], background: int | None) -> None:
-        if background != (self.background if self.scored else background_of(classes)):
+        if background != background_of_rule(self.background, self.scored, classes):
             raise DataError(
                 f"The rule for {self.checkpoint} scored other classes than this model does, since it took another "
                 "for the background. Run `mmseg-vbll predict` and `decide` on its audited run again."
@@ -69,29 +69,17 @@ class Rule:
         return "accept" if reaches and not scores.get("unfamiliar") else "review"
 
     def as_json(self) -> str:
-        about = dict(format=_FORMAT, format_version=_VERSION, promise=self.promise, confidence=CONFIDENCE)
-        return json.dumps(about | dataclasses.asdict(self), indent=2) + "\n"
+        return _JSON.dumps(dict(promise=self.promise, confidence=CONFIDENCE) | dataclasses.asdict(self))
 
     @classmethod
     def read(cls, path: Path) -> "Rule":
         finish_replacing(path.parent)
         if not path.is_file():
-            raise DataError(f"{path} is not a file. Give --rule the {RULE} that `mmseg-vbll decide` wrote.")
-        with parsing(path, "a rule"):
-            own = json.loads(read_text(path))
-            if own.get("format") != _FORMAT:
-                raise DataError(f"{path} is not a rule. Give --rule the {RULE} that `mmseg-vbll decide` wrote.")
-            if own["format_version"] > _VERSION:
-                raise DataError(f"{path} is a rule of a newer mmseg-vbll. Upgrade mmseg-vbll.")
+            raise DataError(f"{path} is not a file. {_ADVICE}")
+        with _JSON.reading(path) as stored:
+            content = upgrade_rule(path, stored)
             for name in ("min_dice", "risk", "threshold"):
-                if not ((own[name] is None and name != "risk") or 0 <= own[name] <= 1):
+                if not ((content[name] is None and name != "risk") or 0 <= content[name] <= 1):
                     raise ValueError(f"{name} is not between 0 and 1")
-            if own.get("warnings"):
-                raise DataError(
-                    f"{path} promises nothing, since its audit was faulty: {own['warnings'][0]} "
-                    "Then run `mmseg-vbll decide` again."
-                )
-            numbers = own["min_dice"], own["risk"], int(own["audited"]), own["threshold"]
-            return cls(
-                own["model"], own["checkpoint"], *numbers, own.get("background"), tuple(own.get("scored", ()))
-            )
+            content |= dict(audited=int(content["audited"]), scored=tuple(content["scored"]))
+            return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})

@@ -1,25 +1,35 @@
 """Rank a run's images, record their scores, and format `scores.csv`."""
 
-import itertools
-import json
-from collections.abc import Sequence
+import math
+import unicodedata
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from mmseg_vbll.decisions import is_unfamiliar_run, unfamiliar_threshold
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.text import parsing
 from mmseg_vbll.io.tables import Table, as_cell, as_text, format_table
+from mmseg_vbll.io.versioned import VersionedJson
 from mmseg_vbll.maps import MAPS
-from mmseg_vbll.runs.image_result import ImageRecord
+from mmseg_vbll.runs.image_files import ImageRecord
 from mmseg_vbll.runs.image_scores import MEANINGS, RANKINGS, rankings
 from mmseg_vbll.runs.label_mistakes import mistake_scores
 
-Rows = list[tuple[ImageRecord, dict[str, Any]]]
+SCORES = "scores.csv"
 #: The run's own copy of its scores, which decisions are made from.
 RECORDED_SCORES = "records.json"
-_VERSION = 1
+#: A user's columns wait here from the start of a run to its end, which may come after an interruption.
+HELD_NOTES = ".notes.csv"
+_JSON = VersionedJson(None, 1, "a run's scores", max_bytes=2**32)
 _FIRST_COLUMNS = ("name", "source", *RANKINGS, "decision", "verdict", "expected_dice", "dice", "unfamiliar")
+
+#: Each image's record, with its scores and ranks by name.
+Rows = list[tuple[ImageRecord, dict[str, Any]]]
 
 
 def ranked_rows(records: Sequence[ImageRecord]) -> Rows:
@@ -35,30 +45,53 @@ def ranked_rows(records: Sequence[ImageRecord]) -> Rows:
         (record, {name: ranks[index] for name, ranks in places.items()} | scores[index])
         for index, record in enumerate(records)
     ]
-    for record, own in rows:
-        own["pixels"] = round(record.size[0] * record.size[1] * (1 - own.get("no_data_share", 0)))
-        if "mistake_rank" in own and not own.get("label_mistake"):
-            own["mistake_rank"] = None
+    for record, row in rows:
+        row["pixels"] = round(math.prod(record.size) * (1 - row.get("no_data_share", 0)))
+        if "mistake_rank" in row and not row.get("label_mistake"):
+            row["mistake_rank"] = None
     return sorted(rows, key=lambda row: row[1].get("review_rank", 0))
+
+
+def mark_unfamiliar(rows: Rows, held_out: Sequence[float]) -> bool:
+    """Add `unfamiliar` to the rows, given the held-out images' scores. Returns whether the run as a whole is."""
+    scored = [scores for _, scores in rows if "unfamiliarity" in scores]
+    if math.isfinite(threshold := unfamiliar_threshold(held_out)):
+        for scores in scored:
+            scores["unfamiliar"] = scores["unfamiliarity"] > threshold
+    return is_unfamiliar_run([scores["unfamiliarity"] for scores in scored], held_out)
 
 
 def columns_of(rows: Rows) -> list[str]:
     """Every score that any image has. One whose mask is all void, or that has no data, lacks some."""
     longest_first = sorted((scores for _, scores in rows), key=len, reverse=True)
-    found = dict.fromkeys(name for scores in longest_first for name in scores)
-    return list({name: None for name in _FIRST_COLUMNS if name in found} | found)
+    return _in_order(dict.fromkeys(name for scores in longest_first for name in scores))
 
 
-def note_columns(table: Table, classes: Sequence[str]) -> list[int]:
-    """The places of the columns that a user has added."""
-    ours = {"name", "source", "decision", "verdict", *MEANINGS, *RANKINGS, *(f"mean_{name}" for name in MAPS)}
+def _in_order(columns: Collection[str]) -> list[str]:
+    return [name for name in _FIRST_COLUMNS if name in columns] + [n for n in columns if n not in _FIRST_COLUMNS]
+
+
+def read_notes(root: Path, classes: Sequence[str]) -> Table | None:
+    """The names in a run's scores.csv, and the columns that a user has added. None if it cannot be read."""
+    ours = {*_FIRST_COLUMNS, *MEANINGS, *(f"mean_{name}" for name in MAPS)}
     ours |= {f"{score}_{name}" for score in ("share", "expected_dice") for name in classes}
-    return [place for place, name in enumerate(table.header) if name not in ours]
+    with suppress(DataError):
+        table = Table.read(root / (SCORES if (root / SCORES).is_file() else HELD_NOTES))
+        if (names := table.column("name")) is not None:
+            added = [place for place, heading in enumerate(table.header) if heading not in ours]
+            rows = [[name, *(row[place] for place in added)] for name, row in zip(names, table.rows, strict=True)]
+            return Table(["name", *(table.header[place] for place in added)], rows, table.delimiter)
+    return None
+
+
+def _as_typed(name: str) -> str:
+    """A name as a table holds it, in either Unicode form and with or without stray spaces."""
+    return unicodedata.normalize("NFKC", name).encode(errors="backslashreplace").decode().strip()
 
 
 @dataclass(frozen=True)
 class ScoreTable:
-    """Each column has a value for each image, or None. The image to review first comes first."""
+    """A run's scores. Each column has a value or None for each image, the first to review first."""
 
     columns: dict[str, list[Any]]
 
@@ -75,23 +108,49 @@ class ScoreTable:
 
     @classmethod
     def read(cls, path: Path) -> "ScoreTable":
-        with parsing(path, "a run's scores"):
-            content = json.loads(path.read_bytes())
-            if content["format_version"] > _VERSION:
-                raise DataError(f"{path} is from a newer mmseg-vbll. Upgrade mmseg-vbll.")
+        with _JSON.reading(path) as content:
             return cls(content["columns"])
 
-    def expected_dice(self) -> dict[str, Any]:
-        """By the image's name."""
-        return dict(itertools.zip_longest(self.columns["name"], self.columns.get("expected_dice", ())))
+    @cached_property
+    def names(self) -> list[str]:
+        """The images' names, sorted."""
+        return sorted(self.columns["name"])
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        """Each name's place in `names`."""
+        return {name: index for index, name in enumerate(self.names)}
+
+    @cached_property
+    def _rows_by_name(self) -> np.ndarray:
+        return np.argsort([self.index[name] for name in self.columns["name"]])
+
+    def numbers(self, column: str) -> np.ndarray:
+        """A column in the order of `names`. True is 1, and a missing value NaN."""
+        return np.array(self.columns.get(column, [None] * len(self.names)), float)[self._rows_by_name]
+
+    @cached_property
+    def _by_typed_name(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.names:
+            for typed in {_as_typed(name), _as_typed(as_text(name))}:
+                names.setdefault(typed, []).append(name)
+        return names
+
+    def name_for(self, cell: str) -> str | None:
+        """The image that a cell of a user's table names, if there is exactly one."""
+        if (name := cell.removeprefix("'")) in self.index:
+            return name
+        alike = self._by_typed_name.get(_as_typed(cell), [])
+        return alike[0] if len(alike) == 1 else None
 
     def as_json(self) -> str:
-        return json.dumps(dict(format_version=_VERSION, columns=self.columns), separators=(",", ":"))
+        return _JSON.dumps(dict(columns=self.columns), indent=None)
 
     def as_csv(self, notes: Table | None) -> str:
         """`notes` has `name` and then a user's own columns, which go at the end."""
         notes = notes or Table(["name"], [], ",")
-        header = list({name: None for name in _FIRST_COLUMNS if name in self.columns} | self.columns)
+        header = _in_order(self.columns)
         cells = [map(as_text if name in ("name", "source") else as_cell, self.columns[name]) for name in header]
         noted, blank = {row[0].removeprefix("'"): row[1:] for row in notes.rows}, [""] * (len(notes.header) - 1)
         rows = ([*row, *noted.get(name, blank)] for name, *row in zip(self.columns["name"], *cells, strict=True))

@@ -14,7 +14,7 @@ from helpers import save_image, table_of
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.atomic import lock_folder
-from mmseg_vbll.runs.folder import OutputFolder
+from mmseg_vbll.runs.folder import RunFolder
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys
@@ -69,7 +69,7 @@ def test_a_killed_run_goes_on_and_ends_as_a_whole_one_does(again, trained, image
 
 
 def test_panels_keep_one_scale_across_an_interruption(again, images, tmp_path, monkeypatch):
-    draw, scales = OutputFolder.write_panel, []
+    draw, scales = RunFolder.write_panel, []
 
     def interrupted_once(self, name, limits):
         scales.append(limits)
@@ -77,7 +77,7 @@ def test_panels_keep_one_scale_across_an_interruption(again, images, tmp_path, m
             raise KeyboardInterrupt
         return draw(self, name, limits)
 
-    monkeypatch.setattr(OutputFolder, "write_panel", interrupted_once)
+    monkeypatch.setattr(RunFolder, "write_panel", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         again(outputs=["panels"])
     (images / "2.png").touch()
@@ -139,18 +139,18 @@ def test_inputs_may_move_or_go_and_edited_labels_are_kept(again, images, tmp_pat
 
 
 def test_a_second_run_in_the_folder_is_refused_while_the_first_writes(again, tmp_path, monkeypatch):
-    finish = OutputFolder.finish
+    finish = RunFolder.finish
 
     def start_another(*arguments):
         with pytest.raises(DataError, match="Another run is writing"):
             again(overwrite=True)
         monkeypatch.undo()
-        finish(*arguments)
+        return finish(*arguments)
 
-    monkeypatch.setattr(OutputFolder, "finish", start_another)
+    monkeypatch.setattr(RunFolder, "finish", start_another)
     assert again().images == len(list(tmp_path.glob("out/maps/*"))) == 3
     with lock_folder(tmp_path / "out"):
-        assert OutputFolder.finish is finish
+        assert RunFolder.finish is finish
 
 
 def test_outputs_outlast_a_broken_link_and_one_more_folder_continues_the_run(again, images, data_root, tmp_path):

@@ -9,9 +9,9 @@ from helpers import CHROMIUM, table_of
 from page_helpers import names, on_screen, press, rows_of
 from PIL import Image
 from playwright.sync_api import expect
+from run_helpers import new_run, write_image
 
 from mmseg_vbll.apis import predict
-from mmseg_vbll.runs.folder import OutputFolder
 
 ODD = "=1+1 <img src=x onerror=alert(1)> é #2 %41?"
 ODD_CLASS = "</script><b>=sky & /* scripts */"
@@ -131,13 +131,12 @@ def test_it_works_from_the_keyboard(visit, out):
 
 
 def test_pixels_with_no_data_are_named_and_never_counted(visit, tmp_path):
-    folder = OutputFolder(tmp_path, ["a", "b"], [[0, 0, 0], [9, 9, 9]], {}, ["review"])
-    folder.files.claim(dict(scene="scene.tif"), overwrite=True)
+    folder = new_run(tmp_path, ["a", "b"], [[0, 0, 0], [9, 9, 9]], outputs=["review"])
     # Of the 20 columns with data, 5 are in doubt.
     columns = np.tile(np.arange(64), (48, 1))
     total = np.where(columns < 5, 0.69, 0).astype(np.float32)
     arrays = dict(total=total, confidence=1 - total / 2, labels=0 * columns)
-    folder.finish([folder.write("scene", "scene.tif", arrays, None, valid=columns < 20)], {}, {})
+    folder.finish([write_image(folder, "scene", arrays, valid=columns < 20)], {}, {})
     page = visit(tmp_path)
     page.locator(".card").click()
     expect(page.locator("#rejected td").nth(1)).to_have_text("0.0%")

@@ -1,8 +1,8 @@
 import matplotlib
 import numpy as np
 import pytest
+from run_helpers import new_run, write_image
 
-from mmseg_vbll.runs.folder import OutputFolder
 from mmseg_vbll.runs.panel import draw_panel
 
 
@@ -31,11 +31,10 @@ def test_a_class_is_outlined_over_the_image_and_a_tiny_epistemic_value_is_as_vis
     ("low", "high", "shown"), [(2, 42, (0, 255)), (245, 255, (175, 255)), (30, 200, (30, 200))]
 )
 def test_a_dim_or_pale_image_is_stretched_and_an_ordinary_one_is_not(low, high, shown, tmp_path):
-    folder = OutputFolder(tmp_path, ["a", "b"], [[0, 0, 0], [255, 0, 0]], {}, ["panels"])
-    folder.files.claim(dict(scene="scene.png"), overwrite=True)
+    folder = new_run(tmp_path, ["a", "b"], [[0, 0, 0], [255, 0, 0]], outputs=["panels"])
     columns, zeros = np.tile(np.arange(360), (90, 1)), np.zeros((90, 360), np.float32)
     # The last third has no data, and its black must not count.
     picture = np.dstack([np.array([low, high, 0], np.uint8)[columns // 120]] * 3)
     arrays = dict(labels=0 * columns, total=zeros, confidence=1 - zeros)
-    folder.write("scene", "scene.png", arrays, picture, valid=columns < 240)
+    write_image(folder, "scene", arrays, picture, valid=columns < 240)
     assert folder.write_panel("scene", {})[90, [80, 200], 0] == pytest.approx(shown, abs=1)

@@ -11,10 +11,10 @@ from helpers import blocky_pair
 from PIL import Image
 from raster_helpers import CRS, SIZE, TRANSFORM, VALID, write_geotiff
 from rasterio.control import GroundControlPoint
+from run_helpers import new_run, write_image
 
-from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.geotiff import Grid, read_grid
-from mmseg_vbll.runs.folder import OutputFolder
+from mmseg_vbll.runs.continuing import select_pending
 
 CLASSES, PALETTE = ["sand", "water", "road"], [[200, 180, 0], [0, 0, 250], [90, 90, 90]]
 GRID = Grid(SIZE, rasterio.CRS.from_string(CRS), TRANSFORM)
@@ -29,16 +29,14 @@ def prediction(size=SIZE):
 
 
 def folder_in(root, outputs=("labels", "maps"), **options):
-    folder = OutputFolder(root, CLASSES, PALETTE, {}, outputs, **options)
-    folder.files.claim(dict(a="a.tif"), overwrite=True)
-    return folder
+    return new_run(root, CLASSES, PALETTE, outputs=outputs, **options)
 
 
 def test_no_data_scores_as_if_it_were_cut_away(tmp_path):
     arrays, folder, valid = prediction(), folder_in(tmp_path), np.ones(SIZE, bool)
     valid[:, 29:] = False
-    holed = folder.write("a", "a", arrays, None, valid=valid)
-    cut = folder.write("b", "b", {name: values[:, :29] for name, values in arrays.items()}, None)
+    holed = write_image(folder, "a", arrays, valid=valid)
+    cut = write_image(folder, "b", {name: values[:, :29] for name, values in arrays.items()})
     assert holed.scores == pytest.approx(cut.scores | dict(no_data_share=19 / 48))
     assert holed.peaks == cut.peaks and cut.disputes
     np.testing.assert_allclose(holed.classes, cut.classes)
@@ -55,7 +53,7 @@ def test_no_data_scores_as_if_it_were_cut_away(tmp_path):
 )
 def test_labels_mark_no_data_with_a_value_that_no_class_has(values, in_png, in_geotiff, tmp_path):
     arrays, folder = prediction(), folder_in(tmp_path, label_values=values)
-    folder.finish([folder.write("a", "a", arrays, None, valid=VALID, grid=GRID)], {}, {})
+    folder.finish([write_image(folder, "a", arrays, valid=VALID, grid=GRID)], {}, {})
     index, run = np.where(VALID, arrays["labels"], 3), json.loads((tmp_path / "run.json").read_text())
     assert np.array_equal(Image.open(tmp_path / "labels/a.png"), np.array(in_png)[index])
     assert (run["format_version"], run["no_data_label"]) == (2, in_png[3])
@@ -67,7 +65,7 @@ def test_labels_mark_no_data_with_a_value_that_no_class_has(values, in_png, in_g
 @pytest.mark.skipif(shutil.which("gdalinfo") is None, reason="needs GDAL's gdalinfo on the PATH")
 def test_gdal_finds_the_outputs_in_place(tmp_path):
     arrays = prediction()
-    folder_in(tmp_path).write("a", "a", arrays, None, valid=VALID, grid=GRID)
+    write_image(folder_in(tmp_path), "a", arrays, valid=VALID, grid=GRID)
     labels, maps = (
         json.loads(subprocess.check_output(["gdalinfo", "-json", tmp_path / kind / "a.tif"]))
         for kind in ("labels", "maps")
@@ -85,7 +83,7 @@ def test_gdal_finds_the_outputs_in_place(tmp_path):
 def test_control_points_are_kept(tmp_path):
     points = [GroundControlPoint(row, col, 55 + col / 1e3, 25 - row / 1e3) for row in (0, 40) for col in (0, 48)]
     source = write_geotiff(tmp_path / "in.tif", VALID.astype("u1"), crs="EPSG:4326", transform=None, gcps=points)
-    folder_in(tmp_path / "out").write("a", "a", prediction(), None, grid=read_grid(source))
+    write_image(folder_in(tmp_path / "out"), "a", prediction(), grid=read_grid(source))
     with rasterio.open(tmp_path / "out/maps/a.tif") as file:
         assert [(p.col, p.x) for p in file.gcps[0]] == [(p.col, p.x) for p in points] and file.gcps[
             1
@@ -93,24 +91,29 @@ def test_control_points_are_kept(tmp_path):
 
 
 def test_an_edited_geotiff_is_kept_and_a_missing_one_is_written_again(tmp_path):
-    folder = folder_in(tmp_path)
-    folder.write("a", "a", prediction(), None, grid=GRID)
-    assert folder.done("a", [])
+    folder, source = folder_in(tmp_path), write_geotiff(tmp_path / "in.tif", VALID.astype("u1"))
+
+    def select():
+        return select_pending(folder, {source: "a"})
+
+    stamp = select().pending[source]
+    write_image(folder, "a", prediction(), grid=GRID, stamp=stamp)
+    assert select().done
     (tmp_path / "maps/a.tif").unlink()
-    assert not folder.done("a", [])
-    folder.files.check_unedited("a")
+    assert select().pending
+    write_image(folder, "a", prediction(), grid=GRID, stamp=stamp)
+    (tmp_path / "maps/a.tif").unlink()
     with rasterio.open(tmp_path / "labels/a.tif", "r+") as file:
         file.write(np.zeros(SIZE, np.uint8), 1)
-    with pytest.raises(DataError, match=r"a\.tif has been edited"):
-        folder.files.check_unedited("a")
+    assert "a.tif has been edited" in select().failed[str(source)]
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_image_with_no_data_at_all_has_outputs_and_ranks_last(tmp_path):
     folder = folder_in(tmp_path, ("labels", "maps", "panels", "review"))
-    empty = folder.write("a", "a", prediction(), None, valid=np.zeros(SIZE, bool))
+    empty = write_image(folder, "a", prediction(), valid=np.zeros(SIZE, bool))
     assert (empty.scores, empty.classes) == (dict(no_data_share=1), [])
     folder.write_panel("a", {})
     folder.finish([empty], {}, {})
-    folder.finish([empty, folder.write("b", "b", prediction(), None, valid=VALID)], {}, {})
+    folder.finish([empty, write_image(folder, "b", prediction(), valid=VALID)], {}, {})
     assert [line[0] for line in (tmp_path / "scores.csv").read_text().splitlines()[1:]] == ["b", "a"]

@@ -14,14 +14,14 @@ from mmseg_vbll.apis.deciding.verdicts import Verdict, is_marks, read_verdicts
 from mmseg_vbll.decisions import Shares, accept, acceptance_threshold, estimate_shares, more_labels_needed
 from mmseg_vbll.decisions.acceptance import check_risk
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.io.atomic import lock_folder, replace_together
+from mmseg_vbll.io.atomic import replace_together
 from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.runs.area_table import area_table
 from mmseg_vbll.runs.audit_file import Picks, names_in
-from mmseg_vbll.runs.finished_run import FinishedRun, check_is_run
+from mmseg_vbll.runs.folder import AREAS, RunFolder
+from mmseg_vbll.runs.page import refresh_page, write_decisions
 from mmseg_vbll.runs.rule import RULE, Rule, describe_bad
 from mmseg_vbll.runs.score_table import ScoreTable
-from mmseg_vbll.runs.summaries import AREAS, SCORES
 
 # With fewer unaudited images than this, every fifth audited one gives the rule its candidate thresholds.
 _LEAST_OTHERS = 10
@@ -79,9 +79,9 @@ class DecideResult:
         )
 
 
-def _threshold(run: FinishedRun, sample: np.ndarray, bad: np.ndarray, risk: float) -> tuple[int, float | None]:
+def _threshold(run: RunFolder, sample: np.ndarray, bad: np.ndarray, risk: float) -> tuple[int, float | None]:
     """The threshold for new images, after the number of images that it was learned from."""
-    scores = np.where(run.numbers("unfamiliar") == 1, -np.inf, run.expected_dice())
+    scores = np.where(run.table.numbers("unfamiliar") == 1, -np.inf, run.expected_dice())
     audit, others = scores[sample], np.delete(scores, sample)
     others = others[~np.isnan(others)]
     if len(others) < _LEAST_OTHERS:
@@ -90,31 +90,31 @@ def _threshold(run: FinishedRun, sample: np.ndarray, bad: np.ndarray, risk: floa
     return len(audit), acceptance_threshold(audit, bad, others, risk)
 
 
-def _areas(run: FinishedRun, sample: np.ndarray, verdicts: Sequence[Verdict]) -> tuple[Shares, float | None]:
+def _areas(run: RunFolder, sample: np.ndarray, verdicts: Sequence[Verdict]) -> tuple[Shares, float | None]:
     """The shares, and the run's area on the ground if that is known."""
     has_data = np.flatnonzero(~np.isnan(run.expected_dice()))
-    predicted = np.stack([run.numbers(f"share_{name}") for name in run.classes], 1)[has_data]
-    ground = run.numbers("area_m2")[has_data]
+    predicted = np.stack([run.table.numbers(f"share_{name}") for name in run.spec.classes], 1)[has_data]
+    ground = run.table.numbers("area_m2")[has_data]
     on_ground = not np.isnan(ground).any()
     # The images with no mask may be the very ones that are far off.
     truth = [] if any(verdict.shares is None for verdict in verdicts) else [v.shares for v in verdicts]
     shares = estimate_shares(
         predicted,
         np.searchsorted(has_data, sample[: len(truth)]),
-        np.reshape(np.array(truth), (-1, len(run.classes))),
-        ground if on_ground else run.numbers("pixels")[has_data],
+        np.reshape(np.array(truth), (-1, len(run.spec.classes))),
+        ground if on_ground else run.table.numbers("pixels")[has_data],
     )
     return shares, float(ground.sum()) if on_ground else None
 
 
-def _table(run: FinishedRun, decisions: np.ndarray, verdicts: Mapping[str, Verdict]) -> ScoreTable:
+def _table(run: RunFolder, decisions: np.ndarray, verdicts: Mapping[str, Verdict]) -> ScoreTable:
     names = run.table.columns["name"]
     columns: dict[str, list[Any]] = dict(
-        decision=decisions[[run.index[name] for name in names]].tolist(),
+        decision=decisions[[run.table.index[name] for name in names]].tolist(),
         verdict=[verdicts[name].word if name in verdicts else None for name in names],
     )
     # A run that was predicted with labels has every image's Dice already.
-    if not run.has("dice") or run.rescored:
+    if "dice" not in run.table.columns or run.rescored:
         columns["dice"] = [verdicts[name].dice if name in verdicts else None for name in names]
     return ScoreTable(run.table.columns | columns)
 
@@ -160,45 +160,44 @@ def decide(
         raise ConfigError(f"The least Dice is {min_dice:g}. Give a number above 0 and up to 1, such as 0.7.")
     min_dice = None if all(map(is_marks, paths)) else min_dice
     confirm = confirm if isinstance(confirm, bool) else [confirm] if isinstance(confirm, str) else list(confirm)
-    check_is_run(root)
-    with lock_folder(root):
-        run, picks = FinishedRun(root), Picks.read(root)
+    with RunFolder.locked(root) as run:
+        picks = Picks.read(root)
         scores = run.expected_dice()
         verdicts = read_verdicts(paths, run, picks, min_dice, void, confirm, random_sample)
         audited = find_sample(run, picks, verdicts, random_sample)
         verdicts = dict.fromkeys(audited, Verdict("missing")) | verdicts
-        sample, bad = np.array([run.index[n] for n in audited]), np.array([verdicts[n].bad for n in audited])
+        sample, bad = np.array([run.table.index[n] for n in audited]), np.array([verdicts[n].bad for n in audited])
         others = np.setdiff1d(np.flatnonzero(~np.isnan(scores)), sample)
         accepted = others[accept(scores[sample], bad, scores[others], risk)]
         decisions = np.full(len(scores), "review", "U7")
         decisions[accepted], decisions[sample] = "accept", "audited"
         ignored = sorted(verdicts.keys() - {*audited})
         # Sending an image that is known to be bad to review can only lower the risk.
-        decisions[[run.index[name] for name in ignored if verdicts[name].word == "bad"]] = "review"
+        decisions[[run.table.index[name] for name in ignored if verdicts[name].word == "bad"]] = "review"
         names = {
-            kind: [run.names[index] for index in np.flatnonzero(decisions == kind)]
+            kind: [run.table.names[index] for index in np.flatnonzero(decisions == kind)]
             for kind in ("accept", "review", "audited")
         }
 
-        scored = tuple(name for index, name in enumerate(run.classes) if index != run.background)
+        scored = tuple(name for index, name in enumerate(run.spec.classes) if index != run.spec.background)
         promise = (
             f"On average over audits, at most {100 * risk:g}% of the accepted images "
             f"{describe_bad(min_dice, scored)}, if the {len(audited):,} audited images were "
             f"{'drawn at random from this run and ' * random_sample}judged correctly."
         )
         rule = None
-        if "model" in run.about and not run.rescored:
-            model = run.about["model"], run.about["settings"]["checkpoint"]
-            rule = Rule(*model, min_dice, risk, *_threshold(run, sample, bad, risk), run.background, scored)
+        if run.spec.model and not run.rescored:
+            model = run.spec.model, run.spec.settings["checkpoint"]
+            rule = Rule(*model, min_dice, risk, *_threshold(run, sample, bad, risk), run.spec.background, scored)
         shares, square_metres = _areas(run, sample, [verdicts[name] for name in audited])
-        draws, summaries = picks.drawn_from(run.table.expected_dice()), run.files.summaries
+        draws = picks.drawn_from(run.table)
         options = {"--min-dice": min_dice, "--risk": risk, "--void": list(void), "--confirm": confirm}
         with replace_together(root) as folder:
-            summaries.write(SCORES, _table(run, decisions, verdicts).as_csv(summaries.notes(run.classes)), folder)
-            summaries.write(AREAS, area_table(run.classes, shares, square_metres), folder)
+            run.write_scores(_table(run, decisions, verdicts), folder)
+            run.write_summary(AREAS, area_table(run.spec.classes, shares, square_metres), folder)
             if rule:
-                summaries.write(RULE, rule.as_json(), folder)
-            summaries.write_decisions(
+                run.write_summary(RULE, rule.as_json(), folder)
+            write_decisions(
                 folder,
                 **names,
                 promise=promise,
@@ -208,9 +207,8 @@ def decide(
                 marks={name: verdict.mark for name, verdict in verdicts.items() if verdict.mark},
                 command=_command(root, paths, options | {"--random-sample": random_sample}),
             )
-            summaries.upgrade_page(folder)
-            run.files.save(folder)
-        run.files.edits.report()
+            refresh_page(root, folder)
+            run.save(folder)
     missing = [name for name in audited if verdicts[name].word == "missing"]
     return DecideResult(
         **names,
@@ -222,7 +220,7 @@ def decide(
         promise=promise,
         more_labels=0 if len(accepted) else more_labels_needed(scores[sample], bad, scores[others], risk),
         next_seed=max((draw.seed for draw in draws), default=-1) + 1,
-        shares=dict(zip(run.classes, map(tuple, np.transpose(shares).tolist()), strict=True)),
+        shares=dict(zip(run.spec.classes, map(tuple, np.transpose(shares).tolist()), strict=True)),
         rule=rule,
-        unfamiliar=run.about.get("unfamiliar", False),
+        unfamiliar=run.stored.get("unfamiliar", False),
     )

@@ -9,7 +9,7 @@ from mmseg_vbll.decisions import looks_random
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.runs.audit_file import Picks, names_in
-from mmseg_vbll.runs.finished_run import FinishedRun
+from mmseg_vbll.runs.folder import RunFolder
 
 _DRAW = "Draw a sample with `mmseg-vbll pick --for audit`, and label that."
 _OR_STATE = "If you drew your images at random from this whole run, add --random-sample."
@@ -17,30 +17,32 @@ _OR_STATE = "If you drew your images at random from this whole run, add --random
 _CHANCE = 1e-3
 
 
-def _come_from(labelled: Collection[str], picked: Collection[str], run: FinishedRun) -> bool:
+def _come_from(labelled: Collection[str], picked: Collection[str], run: RunFolder) -> bool:
     """Whether more of the labelled images are among those picked than chance would put there."""
-    present = run.index.keys() & picked
+    present = run.table.index.keys() & picked
     shared = len(present.intersection(labelled))
-    return bool(stats.hypergeom.sf(shared - 1, len(run.names), len(present), len(labelled)) < _CHANCE)
+    return bool(stats.hypergeom.sf(shared - 1, len(run.table.names), len(present), len(labelled)) < _CHANCE)
 
 
-def _check_looks_random(run: FinishedRun, names: Collection[str]) -> None:
+def _check_looks_random(run: RunFolder, names: Collection[str]) -> None:
     scores = run.expected_dice()
     scored = np.flatnonzero(~np.isnan(scores))
-    if not looks_random(scores[scored], np.searchsorted(scored, [run.index[name] for name in names]), _CHANCE):
+    if not looks_random(
+        scores[scored], np.searchsorted(scored, [run.table.index[name] for name in names]), _CHANCE
+    ):
         raise DataError(
             f"The labelled images' expected Dice is unlike that of a random sample of {run.root}. {_DRAW}"
         )
 
 
-def find_sample(run: FinishedRun, picks: Picks, labelled: Collection[str], random_sample: bool) -> list[str]:
+def find_sample(run: RunFolder, picks: Picks, labelled: Collection[str], random_sample: bool) -> list[str]:
     """The audit's images, sorted. All that were drawn belong to it, so a missing label cannot take one out.
 
     `labelled` have data, and a label of any kind. With `random_sample`, the user has drawn them.
     """
-    draws = picks.drawn_from(run.table.expected_dice())
+    draws = picks.drawn_from(run.table)
     drawn, labelled = set(names_in(draws)), set(labelled)
-    with_data = {run.names[index] for index in np.flatnonzero(~np.isnan(run.expected_dice()))}
+    with_data = {run.table.names[index] for index in np.flatnonzero(~np.isnan(run.expected_dice()))}
     if not random_sample and drawn and (drawn <= labelled or len(labelled & drawn) >= len(labelled - drawn)):
         return sorted(drawn)
     if labelled == with_data:

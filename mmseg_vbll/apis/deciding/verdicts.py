@@ -16,7 +16,7 @@ from mmseg_vbll.labels import MaskSpec, find_labels
 from mmseg_vbll.labels.problems import format_list, refuse
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.runs.audit_file import Picks, draft_checksum
-from mmseg_vbll.runs.finished_run import FinishedRun
+from mmseg_vbll.runs.folder import RunFolder
 
 _MARKS = ("good", "bad")
 # A tool that turns a draft into polygons changes up to this share of its objects, along their edges.
@@ -57,14 +57,14 @@ def is_marks(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
 
 
-def _from_marks(path: Path, run: FinishedRun, random_sample: bool) -> list[tuple[str, Verdict]]:
+def _from_marks(path: Path, run: RunFolder, random_sample: bool) -> list[tuple[str, Verdict]]:
     table = Table.read(path)
     cells, marks = table.column("name"), table.column("mark")
     if cells is None or marks is None:
         raise DataError(f"{path} needs the columns name and mark. Put those words in its first line.")
     # Two models' audits of the same images hold the same names, and both are downloaded as audit.csv.
     models = {cell.strip() for cell in table.column("model") or ()} - {""}
-    if "model" in run.about and models - {f"m{run.about['model'][:12]}"}:
+    if run.spec.model and models - {f"m{run.spec.model[:12]}"}:
         raise DataError(
             f"{path} judges the predictions of another model, or of other settings, than {run.root} holds. "
             "Give the file from this run's page, which a browser may have saved as audit (1).csv."
@@ -74,16 +74,16 @@ def _from_marks(path: Path, run: FinishedRun, random_sample: bool) -> list[tuple
         raise DataError(
             f"{path} has the marks {format_list(unclear)}. Write good or bad, or leave the cell empty."
         )
-    if strangers := [cell for cell, _ in marked if run.name_for(cell) not in run.index]:
+    if strangers := [cell for cell, _ in marked if run.table.name_for(cell) not in run.table.index]:
         raise DataError(
             f"{path} names images that {run.root} lacks: {format_list(strangers)}. Use the names in its scores.csv."
         )
     if not marked:
         raise DataError(f"{path} has no marks. Write good or bad beside the images that you have looked at.")
     # A user's own sample is every row, marked or not, unless the table lists the whole run as scores.csv does.
-    listed = run.index.keys() & map(run.name_for, cells)
-    rows = [(name, Verdict("missing")) for name in listed if random_sample and len(listed) < len(run.names)]
-    return rows + [(str(run.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked]
+    listed = run.table.index.keys() & map(run.table.name_for, cells)
+    rows = [(name, Verdict("missing")) for name in listed if random_sample and len(listed) < len(run.table.names)]
+    return rows + [(str(run.table.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked]
 
 
 def _is_retraced(labels: np.ndarray, truth: np.ndarray, known: np.ndarray, background: int | None) -> bool:
@@ -95,13 +95,13 @@ def _is_retraced(labels: np.ndarray, truth: np.ndarray, known: np.ndarray, backg
 def _judge(
     labels: np.ndarray,
     truth: np.ndarray,
-    run: FinishedRun,
+    run: RunFolder,
     drafts: Sequence[int] | None,
     from_tool: bool,
     least: float,
 ) -> Verdict:
     """`truth` is no class where it is void. `drafts` has the checksums of the image's drafts, if it has any."""
-    count = len(run.classes)
+    count = len(run.spec.classes)
     known = (labels < count) & (truth < count)
     truth = np.where(known, truth, count)
     # No data is not the labeller's doing, so it counts as labelled here.
@@ -111,33 +111,33 @@ def _judge(
     untouched = np.array_equal(labels[known], truth[known]) and (drafts is not None or np.ptp(labels[known]) > 0)
     if drafts is not None:
         untouched |= draft_checksum(truth, count) in drafts
-        untouched |= from_tool and _is_retraced(labels, truth, known, run.background)
-    measured = dice(labels, truth, count, run.background)
+        untouched |= from_tool and _is_retraced(labels, truth, known, run.spec.background)
+    measured = dice(labels, truth, count, run.spec.background)
     shares = np.bincount(truth[known], minlength=count) / known.sum()
     return Verdict("bad" if measured < least else "good", measured, shares, bool(untouched))
 
 
-def _check_background(run: FinishedRun, verdicts: Collection[Verdict]) -> None:
+def _check_background(run: RunFolder, verdicts: Collection[Verdict]) -> None:
     """Where the model does not state its background, the masks must bear out the guess."""
     shares = [verdict.shares for verdict in verdicts if verdict.shares is not None]
-    if run.background is None or run.about.get("background_is_stated") or not shares:
+    if run.spec.background is None or run.spec.background_is_stated or not shares:
         return
-    name, share = run.classes[run.background], np.mean(shares, 0)[run.background]
+    name, share = run.spec.classes[run.spec.background], np.mean(shares, 0)[run.spec.background]
     if share < 1 / 3 and not is_background(name):
         raise ConfigError(
-            f"{run.about['settings'].get('config')} does not say which class is the background, and {name!r} "
+            f"{run.spec.settings.get('config')} does not say which class is the background, and {name!r} "
             f"covers only {share:.0%} of the masks. Add background=INDEX, or background=None to score every "
             "class, to its datasets' metainfo. Then run `mmseg-vbll predict` again, with --overwrite."
         )
 
 
 def _from_masks(
-    path: Path, run: FinishedRun, picks: Picks, min_dice: float, void: Sequence[object]
+    path: Path, run: RunFolder, picks: Picks, min_dice: float, void: Sequence[object]
 ) -> list[tuple[str, Verdict]]:
     if path.resolve().is_relative_to((run.root / "labels").resolve()):
         raise DataError(f"{path} holds the predictions themselves. Give --labels the true labels of a sample.")
-    spec, count = MaskSpec.of_run(run.about | dict(background=run.background)), len(run.classes)
-    given = find_labels(path, {run.source(name): name for name in run.names}, spec, void=void)
+    spec, count = MaskSpec.of_run(run.spec.as_stored()), len(run.spec.classes)
+    given = find_labels(path, {run.source(name): name for name in run.table.names}, spec, void=void)
     if given.spec.anomalies:
         raise DataError(f"{path} marks only unknown objects, so it gives no Dice. Give labels of the classes.")
     verdicts, problems = [], []
@@ -171,7 +171,7 @@ def _joined(masks: Mapping[str, Verdict], marks: Mapping[str, Verdict], confirme
 
 def read_verdicts(
     paths: Sequence[Path],
-    run: FinishedRun,
+    run: RunFolder,
     picks: Picks,
     min_dice: float | None,
     void: Sequence[object],
@@ -200,7 +200,7 @@ def read_verdicts(
             if other != found[name] and not other.is_open:
                 raise DataError(f"{name} is labelled twice, and differently in {path}. Remove one of the two.")
     _check_background(run, masks.values())
-    named = {text: run.name_for(text) for text in (() if isinstance(confirm, bool) else confirm)}
+    named = {text: run.table.name_for(text) for text in (() if isinstance(confirm, bool) else confirm)}
     if strangers := [text for text, name in named.items() if name not in masks]:
         raise ConfigError(
             f"--confirm names {format_list(strangers)}, which have no draft. Use the names in scores.csv."
@@ -212,6 +212,6 @@ def read_verdicts(
             "Correct them or, if you have checked them and they are all right, add --confirm."
         )
     has_data = ~np.isnan(run.expected_dice())
-    if not (joined := {name: verdict for name, verdict in joined.items() if has_data[run.index[name]]}):
+    if not (joined := {name: verdict for name, verdict in joined.items() if has_data[run.table.index[name]]}):
         raise DataError(f"No image that {paths[0]} labels has any data. Give --labels other images.")
     return joined

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,11 @@ from mmseg_vbll.io.listing import FOLDERS, read_run
 from mmseg_vbll.labels import export_at
 from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.models.scorers.familiarity import held_out_of
-from mmseg_vbll.runs.folder import OutputFolder
-from mmseg_vbll.runs.names import keep_earlier_names, output_names
+from mmseg_vbll.runs.continuing import claim
+from mmseg_vbll.runs.folder import RunFolder
+from mmseg_vbll.runs.names import output_names
 from mmseg_vbll.runs.rule import Rule
-from mmseg_vbll.runs.run_files import OUTPUTS
+from mmseg_vbll.runs.spec import OUTPUTS, RunSpec
 
 # The last release that changed the results. Runs of that release or a later one can be continued.
 _RESULTS_VERSION = "0.1.0"
@@ -68,11 +69,6 @@ def _check_outside_outputs(paths: Sequence[Path], out_dir: Path) -> None:
     for path in paths:
         if any(map(Path(os.path.realpath(path)).is_relative_to, written)):
             raise DataError(f"{path} lies where the outputs would go. Choose another output folder.")
-
-
-def _with_verdicts(result: PredictResult, folder: OutputFolder, rule: Rule | None) -> PredictResult:
-    accepted = len(folder.decisions["accept"]) if rule else None
-    return replace(result, accepted=accepted, promise=folder.promise, warnings=(*filter(None, [folder.warning]),))
 
 
 def predict(
@@ -180,19 +176,26 @@ def predict(
     hashed = [_RESULTS_VERSION, sorted(outputs), probs, masks and model.masks.fingerprint()]
     fingerprint = model.fingerprint(*hashed, *(values or ()))
     zero = model.meta.get(META_KEY, {}).get("labels", {}).get("0")
-    learned = held_out_of(model.model), data.meta, zero
-    folder = OutputFolder(
-        out_dir, data.classes, data.palette, settings, outputs, probs, fingerprint, values, *learned
-    )
-    if saved_rule:
-        saved_rule.check_background(data.classes, folder.files.run["background"])
     # The page's marks and an audit go by the id, so a run keeps the one that it has.
     earlier = read_run(out_dir)
     is_same = "model" in earlier and model.has_id(earlier["model"], earlier)
     model_id = earlier["model"] if is_same else model.prediction_id()
-    folder.files.run |= dict(
-        model=model_id, image_format=asdict(data.image_format), masks=stored_mask_spec(cfg, data.meta, model.meta)
+    spec = RunSpec.of(
+        data.meta,
+        zero,
+        outputs=outputs,
+        probs=probs,
+        label_values=values,
+        settings=settings,
+        model=model_id,
+        fingerprint=fingerprint,
+        image_format=data.image_format,
+        masks=stored_mask_spec(cfg, data.meta, model.meta),
+        held_out=held_out_of(model.model),
     )
+    folder = RunFolder(out_dir, spec)
+    if saved_rule:
+        saved_rule.check_background(spec.classes, spec.background)
     names = output_names(found.images, found.folders)
     given = None if masks is None else GivenLabels(masks, names, model, unknown, void)
 
@@ -205,13 +208,13 @@ def predict(
             if given:
                 given.check_usable()
             on_exit.enter_context(lock_folder(out_dir))
-            on_exit.callback(folder.files.edits.report)
-            names = keep_earlier_names(names, {} if overwrite else read_run(out_dir).get("sources", {}))
-            folder.files.claim({name: os.path.abspath(path) for path, name in names.items()}, overwrite)
-            pending = run.select_pending(names)
+            on_exit.callback(folder.edits.report)
+            pending = run.select_pending(claim(folder, names, overwrite))
         reused = len(run.records)
         run.predict_all(pending)
-        metrics = run.finish(saved_rule)
+        metrics, outcome = run.finish(saved_rule)
         result = PredictResult(out_dir, len(run.records), reused, run.failed, found.skipped, metrics)
-        result = processes.from_main(_with_verdicts(result, folder, saved_rule))
+        warnings = (outcome.warning,) if outcome.warning else ()
+        result = replace(result, accepted=outcome.accepted, promise=outcome.promise, warnings=warnings)
+        result = processes.from_main(result)
     return replace(result, rank=processes.rank)
