@@ -1,94 +1,184 @@
-"""The manual's commands and snippets, as they are written there but for their placeholders."""
+"""Run the manual's commands and snippets as they are written, on tiny generated data.
 
-import re
-import shlex
+test_docs.py parses the commands that need a download or a GPU. The snippets for ONNX, regression and
+SegFormer's config are run beside the tests of those features.
+"""
+
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 import torch
 from dinov2_helpers import short_fits
+from export_helpers import yolo
 from folder_helpers import write_pairs
-from helpers import REPO, table_of
+from helpers import save_image, table_of
+from manual_helpers import PAGES, section, shell_commands, snippets
+from mmengine import Config
+from mmseg.registry import MODELS
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.demonstration import command as demonstration
 from mmseg_vbll.cli import main
-from mmseg_vbll.cli.commands import _parser
+from mmseg_vbll.maps import MAPS
 
-PAGES = {path.name: path.read_text(encoding="utf-8") for path in [REPO / "README.md", *REPO.glob("docs/*.md")]}
-# The default backbone would be downloaded.
-QUICK = dict(init=["--backbone", "none", "--steps", "2"], predict=["--write", "maps,review", "--overwrite"])
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
-
-
-def commands(page):
-    text = "".join(blocks(page, "bash")).replace("\\\n", "")
-    return [shlex.split(line, comments=True) for line in re.findall(r"(?:^|&& )mmseg-vbll (.*)", text, re.M)]
+#: What stands for the manual's placeholders and counts. The model is that of "Train a network".
+WORDS = {
+    "CONFIG": "mine.py",
+    "CHECKPOINT": "work_dirs/mine/iter_2.pth",
+    "IMAGES": "DATA/images",
+    "NEW_IMAGES": "DATA/images",
+    "MASKS": "DATA/masks",
+    "50": "3",
+    "20": "2",
+}
 
 
-def follow(page, **placeholders):
-    for command in commands(page):
-        words = [re.sub(r"iter_\w+", "iter_2", str(placeholders.get(word, word))) for word in command]
-        # The tests' own tiny network stands in for DINOv2.
-        quick = [] if "dinov2-small" in command else QUICK.get(words[0], [])
-        quick = [str(placeholders["dinov2-small"])] if words[-1] == "--second-opinion" else quick
-        if words[0] != "demo":
-            assert main(words + quick) == 0, command
+def follow(text, dinov2=None):
+    """Run the `mmseg-vbll` and `mv` commands in a part of the manual. `dinov2` replaces the real network."""
+    commands = [words for words in shell_commands(text) if words[0] in ("mmseg-vbll", "mv")]
+    assert commands
+    for program, *words in commands:
+        words = [WORDS.get(word, word).replace("STEPS", "2") for word in words]
+        if program == "mv":
+            shutil.move(*words)
+            continue
+        if words[-1] == "dinov2-small":
+            words[-1] = str(dinov2.folder)
+        elif words[-1] == "--second-opinion":
+            words.append(str(dinov2.folder))
+        elif words[0] == "init":
+            words += ["--backbone", "none", "--steps", "2"]
+        elif words[0] == "predict":
+            # Panels take most of a tiny run's time.
+            words += ["--write", "labels,maps,review"]
+        assert main(words) == 0, words
 
 
-def test_every_command_parses_and_every_flag_is_in_the_manual():
-    ours = [command for page in PAGES for command in commands(page) if command[0] not in ("train", "test")]
-    assert len(ours) > 10 and all(_parser().parse_args(command) for command in ours)
-    parsers = _parser()._subparsers._group_actions[0].choices.values()
-    flags = {flag for parser in parsers for flag in parser._option_string_actions} - {"-h", "--help"}
-    assert flags - set(re.findall(r"--[\w-]+", "".join(PAGES.values()))) == set()
+def run_snippets(text, **names):
+    """Run the Python blocks in a part of the manual, and return the names that they define."""
+    assert snippets(text)
+    for snippet in snippets(text):
+        exec(snippet, names)
+    return names
 
 
-def test_the_decisions_example_runs():
-    names = {}
-    exec(*blocks("decisions.md", "python"), names)
-    assert 0 < names["accepted"].mean() < 1
+@pytest.fixture(scope="module", autouse=True)
+def _quick_configs():
+    # Formatting configs with yapf would take half of a tiny run's time.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mmengine.config.config.FormatCode", lambda text, **options: (text, False))
+        yield
 
 
-def test_the_layers_example_runs():
-    (example,) = (block for block in blocks("python.md", "python") if "VBLLClassifier" in block)
-    names = {}
-    exec(example, names)
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    write_pairs(folder / "DATA", count=5)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        follow(section("models.md", "Train a network"))
+    return folder
+
+
+@pytest.fixture
+def workspace(model_folder, tmp_path, monkeypatch):
+    """Work in a folder with labelled images in DATA, and a model that was trained on them."""
+    shutil.copytree(model_folder, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_data_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_pairs(Path("cells"), values=(0, 1))
+    yolo(Path("potholes"))
+    rng = np.random.default_rng(0)
+    Path("scenes/images").mkdir(parents=True)
+    for name in "abc":
+        bands = rng.integers(1, 4000, (32, 48, 8), np.uint16)
+        tifffile.imwrite(f"scenes/images/{name}.tif", bands, photometric="minisblack", planarconfig="contig")
+        save_image(rng.integers(0, 2, (32, 48), np.uint8), Path(f"scenes/masks/{name}.png"))
+    follow(PAGES["data.md"])
+    shown = PAGES["data.md"].split("--out cells.py\n")[1].split("```")[0].replace("iter_400", "iter_2")
+    printed = capsys.readouterr().out
+    assert [line for line in shown.splitlines() if line not in printed] == ["…"]
+
+
+def test_the_outputs_and_decisions_pages(workspace):
+    follow(PAGES["outputs.md"])
+    assert "mistake_rank" in table_of(Path("errors"))["n0"]
+    follow(PAGES["decisions.md"])
+    assert [row["decision"] for row in table_of(Path("review")).values()].count("audited") == 3
+    assert "decision" in table_of(Path("new"))["n0"]
+    assert "to_label" in Path("mine.py").read_text("utf-8")
+
+
+def test_the_snippets_that_predict(workspace):
+    Path("demo").mkdir()
+    shutil.copy(WORDS["CONFIG"], "demo/config.py")
+    shutil.copy(WORDS["CHECKPOINT"], "demo/model.pth")
+    write_pairs(Path("demo/data"), images="images/test/scene_000.png", count=1)
+    apis.predict("demo/config.py", "demo/model.pth", "demo/data/images/test", "demo", outputs=["labels", "maps"])
+    names = run_snippets(
+        section("outputs.md", "Files") + section("python.md", "Python") + section("python.md", "With mmseg")
+    )
+    np.testing.assert_array_equal(names["maps"]["labels"], names["labels"])
+    np.testing.assert_allclose(names["maps"]["total"], names["total"], atol=1e-4)
+    np.testing.assert_allclose(names["entropy"], names["total"], atol=1e-4)
+
+    (noise,) = (code for code in PAGES["python.md"].split("`") if code.startswith("head.distribution"))
+    levels = names["segmentor"].extract_feat(torch.zeros(1, 3, 32, 32))
+    assert eval(noise, dict(head=names["segmentor"].decode_head, levels=levels)).shape == (1, 3, 8, 8)
+
+
+def test_the_snippet_that_adds_a_map(workspace):
+    (scorer,) = (snippet for snippet in snippets(PAGES["architecture.md"]) if "class MarginScorer" in snippet)
+    exec(scorer, {"__name__": "margin"})
+    try:
+        model = apis.Inferencer(WORDS["CONFIG"], WORDS["CHECKPOINT"], maps=["margin"])
+        maps = model("DATA/images/n0.png", probs=True)
+    finally:
+        del MAPS["margin"], MODELS.module_dict["MarginScorer"]
+    second, first = np.sort(maps["probs"], axis=0)[-2:]
+    np.testing.assert_allclose(maps["margin"], first - second, atol=1e-5)
+
+
+def test_the_audit_snippet():
+    assert 0 < run_snippets(section("python.md", "Commands as functions"))["accepted"].mean() < 1
+
+
+def test_the_layers_snippet():
+    names = run_snippets(section("python.md", "The layers without mmseg"))
     assert names["layer"].mean.weight.grad is not None
     assert names["result"].epistemic.shape == (2, 32, 32)
 
 
-@pytest.mark.slow
-def test_getting_started(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_pairs(tmp_path / "data/cells")
-    shutil.copytree("data/cells/images", "data/new")
-    follow("getting-started.md")
-    assert "mistake_rank" in table_of(tmp_path / "errors")["n0"] and (tmp_path / "review/index.html").is_file()
+def test_the_wrapper_head_snippet(tmp_path):
+    (tmp_path / "config.py").write_text(*snippets(section("configuration.md", "Other decode heads")))
+    settings = Config.fromfile(tmp_path / "config.py").model.decode_head
+    assert hasattr(MODELS.build(dict(settings, channels=4)), "posterior")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "out"), [("README.md", "review"), ("fit.md", "maps")])
-def test_the_ways_in(page, out, trained_stock, tiny_dinov2, data_root, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    images = dict.fromkeys(["IMAGES", "IMAGES..."], data_root / "test") | {"dinov2-small": tiny_dinov2.folder}
+def test_the_surrogate_snippet():
+    points = torch.rand(6, 2, dtype=torch.float64)
+    data = dict(bounds=torch.tensor([[0, 0], [1, 1]]).double(), train_X=points, train_Y=points.sum(1, True))
+    assert run_snippets(section("python.md", "Bayesian optimisation"), **data)["candidate"].shape == (1, 2)
+
+
+@pytest.mark.slow
+def test_the_readme(workspace, tiny_dinov2):
     with short_fits(decoder_steps=5):
-        follow(page, CONFIG=trained_stock.config, CHECKPOINT=trained_stock.checkpoint, DATA=data_root, **images)
-    assert len(table_of(tmp_path / out)) == 3
+        follow(section("README.md", "Use it"), tiny_dinov2)
+    assert len(table_of(Path("review"))) == 5
+    assert "SecondOpinionEncoderDecoder" in Path("fitted/config.py").read_text("utf-8")
 
 
 @pytest.mark.slow
-def test_the_snippets_that_use_the_demo(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demonstration, "_SCENES", dict(train=4, test=1))
-    apis.demo(steps=2)
-    names = dict(images=torch.zeros(1, 3, 32, 32))
-    for block in (*blocks("outputs.md", "python"), *blocks("python.md", "python")):
-        exec(block, names)
-    assert names["epistemic"].shape == names["from_array"]["total"].shape == (96, 160)
-    assert names["noise_variance"].shape == (1, 7, 8, 8)
-    follow("metrics.md")
-    assert (tmp_path / "plots/reliability.png").is_file()
+def test_fitting_resuming_and_scoring(workspace):
+    follow(section("models.md", "Add uncertainty to a trained model"))
+    follow(section("models.md", "Resuming"))
+    assert Path("second_run/iter_2.pth").is_file()
+    follow(section("configuration.md", "Metrics"))
+    assert Path("plots/reliability.png").is_file()
