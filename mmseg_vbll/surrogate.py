@@ -50,12 +50,8 @@ class VBLLSurrogate(Model):
         **settings: Any,
     ) -> None:
         super().__init__()
-        if (
-            bounds.ndim != 2
-            or len(bounds) != 2
-            or not bounds.is_floating_point()
-            or not bounds.diff(dim=0).gt(0).all()
-        ):
+        has_two_corners = bounds.ndim == 2 and len(bounds) == 2 and bounds.is_floating_point()
+        if not (has_two_corners and (bounds[0] < bounds[1]).all()):
             raise ConfigError(
                 f"bounds={bounds.tolist()} is not a valid box. Give 2×d floats, with the lower corner first."
             )
@@ -72,7 +68,7 @@ class VBLLSurrogate(Model):
         # S = root·rootᵀ.
         self.register_buffer("root", torch.zeros(sizes[-1] + 1, sizes[-1] + 1))
         self.to(bounds)
-        self._start = {name: values.detach().clone() for name, values in self.named_parameters()}
+        self._initial_weights = {name: values.detach().clone() for name, values in self.named_parameters()}
 
     @property
     def num_outputs(self) -> int:
@@ -100,7 +96,7 @@ class VBLLSurrogate(Model):
         points, values = train_X.detach().to(self.bounds), train_Y.detach().to(self.bounds)
         # Continuing from an earlier fit makes a search find far worse optima.
         if self.spread:
-            self.load_state_dict(self._start, strict=False)
+            self.load_state_dict(self._initial_weights, strict=False)
         spread = values.std(correction=0)
         self.centre, self.spread = values.mean(), spread.where(spread > 0, 1)
         targets = (values - self.centre) / self.spread

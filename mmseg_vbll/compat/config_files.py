@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from mmengine.config import config
+from mmengine.config import config as config_module
 
 
 def _open_without_mark(file: Any, mode: str = "r", **options: Any) -> IO[Any]:
@@ -15,11 +15,14 @@ def _open_without_mark(file: Any, mode: str = "r", **options: Any) -> IO[Any]:
 
 @contextmanager
 def accepting_byte_order_marks() -> Iterator[None]:
-    """Inside, `Config.fromfile` skips the mark, in `_base_` files too. It has no argument for the encoding."""
-    nested = hasattr(config, "open")
-    config.open = _open_without_mark
+    """Let `Config.fromfile` read files, `_base_` ones too, that start with a byte order mark, as Notepad's do.
+
+    It has no argument for the encoding.
+    """
+    nested = hasattr(config_module, "open")
+    config_module.open = _open_without_mark
     try:
         yield
     finally:
         if not nested:
-            vars(config).pop("open", None)
+            vars(config_module).pop("open", None)

@@ -1,14 +1,23 @@
-"""Read settings that mmengine accepts in several forms, and the config text that it saves in checkpoints."""
+"""Read configs, whose settings mmengine accepts in several forms, and the config text in checkpoints."""
 
 import ast
 from collections.abc import Mapping
 from typing import Any
+
+from mmengine import Config, Registry
 
 
 def type_name(settings: Mapping[str, Any]) -> str:
     """Return the class name in `type`, which may be a name, a name with a scope, or a class."""
     kind = settings.get("type", "")
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+
+
+def registered_class(settings: Mapping[str, Any], registry: Registry) -> type:
+    """Return the class that `registry` would build from the settings, or `object` if it knows none."""
+    kind = settings.get("type")
+    kind = registry.get(kind) if isinstance(kind, str) else kind
+    return kind if isinstance(kind, type) else object
 
 
 def metrics_of(cfg: Mapping[str, Any], split: str) -> list[dict[str, Any]]:
@@ -30,9 +39,12 @@ def last_head_of(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
     return head if isinstance(head, Mapping) else head[-1]
 
 
-def train_loop_name(train_cfg: Mapping[str, Any]) -> str:
-    """Return the class name of the loop, which `by_epoch` may choose in place of `type`."""
-    return type_name(train_cfg) or ("EpochBasedTrainLoop" if train_cfg.get("by_epoch") else "IterBasedTrainLoop")
+def import_plugin(cfg: Config) -> None:
+    """Add this package to the config's `custom_imports`."""
+    settings = cfg.get("custom_imports") or {}
+    imports = settings.get("imports") or []
+    imports = [imports] if isinstance(imports, str) else imports
+    cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}
 
 
 def _literal(node: ast.expr) -> Any:
@@ -51,11 +63,3 @@ def parse_config_text(text: object) -> dict[str, Any]:
     except (SyntaxError, ValueError, RecursionError):
         return {}
     return {getattr(node.targets[0], "id", ""): _literal(node.value) for node in assignments}
-
-
-def import_plugin(cfg: Any) -> None:
-    """Add this package to the config's `custom_imports`."""
-    settings = cfg.get("custom_imports") or {}
-    imports = settings.get("imports") or []
-    imports = [imports] if isinstance(imports, str) else imports
-    cfg.custom_imports = {**settings, "imports": list(dict.fromkeys(["mmseg_vbll", *imports]))}

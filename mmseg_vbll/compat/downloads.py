@@ -6,14 +6,25 @@ from typing import Any
 
 from mmseg_vbll.errors import CheckpointError, VBLLError
 
-_NETWORK_MODULES = ("huggingface_hub", "httpx", "requests", "urllib", "http", "socket", "ssl")
+_NETWORK_PACKAGES = {
+    "huggingface_hub",
+    "httpx",
+    "httpcore",
+    "requests",
+    "urllib",
+    "urllib3",
+    "http",
+    "socket",
+    "ssl",
+}
 
 
 def _is_from_network(error: BaseException | None) -> bool:
     if error is None or isinstance(error, VBLLError):
         return False
-    own = isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(_NETWORK_MODULES)
-    return own or _is_from_network(error.__cause__)
+    package = type(error).__module__.partition(".")[0]
+    is_network_error = isinstance(error, ConnectionError | TimeoutError) or package in _NETWORK_PACKAGES
+    return is_network_error or _is_from_network(error.__cause__)
 
 
 @contextmanager

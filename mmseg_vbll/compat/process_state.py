@@ -1,11 +1,21 @@
-"""mmseg's scripts and mmengine's Runner change the process that they run in."""
+"""Workarounds for mmengine's Runner: the state that it leaves in a process, and several processes on a CPU."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import torch
 from mmengine.logging import MMLogger
+from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
+from mmengine.runner import Runner
+from torch import nn
+
+
+def unwrapped_model(runner: Runner) -> nn.Module:
+    """Return the Runner's model without its distributed wrapper."""
+    return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
 @contextmanager
@@ -24,3 +34,28 @@ def restore_process_state() -> Iterator[None]:
             for handler in MMLogger._instance_dict.pop(name).handlers:
                 with suppress(OSError):  # On a full disk, this would hide the run's own error.
                     handler.close()
+
+
+@contextmanager
+def cpu_process_group() -> Iterator[bool]:
+    """Hold a gloo process group under torchrun without a GPU, where mmengine would call `torch.cuda.set_device`.
+
+    Yields whether this is such a run.
+    """
+    if "TORCHELASTIC_RUN_ID" not in os.environ or torch.cuda.is_available():
+        yield False
+        return
+    torch.distributed.init_process_group("gloo")
+    try:
+        yield True
+    finally:
+        # The Runner's reference cycles keep the group alive, and its threads would abort the process at exit.
+        gc.collect()
+        torch.distributed.destroy_process_group()
+
+
+def distribute_on_cpu(model: nn.Module, find_unused_parameters: bool) -> MMDistributedDataParallel:
+    """Wrap a model as the Runner would, but without the device ids and SyncBN, which both need a GPU."""
+    return MMDistributedDataParallel(
+        module=revert_sync_batchnorm(model), broadcast_buffers=False, find_unused_parameters=find_unused_parameters
+    )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def _upsample(layer: Upsample, maps: Tensor) -> Tensor:
+    """`Upsample.forward`, with symbolic sizes."""
     factor = layer.scale_factor
     size = layer.size or [
         side * int(factor) if factor.is_integer() else torch.sym_int(side * factor) for side in maps.shape[-2:]

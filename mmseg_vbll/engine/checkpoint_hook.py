@@ -73,6 +73,7 @@ class SafeCheckpointHook(CheckpointHook):
 
     @contextmanager
     def _saving(self, runner: Any) -> Iterator[_AtomicSaver]:
+        """Yield the Runner to save with. Files that mmengine removes inside are removed only after success."""
         if isinstance(runner, _AtomicSaver):  # Saving the best checkpoint also saves the latest again.
             yield runner
             return

@@ -1,9 +1,25 @@
 """Name our hooks and loop in a config that lacks them."""
 
-from mmengine import Config
+from collections.abc import Mapping
+from typing import Any
 
-from mmseg_vbll.compat.configs import import_plugin, last_head_of, train_loop_name, type_name
-from mmseg_vbll.compat.legacy_runner import STOCK_LOOPS, use_parameter_groups
+from mmengine import Config
+from mmengine.hooks import CheckpointHook
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
+from mmseg.registry import HOOKS, LOOPS, MODELS
+
+from mmseg_vbll.compat.configs import import_plugin, last_head_of, registered_class
+from mmseg_vbll.engine.optimizer import use_parameter_groups
+from mmseg_vbll.engine.vbll_hook import VBLLHook
+from mmseg_vbll.models.heads.base import PosteriorHead
+
+_SAFE_LOOPS = {IterBasedTrainLoop: "SafeIterBasedTrainLoop", EpochBasedTrainLoop: "SafeEpochBasedTrainLoop"}
+
+
+def _loop_class(train_cfg: Mapping[str, Any]) -> type:
+    if "type" in train_cfg:
+        return registered_class(train_cfg, LOOPS)
+    return EpochBasedTrainLoop if train_cfg.get("by_epoch") else IterBasedTrainLoop
 
 
 def add_training_hooks(cfg: Config) -> list[str]:
@@ -16,20 +32,22 @@ def add_training_hooks(cfg: Config) -> list[str]:
     cfg.default_hooks.setdefault("checkpoint", dict(type="CheckpointHook", interval=1))
     hooks = {f"default_hooks.{key}": hook for key, hook in cfg.default_hooks.items()}
     hooks |= {f"custom_hooks.{index}": hook for index, hook in enumerate(cfg.get("custom_hooks") or ())}
-    names = {key: type_name(hook) for key, hook in hooks.items() if isinstance(hook, dict)}
+    classes = {key: registered_class(hook, HOOKS) for key, hook in hooks.items() if isinstance(hook, dict)}
 
     changes = []
-    if "VBLLHook" not in names.values():
+    if not any(issubclass(hook_class, VBLLHook) for hook_class in classes.values()):
         cfg.default_hooks["vbll"] = {**(cfg.default_hooks.get("vbll") or {}), "type": "VBLLHook"}
         changes.append("default_hooks.vbll.type=VBLLHook")
-    for key in (key for key, name in names.items() if name == "CheckpointHook"):
-        hooks[key]["type"] = "SafeCheckpointHook"
-        changes.append(f"{key}.type=SafeCheckpointHook")
-    if cfg.get("train_cfg") and (loop := train_loop_name(cfg.train_cfg)) in STOCK_LOOPS:
+    for key, hook_class in classes.items():
+        if hook_class is CheckpointHook:
+            hooks[key]["type"] = "SafeCheckpointHook"
+            changes.append(f"{key}.type=SafeCheckpointHook")
+    if cfg.get("train_cfg") and (safe_loop := _SAFE_LOOPS.get(_loop_class(cfg.train_cfg))):
         cfg.train_cfg.pop("by_epoch", None)
-        cfg.train_cfg["type"] = f"Safe{loop}"
-        changes.append(f"train_cfg.type=Safe{loop}")
-    if "VBLL" in type_name(last_head_of(cfg)) and use_parameter_groups(cfg.get("optim_wrapper")):
+        cfg.train_cfg["type"] = safe_loop
+        changes.append(f"train_cfg.type={safe_loop}")
+    is_bayesian = issubclass(registered_class(last_head_of(cfg), MODELS), PosteriorHead)
+    if is_bayesian and use_parameter_groups(cfg.get("optim_wrapper")):
         changes.append("optim_wrapper.paramwise_cfg=dict(custom_keys={})")
     if changes:
         import_plugin(cfg)

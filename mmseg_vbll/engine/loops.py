@@ -13,6 +13,7 @@ from mmseg_vbll.engine.work_folder import claim_work_dir
 
 
 def sampler_of(loader: DataLoader) -> Any:
+    """Return the sampler that gives the indices, also from inside a batch sampler."""
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 

@@ -8,35 +8,38 @@ from typing import Any
 
 from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper
 from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmseg.models import SegTTAModel
 
-from mmseg_vbll.compat.legacy_runner import STOCK_TTA_ERROR
+from mmseg_vbll.compat.process_state import unwrapped_model
 from mmseg_vbll.datasets import provenance
 from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.seen_images import Entry, image_paths
 from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
 from mmseg_vbll.datasets.wrappers import unique_images, unwrap_datasets
 from mmseg_vbll.engine.checkpoint_hook import CHECKPOINTS_KEPT
-from mmseg_vbll.engine.head_setup import set_dataset_size, set_up_optimizer
 from mmseg_vbll.engine.loops import sampler_of
 from mmseg_vbll.engine.novelty_update import NoveltyUpdate
-from mmseg_vbll.engine.resuming import apply_changed_schedule, warn_if_finished
-from mmseg_vbll.engine.run_identity import START_KEY, digest_of
+from mmseg_vbll.engine.optimizer import (
+    apply_changed_schedule,
+    clip_gradients_by_default,
+    rebuild_with_parameter_groups,
+    remove_weight_decay,
+)
 from mmseg_vbll.engine.unknown_scale import add_unknown_scale, forget_unknown_scale, held_out_images
-from mmseg_vbll.engine.work_folder import claim_work_dir
+from mmseg_vbll.engine.work_folder import START_KEY, check_work_dir, file_digest
 from mmseg_vbll.errors import ConfigError, TrainingError
-from mmseg_vbll.models.heads.base import PosteriorHead
+from mmseg_vbll.models.heads.base import HOOK_PRESENT, STOCK_TTA_ERROR, PosteriorHead
+from mmseg_vbll.models.heads.bayesian import BayesianHead
 
 _SIZES_KEY = "vbll_dataset_sizes"
 
 
 def _bayesian_heads(runner: Runner) -> dict[str, PosteriorHead]:
-    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-    return {name: module for name, module in model.named_modules() if isinstance(module, PosteriorHead)}
+    modules = unwrapped_model(runner).named_modules()
+    return {name: module for name, module in modules if isinstance(module, PosteriorHead)}
 
 
 def _refuse_unusable_settings(runner: Runner) -> None:
@@ -47,6 +50,21 @@ def _refuse_unusable_settings(runner: Runner) -> None:
         raise ConfigError(
             "train_cfg counts epochs, but with InfiniteSampler the first epoch never ends. "
             "Set train_dataloader.sampler.type='DefaultSampler'."
+        )
+
+
+def _warn_if_finished(runner: Runner) -> None:
+    """Say how to train further, if a resumed run has no steps left."""
+    if isinstance(runner.train_loop, EpochBasedTrainLoop):
+        setting, done, total = "max_epochs", runner.epoch, runner.max_epochs
+    else:
+        setting, done, total = "max_iters", runner.iter, runner.max_iters
+    if done >= total:
+        runner.logger.warning(
+            f"Nothing is trained: the checkpoint has reached {done} of train_cfg.{setting}={total}. To continue, "
+            "raise that and the scheduler's `end` (`steps` in a config from `init`). To start a new run from "
+            "these weights, as after adding images, replace --resume with "
+            f"--work-dir NEW_DIR --cfg-options load_from={runner._load_from}"
         )
 
 
@@ -75,11 +93,17 @@ class VBLLHook(Hook):
         self._novelty: list[NoveltyUpdate] = []
 
     def before_run(self, runner: Runner) -> None:
+        runner.message_hub.update_info(HOOK_PRESENT, True, resumed=False)
         _refuse_unusable_settings(runner)
-        # Only `train` has built the optimiser. Its loop claims the folder too, but after the long checks.
+        # Only `train` has built the optimiser.
         if isinstance(runner.optim_wrapper, BaseOptimWrapper) and "train" not in self._seen_splits:
-            with claim_work_dir(runner):
-                pass
+            # The loop claims the folder too, but after the long checks.
+            check_work_dir(runner)
+            if _bayesian_heads(runner) and runner.iter == 0:
+                rebuild_with_parameter_groups(runner)
+        self._check_new_splits(runner)
+
+    def _check_new_splits(self, runner: Runner) -> None:
         # The public attributes would build loops that this run does not use.
         loops = dict(train=runner._train_loop, val=runner._val_loop, test=runner._test_loop)
         datasets = {
@@ -100,7 +124,7 @@ class VBLLHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         meta = checkpoint.get("meta") or {}
         self._saved_sizes = meta.get(_SIZES_KEY, {})
-        self._meta[START_KEY] = meta.get(START_KEY) if runner._resume else digest_of(runner._load_from)
+        self._meta[START_KEY] = meta.get(START_KEY) if runner._resume else file_digest(runner._load_from)
         if runner._resume:
             apply_changed_schedule(runner, checkpoint)
         elif self._seen_splits <= {"train", "val"} and "train" in self._seen_splits:
@@ -108,7 +132,8 @@ class VBLLHook(Hook):
         # Every way to run mmseg's scripts leaves their flags in `sys.argv`.
         given = list(itertools.dropwhile(lambda argument: not argument.startswith("--cfg"), sys.argv))
         provenance.check_config(meta, runner.cfg, "The checkpoint", given=given)
-        for split in self._splits[-1:]:
+        if self._splits:
+            split = self._splits[-1]
             provenance.check_class_order(meta, split.classes, "The checkpoint")
             images = [pair.image for pair in split.pairing.pairs]
             provenance.check_config(
@@ -124,17 +149,35 @@ class VBLLHook(Hook):
     def before_train(self, runner: Runner) -> None:
         heads = _bayesian_heads(runner)
         for name, head in heads.items():
-            set_dataset_size(runner, name, head, self._saved_sizes.get(name))
-            set_up_optimizer(runner, head)
-        self._novelty = [NoveltyUpdate(runner, *item) for item in heads.items() if hasattr(item[1], "observer")]
+            self._set_dataset_size(runner, name, head)
+            remove_weight_decay(runner.optim_wrapper.optimizer, head.posterior_parameters())
+            clip_gradients_by_default(runner)
+        self._novelty = [
+            NoveltyUpdate(runner, name, head) for name, head in heads.items() if isinstance(head, BayesianHead)
+        ]
         images = image_paths(unique_images(runner.train_dataloader.dataset))
         others = image_paths(unique_images(runner.val_dataloader.dataset)) if runner.val_loop else []
-        for split in (split for split in self._splits if split.name == "train"):
-            record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images, others)
-            self._meta[provenance.META_KEY] = record
+        for split in self._splits:
+            if split.name == "train":
+                record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images, others)
+                self._meta[provenance.META_KEY] = record
         self._held_out = held_out_images(runner, images)
         forget_unknown_scale(runner)
-        warn_if_finished(runner)
+        _warn_if_finished(runner)
+
+    def _set_dataset_size(self, runner: Runner, name: str, head: PosteriorHead) -> None:
+        """Set |D| unless the config does. A resumed run keeps the value in its checkpoint."""
+        if head.dataset_size is None:
+            # Repeats of an image are no new evidence.
+            size = sum(1 for _ in unique_images(runner.train_dataloader.dataset)) * head.effective_pixels
+            saved = self._saved_sizes.get(name)
+            head.dataset_size = size if runner.iter == 0 or saved is None else saved
+            if head.dataset_size != size:
+                runner.logger.warning(
+                    f"This config gives |D| = {size:,.0f}, but the resumed run keeps its {saved:,.0f}. "
+                    f"To change it, set model.{name}.dataset_size."
+                )
+        runner.logger.info(f"{name}: the KL terms are divided by |D| = {head.dataset_size:,.0f}")
 
     def after_train_iter(self, runner: Runner, outputs: dict | None = None, **kwargs: Any) -> None:
         # mmengine's logging has just read these from the device, so this adds no synchronisation.

@@ -5,11 +5,17 @@ dimension 1.
 """
 
 from mmseg_vbll.functional.analytic import AnalyticEstimator
-from mmseg_vbll.functional.bounds import jensen_bound, knowles_minka_bound, marginal_bound, semi_monte_carlo_bound
-from mmseg_vbll.functional.divergences import gaussian_kl, inverse_gamma_kl, wishart_penalty
-from mmseg_vbll.functional.logits import LogitDistribution
+from mmseg_vbll.functional.bounds import (
+    gaussian_kl,
+    inverse_gamma_kl,
+    jensen_bound,
+    knowles_minka_bound,
+    marginal_bound,
+    semi_monte_carlo_bound,
+    wishart_penalty,
+)
+from mmseg_vbll.functional.logits import InverseGammaNoise, LogitDistribution, LogNormalNoise, PointNoise
 from mmseg_vbll.functional.monte_carlo import MonteCarloEstimator
-from mmseg_vbll.functional.noise import InverseGammaNoise, LogNormalNoise, PointNoise
 from mmseg_vbll.functional.prediction import Prediction, mix_predictions, predict
 from mmseg_vbll.functional.regression import (
     RegressionPrediction,

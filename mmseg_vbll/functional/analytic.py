@@ -1,17 +1,14 @@
 """The default estimator: a first-order series where the variances are small, and quadrature elsewhere."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmseg_vbll.functional.expected_softmax import predictive_probabilities
-from mmseg_vbll.functional.information import epistemic_entropy
+from mmseg_vbll.functional.information import epistemic_entropy, predictive_probabilities
 from mmseg_vbll.functional.logits import LogitDistribution
-from mmseg_vbll.functional.numerics import quick_exp
+from mmseg_vbll.functional.numerics import maybe_compile, quick_exp
 
 # The series holds up to this logit variance, and up to this Var Σ / E[Σ]².
 _SERIES_VARIANCE = 0.5
@@ -50,11 +47,6 @@ def _series(logits: LogitDistribution) -> _Series:
     return _Series(log_probs, epistemic, class_variance, variance, from_weights, relative_variance)
 
 
-@functools.cache
-def _compiled_series() -> Callable[[LogitDistribution], _Series]:
-    return torch.compile(_series)
-
-
 def _error_ratio(variance: Tensor, from_weights: Tensor, relative_variance: Tensor) -> Tensor:
     """The series' estimated error for each logit, relative to what is allowed: above 1, it fails."""
     ratio = torch.maximum(variance / _SERIES_VARIANCE, relative_variance / _SERIES_RELATIVE_VARIANCE).square_()
@@ -90,9 +82,9 @@ def estimate_without_branches(logits: LogitDistribution) -> tuple[Tensor, Tensor
     places = torch.cat([failures.new_zeros(2), failures])
     hard = _quadrature(logits.map(lambda moment: moment.gather(2, places.expand(*moment.shape[:2], -1))))
 
-    def merged(usual: Tensor, own: Tensor) -> Tensor:
-        index = places.expand_as(own)
-        return usual.scatter(-1, index, torch.where(fails[places], own, usual.gather(-1, index)))
+    def merged(by_series: Tensor, by_quadrature: Tensor) -> Tensor:
+        index = places.expand_as(by_quadrature)
+        return by_series.scatter(-1, index, torch.where(fails[places], by_quadrature, by_series.gather(-1, index)))
 
     return merged(series.log_probs, hard[0]), merged(series.epistemic, hard[1])
 
@@ -110,7 +102,7 @@ class AnalyticEstimator:
     @torch.no_grad()
     def __call__(self, logits: LogitDistribution) -> tuple[Tensor, Tensor]:
         """Log probabilities (N×K×P) and epistemic entropy (N×P) of an N×K×P distribution."""
-        series = (_compiled_series() if self.compiled else _series)(logits)
+        series = maybe_compile(_series, self.compiled)(logits)
         log_probs, epistemic, pixels = series.log_probs, series.epistemic, _failing_pixels(series)
         if len(pixels) == 0:
             return log_probs, epistemic
@@ -118,6 +110,6 @@ class AnalyticEstimator:
         for chunk in pixels.split(max(1, budget // log_probs.shape[1])):
             row, place = chunk.unbind(1)
             hard = logits.with_moments([moment[row, :, place].T[None].contiguous() for moment in logits.moments()])
-            own_log_probs, own_epistemic = _quadrature(hard)
-            log_probs[row, :, place], epistemic[row, place] = own_log_probs[0].T, own_epistemic[0]
+            hard_log_probs, hard_epistemic = _quadrature(hard)
+            log_probs[row, :, place], epistemic[row, place] = hard_log_probs[0].T, hard_epistemic[0]
         return log_probs, epistemic

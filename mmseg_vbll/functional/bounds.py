@@ -1,4 +1,4 @@
-"""Lower bounds on E log p(y), one value for each row or pixel.
+"""The terms of the objective: lower bounds on E log p(y) for each row or pixel, and regularisers for each class.
 
 The paper's bounds have the form μ_y − LSE(μ + offset) − penalty. The offset and the penalty do not involve the
 label, so they are computed on the feature map, and `resize` then brings them to the labels' resolution.
@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.distributions import Gamma, kl_divergence
 from torch.nn.functional import cross_entropy
 
 from mmseg_vbll.functional.logits import LogitDistribution, per_class
@@ -26,8 +27,8 @@ def _shifted_log_softmax(mean: Tensor, offset: Tensor, labels: Tensor, resize: R
     """μ_y − LSE(μ + offset)."""
     if isinstance(resize, BilinearResize):
         return resize.at_labels(mean, labels) - resize.logsumexp(mean + offset)
-    own_offset = resize(offset).gather(1, labels[:, None])[:, 0]
-    return -cross_entropy(resize(mean + offset), labels, reduction="none") - own_offset
+    label_offset = resize(offset).gather(1, labels[:, None])[:, 0]
+    return -cross_entropy(resize(mean + offset), labels, reduction="none") - label_offset
 
 
 def jensen_bound(logits: LogitDistribution, labels: Tensor, resize: Resize = same_size) -> Tensor:
@@ -77,5 +78,33 @@ def marginal_bound(
     centre = logits.mean + weight_std * torch.randn_like(logits.mean)
     noise = torch.randn(samples, *centre.shape, dtype=centre.dtype, device=centre.device)
     drawn = torch.addcmul(centre, noise_variance.clamp(min=1e-12).sqrt(), noise).log_softmax(2)
-    own = drawn.gather(2, labels[:, None].expand(samples, -1, -1, *labels.shape[1:]))[:, :, 0]
-    return own.logsumexp(0) - math.log(samples)
+    at_labels = drawn.gather(2, labels[:, None].expand(samples, -1, -1, *labels.shape[1:]))[:, :, 0]
+    return at_labels.logsumexp(0) - math.log(samples)
+
+
+def gaussian_kl(
+    mean: Tensor, variance: Tensor, log_det: Tensor, prior_variance: Tensor, precision: Tensor | float = 1.0
+) -> Tensor:
+    """E KL(N(mean, ΣS) ‖ N(0, Σ·diag(prior_variance))), which depends on Σ only through E[1/Σ].
+
+    Args:
+        mean: K×D, where D is the number of features plus 1 for the bias.
+        variance: the diagonal of S, K×D.
+        log_det: log det S, K.
+        prior_variance: D.
+        precision: E[1/Σ], K; or 1 where Σ does not scale the weights.
+    """
+    from_mean = precision * (mean.square() / prior_variance).sum(1)
+    return (from_mean + (variance / prior_variance + prior_variance.log() - 1).sum(1) - log_det) / 2
+
+
+def inverse_gamma_kl(shape: Tensor, scale: Tensor, prior_shape: Tensor, prior_scale: Tensor) -> Tensor:
+    """KL between inverse Gammas, which is that of their reciprocals."""
+    # Validating the arguments would make the host wait for the GPU.
+    posterior = Gamma(shape, scale, validate_args=False)
+    return kl_divergence(posterior, Gamma(prior_shape, prior_scale, validate_args=False))
+
+
+def wishart_penalty(log_variance: Tensor, dof: float, wishart_scale: float) -> Tensor:
+    """(ν + K + 1)/2 · log Σ + ½ · wishart_scale / Σ: the negative log prior of a point Σ, up to a constant."""
+    return ((dof + len(log_variance) + 1) * log_variance + wishart_scale * (-log_variance).exp()) / 2

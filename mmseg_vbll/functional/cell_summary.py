@@ -4,20 +4,18 @@ Across a class boundary the softmax changes within a cell, so the series is take
 estimator gives beyond the series changes slowly. It is found at the cells, and resampled like the moments.
 """
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
 from mmseg_vbll.functional.logits import LogitDistribution
-from mmseg_vbll.functional.numerics import fast_argmax, quick_exp
+from mmseg_vbll.functional.numerics import LOG2_E, fast_argmax, maybe_compile, quick_exp
 from mmseg_vbll.functional.prediction import Estimator, Prediction, with_labels
 
 # Logarithms are in base 2 here, for the reason that `quick_exp` gives.
-_BITS = math.log2(math.e)
+_BITS = LOG2_E
 # The series gets a variance, and a Var Σ / E[Σ]², of at most this. The corrections stand for the rest.
 _MAX_VARIANCE, _MAX_RELATIVE_VARIANCE = 0.5, 1.0
 # The estimator's log probabilities stop a little below this.
@@ -26,7 +24,7 @@ _LEAST_LOG_PROB = -80.0
 
 @dataclass(frozen=True)
 class _LabelledPrediction(Prediction):
-    """Has the labels and their probability at hand, and need not search the classes again."""
+    """A Prediction that stores its labels and their probability, to save searching the classes again."""
 
     winners: Tensor
     top_probs: Tensor
@@ -71,24 +69,32 @@ class CellSummary:
         return CellSummary(*moments)
 
     def predict(self, keep_labels: bool = False, compiled: bool = False) -> Prediction:
-        """As `predict` does for a logit distribution."""
+        """Return the probabilities and entropies, as `predict` does for a logit distribution."""
         with torch.autocast(self.mean.device.type, enabled=False):
-            prediction = _LabelledPrediction(*(_compiled_pixels() if compiled else _pixels)(self))
+            prediction = _LabelledPrediction(*maybe_compile(_pixels, compiled)(self))
             return with_labels(prediction, fast_argmax(self.mean)) if keep_labels else prediction
 
 
 def _series_epistemic(
-    powers: Tensor, whole: Tensor, shift: Tensor, from_weights: Tensor, variance: Tensor, relative_variance: Tensor
+    powers: Tensor,
+    normaliser: Tensor,
+    shift: Tensor,
+    from_weights: Tensor,
+    variance: Tensor,
+    relative_variance: Tensor,
 ) -> Tensor:
-    """With one damping for all classes. `powers` / `whole` are the probabilities. It overwrites `shift`."""
+    """Return the series' N×1×… epistemic entropy, with one damping for all classes.
+
+    `powers` / `normaliser` are the probabilities. `shift` is overwritten.
+    """
     reducible = torch.addcmul(from_weights, shift.square_(), relative_variance / _BITS**2, out=shift)
-    terms = reducible.mul_(powers).mul_(whole - powers).sum(1, keepdim=True)
-    return terms.div_((whole - 1).mul_(variance * (8 / _BITS)).addcmul_(whole, whole, value=2))
+    terms = reducible.mul_(powers).mul_(normaliser - powers).sum(1, keepdim=True)
+    return terms.div_((normaliser - 1).mul_(variance * (8 / _BITS)).addcmul_(normaliser, normaliser, value=2))
 
 
 @torch.no_grad()
 def summarise(logits: LogitDistribution, estimator: Estimator) -> CellSummary:
-    """Takes an N×K×H×W distribution."""
+    """Run the estimator on an N×K×H×W distribution, and return how its results differ from the series'."""
     with torch.autocast(logits.mean.device.type, enabled=False):
         flat = logits.map(lambda moment: moment.flatten(2).contiguous())
         log_probs, epistemic = estimator(flat)
@@ -102,10 +108,13 @@ def summarise(logits: LogitDistribution, estimator: Estimator) -> CellSummary:
         corrected = torch.where(log_probs > _LEAST_LOG_PROB, corrected, flat.mean * _BITS)
 
         powers = quick_exp(log_probs - log_probs.amax(1, keepdim=True))
-        whole = powers.sum(1, keepdim=True)
+        normaliser = powers.sum(1, keepdim=True)
         relative = flat.noise.relative_variance().clamp(max=_MAX_RELATIVE_VARIANCE)
-        typical = [(powers * values).sum(1, keepdim=True) / whole for values in (variance, relative)]
-        series, epistemic = _series_epistemic(powers, whole, shift, from_weights, *typical), epistemic[:, None]
+        typical = [(powers * values).sum(1, keepdim=True) / normaliser for values in (variance, relative)]
+        series, epistemic = (
+            _series_epistemic(powers, normaliser, shift, from_weights, *typical),
+            epistemic[:, None],
+        )
         # The floor stands for float32's precision near a probability of 1.
         shrinkage = ((epistemic + 1e-7) / (series + 1e-7)).clamp_(1e-6, 1)
         corrections = shrinkage.log(), (epistemic - series).clamp_(min=0)
@@ -114,6 +123,7 @@ def summarise(logits: LogitDistribution, estimator: Estimator) -> CellSummary:
 
 
 def _pixels(summary: CellSummary) -> tuple[Tensor, ...]:
+    """Return the fields of a `_LabelledPrediction`, from a summary that is resampled to the pixels."""
     # This runs on every logit of an image, so it works in place and makes as few passes as it can.
     mean, classes = summary.mean, summary.mean.shape[1]
     shift = torch.add(mean.amax(1, keepdim=True).mul_(-_BITS), mean, alpha=_BITS).exp2_()
@@ -124,17 +134,12 @@ def _pixels(summary: CellSummary) -> tuple[Tensor, ...]:
     order = torch.arange(classes, 0, -1, dtype=mean.dtype, device=mean.device).view(-1, 1, 1)
     powers = torch.add(order, gaps, alpha=1e30)
     labels = classes - powers.amax(1).nan_to_num_(classes).long()
-    whole = torch.exp2(gaps, out=powers).sum(1, keepdim=True)
+    normaliser = torch.exp2(gaps, out=powers).sum(1, keepdim=True)
     series = _series_epistemic(
-        powers, whole, shift, summary.from_weights, summary.typical_variance, summary.relative_variance
+        powers, normaliser, shift, summary.from_weights, summary.typical_variance, summary.relative_variance
     )
-    top, log_whole = whole[:, 0].reciprocal(), whole[:, 0].log()
-    total = torch.addcmul(log_whole, powers.mul_(gaps).sum(1), top, value=-1 / _BITS)
+    top, log_normaliser = normaliser[:, 0].reciprocal(), normaliser[:, 0].log()
+    total = torch.addcmul(log_normaliser, powers.mul_(gaps).sum(1), top, value=-1 / _BITS)
     epistemic = torch.minimum(torch.addcmul(summary.excess, series, quick_exp(summary.log_shrinkage))[:, 0], total)
-    log_probs = torch.add(log_whole.neg_()[:, None], gaps, alpha=1 / _BITS, out=gaps)
+    log_probs = torch.add(log_normaliser.neg_()[:, None], gaps, alpha=1 / _BITS, out=gaps)
     return log_probs, total, total - epistemic, epistemic, labels, top
-
-
-@functools.cache
-def _compiled_pixels() -> Callable[[CellSummary], tuple[Tensor, ...]]:
-    return torch.compile(_pixels)

@@ -1,29 +1,86 @@
-"""Approximate the mutual information as a sum of one-against-the-rest terms, for logits of any variance.
+"""The predictive probabilities and the mutual information by quadrature, for logits of any variance."""
 
-The information that θ carries about the label is that of Σ, plus that of the weights given Σ. Both come from a
-binary model for each class: its own logit, with Σ at quadrature nodes, against a single logit that stands for
-all other classes. The margin between the two is solved for, so that the class gets its predictive probability.
-"""
-
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample, pad
 
 from mmseg_vbll.functional.logits import LogitDistribution
-from mmseg_vbll.functional.numerics import normal_quadrature, normal_quantile
+from mmseg_vbll.functional.numerics import normal_quadrature, normal_quantile, one_minus_exp, quick_exp
+
+_THRESHOLDS = 12
+_PROBABILITY_NODES = 5
+_GUMBEL_STD = math.pi / math.sqrt(6)
+# The table's columns are (μ − t)/s and its rows _GUMBEL_STD/s, where s is the sum's standard deviation.
+_LOW, _HIGH, _COLUMNS, _ROWS = -10.0, 3.0, 192, 48
 
 # A least-squares fit to quadrature. tools/benchmarks/derive_constants.py gets each within 15%, at the same error.
 SIGMOID_CONSTANTS = (0.122, 5.45, 0.118, 1.07)
 # The rest are hand-chosen, and tools/benchmarks/estimator_accuracy.py measures their joint effect. For equal
 # logits these two are up to 25% off, and derive_constants.py prints a closer pair, which would change the maps.
 REST_CONSTANTS = (0.45, 1.5)
-_NOISE_NODES = 9
+_INFORMATION_NODES = 9
 _NEWTON_STEPS = 2
 # The other classes' two values of Σ lie at ± this normal score. At 1, the widest logits come out 13% low.
 _REST_SCORE = 0.75
 _SMALLEST = 1e-15
+
+
+@functools.cache
+def _log_hazard_table() -> Tensor:
+    margin = torch.linspace(_LOW, _HIGH, _COLUMNS, dtype=torch.float64)[:, None]
+    score = torch.linspace(-13, 13, 801, dtype=torch.float64)
+    density = (-score.square() / 2).softmax(0)
+    rows = []
+    for row in range(1, _ROWS + 1):
+        std = _GUMBEL_STD * _ROWS / row
+        logit = margin * std + math.sqrt(max(std**2 - _GUMBEL_STD**2, 0)) * score
+        above = -torch.expm1(-logit.exp()) @ density
+        rows.append((-torch.log1p(-above.clamp(max=1 - 1e-15))).log())
+    return torch.stack(rows)[None, None]
+
+
+def _hazard(margin: Tensor, variance: Tensor) -> Tensor:
+    """Λ(t) of a normal logit, where margin = μ − t."""
+    std = (variance + _GUMBEL_STD**2).sqrt()
+    beyond_low = margin / std - _LOW
+    row = (_ROWS * _GUMBEL_STD / std - 1) / (_ROWS - 1)
+    where = torch.stack([beyond_low * (2 / (_HIGH - _LOW)) - 1, (2 * row - 1).expand_as(beyond_low)], dim=-1)
+    table = _log_hazard_table().to(margin)
+    inside = grid_sample(table, where.reshape(1, 1, -1, 2), padding_mode="border", align_corners=True)
+    # Left of the table, log Λ falls one for one with the margin.
+    return quick_exp(torch.addcmul(inside.view_as(beyond_low), beyond_low.clamp(max=0), std))
+
+
+def predictive_probabilities(logits: LogitDistribution) -> Tensor:
+    """Return E softmax(z) of 1×K×P logits, by one integral over a threshold t.
+
+    By the Gumbel-max trick, softmax(z)ᵢ is the probability that zᵢ plus Gumbel noise is the largest. Write
+    exp(−Λᵢ(t)) for the CDF of that sum, so that the CDF of the maximum is exp(−ΣΛ(t)). The maximum's mass between
+    two thresholds is shared among the classes in proportion to the change in Λᵢ. At zero variance this is exact.
+    """
+    score, weight = normal_quadrature(_PROBABILITY_NODES if logits.noise.is_random else 1, logits.mean)
+    variance = logits.variance(logits.noise.quantile(score))
+    reach = 2 * (weight * variance.sqrt()).sum(0)
+    mean = logits.mean - logits.mean.amax(1, keepdim=True)
+    low = (mean - reach).amax(1, keepdim=True) - 1.5
+    high = (mean + reach).logsumexp(1, keepdim=True) + 2
+
+    # Closer together at the low end, where the distribution of a maximum is steep.
+    steps = torch.linspace(0, 1, _THRESHOLDS).to(mean).view(-1, 1, 1, 1) ** 1.3
+    margin = mean - torch.lerp(low, high, steps)
+    above = (weight * one_minus_exp(_hazard(margin[:, None], variance))).sum(1)
+    hazard = -torch.log1p(-above.clamp(max=1 - 1e-7))
+
+    # The last interval runs to infinity, and the first includes the mass below the grid.
+    hazard = pad(hazard, (0, 0, 0, 0, 0, 0, 0, 1))
+    share = (hazard[:-1] - hazard[1:]).clamp(min=1e-36)
+    below = (-hazard[1:].sum(2, keepdim=True)).exp()
+    mass = below - pad(below[:-1], (0, 0, 0, 0, 0, 0, 1, 0))
+    return (mass / share.sum(2, keepdim=True) * share).sum(0)
 
 
 class SmoothedSigmoid:
@@ -61,7 +118,7 @@ def log_sum_exp_variance(
 
 
 def _sum_of_others(values: Tensor, is_top: Tensor) -> Tensor:
-    # For the top class, sum − own would cancel: 1 + 1e-9 − 1 is 0 in float32.
+    # For the top class, sum − top would cancel: 1 + 1e-9 − 1 is 0 in float32.
     rest = values.masked_fill(is_top, 0).sum(1, keepdim=True)
     return torch.where(is_top, rest, values.sum(1, keepdim=True) - values)
 
@@ -76,13 +133,18 @@ def _variance_of_rest(probs: Tensor, rest: Tensor, variance: Tensor, is_top: Ten
 def _bernoulli_kl(probability: Tensor, centre: Tensor) -> Tensor:
     """KL between two Bernoullis, in a form that stays accurate when they nearly agree."""
     change = probability - centre
-    own = probability * torch.log1p((change / centre).clamp(min=1e-7 - 1))
-    return own + (1 - probability) * torch.log1p(-change / (1 - centre))
+    positive = probability * torch.log1p((change / centre).clamp(min=1e-7 - 1))
+    return positive + (1 - probability) * torch.log1p(-change / (1 - centre))
 
 
 def epistemic_entropy(logits: LogitDistribution, probs: Tensor) -> Tensor:
-    """The 1×P mutual information of 1×K×P logits whose predictive distribution is `probs`."""
-    score, weight = normal_quadrature(_NOISE_NODES if logits.noise.is_random else 1, probs)
+    """Approximate the 1×P mutual information of 1×K×P logits whose predictive distribution is `probs`.
+
+    The information that θ carries about the label is that of Σ, plus that of the weights given Σ. Both come from a
+    binary model for each class: its own logit, with Σ at quadrature nodes, against a single logit that stands for
+    all other classes. The margin between the two is solved for, so that the class gets its predictive probability.
+    """
+    score, weight = normal_quadrature(_INFORMATION_NODES if logits.noise.is_random else 1, probs)
     noise_variance = logits.noise.quantile(score)
     variance, from_weights = logits.variance(noise_variance), logits.variance_from_weights(noise_variance)
 
@@ -113,7 +175,7 @@ def epistemic_entropy(logits: LogitDistribution, probs: Tensor) -> Tensor:
     weight_share = (probs * weight * from_weights).sum((0, 2)) / (probs * weight * variance).sum((0, 2))
     density = (-normal_quantile(smaller).square() / 2).exp() / math.sqrt(2 * math.pi)
     explained = (from_weights + weight_share.nan_to_num() * rest_variance) * (slope / density).square()
-    own = torch.where(probs > rest, 1 - smaller, smaller)
-    remainder = -own * own.log() - density * (density / (2 * own))
+    class_probs = torch.where(probs > rest, 1 - smaller, smaller)
+    remainder = -class_probs * class_probs.log() - density * (density / (2 * class_probs))
     higher_orders = remainder * (1 - (1 - explained).clamp(min=0).sqrt()).square()
     return (weight * (about_noise + first_order + higher_orders)).sum((0, 2))

@@ -1,14 +1,32 @@
-"""Numerically stable or faster versions of basic functions."""
+"""Numerically stable or faster versions of basic functions, and the switch for `torch.compile`."""
 
 import functools
+import inspect
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 _EXP_LIMIT = 20.0
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@functools.cache
+def _compile_once(function: Any) -> Any:
+    return torch.compile(function)
+
+
+def maybe_compile(function: _Function, enabled: bool) -> _Function:
+    """Return the function through `torch.compile` if `enabled`, and otherwise as it is."""
+    if not enabled:
+        return function
+    # Wrapping takes a millisecond, but a cached method or closure would keep its model alive.
+    can_cache = inspect.isfunction(function) and function.__closure__ is None
+    return (_compile_once if can_cache else _compile_once.__wrapped__)(function)
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -18,7 +36,7 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 
 def quick_exp(x: Tensor) -> Tensor:
     """exp(x). torch's own goes through MKL, which is several times slower on AMD processors."""
-    return (x * _LOG2_E).exp2_()
+    return (x * LOG2_E).exp2_()
 
 
 def one_minus_exp(x: Tensor) -> Tensor:
@@ -29,9 +47,9 @@ def one_minus_exp(x: Tensor) -> Tensor:
 def fast_argmax(values: Tensor) -> Tensor:
     """`argmax` over dimension 1. On a CPU, torch's own is twenty times slower."""
     classes = values.shape[1]
-    order = torch.arange(classes, 0, -1, dtype=values.dtype, device=values.device).view(
-        -1, *[1] * (values.ndim - 2)
-    )
+    order = torch.arange(classes, 0, -1, dtype=values.dtype, device=values.device)
+    order = order.view(-1, *[1] * (values.ndim - 2))
+    # Every class but the largest sinks far below 0, and a tie goes to the first.
     ranks = torch.add(order, values - values.amax(1, keepdim=True), alpha=1e30).amax(1)
     return classes - ranks.nan_to_num(classes).long()
 
@@ -41,32 +59,9 @@ def bounded_exp(x: Tensor) -> Tensor:
 
     exp(89) overflows float32. A plain clamp would stay finite too, but with no gradient to pull x back.
     """
-    # The compiler does not trace a Function that has a `jvp`.
-    is_eager_training = x.requires_grad and not torch.compiler.is_compiling()
-    return _BoundedExp.apply(x) if is_eager_training else _BoundedExp.forward(x)
-
-
-class _BoundedExp(torch.autograd.Function):
-    """Its slope is its value, up to the limit: two passes where autograd takes twelve."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor) -> Tensor:
-        capped = x.clamp(max=_EXP_LIMIT)
-        power = quick_exp(capped)
-        return torch.addcmul(power, power, x - capped)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.save_for_backward(output)
-        ctx.save_for_forward(output)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient * ctx.saved_tensors[0].clamp(max=math.exp(_EXP_LIMIT))
-
-    jvp = backward
+    capped = x.clamp(max=_EXP_LIMIT)
+    power = quick_exp(capped)
+    return torch.addcmul(power, power, x - capped)
 
 
 def entropy(log_probs: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from mmseg_vbll.functional.noise import InverseGammaNoise
+from mmseg_vbll.functional.logits import InverseGammaNoise
 
 # Quadrature's outermost node is at 4.5.
 _MAX_SCORE, _SCORES = 5.0, 1025

@@ -44,8 +44,8 @@ def _swap_to_top(log_probs: Tensor, chosen: Tensor) -> Tensor:
     """Swap the largest probability with that of `chosen`. The entropy stays as it is."""
     largest, holder = log_probs.amax(1, keepdim=True), fast_argmax(log_probs)[:, None]
     # Just below, so that a tie goes to `chosen` too.
-    own = torch.minimum(log_probs.gather(1, chosen), largest.nextafter(largest - 1))
-    return log_probs.scatter(1, holder, own).scatter(1, chosen, largest)
+    demoted = torch.minimum(log_probs.gather(1, chosen), largest.nextafter(largest - 1))
+    return log_probs.scatter(1, holder, demoted).scatter(1, chosen, largest)
 
 
 def with_labels(prediction: Prediction, labels: Tensor) -> Prediction:
@@ -97,9 +97,9 @@ def mix_predictions(
     pairs = zip(predictions, repeat(None) if weights is None else weights, strict=weights is not None)
     terms = starmap(_mixture_terms, pairs)
     log_sum, total, epistemic, weight_sum = next(terms)
-    for own_log_probs, own_total, own_epistemic, weight in terms:
-        log_sum = torch.logaddexp(log_sum, own_log_probs)
-        total, epistemic, weight_sum = total + own_total, epistemic + own_epistemic, weight_sum + weight
+    for member_log_probs, member_total, member_epistemic, weight in terms:
+        log_sum = torch.logaddexp(log_sum, member_log_probs)
+        total, epistemic, weight_sum = total + member_total, epistemic + member_epistemic, weight_sum + weight
     log_probs = log_sum - weight_sum.log().expand_as(total)[:, None]
     disagreement = (entropy(log_probs) - total / weight_sum).clamp(min=0)
     return _split_entropy(log_probs, epistemic / weight_sum + disagreement)

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution, MixtureSameFamily, Normal, StudentT
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.functional.logits import LogitDistribution, per_class
-from mmseg_vbll.functional.noise import InverseGammaNoise, PointNoise
+from mmseg_vbll.functional.logits import InverseGammaNoise, LogitDistribution, PointNoise, per_class
 from mmseg_vbll.functional.numerics import normal_quadrature
 
 _MIXTURE_COMPONENTS = 32

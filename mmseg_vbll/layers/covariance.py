@@ -1,9 +1,10 @@
-"""The covariance S of each output's weights: diagonal, low-rank or dense.
+"""The covariance S of each output's weights, diagonal, low-rank or dense, and its prior.
 
 S covers D = C + 1 values, the last being the bias. Every form is diag(σ)·R·diag(σ) with R near the
 identity at first, so that one learning rate suits the correlations whatever the size of σ.
 """
 
+import itertools
 import math
 
 import torch
@@ -12,6 +13,12 @@ from torch.nn.functional import conv2d, linear
 from torch.utils.checkpoint import checkpoint
 
 from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.functional import gaussian_kl
+
+# Wide, so that the bias can learn the class frequencies.
+_BIAS_PRIOR_VARIANCE = 100.0
+# Features in one chunk, which then stays in a CPU's cache with its squares.
+_CHUNK_FEATURES = 2**18
 
 
 def project(features: Tensor, weight: Tensor) -> Tensor:
@@ -19,6 +26,28 @@ def project(features: Tensor, weight: Tensor) -> Tensor:
     if features.ndim == 2:
         return linear(features, weight[:, :-1], weight[:, -1])
     return conv2d(features, weight[:, :-1, None, None], weight[:, -1].contiguous())
+
+
+def project_in_chunks(
+    features: Tensor, linear_weights: list[Tensor], square_weights: list[Tensor]
+) -> list[Tensor]:
+    """`project` N×C×H×W features by some K×D matrices, and their squares by others, reading the features once.
+
+    Returns an N×K×H×W map for each matrix, in the matrices' dtype. It supports no gradients.
+    """
+    count, channels, *size = features.shape
+    first, second, pixels = torch.cat(linear_weights), torch.cat(square_weights), features.flatten(2)
+    products = first.new_empty(count, len(first) + len(second), pixels.shape[2])
+    step = max(1, _CHUNK_FEATURES // channels)
+    for image, start in itertools.product(range(count), range(0, pixels.shape[2], step)):
+        chunk, out = (
+            pixels[image, :, start : start + step].to(first.dtype),
+            products[image, :, start : start + step],
+        )
+        torch.mm(first[:, :-1], chunk, out=out[: len(first)])
+        torch.mm(second[:, :-1], chunk * chunk, out=out[len(first) :])
+    products += torch.cat([first[:, -1:], second[:, -1:]])
+    return list(products.unflatten(2, size).split(len(linear_weights[0]), dim=1))
 
 
 class DiagonalCovariance(nn.Module):
@@ -93,7 +122,7 @@ def _squared_length(features: Tensor, root: Tensor) -> Tensor:
     return project(features, root).square().sum(1)
 
 
-def build_covariance(
+def _build_covariance(
     form: str, in_features: int, out_features: int, variance: float, rank: int
 ) -> DiagonalCovariance:
     """A covariance that starts at `variance`·I."""
@@ -106,3 +135,24 @@ def build_covariance(
     if not 1 <= rank <= in_features:
         raise ConfigError(f"rank={rank} does not fit {in_features} features. Choose 1 to {in_features}.")
     return LowRankCovariance(in_features, out_features, variance, rank)
+
+
+class GaussianWeights(nn.Module):
+    """A learned covariance, and the zero-mean isotropic prior of its KL term. The mean is the plain layer."""
+
+    prior_variance: Tensor
+
+    def __init__(
+        self, in_features: int, out_features: int, prior_variance: float, covariance: str, rank: int
+    ) -> None:
+        super().__init__()
+        # t-VBLL's prior can be 20/C, at which the first steps would only shrink the features.
+        start = min(prior_variance, 1 / in_features) / 2
+        self.covariance = _build_covariance(covariance, in_features, out_features, start, rank)
+        prior = torch.tensor([prior_variance] * in_features + [_BIAS_PRIOR_VARIANCE])
+        self.register_buffer("prior_variance", prior, persistent=False)
+
+    def kl(self, mean: Tensor, precision: Tensor | float = 1.0) -> Tensor:
+        """The KL from the prior for a K×D mean, summed over outputs. `precision` is E[1/Σ]."""
+        covariance = self.covariance
+        return gaussian_kl(mean, covariance.diagonal(), covariance.log_det(), self.prior_variance, precision).sum()

@@ -14,11 +14,9 @@ class _LastLayer(nn.Module):
     posterior: Posterior
 
     def forward(self, features: Tensor) -> LogitDistribution:
-        """Takes N×C rows or N×C×H×W maps."""
+        """Return the distribution of the outputs for N×C rows or N×C×H×W maps."""
         if features.ndim == 2:
             return self.posterior(features, self.mean(features))
-        if self.training and self.posterior.can_fuse(features):
-            return self.posterior.fused(features, self.mean)
         return self.posterior(features, conv2d(features, self.mean.weight[:, :, None, None], self.mean.bias))
 
     def kl_terms(self, logits: LogitDistribution, mask: Tensor | None = None) -> dict[str, Tensor]:

@@ -13,8 +13,7 @@ from mmseg_vbll.functional import (
     wishart_penalty,
 )
 from mmseg_vbll.functional.logits import per_class
-from mmseg_vbll.layers.covariance import project
-from mmseg_vbll.layers.weights import GaussianWeights
+from mmseg_vbll.layers.covariance import GaussianWeights, project
 
 
 class PointNoiseModel(nn.Module):

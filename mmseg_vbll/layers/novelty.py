@@ -55,12 +55,9 @@ class _Distance(nn.Module):
         length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
         scale = 1 / length.clamp(min=_TINY)
         squares = torch.addcmul(-self.centre @ self.directions, rows @ self.directions, scale).square()
-        whole = (
-            (length * scale).square()[..., 0]
-            - 2 * (rows @ self.centre) * scale[..., 0]
-            + self.centre.square().sum()
-        )
-        rest = (whole - squares.sum(-1)).clamp(min=0)
+        along_centre = 2 * (rows @ self.centre) * scale[..., 0]
+        squared_distance = (length * scale).square()[..., 0] - along_centre + self.centre.square().sum()
+        rest = (squared_distance - squares.sum(-1)).clamp(min=0)
         return (squares @ self.precisions[1:] + rest * self.precisions[0]).clamp(min=_TINY).log()
 
 
@@ -110,9 +107,9 @@ class Novelty(nn.Module):
             uncertainty = entropy(logits.contiguous().log_softmax(1))
             return (self.weights[0] * distance + self.weights[-1] * uncertainty + self.offset)[:, None]
 
-    def forward(self, of_last_layer: Tensor, levels: Sequence[Tensor], align_corners: bool) -> Tensor:
-        """The N×1×h×w score, from `of_last_layer` and the backbone's feature maps."""
-        total, size = of_last_layer, of_last_layer.shape[2:]
+    def forward(self, last_layer_term: Tensor, levels: Sequence[Tensor], align_corners: bool) -> Tensor:
+        """The N×1×h×w score, from the result of `of_last_layer` and the backbone's feature maps."""
+        total, size = last_layer_term, last_layer_term.shape[2:]
         with torch.autocast(total.device.type, enabled=False):
             for level, distance, weight in zip(levels, self.distances[1:], self.weights[1:-1], strict=True):
                 part = weight * distance(level.movedim(1, -1))[:, None]

@@ -1,27 +1,26 @@
-"""The variational posterior of a last layer: the weights' covariance, the noise model and their priors."""
+"""The variational posterior of a last layer: the weights' covariance with a noise model, and their priors."""
 
 from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution, LogNormalNoise
 from mmseg_vbll.functional.numerics import at_least_float32
-from mmseg_vbll.layers.covariance import DiagonalCovariance
+from mmseg_vbll.layers.covariance import DiagonalCovariance, GaussianWeights, project_in_chunks
 from mmseg_vbll.layers.noise_models import (
     InverseGammaNoiseModel,
     LogNormalNoiseModel,
     NoiseModel,
     PointNoiseModel,
 )
-from mmseg_vbll.layers.projections import is_worth_fusing, project_maps
-from mmseg_vbll.layers.weights import GaussianWeights
 
 #: The version of the posterior's entries in a checkpoint.
 FORMAT_VERSION = 1
+# With fewer features in an image, fusing the projections costs more than it saves.
+_MIN_FUSED_FEATURES = 2**16
 
 _DEFAULT_PRIORS = {
     "vbll": dict(prior_scale=1.0, wishart_scale=10.0, dof=1.0),
@@ -59,24 +58,23 @@ class Posterior(nn.Module):
             return LogitDistribution(at_least_float32(mean), weight_variance, self.noise(features, squares))
 
     def can_fuse(self, features: Tensor) -> bool:
-        """Whether `fused` gives what `forward` does, and sooner. A subclass may compute something else."""
+        """Whether `fused` gives what `forward` does, and sooner: for large maps on a CPU, without gradients."""
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not features.is_cpu:
+            return False
         forms = {type(module.covariance) for module in self.modules() if isinstance(module, GaussianWeights)}
-        is_usual = type(self) is Posterior and type(self.noise) in get_args(NoiseModel)
-        return is_usual and forms == {DiagonalCovariance} and is_worth_fusing(features)
+        # A subclass may compute something else.
+        is_stock = type(self) is Posterior and type(self.noise) in get_args(NoiseModel)
+        return is_stock and forms == {DiagonalCovariance} and features.shape[1:].numel() >= _MIN_FUSED_FEATURES
 
-    def fused(self, features: Tensor, mean_layer: Any, kept: Tensor | None = None) -> LogitDistribution:
-        """`forward` on N×C×H×W features, with the plain layer's product too, in a faster form for training.
-
-        `kept` is N×C: what channel dropout multiplies the plain layer's input by.
-        """
+    def fused(self, features: Tensor, mean_layer: nn.Module) -> LogitDistribution:
+        """Do `forward` and the plain layer's product in one pass over N×C×H×W features."""
         with torch.autocast(features.device.type, enabled=False):
             noise, mean, variance = self.noise, _mean_matrix(mean_layer), self.weights.covariance.diagonal()
-            mean = mean if kept is None else mean * pad(kept, (0, 1), value=1)[:, None]
             if not isinstance(noise, LogNormalNoiseModel):
-                mean, variance = project_maps(features, [mean], [variance])
+                mean, variance = project_in_chunks(features, [mean], [variance])
                 # These noise models read neither the features nor their squares.
                 return LogitDistribution(mean, variance, noise(features, features))
-            mean, log_mean, variance, log_variance = project_maps(
+            mean, log_mean, variance, log_variance = project_in_chunks(
                 features, [mean, noise.mean], [variance, noise.weights.covariance.diagonal()]
             )
             return LogitDistribution(mean, variance, LogNormalNoise(log_mean, log_variance))
@@ -117,10 +115,12 @@ class FaithfulPosterior(Posterior):
 
 
 def _mean_matrix(layer: Any) -> Tensor:
+    """Return the K×D matrix of a linear layer or a 1×1 convolution, with the bias as its last column."""
     return torch.cat([layer.weight.flatten(1), layer.bias[:, None]], dim=1)
 
 
 def _divide_gradient(values: Tensor, divisor: Tensor) -> Tensor:
+    """Return the same values, whose gradient is divided by `divisor`."""
     # The floor keeps 0/0 out of the values where E[1/Σ] underflows.
     return values.detach() + (values - values.detach()) / divisor.detach().clamp(min=1e-12)
 
@@ -138,6 +138,7 @@ def _average(values: Tensor, mask: Tensor | None) -> Tensor:
 def _checked_priors(
     variant: str, priors: dict[str, float], table: dict[str, dict[str, float]]
 ) -> dict[str, float]:
+    """Return the variant's defaults from `table`, updated with `priors`."""
     if variant not in table:
         raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(table)}.")
     defaults = table[variant]

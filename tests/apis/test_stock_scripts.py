@@ -52,7 +52,7 @@ def test_train_and_test_complete_the_config_and_leave_the_process_as_it_was(trai
     apis.test([str(config), str(tmp_path / "work/iter_1.pth"), *flags])
     assert process_state() == before
     log = capsys.readouterr().out
-    assert log.count("added to the config: default_hooks.vbll.type=VBLLHook") == 2 and "does not name" not in log
+    assert log.count("added to the config: default_hooks.vbll.type=VBLLHook") == 2 and "Without VBLL" not in log
     saved = Config.fromfile(tmp_path / "work/old.py")
     assert (saved.train_cfg.type, saved.train_cfg.max_iters) == ("SafeIterBasedTrainLoop", 1)
 

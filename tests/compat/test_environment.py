@@ -10,8 +10,7 @@ from mmseg.evaluation import IoUMetric
 from mmseg.models.backbones import timm_backbone
 from mmseg.registry import MODELS
 
-from mmseg_vbll.compat.environment import explaining_broken_installs
-from mmseg_vbll.compat.extras import explain_absent_timm
+from mmseg_vbll.compat.host import explain_absent_timm, explaining_broken_installs
 from mmseg_vbll.compat.quiet import hide_routine_warnings
 from mmseg_vbll.errors import InstallError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import NO_VAL, as_first_release, tiny_config
+from helpers import NO_VAL, tiny_config
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -22,6 +22,7 @@ from mmseg_vbll.errors import ConfigError, DataError, TrainingError
 from mmseg_vbll.io.atomic import lock_folder
 
 KEEP_ONE = {"default_hooks.checkpoint.max_keep_ckpts": 1}
+STOCK_LOOP = {"train_cfg.type": "IterBasedTrainLoop"}
 KILLED_WHILE_SAVING = """
 import os, pathlib, signal, sys
 import mmseg_vbll.apis
@@ -51,9 +52,8 @@ class Steps(Hook):
             self.act(runner)
 
 
-def train(data_root, work_dir, act=None, variant="het-vbll", legacy=False, **options):
-    cfg = tiny_config(data_root, work_dir, variant, **options)
-    runner, steps = Runner.from_cfg(as_first_release(cfg) if legacy else cfg), Steps(act)
+def train(data_root, work_dir, act=None, variant="het-vbll", **options):
+    runner, steps = Runner.from_cfg(tiny_config(data_root, work_dir, variant, **options)), Steps(act)
     runner.register_hook(steps)
     runner.train()
     return steps.images
@@ -88,9 +88,9 @@ def test_a_kill_while_saving_leaves_the_last_checkpoint_and_resume_finds_it(data
     assert checkpoints(tmp_path) == ["iter_4.pth"]
 
 
-@pytest.mark.parametrize(("variant", "legacy"), [("het-vbll", False), (None, True)])
+@pytest.mark.parametrize("variant", ["het-vbll", None])
 @pytest.mark.parametrize("failing", ["iter_4", "best_mIoU_iter_4"])
-def test_a_failed_write_loses_no_checkpoint(failing, variant, legacy, data_root, tmp_path, monkeypatch):
+def test_a_failed_write_loses_no_checkpoint(failing, variant, data_root, tmp_path, monkeypatch):
     put = LocalBackend.put
 
     def fill_the_disk(self, data, path):
@@ -106,7 +106,7 @@ def test_a_failed_write_loses_no_checkpoint(failing, variant, legacy, data_root,
     # Turning off the data checks must leave safe saving on.
     options |= {f"{split}_dataloader.dataset.check": False for split in ("train", "val")}
     with pytest.raises(TrainingError, match=f"{failing}.pth could not be written.*No space"):
-        train(data_root, tmp_path, make_the_best_easy_to_beat, variant, legacy, **options)
+        train(data_root, tmp_path, make_the_best_easy_to_beat, variant, **options)
     assert checkpoints(tmp_path) == ["best_mIoU_iter_2.pth", "iter_2.pth" if failing == "iter_4" else "iter_4.pth"]
     assert all(torch.load(path, weights_only=True)["state_dict"] for path in tmp_path.glob("*.pth"))
 
@@ -192,7 +192,7 @@ def test_a_second_run_in_one_folder_is_refused_before_it_writes(data_root, tmp_p
     assert not (folder / "second.py").exists()
     # The failed run has released the lock.
     with lock_folder(folder), pytest.raises(DataError, match="Another run is writing"):
-        train(data_root, folder, legacy=True, **NO_VAL)
+        train(data_root, folder, **NO_VAL | STOCK_LOOP)
     assert checkpoints(folder) == []
 
 
@@ -210,7 +210,7 @@ def test_a_new_run_replaces_no_checkpoint_and_another_model_is_not_resumed(train
     assert main(["train", str(config)]) == 2 and "Add --resume" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in files} == files
     for options, cause in [
-        (dict(resume=False, legacy=True), r"iter_2\.pth is from an earlier run"),
+        (dict(resume=False, **STOCK_LOOP), r"iter_2\.pth is from an earlier run"),
         (dict(variant="vbll"), "another model: its weights"),
         (dict(load_from=str(trained.checkpoint.with_name("iter_2.pth"))), "did not start from"),
         ({"train_dataloader.dataset.data_root": str(other_data)}, "it learned from"),
@@ -218,6 +218,21 @@ def test_a_new_run_replaces_no_checkpoint_and_another_model_is_not_resumed(train
         with pytest.raises(DataError, match=cause):
             train(data_root, folder, **NO_VAL | dict(resume=True) | options)
     assert list(train(shutil.copytree(data_root, tmp_path / "copy"), folder, resume=True, **NO_VAL)) == [2, 3]
+
+
+def test_a_bare_runner_that_is_refused_puts_the_folders_config_back(data_root, tmp_path):
+    def run(rate):
+        cfg = tiny_config(data_root, tmp_path, **NO_VAL, **{"optim_wrapper.optimizer.lr": rate})
+        cfg.merge_from_dict({"experiment_name": tmp_path.name, "train_cfg.max_iters": 1})
+        cfg.visualizer.name += str(rate)
+        Runner.from_cfg(cfg).train()
+
+    run(0.125)
+    (config,) = tmp_path.glob("*.py")
+    text = config.read_text()
+    with pytest.raises(DataError, match="from an earlier run"):
+        run(0.375)
+    assert "0.125" in text and config.read_text() == text
 
 
 def test_each_fitted_config_has_its_own_work_folder_and_an_old_run_is_found(trained, tmp_path, monkeypatch):
@@ -245,8 +260,8 @@ def test_each_fitted_config_has_its_own_work_folder_and_an_old_run_is_found(trai
     assert checkpoints(tmp_path / "work_dirs/two/fitted/config") == ["iter_1.pth"]
 
 
-@pytest.mark.parametrize(("sampler", "legacy"), [("InfiniteSampler", True), ("DefaultSampler", False)])
-def test_resume_at_step_100000_loads_no_past_batch(sampler, legacy, trained, data_root, tmp_path, monkeypatch):
+@pytest.mark.parametrize("sampler", ["InfiniteSampler", "DefaultSampler"])
+def test_resume_at_step_100000_loads_no_past_batch(sampler, trained, data_root, tmp_path, monkeypatch):
     saved, loads = torch.load(trained.checkpoint, weights_only=True), iter(range(4))
     saved["meta"]["iter"] = 100_000
     torch.save(saved, tmp_path / "iter_100000.pth")
@@ -254,4 +269,4 @@ def test_resume_at_step_100000_loads_no_past_batch(sampler, legacy, trained, dat
     # A fifth load raises StopIteration.
     monkeypatch.setattr(CamVidDataset, "prepare_data", lambda self, index: (next(loads), prepare(self, index))[1])
     options = {"train_cfg.max_iters": 100_002, "train_dataloader.sampler.type": sampler, "resume": True}
-    assert list(train(data_root, tmp_path, legacy=legacy, **NO_VAL | options)) == [100_000, 100_001]
+    assert list(train(data_root, tmp_path, **NO_VAL | options)) == [100_000, 100_001]

@@ -1,4 +1,4 @@
-"""Each fused form of the training step against the plain one: values and gradients."""
+"""Each fused form of the training step and of the last layer against the plain one: values and gradients."""
 
 import copy
 
@@ -10,9 +10,8 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.functional import LogitDistribution, PointNoise, jensen_bound, upsampled_softmax
 from mmseg_vbll.functional.upsampled_softmax import BilinearResize
-from mmseg_vbll.layers import VBLLClassifier, projections
-from mmseg_vbll.layers.posterior import Posterior
-from mmseg_vbll.models.heads import bayesian, segformer, training_fusion
+from mmseg_vbll.layers import VBLLClassifier, covariance, posterior
+from mmseg_vbll.models.heads import bayesian
 from mmseg_vbll.models.segmentors import base
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -20,11 +19,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(projections, "_CHUNK", 16 * 50)
-    monkeypatch.setattr(projections, "_LEAST_FEATURES", 1)
+    monkeypatch.setattr(covariance, "_CHUNK_FEATURES", 16 * 50)
+    monkeypatch.setattr(posterior, "_MIN_FUSED_FEATURES", 1)
     monkeypatch.setattr(upsampled_softmax, "_CPU_BAND", 2000)
     monkeypatch.setattr(upsampled_softmax, "_DEVICE_BAND", 2000)
-    monkeypatch.setattr(training_fusion, "_BAND_FEATURES", 16 * 50)
     # TF32 would round the plain convolutions to 1e-3.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
@@ -74,25 +72,16 @@ def test_second_derivatives_match_finite_differences():
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:`torch.jit.script`")
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_standalone_layer_gives_the_same_in_both_modes_and_under_torch_func(variant):
+def test_a_standalone_layer_works_under_torch_func(variant):
     layer, features = perturb(VBLLClassifier(4, 3, variant)), torch.randn(2, 4, 3, 2)
 
     def moments(features):
         logits = layer(features)
         return torch.stack([*logits.moments(), logits.variance(logits.noise.mean())])
 
-    def results():
-        slope = torch.func.jvp(moments, (features,), (features.cos(),))[1]
-        return (
-            moments(features),
-            torch.func.jacrev(moments)(features),
-            torch.vmap(moments)(features[:, None]),
-            slope,
-        )
-
-    fused = results()
-    layer.eval()
-    torch.testing.assert_close(fused, results())
+    values, slope = torch.func.jvp(moments, (features,), (features.cos(),))
+    torch.testing.assert_close(slope, torch.tensordot(torch.func.jacrev(moments)(features), features.cos(), 4))
+    torch.testing.assert_close(torch.vmap(moments, out_dims=1)(features[:, None])[:, :, 0], values)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -100,14 +89,11 @@ def test_a_standalone_layer_gives_the_same_in_both_modes_and_under_torch_func(va
 def test_the_projections_of_half_precision_features_are_exact(variant, dtype):
     """300 has a square that float16 cannot hold. The features are not channels-last, as a ResNet's are not."""
     layer, features = perturb(VBLLClassifier(16, 3, variant)), (300 * torch.rand(2, 16, 9, 11)).to(dtype)
-    features.requires_grad_()
-    with torch.autocast("cpu", torch.bfloat16):
-        fused = layer(features).moments()
-    weights, results = [torch.rand_like(moment) / 100 for moment in fused], []
-    for moments in (fused, layer.eval()(features.float()).moments()):
-        inputs = [features, *layer.parameters()]
-        results.append([moments, torch.autograd.grad(moments, inputs, weights, materialize_grads=True)])
-    torch.testing.assert_close(*results, atol=1e-3, rtol=max(1e-4, torch.finfo(dtype).eps))
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        assert layer.posterior.can_fuse(features)
+        fused = layer.posterior.fused(features, layer.mean).moments()
+    assert not layer.posterior.can_fuse(features)
+    torch.testing.assert_close(fused, layer(features.float()).moments(), atol=1e-3, rtol=1e-4)
 
 
 def step(model, images, labels):
@@ -136,22 +122,8 @@ def test_a_whole_step_equals_the_plain_form(variant, head, device, monkeypatch):
     labels[labels == 11] = 255
     # With so many threads, the attention of a CPU shares out its queries.
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    assert model.decode_head.posterior.can_fuse(images) == (device == "cpu")
     fused = step(model, images, labels)
 
     monkeypatch.setattr(base, "is_stock_mit", lambda backbone: False)
-    monkeypatch.setattr(segformer, "can_fuse", lambda head, levels: False)
-    monkeypatch.setattr(Posterior, "can_fuse", lambda self, features: False)
     monkeypatch.setattr(bayesian, "BilinearResize", plain_resize)
     torch.testing.assert_close(fused, step(plain, images, labels), atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("head", "fuses"), [({}, True), (dict(act_cfg=dict(type="GELU")), False), (dict(norm_cfg=None), False)]
-)
-def test_only_the_stock_decoder_in_training_is_fused(head, fuses):
-    model = tiny_model(head=head)
-    levels = model.extract_feat(torch.randn(2, 3, 32, 32))
-    assert not training_fusion.can_fuse(model.decode_head, levels)
-    assert training_fusion.can_fuse(model.train().decode_head, levels) == fuses
-    assert not training_fusion.can_fuse(torch.nn.SyncBatchNorm.convert_sync_batchnorm(model.decode_head), levels)

@@ -43,13 +43,15 @@ class VBLLAddedLayerHead(BayesianHead):
             )
         # K-Net's constructor removes keys from its settings.
         stock = MODELS.build(copy.deepcopy(stock_head))
-        first = getattr(stock, "kernel_generate_head", stock)
-        width = stock.patch_proj.in_features if first is stock else first.channels
+        is_knet = isinstance(stock, IterativeDecodeHead)
+        first = stock.kernel_generate_head if is_knet else stock
+        width = first.channels if is_knet else stock.patch_proj.in_features
         if kwargs.setdefault("num_classes", stock.num_classes) != stock.num_classes:
             raise ConfigError(
                 f"num_classes={kwargs['num_classes']}, but stock_head has {stock.num_classes}. Make them agree."
             )
-        self.variant, selects_several = variant, first.input_transform == "multiple_select"
+        self.variant = variant
+        selects_several = first.input_transform == "multiple_select"
         super().__init__(
             in_channels=first.in_channels,
             in_index=first.in_index if selects_several else -1,

@@ -1,17 +1,31 @@
-"""The base class of the Bayesian segmentation and depth heads."""
+"""The base class of the Bayesian segmentation and depth heads, which notices a Runner that lacks VBLLHook."""
 
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from mmengine.logging import MessageHub, MMLogger
+from mmseg.models import SegTTAModel
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
+from mmseg.registry import MODELS
 from torch import Tensor, nn
 
-from mmseg_vbll.compat import legacy_runner
+from mmseg_vbll.compat.configs import parse_config_text, registered_class
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.layers.posterior import Posterior
+
+#: VBLLHook sets this in its Runner's MessageHub, which is all that a model can see of the Runner.
+HOOK_PRESENT = "vbll_hook"
+STOCK_TTA_ERROR = (
+    "SegTTAModel merges only labels, and would leave the maps of one view. "
+    "Set tta_model=dict(type='UncertaintyTTAModel')."
+)
+_ADD_HOOK = (
+    'Add vbll=dict(type="VBLLHook") to default_hooks in the config, or give the script '
+    "--cfg-options default_hooks.vbll.type=VBLLHook. `mmseg-vbll train` and `mmseg-vbll test` add it themselves."
+)
 
 
 class PosteriorHead(BaseDecodeHead):
@@ -35,12 +49,9 @@ class PosteriorHead(BaseDecodeHead):
             super().__init__(**kwargs)
         self.effective_pixels = effective_pixels
         self.dataset_size = dataset_size
-        self._runner_checked = False
-        legacy_runner.on_head_built()
-
-    def init_weights(self) -> None:
-        super().init_weights()
-        legacy_runner.on_head_initialised(self)
+        # An interrupted Runner's hub still says that its loop runs, so ignore a loop that began before this head.
+        hub = MessageHub.get_current_instance()
+        self._ignored_hub = hub.instance_name if hub.get_info("loop_stage") else None
 
     def posterior_parameters(self) -> list[nn.Parameter]:
         """Return the variational parameters. Their priors regularise them, so they get no weight decay."""
@@ -53,21 +64,41 @@ class PosteriorHead(BaseDecodeHead):
     def distribution(self, features: Tensor) -> LogitDistribution:
         """Return the distribution of the logits. Dropout affects only the mean, not the variances."""
         is_stock_layer = type(self).cls_seg is BaseDecodeHead.cls_seg and type(self.conv_seg) is nn.Conv2d
-        drops_channels = self.dropout is None or type(self.dropout) is nn.Dropout2d
-        if not (is_stock_layer and drops_channels and self.posterior.can_fuse(features)):
-            return self.posterior(features, self.cls_seg(features))
-        ones = self.conv_seg.weight.new_ones(*features.shape[:2], 1, 1)
-        kept = None if self.dropout is None else self.dropout(ones).flatten(1)
-        return self.posterior.fused(features, self.conv_seg, kept)
+        drops = self.dropout is not None and self.dropout.training
+        if is_stock_layer and not drops and self.posterior.can_fuse(features):
+            return self.posterior.fused(features, self.conv_seg)
+        return self.posterior(features, self.cls_seg(features))
+
+    def _hub_lacking_hook(self, *stages: str) -> MessageHub | None:
+        """Return the current Runner's hub if it is in one of these loops, and has no VBLLHook."""
+        hub = MessageHub.get_current_instance()
+        is_running = hub.get_info("loop_stage") in stages and hub.instance_name != self._ignored_hub
+        return hub if is_running and not hub.get_info(HOOK_PRESENT) else None
 
     def _checked_dataset_size(self) -> float:
-        """Return |D| for a training step, or raise ConfigError if nothing has set it."""
-        if not self._runner_checked:
-            legacy_runner.on_first_training_step()
-            self._runner_checked = True
+        """Return |D| for a training step. Raises ConfigError if nothing has set the head up for training."""
+        if hub := self._hub_lacking_hook("train"):
+            hub.pop_info("loop_stage")  # The error ends that loop.
+            raise ConfigError(
+                f"{type(self).__name__} cannot train without VBLLHook, which sets |D|, exempts the posterior from "
+                f"weight decay, and fits novelty. {_ADD_HOOK}"
+            )
         if self.dataset_size is None:
             raise ConfigError(
                 f"{type(self).__name__} is training outside mmengine's Runner, so it cannot see the training "
                 "set. Set dataset_size to the number of images times effective_pixels."
             )
         return self.dataset_size
+
+    def train(self, mode: bool = True) -> "PosteriorHead":
+        # The test and validation loops call `eval` just before their first batch.
+        if not mode and (hub := self._hub_lacking_hook("val", "test")):
+            model = parse_config_text(hub.get_info("cfg")).get("model") or {}
+            if issubclass(registered_class(model, MODELS), SegTTAModel):
+                hub.pop_info("loop_stage")
+                raise ConfigError(STOCK_TTA_ERROR)
+            MMLogger.get_current_instance().warning(
+                "Without VBLLHook nothing checks the masks, or that the config has the checkpoint's classes and "
+                f"normalisation. {_ADD_HOOK}"
+            )
+        return super().train(mode)

@@ -9,10 +9,11 @@ from mmseg.models.decode_heads import SegformerHead
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, interpolate
+from torch.nn.functional import adaptive_avg_pool2d
 
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.functional import LogitDistribution, expected_log_likelihood
+from mmseg_vbll.functional.upsampled_softmax import BilinearResize
 from mmseg_vbll.layers.posterior import PRIOR_NAMES, regression_posterior
 from mmseg_vbll.models.heads.base import PosteriorHead
 from mmseg_vbll.models.heads.segformer import VBLLSegformerHead
@@ -84,11 +85,7 @@ class VBLLDepthHead(PosteriorHead, SegformerHead):
         valid = (depth > self.min_depth) & (depth < self.max_depth)
         coarse = self.distribution(self.features(inputs))
         with torch.autocast(depth.device.type, enabled=False):
-            outputs = coarse.map(
-                lambda moment: interpolate(
-                    moment, depth.shape[2:], mode="bilinear", align_corners=self.align_corners
-                )
-            )
+            outputs = coarse.map(BilinearResize((depth.shape[2], depth.shape[3]), self.align_corners))
             bound = expected_log_likelihood(outputs, depth.where(valid, 1).log()).where(valid[:, 0], 0)
         mask = adaptive_avg_pool2d(valid[:, 0].float(), (coarse.mean.shape[2], coarse.mean.shape[3]))
         kl_terms = self.posterior.kl_terms(self.conv_seg, coarse, mask)

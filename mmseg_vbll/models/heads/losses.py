@@ -73,14 +73,14 @@ class BoundLoss(nn.Module):
         """`labels` and a sampler's `weight` are N×H×W. `resize` brings the logits to that size."""
         labelled = labels != ignore_index
         labels = labels * labelled
-        counts = labelled.float() if weight is None else labelled * weight.float()
+        pixel_weights = labelled.float() if weight is None else labelled * weight.float()
         if self.class_weight is not None:
-            counts = counts * self.class_weight[labels]
+            pixel_weights = pixel_weights * self.class_weight[labels]
 
         if isinstance(logits, LogitDistribution):
             if reduction_override is None and (scored := self._scored_pixels(logits, labels)):
-                labels, counts, whole = labels[scored], counts[scored], resize
-                resize = lambda values: whole(values)[scored]  # noqa: E731
+                labels, pixel_weights, resize_all = labels[scored], pixel_weights[scored], resize
+                resize = lambda values: resize_all(values)[scored]  # noqa: E731
             losses = -self.bound(logits, labels, resize)
         elif reduction_override == "none":
             # OHEMPixelSampler ranks pixels by calling the head's losses on the mean logits.
@@ -90,10 +90,10 @@ class BoundLoss(nn.Module):
                 f"{type(self).__name__} got plain logits, so its head is not Bayesian. "
                 "Use one such as HetVBLLSegformerHead or VBLLWrapperHead."
             )
-        losses = self.loss_weight * losses * counts
+        losses = self.loss_weight * losses * pixel_weights
         if reduction_override == "none":
             return losses
-        return losses.sum() if reduction_override == "sum" else losses.sum() / counts.sum().clamp(min=1e-12)
+        return losses.sum() if reduction_override == "sum" else losses.sum() / pixel_weights.sum().clamp(min=1e-12)
 
 
 @MODELS.register_module()
@@ -151,5 +151,5 @@ class MarginalBoundLoss(BoundLoss):
 
 
 def default_loss(variant: str) -> str:
-    """The paper's bound for that variant."""
+    """Return the registered name of the paper's bound for that variant."""
     return "JensenBoundLoss" if variant == "vbll" else "KnowlesMinkaBoundLoss"

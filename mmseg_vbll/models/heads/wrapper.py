@@ -1,4 +1,4 @@
-"""A Bayesian last layer on a stock decode head that ends in `conv_seg`. Its parameters keep their names."""
+"""Give a stock decode head a Bayesian last layer: in place of its `conv_seg`, or after a head that has none."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -111,7 +111,7 @@ class VBLLWrapperHead(BayesianHead):
             output = self._test_time_output(output, arguments)
 
         features, logits = calls.get(self.conv_seg, (None, None))
-        if features is None or not (output is logits or _equal(output, logits)):
+        if features is None or not _same_values(output, logits):
             when = " in training" if self.training else ""
             raise ConfigError(f"The output of {self.head_type}{when} is not that of its conv_seg. {_ADVICE}")
         undropped, dropped = calls.get(self.dropout, (features, features))
@@ -133,5 +133,5 @@ class VBLLWrapperHead(BayesianHead):
         return super().loss(inputs, batch_data_samples, train_cfg)
 
 
-def _equal(output: Any, logits: Any) -> bool:
-    return isinstance(output, Tensor) and torch.equal(output, logits)
+def _same_values(output: Any, logits: Any) -> bool:
+    return output is logits or (isinstance(output, Tensor) and torch.equal(output, logits))
