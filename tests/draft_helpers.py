@@ -8,7 +8,7 @@ from mmengine import Config
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.io.drafts import Draft
+from mmseg_vbll.io.annotations import Draft
 from mmseg_vbll.runs.names import output_names
 
 SIZE = (32, 48)

@@ -4,11 +4,19 @@ import numpy as np
 import rasterio
 from helpers import blocky_pair
 
+from mmseg_vbll.io.decoding import decode
+from mmseg_vbll.io.image_format import ImageFormat
+
 CRS, TRANSFORM = "EPSG:32640", rasterio.Affine(0.5, 0, 330_000, 0, -0.5, 2_780_000)
 BAND_NAMES = ("blue", "green", "red", "nir", "swir1", "swir2")
 SIZE, NO_DATA = (40, 48), -9999
 #: False in the top left corner.
 VALID = np.add.outer(*map(np.arange, SIZE)) >= 20
+
+
+def read_image(path, value_range=None):
+    """Upright H×W×3 RGB bytes."""
+    return ImageFormat(value_range).read(decode(path), path).values
 
 
 def write_geotiff(path, values, names=(), valid=None, band_tags=None, **profile):

@@ -1,4 +1,4 @@
-"""Atomic writes: a reader never sees a partly written file."""
+"""Atomic writes and folder locks: a reader never sees a partly written file, or a partly replaced set."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ PARTIAL_SUFFIX = ".mmseg-vbll.part"
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield the name of a temporary file to write, and rename that file on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Each writer has its own, which is short enough for any file system.
+    # The name is unique to this writer, and short enough for any file system.
     partial = path.with_name(f"{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         yield partial
@@ -52,7 +52,7 @@ def write_text(path: Path, text: str) -> None:
 
 _LOCK = ".mmseg-vbll.lock"
 # A set of new files takes these names in turn: being written, whole, and being moved to where the old ones were.
-_WRITING, _WHOLE, _MOVING = (f".mmseg-vbll.{step}" for step in ("writing", "whole", "moving"))
+WRITING, _WHOLE, _MOVING = (f".mmseg-vbll.{step}" for step in ("writing", "whole", "moving"))
 
 
 def _move_into_place(folder: Path) -> None:
@@ -83,9 +83,9 @@ def lock_folder(folder: Path, wait: float = 0) -> Iterator[None]:
         raise DataError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from error
     with held:
         _move_into_place(folder)
-        shutil.rmtree(folder / _WRITING, ignore_errors=True)
-        for place in (".", *(f"{name}/**" for name in FOLDERS)):
-            for partial in list(folder.glob(f"{place}/*{PARTIAL_SUFFIX}")):
+        shutil.rmtree(folder / WRITING, ignore_errors=True)
+        for pattern in (".", *(f"{name}/**" for name in FOLDERS)):
+            for partial in list(folder.glob(f"{pattern}/*{PARTIAL_SUFFIX}")):
                 partial.unlink()
         try:
             yield
@@ -109,7 +109,7 @@ def finish_replacing(folder: Path) -> None:
 @contextmanager
 def replace_together(folder: Path) -> Iterator[Path]:
     """Yield an empty folder. On success, the files written there replace those in the locked `folder` as one."""
-    writing = folder / _WRITING
+    writing = folder / WRITING
     try:
         writing.mkdir()
         yield writing
@@ -121,3 +121,29 @@ def replace_together(folder: Path) -> Iterator[Path]:
     finally:
         shutil.rmtree(writing, ignore_errors=True)
     _move_into_place(folder)
+
+
+def _check_empty(folder: Path) -> None:
+    if folder.is_file() or any(folder.glob("[!.]*")):
+        raise DataError(f"{folder} is not an empty folder, and may hold corrected labels. Choose another.")
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder. On success, its files become those of `folder`, which must be new or empty."""
+    _check_empty(folder)
+    if folder.is_dir():
+        # It may be a mount point or a shell's working directory, so it is filled and not replaced.
+        with lock_folder(folder):
+            _check_empty(folder)
+            with replace_together(folder) as hidden:
+                yield hidden
+        return
+    beside = folder.with_name(f".{folder.name}.part")
+    with lock_folder(beside):
+        try:
+            _check_empty(folder)
+            yield beside / WRITING
+            (beside / WRITING).rename(folder)
+        finally:
+            shutil.rmtree(beside, ignore_errors=True)

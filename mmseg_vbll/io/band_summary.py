@@ -9,12 +9,12 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.band_tags import Band, is_rgb_order
 from mmseg_vbll.io.decoded import Decoded
 from mmseg_vbll.io.image_format import ImageFormat
-from mmseg_vbll.io.images import detail_range, is_deep, sample_of, usual_range
+from mmseg_vbll.io.pixel_values import detail_range, is_deep, sample_of, usual_range
 
 
 @dataclass(frozen=True)
 class BandSummary:
-    """Leaves out the pixels with no data.
+    """An image's bands, and the statistics of its pixels that hold data.
 
     Attributes:
         count: how many bands the file has, without alpha.
@@ -52,8 +52,9 @@ def summarise_bands(file: Decoded, image_format: ImageFormat) -> tuple[BandSumma
     if not (numbers or (file.is_picture and not file.alpha_is_band and is_rgb_order(file.bands))):
         numbers = list(range(1, count + file.alpha_is_band + 1))
     values, valid = image_format.chosen_bands(file, numbers)
-    with suppress(DataError):
-        values, valid = image_format.own_values(file, "") if image_format.band_tags else (values, valid)
+    if image_format.band_tags:
+        with suppress(DataError):
+            values, valid = image_format.own_values(file, "")
     missing = 0 if valid is None else valid.size - int(np.count_nonzero(valid))
     deep_range = moments = detail = None
     if (numbers or is_deep(values)) and (sample := sample_of(values, valid)).size:
@@ -62,6 +63,17 @@ def summarise_bands(file: Decoded, image_format: ImageFormat) -> tuple[BandSumma
         detail = detail_range(sample) if deep_range else None
         sample = sample.clip(*usual_range(sample, axis=0))
         moments = np.array([sample.mean(0), sample.var(0)])
-    pixels = values.shape[0] * values.shape[1] - missing
-    about = count, file.bands, file.is_picture, has_alpha, file.alpha_is_band, file.georeferenced
-    return BandSummary(*about, pixels, missing, deep_range, moments, detail), valid
+    summary = BandSummary(
+        count=count,
+        tags=file.bands,
+        is_picture=file.is_picture,
+        has_alpha=has_alpha,
+        alpha_is_band=file.alpha_is_band,
+        georeferenced=file.georeferenced,
+        pixels=values.shape[0] * values.shape[1] - missing,
+        missing=missing,
+        deep_range=deep_range,
+        moments=moments,
+        detail=detail,
+    )
+    return summary, valid

@@ -41,8 +41,8 @@ class Band:
         return {key: value for key, value in vars(self).items() if value != getattr(Band, key)}
 
 
-def _plain(text: str) -> str:
-    """`B02` and `b2` are one name."""
+def _name_key(text: str) -> str:
+    """What spellings of one name share: `B02` and `b2` have one key."""
     return re.sub(r"[\W_]+|(?<!\d)0+(?=\d)", "", text.casefold())
 
 
@@ -51,7 +51,7 @@ def _commonest(things: Iterable[T]) -> T:
 
 
 def bands_at(bands: Sequence[Band], numbers: Iterable[int]) -> list[Band]:
-    """A single band stands for all, as in a grey image for an RGB model."""
+    """The bands with these numbers. A single band stands for all, as in a grey image for an RGB model."""
     return [bands[number - 1 if number <= len(bands) else 0] for number in numbers]
 
 
@@ -65,23 +65,27 @@ def matching_bands(
 ) -> list[int]:
     """The numbers of the bands with the wanted names, or else colours. `numbers` are their usual places."""
     for key in ("name", "colour"):
-        want, have = ([_plain(getattr(band, key)) for band in bands] for bands in (wanted, stated))
+        want, have = ([_name_key(getattr(band, key)) for band in bands] for bands in (wanted, stated))
         if not (any(want) and any(have)) or len(want) != len(numbers):
             continue
-        at = dict(enumerate(have, start=1))
-        found = [
-            have.index(name) + 1 if name and name in have and at.get(number) != name else number
+        have_at = dict(enumerate(have, start=1))
+        matched = [
+            have.index(name) + 1 if name and name in have and have_at.get(number) != name else number
             for name, number in zip(want, numbers, strict=True)
         ]
-        fits = all(not name or at.get(number, "") in ("", name) for name, number in zip(want, found, strict=True))
+        fits = all(
+            not name or have_at.get(number, "") in ("", name) for name, number in zip(want, matched, strict=True)
+        )
         # GDAL calls any three bytes red, green and blue, also after their names were lost.
         doubtful = key == "colour" and have[:3] == RGB and any(band.name for band in wanted)
-        if found == numbers if doubtful else fits and len({*found}) == len({*numbers}):
-            return found
-        theirs, own = (", ".join(getattr(band, key) or "?" for band in bands) for bands in (wanted, stated))
+        if matched == numbers if doubtful else fits and len({*matched}) == len({*numbers}):
+            return matched
+        model_bands, file_bands = (
+            ", ".join(getattr(band, key) or "?" for band in bands) for bands in (wanted, stated)
+        )
         raise DataError(
-            f"{source} has the bands {own}, but the model reads {theirs}. Correct the file's band descriptions, "
-            "or give `predict` the bands that stand for the model's, in order, as --bands."
+            f"{source} has the bands {file_bands}, but the model reads {model_bands}. Correct the file's band "
+            "descriptions, or give `predict` the bands that stand for the model's, in order, as --bands."
         )
     return numbers
 
@@ -89,21 +93,21 @@ def matching_bands(
 def gains_and_shifts(wanted: Sequence[Band], stated: Sequence[Band], source: object) -> np.ndarray | None:
     """2×C. v × gain + shift is a stored value as the wanted band would store it. None if that is v."""
     columns = []
-    for want, own in zip(bands_at(wanted, range(1, len(stated) + 1)), stated, strict=True):
-        if want.unit and own.unit and _plain(want.unit) != _plain(own.unit):
+    for want, have in zip(bands_at(wanted, range(1, len(stated) + 1)), stated, strict=True):
+        if want.unit and have.unit and _name_key(want.unit) != _name_key(have.unit):
             raise DataError(
-                f"{source} is in {own.unit}, but the model's images were in {want.unit}. Convert it or, if these "
+                f"{source} is in {have.unit}, but the model's images were in {want.unit}. Convert it or, if these "
                 "are one unit, rename it with `gdal_edit -units`."
             )
         # Values of 12 bits are often stored in 16 with no tag. Those of 2 and 4 are stretched to bytes.
-        bits = {8 if band.bits in (2, 4) else band.bits for band in (want, own)}
-        if len(bits) > 1 and (None not in bits or min(filter(None, bits)) < 8) and want.scale == own.scale == 1:
+        bits = {8 if band.bits in (2, 4) else band.bits for band in (want, have)}
+        if len(bits) > 1 and (None not in bits or min(filter(None, bits)) < 8) and want.scale == have.scale == 1:
             raise DataError(
-                f"{source} has {own.bits or 'at least 8'} bits a value, but the model's images had "
+                f"{source} has {have.bits or 'at least 8'} bits a value, but the model's images had "
                 f"{want.bits or 'at least 8'}. Bring it to their range, with `gdal_translate -scale`."
             )
-        scale = want.scale or own.scale or 1
-        columns.append(((own.scale or 1) / scale, (own.offset - want.offset) / scale))
+        scale = want.scale or have.scale or 1
+        columns.append(((have.scale or 1) / scale, (have.offset - want.offset) / scale))
     return None if np.allclose(columns, (1, 0), atol=1e-3, rtol=0) else np.array(columns).T
 
 
@@ -111,11 +115,11 @@ def usual_tags(files: Sequence[Sequence[Band]], numbers: list[int]) -> list[dict
     """LoadScaledImage's `band_tags`, from each file's bands. With no `numbers`, for grey or RGB."""
     is_picture, numbers = not numbers, numbers or [1, 2, 3]
     named = [bands for bands in files if any(band.name for band in bands)]
-    sets = [frozenset(_plain(band.name) for band in bands) for bands in named]
+    sets = [frozenset(_name_key(band.name) for band in bands) for bands in named]
     usual = _commonest(sets) if sets else None
     shared = [bands for bands, names in zip(named, sets, strict=True) if names == usual]
     if len(shared) < min(max(len(named) / 2, 2), len(named)):
-        # Each file has names of its own, such as dates.
+        # Each file has other names, such as dates.
         files, shared = [[replace(band, name="") for band in bands] for bands in files], []
     layout = bands_at(_commonest(tuple(bands) for bands in shared or files), numbers)
     if is_picture and not any(band.colour for band in layout):
@@ -133,7 +137,7 @@ def usual_tags(files: Sequence[Sequence[Band]], numbers: list[int]) -> list[dict
 
 def is_stored_alike(tags: Sequence[Mapping[str, Any]], bands: Sequence[Band], numbers: list[int]) -> bool:
     """Whether a file with these bands can be read as it is stored, by a model with these `band_tags`."""
-    wanted, numbers = [Band(**own) for own in tags], numbers or [1, 2, 3]
+    wanted, numbers = [Band(**band) for band in tags], numbers or [1, 2, 3]
     with suppress(DataError):
         in_order = len(bands) == 1 or matching_bands(wanted, bands, numbers, "") == numbers
         return in_order and gains_and_shifts(wanted, bands_at(bands, numbers), "") is None

@@ -1,4 +1,4 @@
-"""What decoding an image file gives, and the limits that every format shares."""
+"""`Decoded`, an image file's stored values and tags, and the size limit that every format shares."""
 
 import functools
 from collections.abc import Sequence
@@ -64,23 +64,26 @@ class Decoded:
 
         Args:
             numbers: the bands, counted from 1. By default all but alpha.
-            no_data: a value in place of each band's own.
+            no_data: a no-data value in place of that of each band.
             by_value: whether to count a no-data value that could be a mask's label.
         """
         planes: list[Any] = [*np.atleast_3d(self.values).transpose(2, 0, 1), self.alpha]
         numbers = numbers if numbers and self.palette is None else range(1, len(planes))
-        missing, weak = [] if self.valid is None else [~self.valid], list[np.ndarray]()
+        missing = [] if self.valid is None else [~self.valid]
+        missing_if_all: list[np.ndarray] = []
         # In a photograph, transparency is dropped. In an orthophoto it marks where no picture was taken.
         if self.alpha is not None and self.georeferenced and not (len(planes) in numbers or self.alpha_is_band):
             missing.append(self.alpha == 0)
         for number in numbers:
             plane = planes[number - 1]
             value = dict(enumerate(self.band_no_data, start=1)).get(number) if no_data is None else no_data
-            missing += [~np.isfinite(plane)] if plane.dtype.kind == "f" else []
+            if plane.dtype.kind == "f":
+                missing.append(~np.isfinite(plane))
             if value is not None and (by_value or not (abs(value) < 2**31 and value == int(value))):
                 # One band of a real pixel may well be 0, or a saturated byte, so there all must agree.
-                (weak if value == 0 or plane.itemsize == 1 else missing).append(_equal(plane, value))
-        missing += [functools.reduce(np.logical_and, weak)] if weak else []
+                (missing_if_all if value == 0 or plane.itemsize == 1 else missing).append(_equal(plane, value))
+        if missing_if_all:
+            missing.append(functools.reduce(np.logical_and, missing_if_all))
         valid = ~functools.reduce(np.logical_or, missing) if missing else None
         return None if valid is None or valid.all() else valid
 
@@ -95,7 +98,7 @@ def _equal(values: np.ndarray, no_data: float) -> np.ndarray:
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:
-    """Turn an array that is stored with that EXIF orientation."""
+    """Rotate and flip an array that is stored with that EXIF orientation. Those from 5 swap the axes."""
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 

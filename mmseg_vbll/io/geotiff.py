@@ -55,14 +55,14 @@ class Grid:
     rpcs: Any = None
 
 
-def _settings() -> Any:
+def _gdal_env() -> Any:
     """A context for calls to GDAL. Enter and leave it in one thread."""
     # GDAL would list the whole folder for each file. It still looks for world files by name.
     return rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE", GDAL_CACHEMAX=_CACHE_BYTES)
 
 
 def _open(path: Path, mode: str, **profile: Any) -> Any:
-    with _settings(), _WARNINGS_LOCK, warnings.catch_warnings():
+    with _gdal_env(), _WARNINGS_LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         return rasterio.open(path.absolute(), mode, **profile)
 
@@ -70,14 +70,14 @@ def _open(path: Path, mode: str, **profile: Any) -> Any:
 @contextmanager
 def open_raster(path: Path, **profile: Any) -> Iterator[Any]:
     """`rasterio.open` for reading, with a bounded cache. Enter and leave it in one thread."""
-    with _settings(), _open(path, "r", **profile) as file:
+    with _gdal_env(), _open(path, "r", **profile) as file:
         yield file
 
 
 def _grid(file: Any) -> Grid:
-    points, their_crs = file.gcps
+    points, points_crs = file.gcps
     transform = None if file.transform.is_identity else file.transform
-    return Grid(file.shape, file.crs or their_crs, transform, points or None, file.rpcs)
+    return Grid(file.shape, file.crs or points_crs, transform, points or None, file.rpcs)
 
 
 def read_grid(path: Path) -> Grid:
@@ -88,7 +88,7 @@ def read_grid(path: Path) -> Grid:
         raise DataError(f"The georeferencing of {path} cannot be read ({error}). Save it again.") from error
 
 
-def stated_in(file: Any) -> dict[str, Any]:
+def raster_tags(file: Any) -> dict[str, Any]:
     """The fields of Decoded that come from the header of an open raster."""
     bands, grid = [], _grid(file)
     tags = zip(
@@ -97,7 +97,7 @@ def stated_in(file: Any) -> dict[str, Any]:
     for index, name, colour, scale, offset, unit in tags:
         # Such a name only repeats the band's place.
         name = re.sub(rf"(?i)^(band|layer|channel)[ _]?0*{index}$", "", (name or "").strip())
-        colour = next((own for own in RGB if name.lower() in (own, own[0])), colour.name)
+        colour = next((primary for primary in RGB if name.lower() in (primary, primary[0])), colour.name)
         colour = "" if colour in ("undefined", "gray", "grey", "palette", "alpha") else colour
         bits = int(file.tags(index, "IMAGE_STRUCTURE").get("NBITS", 1))
         bands.append(Band(name, colour, scale, offset, unit or "", bits if bits > 1 and bits % 8 else None))
@@ -105,8 +105,8 @@ def stated_in(file: Any) -> dict[str, Any]:
     return dict(georeferenced=located, bands=tuple(bands), band_no_data=file.nodatavals)
 
 
-def shared_mask(file: Any, window: Any = None) -> np.ndarray | None:
-    """GDAL's mask, if it comes from an internal mask, a `.msk` file or NODATA_VALUES."""
+def gdal_mask(file: Any, window: Any = None) -> np.ndarray | None:
+    """H×W, false where GDAL's mask marks no data. None unless it is internal, a `.msk` file or NODATA_VALUES."""
     flags = file.mask_flag_enums
     # A mask for each band, in a `.msk` file, has no flags.
     if MaskFlags.alpha in flags[0] or (flags[0] and MaskFlags.per_dataset not in flags[0]):
@@ -114,22 +114,25 @@ def shared_mask(file: Any, window: Any = None) -> np.ndarray | None:
     return file.read_masks([1] if flags[0] else None, window=window).all(0)
 
 
-def _difference(image: Grid, mask: Grid) -> str | None:
-    own, theirs = (from_gcps(grid.gcps) if grid.gcps else grid.transform for grid in (image, mask))
-    if own is None or theirs is None or own.is_degenerate:
+def _grid_difference(image: Grid, mask: Grid) -> str | None:
+    """Words for how the mask's grid differs from the image's, or None if it does not."""
+    image_transform, mask_transform = (
+        from_gcps(grid.gcps) if grid.gcps else grid.transform for grid in (image, mask)
+    )
+    if image_transform is None or mask_transform is None or image_transform.is_degenerate:
         return None
     corners = np.array([[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]])
-    own_corners, their_corners = (corners * [[grid.size[1]], [grid.size[0]], [1]] for grid in (image, mask))
-    places, crs = np.reshape(theirs, (3, 3)) @ their_corners, None
+    image_corners, mask_corners = (corners * [[grid.size[1]], [grid.size[0]], [1]] for grid in (image, mask))
+    located, crs = np.reshape(mask_transform, (3, 3)) @ mask_corners, None
     # One CRS has many spellings, and may come with heights. What counts is where the corners land.
     if image.crs and mask.crs and image.crs != mask.crs:
         crs = f"its CRS is {mask.crs.to_string()[:60]}, and the image's {image.crs.to_string()[:60]}"
         try:
-            places[:2] = warp.transform(mask.crs, image.crs, *places[:2])
+            located[:2] = warp.transform(mask.crs, image.crs, *located[:2])
         except (CPLE_BaseError, ValueError):  # They lie outside its domain, or a CRS is not on the Earth.
             if image.crs.to_proj4() != mask.crs.to_proj4():
                 return crs
-    gap = np.abs(np.linalg.solve(np.reshape(own, (3, 3)), places) - own_corners).max()
+    gap = np.abs(np.linalg.solve(np.reshape(image_transform, (3, 3)), located) - image_corners).max()
     offset = f"its corners are up to {gap:.4g} pixels away"
     return None if gap <= _GRID_TOLERANCE else f"{offset}, and {crs}" if crs else offset
 
@@ -140,7 +143,7 @@ def check_same_grid(image: Path, mask: Path) -> None:
         grid = read_grid(mask)
     except DataError:  # Decoding reports a mask that is damaged, and this one may only be in a rare codec.
         return
-    if difference := _difference(read_grid(image), grid):
+    if difference := _grid_difference(read_grid(image), grid):
         raise DataError(
             f"{mask} lies on another grid than {image}: {difference}. "
             "Warp the mask onto the image's grid, with `gdalwarp -r near`."
@@ -152,8 +155,8 @@ def _is_whole(path: Path) -> bool:
     with suppress(RasterioError), open_raster(path) as file:
         size = path.stat().st_size
         for band, ((row, column), _) in itertools.product(file.indexes, file.block_windows()):
-            place = [file.get_tag_item(f"BLOCK_{key}_{column}_{row}", "TIFF", band) for key in ("OFFSET", "SIZE")]
-            if None in place or sum(map(int, place)) > size:
+            extent = [file.get_tag_item(f"BLOCK_{key}_{column}_{row}", "TIFF", band) for key in ("OFFSET", "SIZE")]
+            if None in extent or sum(map(int, extent)) > size:
                 return False
         return True
     return False
@@ -174,7 +177,7 @@ def geotiff_writer(
     Yields `write(top, left, bands)`. Give it whole tiles, since a tile that is written twice is stored twice.
     It may be called from another thread.
     """
-    place = dict(crs=grid.crs, transform=grid.transform, gcps=grid.gcps, rpcs=grid.rpcs)
+    location = dict(crs=grid.crs, transform=grid.transform, gcps=grid.gcps, rpcs=grid.rpcs)
     shape = dict(height=grid.size[0], width=grid.size[1], count=len(names), dtype=dtype, nodata=no_data)
     layout = dict(tiled=True, blockxsize=TILE, blockysize=TILE, interleave="band", bigtiff="if_safer")
     packing = dict(compress="deflate") | (dict(predictor=3, zlevel=1) if np.dtype(dtype).kind == "f" else {})
@@ -184,7 +187,7 @@ def geotiff_writer(
     def write(top: int, left: int, bands: Iterable[np.ndarray]) -> None:
         for index, values in enumerate(bands, start=1):
             try:
-                with _settings():
+                with _gdal_env():
                     file.write(values, index, window=rasterio.windows.Window(left, top, *values.shape[::-1]))
             except RasterioError as error:
                 raise unwritten from error
@@ -193,7 +196,7 @@ def geotiff_writer(
         # This raises a lack of permission as such. GDAL would also try to open what a killed run has left.
         partial.write_bytes(b"")
         try:
-            file = _open(partial, "w", driver="GTiff", **place, **shape, **layout, **packing)
+            file = _open(partial, "w", driver="GTiff", **location, **shape, **layout, **packing)
         except RasterioError as error:
             raise unwritten from error
         try:
@@ -203,7 +206,7 @@ def geotiff_writer(
             file.descriptions = tuple(names)
             yield write
         finally:
-            with _settings():
+            with _gdal_env():
                 file.close()
         # GDAL only logs a failure to write the tiles that were still in its cache.
         if not _is_whole(partial):
@@ -211,7 +214,9 @@ def geotiff_writer(
 
 
 # QGIS writes statistics into the .aux.xml of any image that it opens, and those change no result.
-_ENTRIES = r"<(SRS|GeoTransform|GCPList|NoDataValue|Scale|Offset|UnitType|Description|ColorInterp)\b.*?</\1>"
+_AUX_XML_ENTRIES = (
+    r"<(SRS|GeoTransform|GCPList|NoDataValue|Scale|Offset|UnitType|Description|ColorInterp)\b.*?</\1>"
+)
 
 
 def sidecars_of(path: Path) -> list[Path]:
@@ -223,10 +228,10 @@ def sidecars_of(path: Path) -> list[Path]:
 
 
 def checksums(path: Path) -> list[int]:
-    """Changes with whatever these files say of the image. Empty if they say nothing."""
+    """CRCs that change with whatever the image's sidecars say of it. Empty if they say nothing."""
     contents = []
     for file in sidecars_of(path):
         content = file.read_bytes()
-        entries = re.finditer(f'{_ENTRIES}|"NODATA_VALUES">[^<]*'.encode(), content, re.S)
+        entries = re.finditer(f'{_AUX_XML_ENTRIES}|"NODATA_VALUES">[^<]*'.encode(), content, re.S)
         contents += [entry[0] for entry in entries] if file.suffix == ".xml" else [content]
     return list(map(zlib.crc32, contents))

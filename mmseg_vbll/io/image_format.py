@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,14 @@ import numpy as np
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.band_tags import Band, bands_at, gains_and_shifts, matching_bands
 from mmseg_vbll.io.decoded import Decoded
-from mmseg_vbll.io.decoding import decode
-from mmseg_vbll.io.images import (
+from mmseg_vbll.io.pixel_values import (
     ValueRange,
     as_bytes,
-    check_value_range,
+    check_range,
     detail_range,
+    float_type,
     is_deep,
     sample_of,
-    to_rgb,
     usual_range,
     with_mean_where_missing,
 )
@@ -30,11 +28,16 @@ Bands = Sequence[int] | None
 MAX_DEVIATIONS = 16.0
 
 
-def _listed(bands: Sequence[int]) -> str:
+def _format_bands(bands: Sequence[int]) -> str:
     return " ".join(map(str, bands))
 
 
-def check_bands(name: str, bands: Bands, count: int | None = None) -> None:
+def _check_value_range(limits: ValueRange) -> None:
+    if limits is not None and not (len(limits) == 2 and -np.inf < limits[0] < limits[1] < np.inf):
+        raise ConfigError(f"value_range={limits} is not a range. Give the low value, and then a higher one.")
+
+
+def _check_bands(name: str, bands: Bands, count: int | None = None) -> None:
     if bands is not None and not (len(bands) and all(int(band) == band > 0 for band in bands)):
         raise ConfigError(f"{name}={list(bands)} is not a list of bands. Number them from 1, as GDAL does.")
     if bands is not None and count not in (None, len(bands)):
@@ -62,7 +65,7 @@ class Raster:
 
 
 @dataclass(frozen=True)
-class Conversion:
+class UnitConversion:
     """Takes a file's values to those that a training image would store: v × gain + shift, for each band."""
 
     gain: np.ndarray
@@ -70,10 +73,10 @@ class Conversion:
     to_bytes: bool = False
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        kind = np.float32 if values.itemsize <= 4 else float
+        dtype = float_type(values)
         # A no-data value may be the largest that a float can hold.
         with np.errstate(over="ignore", invalid="ignore"):
-            values = np.atleast_3d(values) * self.gain.astype(kind) + self.shift.astype(kind)
+            values = np.atleast_3d(values) * self.gain.astype(dtype) + self.shift.astype(dtype)
             return values.round().clip(0, 255).astype(np.uint8) if self.to_bytes else values
 
 
@@ -100,13 +103,15 @@ class ImageFormat:
     as_stored: bool = False
 
     def __post_init__(self) -> None:
-        if not all(isinstance(own, Mapping) and own.keys() <= vars(Band()).keys() for own in self.band_tags or ()):
+        if not all(
+            isinstance(tags, Mapping) and tags.keys() <= vars(Band()).keys() for tags in self.band_tags or ()
+        ):
             raise ConfigError(
                 f"band_tags={self.band_tags} needs a dict for each band, of {', '.join(vars(Band()))}."
             )
-        check_value_range(self.value_range)
-        check_bands("bands", self.bands, len(self.mean) or None)
-        check_bands("picture_bands", self.picture_bands, 3)
+        _check_value_range(self.value_range)
+        _check_bands("bands", self.bands, len(self.mean) or None)
+        _check_bands("picture_bands", self.picture_bands, 3)
         if len(self.mean) != len(self.std) or not all(0 < value < np.inf for value in self.std):
             raise ConfigError(f"std={self.std} does not go with mean={self.mean}. Give a positive one for each.")
         if self.mean and self.value_range:
@@ -116,7 +121,7 @@ class ImageFormat:
         if not set(self.picture_bands or ()) <= set(self.band_numbers):
             raise ConfigError(
                 f"picture_bands={self.picture_bands} has a band that the model does not read. "
-                f"Choose from {_listed(self.band_numbers)}."
+                f"Choose from {_format_bands(self.band_numbers)}."
             )
 
     @property
@@ -131,6 +136,10 @@ class ImageFormat:
             return [self.band_numbers.index(band) for band in self.picture_bands]
         return [min(channel, len(self.mean) - 1) for channel in range(3)]
 
+    @property
+    def _trained_bands(self) -> list[Band]:
+        return [Band(**tags) for tags in self.band_tags or ()]
+
     def changed(
         self,
         value_range: ValueRange = None,
@@ -139,12 +148,12 @@ class ImageFormat:
         no_data: float | None = None,
     ) -> "ImageFormat":
         """With those of `predict`'s options that are given. Other `bands` take the places of the config's."""
-        check_bands("bands", bands, len(self.mean) or None)
+        _check_bands("bands", bands, len(self.mean) or None)
         if bands and not self.mean and len(bands) not in (1, 3):
             raise ConfigError(f"The model takes grey or RGB, not {len(bands)} bands. Give --bands one or three.")
         if bands and self.mean:
             picture_bands = picture_bands or [bands[channel] for channel in self.picture_channels]
-        unnamed = [{**own, "name": "", "colour": ""} for own in self.band_tags or ()]
+        unnamed = [{**tags, "name": "", "colour": ""} for tags in self.band_tags or ()]
         return dataclasses.replace(
             self,
             value_range=self.value_range if value_range is None else value_range,
@@ -158,29 +167,29 @@ class ImageFormat:
 
     def numbers_in(self, file: Decoded, source: object) -> list[int]:
         """Which of a file's bands the model reads, in its order. Empty for grey or RGB as it is stored."""
-        wanted, usual = [Band(**own) for own in self.band_tags or ()], self.band_numbers or [1, 2, 3]
+        wanted, usual = self._trained_bands, self.band_numbers or [1, 2, 3]
         is_grey = file.palette is not None or (file.band_count == 1 and not self.band_numbers)
-        found = usual if is_grey else matching_bands(wanted, file.bands, usual, source)
-        names = [band.name for band in (*wanted, *bands_at(file.bands, found))] if wanted and file.bands else [""]
+        numbers = usual if is_grey else matching_bands(wanted, file.bands, usual, source)
+        all_named = wanted and file.bands and all(band.name for band in (*wanted, *bands_at(file.bands, numbers)))
         # Bands that are found by name may lie among any others.
-        if is_grey or not all(names) or max(found) > len(file.bands):
+        if is_grey or not all_named or max(numbers) > len(file.bands):
             self._check_band_count(file, source)
-        return self.band_numbers if found == usual and (self.band_numbers or file.band_count <= 3) else found
+        return self.band_numbers if numbers == usual and (self.band_numbers or file.band_count <= 3) else numbers
 
     def _check_band_count(self, file: Decoded, source: object) -> None:
         counts = (file.band_count, file.band_count + (file.alpha is not None))
         expected = self.band_count or (None if self.bands else len(self.mean))
-        found = f"{source} has {file.band_count + file.alpha_is_band} bands"
+        has_bands = f"{source} has {file.band_count + file.alpha_is_band} bands"
         if expected and expected not in counts:
             raise DataError(
-                f"{found}, but the model's images have {expected}. "
-                f"Say with --bands which of them stand for its bands {_listed(self.band_numbers)}."
+                f"{has_bands}, but the model's images have {expected}. "
+                f"Say with --bands which of them stand for its bands {_format_bands(self.band_numbers)}."
             )
         if self.bands and max(self.bands) > counts[1]:
-            raise DataError(f"{found}, and so no band {max(self.bands)}. Choose others with --bands.")
+            raise DataError(f"{has_bands}, and so no band {max(self.bands)}. Choose others with --bands.")
         if not (self.bands or self.mean) and file.band_count not in (1, 3):
             raise DataError(
-                f"{found}, but the model takes grey or RGB. Choose one or three with --bands, or "
+                f"{has_bands}, but the model takes grey or RGB. Choose one or three with --bands, or "
                 "LoadScaledImage's `bands`. `mmseg-vbll init` writes a model that takes them all."
             )
 
@@ -188,57 +197,59 @@ class ImageFormat:
         """The stored values of these bands, or with no `numbers` of all but alpha, and which pixels hold data."""
         values = file.values if file.palette is None else file.palette[file.values]
         if numbers:
-            takes_alpha = file.alpha is not None and file.band_count + 1 in numbers
-            values = np.dstack([values, file.alpha]) if takes_alpha and file.alpha is not None else values
+            if file.alpha is not None and file.band_count + 1 in numbers:
+                values = np.dstack([values, file.alpha])
             values = np.atleast_3d(values)[..., [number - 1 for number in numbers]]
         if file.bands and (bits := file.bands[0].bits) in (2, 4) and file.palette is None:
             values = values * np.uint8(255 // (2**bits - 1))
         return values, file.with_data(numbers, self.no_data)
 
     @property
-    def _middle_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of the values that the model takes."""
+    def _mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the training images, in their stored units. A range counts as six deviations."""
         low, high = self.value_range or (0, 255)
         return np.array(self.mean or (low + high) / 2), np.array(self.std or (high - low) / 6)
 
-    def conversion(
+    def unit_conversion(
         self, file: Decoded, numbers: Sequence[int], values: np.ndarray, valid: np.ndarray | None, source: object
-    ) -> Conversion | None:
+    ) -> UnitConversion | None:
         """What the file's scale and offset ask for, if anything. `values` may be a sample of `chosen_bands`."""
         if self.as_stored or not (self.band_tags and file.bands) or file.palette is not None:
             return None
-        wanted = [Band(**own) for own in self.band_tags]
-        stated = bands_at(file.bands, numbers or range(1, file.band_count + 1))
+        wanted, stated = self._trained_bands, bands_at(file.bands, numbers or range(1, file.band_count + 1))
         is_scaled, was_scaled = (any(band.is_scaled for band in bands) for bands in (stated, wanted))
-        found = gains_and_shifts(wanted, stated, source)
+        gain_and_shift = gains_and_shifts(wanted, stated, source)
         is_photo = values.dtype == np.uint8 and not (self.mean or is_scaled)
-        if found is None or is_photo or not (sample := sample_of(values, valid)).size:
+        if gain_and_shift is None or is_photo or not (stored := sample_of(values, valid)).size:
             return None
-        (gain, shift), (middle, deviation) = found, self._middle_and_deviation
-        converted = sample * gain + shift
-        misfits = [np.mean(np.abs(np.median(own, 0) - middle) / deviation) for own in (sample, converted)]
-        sizes = [np.abs(own).mean() + 1e-30 for own in (sample, converted, np.abs(middle) + deviation)]
+        (gain, shift), (mean, std) = gain_and_shift, self._mean_and_std
+        converted = stored * gain + shift
+        stored_misfit, converted_misfit = (
+            np.mean(np.abs(np.median(x, 0) - mean) / std) for x in (stored, converted)
+        )
         # No tag means scale 1 and offset 0, unless the tags were lost on the way. The values may show that.
         if wanted[0].scale is None:
             # The model learned stored values, under tags that nobody recorded.
-            applies, is_same = False, misfits[0] < max(1, 3 * misfits[1])
+            convert, keep = False, stored_misfit < max(1, 3 * converted_misfit)
         elif is_scaled != was_scaled and np.abs(np.log(np.abs(gain))).min() > np.log(30):
             # Counts with a scale of 0.0001 and counts with none: their size tells, but not their offset.
-            stored, applied = np.abs(np.log(np.divide(sizes[:2], sizes[2])))
-            applies, is_same = applied < stored, not shift.any()
+            sizes = [np.abs(x).mean() + 1e-30 for x in (stored, converted, np.abs(mean) + std)]
+            stored_gap, converted_gap = np.abs(np.log(np.divide(sizes[:2], sizes[2])))
+            convert, keep = converted_gap < stored_gap, not shift.any()
         else:
-            applies, is_same = is_scaled or misfits[1] < max(1, 3 * misfits[0]), False
-        if applies:
+            convert, keep = is_scaled or converted_misfit < max(1, 3 * stored_misfit), False
+        if convert:
             dark, bright = usual_range(converted)
-            return Conversion(gain, shift, not (self.mean or self.value_range) and dark > -32 and 2 < bright < 288)
-        if is_same:
+            to_bytes = not (self.mean or self.value_range) and dark > -32 and 2 < bright < 288
+            return UnitConversion(gain, shift, to_bytes)
+        if keep:
             return None
-        own, theirs = (
+        file_tags, model_tags = (
             f"scale {band.scale:g} and offset {band.offset:g}" if band.is_scaled else "no scale or offset"
             for band in (stated[0], dataclasses.replace(wanted[0], scale=wanted[0].scale or 1))
         )
         raise DataError(
-            f"{source} has {own}, the model has {theirs} for its images, and its values do not show "
+            f"{source} has {file_tags}, the model has {model_tags} for its images, and its values do not show "
             "which is right. Store it as they were, or tag it in their units: `gdal_edit -scale S -offset O`."
         )
 
@@ -246,18 +257,18 @@ class ImageFormat:
         """The model's bands as a training image would store them, and which pixels hold data."""
         numbers = self.numbers_in(file, source)
         values, valid = self.chosen_bands(file, numbers)
-        conversion = self.conversion(file, numbers, values, valid, source)
+        conversion = self.unit_conversion(file, numbers, values, valid, source)
         return conversion(values) if conversion else values, valid
 
     def is_faint(self, detail: tuple[float, float] | None) -> bool:
         """Whether an image with this `detail_range` looks like one in smaller units, such as 12 bits for 16."""
-        middle, deviation = self._middle_and_deviation
+        mean, std = self._mean_and_std
         if detail is None or self.as_stored or not (self.mean or self.value_range):
             return False
         # A dim exposure keeps the camera's black level, and other units scale that too.
         low, high = self.value_range or (0, 0)
         is_dim = low > high / 500 and abs(detail[0] - low) < low / 4
-        return not is_dim and 8 * max(map(abs, detail)) < (np.abs(middle) + 3 * deviation).max()
+        return not is_dim and 8 * max(map(abs, detail)) < (np.abs(mean) + 3 * std).max()
 
     def faint_problem(self, source: object) -> str:
         fix = "" if self.mean else ", or give the values that are black and white as --value-range"
@@ -269,9 +280,9 @@ class ImageFormat:
     def _check_units(self, values: np.ndarray, valid: np.ndarray | None, source: object) -> None:
         sample, mean, std = sample_of(values, valid), np.array(self.mean), np.array(self.std)
         most = sample.max(initial=0)
-        shares = values.dtype.kind == "f" and 0 < most <= 2 and mean.min() > 20
+        is_fractions = values.dtype.kind == "f" and 0 < most <= 2 and mean.min() > 20
         clipped = np.count_nonzero(np.abs(sample - mean) > MAX_DEVIATIONS * std)
-        if shares or (values.dtype == np.uint8 and mean.min() > 255) or 2 * clipped > sample.size:
+        if is_fractions or (values.dtype == np.uint8 and mean.min() > 255) or 2 * clipped > sample.size:
             raise DataError(
                 f"{source} holds {values.dtype} values from {sample.min(initial=most):g} to {most:g}, but the "
                 f"model's bands have means of {mean.min():g} to {mean.max():g}. Save it in the units of the "
@@ -282,10 +293,10 @@ class ImageFormat:
         """Each pixel of `chosen_bands` as the model takes it, with no check and no regard to no-data."""
         if not self.mean:
             return as_bytes(values, self.value_range)
-        kind = np.float32 if values.itemsize <= 4 else float
+        dtype = float_type(values)
         with np.errstate(over="ignore", invalid="ignore"):
-            scaled = np.subtract(values, np.array(self.mean, kind), dtype=kind, order="C")
-            scaled /= np.array(self.std, kind)
+            scaled = np.subtract(values, np.array(self.mean, dtype), dtype=dtype, order="C")
+            scaled /= np.array(self.std, dtype)
         return scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled).astype(np.float32, copy=False)
 
     def convert(self, values: np.ndarray, valid: np.ndarray | None, source: object) -> np.ndarray:
@@ -294,11 +305,12 @@ class ImageFormat:
             detail = detail_range(sample_of(values, valid))
             if detail and self.is_faint(detail) and 3 * max(map(abs, detail)) < self.dimmest:
                 raise DataError(self.faint_problem(f"{source}, from {detail[0]:g} to {detail[1]:g},"))
-        if not self.mean:
-            if values.shape[2:] not in ((), (1,), (3,)):
-                raise ConfigError(f"bands={self.bands} are neither grey nor RGB. Give each a `mean` and a `std`.")
-            return to_rgb(values, self.value_range, source, valid)
-        self._check_units(values, valid, source)
+        if self.mean:
+            self._check_units(values, valid, source)
+        elif values.shape[2:] not in ((), (1,), (3,)):
+            raise ConfigError(f"bands={self.bands} are neither grey nor RGB. Give each a `mean` and a `std`.")
+        elif is_deep(values):
+            check_range(values, valid, self.value_range, source)
         return with_mean_where_missing(self.scaled(values), valid)
 
     def read(self, file: Decoded, source: object) -> Raster:
@@ -319,8 +331,3 @@ class ImageFormat:
         shades = raster.values[..., self.picture_channels] - np.float32((low + high) / 2)
         shades = shades * np.float32(255 / np.maximum(high - low, 1)) + 128
         return np.ascontiguousarray(shades.clip(0, 255, out=shades), np.uint8)
-
-
-def read_image(path: str | Path, value_range: ValueRange = None) -> np.ndarray:
-    """Upright H×W×3 RGB bytes. Transparency is dropped."""
-    return ImageFormat(value_range).read(decode(path), path).values

@@ -10,11 +10,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmseg_vbll.io.annotations.drawing import ShapeAnnotation
+    from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
 
 #: How the picture that `init` writes beside a config ends. It is never taken for data.
 CONTACT_SHEET = ".contact-sheet.jpg"
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+
+#: The `format` in a run's run.json, and the subfolders that a run writes. A search for inputs skips those.
+FORMAT = "mmseg-vbll-outputs"
+FOLDERS = ("labels", "maps", "panels", "review", "records", "plots")
+#: Where a run keeps the files that a user has changed.
+EDITS = "your_edits"
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """The folder's run.json, or {} if it has none that we wrote."""
+    try:
+        run = json.loads((folder / "run.json").read_bytes())
+        return run if run["format"] == FORMAT else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
 
 
 def list_files(root: Path) -> list[Path]:
@@ -22,10 +37,10 @@ def list_files(root: Path) -> list[Path]:
     files: list[Path] = []
     visited = set()
 
-    def refuse(error: OSError) -> None:
+    def raise_error(error: OSError) -> None:
         raise error
 
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+    for folder, subfolders, names in os.walk(root, onerror=raise_error, followlinks=True):
         # A link may lead back to a folder above it.
         if os.path.realpath(folder) in visited:
             subfolders.clear()
@@ -74,7 +89,7 @@ class PathIndex:
         return next(filter(None, map(self._by_tail.get, _tails(path))), [])
 
 
-def by_name(files: Iterable[Path], root: Path, ending: str) -> dict[str, list[Path]]:
+def group_by_name(files: Iterable[Path], root: Path, ending: str) -> dict[str, list[Path]]:
     """Group the files whose stems have that ending by their paths from `root`, without the ending."""
     ending, named = without_extension(ending), defaultdict(list)
     for file in files:
@@ -86,7 +101,7 @@ def by_name(files: Iterable[Path], root: Path, ending: str) -> dict[str, list[Pa
 
 @dataclass(frozen=True)
 class Pair:
-    """`masks` should hold one file or drawing. A check reports none, or several."""
+    """`masks` should hold one file or ShapeAnnotation. A check reports none, or several."""
 
     name: str
     image: Path
@@ -106,7 +121,7 @@ class Pairing:
     skipped: int = 0
 
 
-def masks_of(name: str, image: Path, masks: dict[str, list[Path]]) -> tuple[Path, ...]:
+def _masks_named_like(name: str, image: Path, masks: dict[str, list[Path]]) -> tuple[Path, ...]:
     """The masks named like the image. For a.jpg, a.jpg.png takes precedence over a.png."""
     return tuple(masks.get(name + image.suffix) or masks.get(name, ()))
 
@@ -115,37 +130,37 @@ def groups_of(images: Path, masks: Path) -> dict[str, tuple[Path, Path]]:
     """Expand a `*` in both folders to each subfolder. The keys are prefixes for their files' names."""
     if "*" not in images.parts:
         return {"": (images, masks)}
-    place = images.parts.index("*")
-    found = {}
-    for group in sorted(Path(*images.parts[:place]).glob("[!.]*")):
-        own = [Path(*(group.name if part == "*" else part for part in path.parts)) for path in (images, masks)]
-        if own[0].is_dir():
-            found[f"{group.name}/"] = own[0], own[1]
-    return found
+    star = images.parts.index("*")
+    groups = {}
+    for group in sorted(Path(*images.parts[:star]).glob("[!.]*")):
+        folders = [Path(*(group.name if part == "*" else part for part in path.parts)) for path in (images, masks)]
+        if folders[0].is_dir():
+            groups[f"{group.name}/"] = folders[0], folders[1]
+    return groups
 
 
 def pair_files(images: Path, masks: Path, image_ending: str = "", mask_ending: str = "") -> Pairing:
     """Pair images and masks that have the same path below their folders, apart from endings and extensions."""
     pairing = Pairing()
     for group, (image_root, mask_root) in groups_of(images, masks).items():
-        (image_files, others), (mask_files, more) = (
+        (image_files, other_files), (mask_files, others_among_masks) = (
             list_images(root) if root.is_dir() else ([], 0) for root in (image_root, mask_root)
         )
-        named_masks = by_name(mask_files, mask_root, mask_ending)
-        used = {mask for found in named_masks.values() for mask in found}
+        named_masks = group_by_name(mask_files, mask_root, mask_ending)
+        used = {mask for files in named_masks.values() for mask in files}
         # The masks may lie among the images.
-        named_images = by_name((file for file in image_files if file not in used), image_root, image_ending)
+        named_images = group_by_name((file for file in image_files if file not in used), image_root, image_ending)
         pairs = [
-            Pair(group + name, image, masks_of(name, image, named_masks))
-            for name, found in named_images.items()
-            for image in found
+            Pair(group + name, image, _masks_named_like(name, image, named_masks))
+            for name, files in named_images.items()
+            for image in files
         ]
         pairing.pairs += pairs
         unused = {*image_files, *mask_files} - {Path(file) for pair in pairs for file in (pair.image, *pair.masks)}
         # Cityscapes has three pictures of each mask.
         known = {file for file in unused - used if "_gtFine_" in file.name}
         pairing.unused += sorted(unused - known)
-        pairing.skipped += len(known) + others + more * (mask_root != image_root)
+        pairing.skipped += len(known) + other_files + others_among_masks * (mask_root != image_root)
     return pairing
 
 
@@ -165,37 +180,22 @@ def pair_by_path_ending(
 
     images = {os.path.abspath(image) for image in names}
     files = [file for file in list_images(folder)[0] if os.path.abspath(file) not in images]
-    with_ending, plain = (by_name(files, folder, ending) for ending in (mask_ending, ""))
+    with_ending, plain = (group_by_name(files, folder, ending) for ending in (mask_ending, ""))
     stems, ending = {key.rpartition("/")[2] for key in (*with_ending, *plain)}, without_extension(image_ending)
     tails = {}
     for image in names:
         # An audit has masks for a few images among very many.
         stem = without_extension(image.name)
-        if any(own in stems or own + image.suffix in stems for own in (stem, stem.removesuffix(ending))):
+        if any(key in stems or key + image.suffix in stems for key in (stem, stem.removesuffix(ending))):
             tails[image] = tuple(_tails(os.path.abspath(image))[1:])
-    uses = Counter(tail for own in set(tails.values()) for tail in own)
+    uses = Counter(tail for image_tails in set(tails.values()) for tail in image_tails)
     pairs = []
     for image, name in names.items():
-        found = (
-            masks_of(place.removesuffix(ending), image, with_ending) or masks_of(place, image, plain)
+        candidates = (
+            _masks_named_like(key.removesuffix(ending), image, with_ending) or _masks_named_like(key, image, plain)
             for tail in tails.get(image, ())
             if uses[tail] == 1 or tail.count("/") == name.count("/")
-            for place in (as_mask(tail), tail)
+            for key in (as_mask(tail), tail)
         )
-        pairs.append(Pair(name, image, next(filter(None, found), ())))
+        pairs.append(Pair(name, image, next(filter(None, candidates), ())))
     return pairs
-
-
-FORMAT = "mmseg-vbll-outputs"
-FOLDERS = ("labels", "maps", "panels", "review", "records", "plots")
-#: Where a run keeps the files that a user has changed.
-EDITS = "your_edits"
-
-
-def read_run(folder: Path) -> dict[str, Any]:
-    """The folder's run.json, or {} if it has none that we wrote."""
-    try:
-        run = json.loads((folder / "run.json").read_bytes())
-        return run if run["format"] == FORMAT else {}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}

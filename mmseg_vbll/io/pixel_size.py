@@ -1,4 +1,4 @@
-"""How much ground a georeferenced image's pixels cover."""
+"""How much ground an image's pixels cover, and the record of a training set's scale that checkpoints keep."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,9 @@ _EQUAL_AREA = "+proj=laea +datum=WGS84 +lon_0={} +lat_0={}"
 _POINTS_A_SIDE = 16
 # A projection that is this close, as UTM is, keeps its own figure, which is the one that a GIS shows.
 _DISTORTION = 0.01
+SCALE_VERSION = 1
+# Every checkpoint gets a record, so a large training set is sampled.
+_MOST_IMAGES = 500
 
 
 def pixel_area(grid: Grid) -> float | None:
@@ -35,32 +38,22 @@ def pixel_area(grid: Grid) -> float | None:
         return None
     ground = abs(float(x @ np.roll(y, 1) - y @ np.roll(x, 1))) / 2 / (height * width)
     unit = grid.crs.linear_units_factor[1] if grid.crs.is_projected else 0
-    own = abs(grid.transform.determinant) * unit**2
-    return None if not np.isfinite(ground) else own if abs(own - ground) <= _DISTORTION * ground else ground
-
-
-def pixel_size(path: Path) -> float | None:
-    """The side in metres of a square with a pixel's ground area, if the image's header says."""
-    area = pixel_area(read_grid(path)) if is_georeferenced(path) else None
-    return area**0.5 if area else None
-
-
-SCALE_VERSION = 1
-# Every checkpoint gets a record, so a large training set is sampled.
-_MOST_IMAGES = 500
+    projected = abs(grid.transform.determinant) * unit**2
+    if not np.isfinite(ground):
+        return None
+    return projected if abs(projected - ground) <= _DISTORTION * ground else ground
 
 
 def pixel_sides(path: Path) -> tuple[float, float] | None:
     """A pixel's height and width on the ground in metres, if the header says."""
-    if not (side := pixel_size(path)):
+    if not (is_georeferenced(path) and (area := pixel_area(grid := read_grid(path)))):
         return None
-    grid = read_grid(path)
     steps, (height, width) = grid.transform, grid.size
     # A degree of longitude is shorter than one of latitude: by half at 60°.
     latitude = steps.f + (steps.d * width + steps.e * height) / 2
     east = math.cos(math.radians(latitude)) if grid.crs.is_geographic else 1
     stretch = math.sqrt(math.hypot(east * steps.b, steps.e) / math.hypot(east * steps.a, steps.d))
-    return side * stretch, side / stretch
+    return area**0.5 * stretch, area**0.5 / stretch
 
 
 def scale_record(images: Sequence[Path]) -> dict[str, Any] | None:
@@ -72,6 +65,8 @@ def scale_record(images: Sequence[Path]) -> dict[str, Any] | None:
         with suppress(DataError):
             sides.append(sorted(upright_size(Path(path))))
             pixels += filter(None, [pixel_sides(Path(path))])
-    found = dict(sides=sides, pixel_sides=pixels if 2 * len(pixels) > len(sides) else [])
-    spreads = {name: np.quantile(values, (0, 0.5, 1), axis=0).tolist() for name, values in found.items() if values}
+    samples = dict(sides=sides, pixel_sides=pixels if 2 * len(pixels) > len(sides) else [])
+    spreads = {
+        name: np.quantile(values, (0, 0.5, 1), axis=0).tolist() for name, values in samples.items() if values
+    }
     return dict(version=SCALE_VERSION, **spreads) if spreads else None

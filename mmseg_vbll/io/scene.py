@@ -12,9 +12,9 @@ import numpy as np
 
 from mmseg_vbll.io.decoded import Decoded, is_transparency
 from mmseg_vbll.io.decoding import open_header, wrap_decode_errors
-from mmseg_vbll.io.geotiff import open_raster, shared_mask
+from mmseg_vbll.io.geotiff import gdal_mask, open_raster
 from mmseg_vbll.io.image_format import ImageFormat, Raster
-from mmseg_vbll.io.images import every_nth, mean_pixel, sample_step
+from mmseg_vbll.io.pixel_values import every_nth, mean_pixel, sample_step
 
 # The rows and columns that a pass over the whole scene reads at a time.
 _PASS_BLOCK = 512, 4096
@@ -45,7 +45,7 @@ class SceneFile:
             tiff = header.tiff
             # GDAL takes only names that are UTF-8.
             if tiff and tiff.gdal_decodes and tiff.pages == header.orientation == 1 and str(path).isprintable():
-                return cls(path, dataclasses.replace(tiff.header(), **header.stated), tiff.size)
+                return cls(path, dataclasses.replace(tiff.without_pixels(), **header.stated), tiff.size)
         return None
 
     @contextmanager
@@ -65,44 +65,47 @@ class Scene:
         self._file, self._format = file, image_format
         step = sample_step(math.prod(self.size))
         if self._header.alpha is not None:
-            blocks = (self._bands(*block)[::step, ::step, -1].flatten() for block in blocks_of(self.size, step))
+            blocks = (
+                self._all_bands(*block)[::step, ::step, -1].flatten() for block in blocks_of(self.size, step)
+            )
             is_band = not is_transparency(np.concatenate(list(blocks)))
             self._header = dataclasses.replace(self._header, alpha_is_band=is_band)
         self._numbers = image_format.numbers_in(self._header, self._path)
-        self.sample, with_data = self._sampled(step)
-        if sample_step(with_data) != step:
-            self.sample, _ = self._sampled(sample_step(with_data))
-        self._conversion = image_format.conversion(self._header, self._numbers, self.sample, None, self._path)
+        # The step depends on how many pixels hold data, which only a first pass tells.
+        self.sample, valid_count = self._sampled(step)
+        if sample_step(valid_count) != step:
+            self.sample, _ = self._sampled(sample_step(valid_count))
+        self._conversion = image_format.unit_conversion(self._header, self._numbers, self.sample, None, self._path)
         sample = self._conversion(self.sample) if self._conversion else self.sample
         self._scaled_sample = image_format.convert(sample, None, self._path)[:, 0]
         self._fill = mean_pixel(self._scaled_sample)
 
-    def _bands(self, rows: slice, columns: slice) -> np.ndarray:
+    def _all_bands(self, rows: slice, columns: slice) -> np.ndarray:
         """H×W×C, with alpha."""
         with wrap_decode_errors(self._path):
             return self._file.read(window=_window(rows, columns)).transpose(1, 2, 0)
 
-    def _chosen(self, rows: slice, columns: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        values, alpha = self._bands(rows, columns), None
+    def _chosen_bands(self, rows: slice, columns: slice) -> tuple[np.ndarray, np.ndarray | None]:
+        values, alpha = self._all_bands(rows, columns), None
         if self._header.alpha is not None:
             values, alpha = values[..., :-1], values[..., -1]
         with wrap_decode_errors(self._path):
-            valid = shared_mask(self._file, _window(rows, columns))
+            valid = gdal_mask(self._file, _window(rows, columns))
         values = values[..., 0] if self._header.values.ndim == 2 else values
         window = dataclasses.replace(self._header, values=values, alpha=alpha, valid=valid)
         return self._format.chosen_bands(window, self._numbers)
 
     def _sampled(self, step: int) -> tuple[np.ndarray, int]:
-        """The sample with this step, and how many of all pixels hold data."""
+        """P×1×C stored values of every `step`-th row and column, and how many of all pixels hold data."""
         samples, count = [], 0
         for block in blocks_of(self.size, step):
-            values, valid = self._chosen(*block)
+            values, valid = self._chosen_bands(*block)
             samples.append(every_nth(values, valid, step).copy())
             count += math.prod(values.shape[:2]) if valid is None else int(np.count_nonzero(valid))
         return np.concatenate(samples)[:, None], count
 
     def part(self, rows: slice, columns: slice) -> Raster:
-        values, valid = self._chosen(rows, columns)
+        values, valid = self._chosen_bands(rows, columns)
         values = self._format.scaled(self._conversion(values) if self._conversion else values)
         if valid is not None:
             values = np.where(valid[..., None], values, self._fill)

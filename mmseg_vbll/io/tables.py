@@ -1,4 +1,4 @@
-"""CSV files that pass through spreadsheets."""
+"""Read and write CSV files that pass through spreadsheets."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ _MAX_TITLE_LINES = 20
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =cmd|… as a formula, and read 007 or 1-2 as a number or a date."""
+    """Put ' before a cell that a spreadsheet would run (=cmd|…), or read as a number or a date (007, 1-2)."""
     risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("'", "\t", "\r"))
     rest = _MONTHS.sub("", cell.lower()).strip("0123456789.,:/-+e% ")
     numeric = (not rest and any(map(str.isdigit, cell))) or cell.lower() in ("true", "false")
@@ -42,11 +42,11 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], delimiter
 
 
 def _find_header(lines: Sequence[str]) -> tuple[int, str]:
-    """The place of the first line with the cell `name`, and its delimiter: `;` where `,` is the decimal sign."""
-    for place, line in enumerate(lines[:_MAX_TITLE_LINES]):
+    """The index of the first line with the cell `name`, and its delimiter: `;` where `,` is the decimal sign."""
+    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         delimiter = max(",;\t|", key=line.count)
         if "name" in (cell.strip().strip('"').lower() for cell in line.split(delimiter, _MAX_COLUMNS)):
-            return place, delimiter
+            return index, delimiter
     return 0, max(",;\t|", key=lines[0].count)
 
 
@@ -96,7 +96,10 @@ class Table:
 
     def column(self, name: str) -> list[str] | None:
         """The cells under this heading or, failing that, under the same in another case."""
-        own = [heading.strip() for heading in self.header]
-        own, name = (own, name) if name in own else (list(map(str.lower, own)), name.lower())
-        places = (place for place, heading in enumerate(own) if heading == name)
-        return next(([row[place] for row in self.rows] for place in places), None)
+        headings = [heading.strip() for heading in self.header]
+        if name not in headings:
+            headings, name = list(map(str.lower, headings)), name.lower()
+        if name not in headings:
+            return None
+        index = headings.index(name)
+        return [row[index] for row in self.rows]

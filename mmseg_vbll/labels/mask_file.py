@@ -1,6 +1,6 @@
-"""Decode a mask file, and count its values."""
+"""Decode a mask, count its values, and align it with its image."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,10 +9,18 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
+from mmseg_vbll.io.decoded import Decoded, upright
 from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.listing import Pair
-from mmseg_vbll.io.masks import Value, as_value, count_values
+from mmseg_vbll.io.mask_values import Value, as_value, count_values
 
+#: The choices of `mask_orientation`.
+ORIENTATIONS = ("upright", "stored")
+_ORIENTATION_ADVICE = (
+    "Say whether masks lie 'upright', as a viewer shows the photo, or like its pixels as 'stored', with "
+    "FolderSegDataset's `mask_orientation` or init's --mask-orientation."
+)
 # A JPEG with more is no mask of two colours, and counting those of a folder of photos would fill the memory.
 _MOST_LOSSY_VALUES = 2**14
 
@@ -52,9 +60,14 @@ class MaskContent:
 
 @dataclass(frozen=True)
 class Mask:
-    """`codes` is H×W, and `present` its distinct values in order, one for each of `content.counts`.
+    """A mask's pixels, before they are mapped to labels.
 
-    `valid` is false where there is no data. `rotated` says that the file has an EXIF rotation of its own.
+    Attributes:
+        content: its summary.
+        codes: H×W integers. Each is a value, or a colour packed into one number.
+        present: the distinct codes in order, one for each key of `content.counts`.
+        valid: H×W, false where there is no data.
+        rotated: whether the file has an EXIF rotation itself.
     """
 
     content: MaskContent
@@ -66,21 +79,19 @@ class Mask:
     @classmethod
     def of(cls, source: Path | str, codes: np.ndarray) -> "Mask":
         present, counts = count_values(codes)
-        found = dict(zip(present.tolist(), counts.tolist(), strict=True))
-        return cls(MaskContent(source, 1, found, None), codes, present)
+        content = MaskContent(source, 1, dict(zip(present.tolist(), counts.tolist(), strict=True)), None)
+        return cls(content, codes, present)
 
     def count(self, codes: np.ndarray) -> dict[Value, int]:
         """The number of pixels of each value, among some of its `codes`."""
-        values, (found, counts) = list(self.content.counts), count_values(codes)
-        return {values[i]: n for i, n in zip(np.searchsorted(self.present, found), counts.tolist(), strict=True)}
+        values = list(self.content.counts)
+        present, counts = count_values(codes)
+        return {values[i]: n for i, n in zip(np.searchsorted(self.present, present), counts.tolist(), strict=True)}
 
     def count_border(self) -> dict[Value, int]:
-        """The same for the outermost pixels."""
-        codes, valid = (
-            np.concatenate([a[0], a[-1], a[:, 0], a[:, -1]]) if a is not None else slice(None)
-            for a in (self.codes, self.valid)
-        )
-        return self.count(np.asarray(codes)[valid])
+        """The same for the outermost pixels that hold data."""
+        codes = _border(self.codes)
+        return self.count(codes if self.valid is None else codes[_border(self.valid)])
 
     def within(self, valid: np.ndarray | None) -> "Mask":
         """Forget what it holds outside the `valid` pixels. Their codes become one of the remaining ones."""
@@ -95,6 +106,10 @@ class Mask:
         return replace(self, content=content, codes=codes, present=count_values(kept)[0], valid=valid)
 
 
+def _border(array: np.ndarray) -> np.ndarray:
+    return np.concatenate([array[0], array[-1], array[:, 0], array[:, -1]])
+
+
 def lossy_error(path: object) -> DataError:
     return DataError(
         f"{path} has lossy compression, such as JPEG's, which changes labels along every edge. Only masks of two "
@@ -104,7 +119,7 @@ def lossy_error(path: object) -> DataError:
 
 
 def read_mask(path: str | Path) -> Mask:
-    """A lossy file is left for `MaskEncoding` to accept or refuse."""
+    """Decode a mask file. A lossy one is left for `MaskEncoding` to accept or refuse."""
     file = decode(path)
     # A no-data value that could be a label is left to the encoding: tools often give the background that tag.
     codes, valid, packed = file.values, file.with_data(by_value=False), False
@@ -137,9 +152,58 @@ def read_mask(path: str | Path) -> Mask:
     colours = None if file.palette is None else {value: as_value(file.palette[value]) for value in values}
     channels = (3 if file.values.ndim == 3 else 1) + (file.alpha is not None)
     palette = b"" if file.palette is None else file.palette.tobytes()
-    found = dict(zip(values, counts.tolist(), strict=True))
-    content = MaskContent(Path(path), channels, found, colours, palette, file.lossy, no_data=file.no_data)
+    pixels = dict(zip(values, counts.tolist(), strict=True))
+    content = MaskContent(Path(path), channels, pixels, colours, palette, file.lossy, no_data=file.no_data)
     return Mask(content, codes, present, rotated=file.orientation != 1).within(valid)
+
+
+@dataclass(frozen=True)
+class ImageInfo:
+    """What must be known of an image to read its mask.
+
+    Attributes:
+        path: its file.
+        size: the upright image's height and width.
+        exif_orientation: the orientation in which it is stored. 1 is upright.
+        valid: H×W, false where it has no data.
+        georeferenced: whether a georeferenced mask must lie on its grid.
+    """
+
+    path: str | Path
+    size: Sequence[int]
+    exif_orientation: int = 1
+    valid: np.ndarray | None = None
+    georeferenced: bool = False
+
+    @classmethod
+    def of(cls, path: str | Path, image: Decoded, valid: np.ndarray | None) -> "ImageInfo":
+        return cls(path, image.values.shape[:2], image.orientation, valid, image.georeferenced)
+
+
+def read_aligned(
+    image: ImageInfo, source: str | Path | ShapeAnnotation | Mask, mask_orientation: str | None
+) -> Mask:
+    """Read or draw a mask as the upright image lies. Refuses one that does not fit, or may lie either way."""
+    size, exif_orientation = (image.size[0], image.size[1]), image.exif_orientation
+    as_stored, swaps_axes = mask_orientation == "stored", exif_orientation > 4
+    if isinstance(source, ShapeAnnotation):
+        mask = Mask.of(str(source), source.draw(size[::-1] if as_stored and swaps_axes else size))
+    else:
+        mask = source if isinstance(source, Mask) else read_mask(source)
+    path = mask.content.path
+    if exif_orientation != 1 and not mask.rotated:
+        rotated = upright(mask.codes, exif_orientation)
+        if as_stored:
+            valid = None if mask.valid is None else upright(mask.valid, exif_orientation)
+            mask = replace(mask, codes=rotated, valid=valid)
+        elif mask_orientation is None and rotated.shape == size and not np.array_equal(rotated, mask.codes):
+            raise DataError(
+                f"{image.path} has an EXIF rotation, which {path} may or may not follow. {_ORIENTATION_ADVICE}"
+            )
+    if (shape := mask.codes.shape) != size:
+        fix = _ORIENTATION_ADVICE if swaps_axes and shape == size[::-1] else "Give them one size."
+        raise DataError(f"{path} is {shape[1]}×{shape[0]}, but {image.path} is {size[1]}×{size[0]}. {fix}")
+    return mask.within(image.valid)
 
 
 class MaskFiles:

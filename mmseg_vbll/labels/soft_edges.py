@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from mmseg_vbll.io.masks import Value, colour_of
+from mmseg_vbll.io.mask_values import Value, colour_of
 from mmseg_vbll.labels.mask_file import Mask, MaskContent
 
 #: Values this far apart survive blurring and JPEG.
@@ -22,8 +22,8 @@ _MOST_CLASSES = 255
 
 def distances(values: Iterable[Value], others: Iterable[Value]) -> np.ndarray:
     """N×M root mean square differences of the channels. For numbers, that is their difference."""
-    own, other = (np.array(list(map(colour_of, some)), float).reshape(-1, 3) for some in (values, others))
-    return cdist(own, other) / 3**0.5
+    rows, columns = (np.array(list(map(colour_of, some)), float).reshape(-1, 3) for some in (values, others))
+    return cdist(rows, columns) / 3**0.5
 
 
 def with_edges(mask: Mask) -> MaskContent:

@@ -17,10 +17,10 @@ from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.io.annotations import DRAFT_FORMATS, Draft, write_drafts
 from mmseg_vbll.io.decoding import decode
-from mmseg_vbll.io.drafts import FORMATS, Draft, write_drafts
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", DRAFT_FORMATS)
 STOCK = dict(type="BaseSegDataset", img_suffix=".jpg", seg_map_suffix="_gt.png")
 
 
@@ -142,11 +142,11 @@ def test_names_alone_match_an_export_that_has_lost_its_list(format, drafts, out)
 
 
 @every_format
-@pytest.mark.parametrize("turn", [3, 6])
-def test_a_rotated_photograph_is_upright_for_every_tool(format, turn, out, tmp_path):
+@pytest.mark.parametrize("exif_orientation", [3, 6])
+def test_a_rotated_photograph_is_upright_for_every_tool(format, exif_orientation, out, tmp_path):
     exif, source = Image.Exif(), tmp_path / "photo.jpg"
-    exif[0x0112] = turn
-    Image.new("RGB", SIZE if turn == 6 else SIZE[::-1]).save(source, exif=exif)
+    exif[0x0112] = exif_orientation
+    Image.new("RGB", SIZE if exif_orientation == 6 else SIZE[::-1]).save(source, exif=exif)
     draft = Draft("photo", source, scene(0), lambda: decode(source).values)
     write_drafts(format, out, [draft], CLASSES, PALETTE)
     with Image.open(*out.rglob("photo.jpg")) as copy:

@@ -16,10 +16,9 @@ from PIL import Image
 from mmseg_vbll import apis
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.cli import main
-from mmseg_vbll.errors import DataError
+from mmseg_vbll.errors import DataError, refuse
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.labels import export_at, read_mask
-from mmseg_vbll.labels.problems import refuse
 
 
 @pytest.fixture

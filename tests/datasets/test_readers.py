@@ -9,12 +9,12 @@ import pytest
 import tifffile
 from helpers import SHARED, save_image
 from PIL import Image
+from raster_helpers import read_image
 
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.decoding import MAX_PIXELS
-from mmseg_vbll.io.image_format import read_image
 from mmseg_vbll.labels import MaskEncoding, read_mask
-from mmseg_vbll.labels.reader import read_mask_of
+from mmseg_vbll.labels.mask_file import ImageInfo, read_aligned
 
 RGB = np.random.default_rng(0).integers(0, 256, (9, 14, 3), dtype=np.uint8)
 GREY = RGB[..., :1].repeat(3, 2)
@@ -104,9 +104,8 @@ def test_every_orientation_comes_out_as_opencv_shows_it(orientation, tmp_path):
             tifffile.imwrite(tmp_path / "a.tif", values * scale, extratags=[(274, "H", 1, orientation)])
             assert np.array_equal(read_image(tmp_path / "a.tif"), wanted)
     save_image(RGB[..., 0], tmp_path / "mask.png")
-    assert np.array_equal(
-        read_mask_of("a", tmp_path / "mask.png", expected.shape[:2], orientation, "stored").codes, expected[..., 0]
-    )
+    mask = read_aligned(ImageInfo("a", expected.shape[:2], orientation), tmp_path / "mask.png", "stored")
+    assert np.array_equal(mask.codes, expected[..., 0])
 
 
 def test_pages_and_bands_are_refused_but_a_thumbnail_is_no_page(tmp_path):

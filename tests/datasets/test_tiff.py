@@ -6,7 +6,7 @@ import pytest
 import rasterio
 import tifffile
 from PIL import Image
-from raster_helpers import SIZE, TRANSFORM, VALID, write_geotiff
+from raster_helpers import SIZE, TRANSFORM, VALID, read_image, write_geotiff
 
 from mmseg_vbll.datasets import RandomBandJitter
 from mmseg_vbll.errors import ConfigError, DataError
@@ -14,7 +14,7 @@ from mmseg_vbll.io import decoded
 from mmseg_vbll.io.band_summary import summarise_bands
 from mmseg_vbll.io.decoding import decode, is_georeferenced
 from mmseg_vbll.io.geotiff import check_same_grid, read_grid
-from mmseg_vbll.io.image_format import ImageFormat, read_image
+from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.labels import read_mask
 
 BANDS = np.random.default_rng(0).integers(1, 255, (*SIZE, 13), dtype=np.uint8)

@@ -25,18 +25,19 @@ from rasterio.features import rasterize
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations import find_export
-from mmseg_vbll.io.annotations.class_files import read_class_file
-from mmseg_vbll.labels.matching import encoding_by_name, pair_with_export
-from mmseg_vbll.labels.reader import read_mask_of
+from mmseg_vbll.io.annotations.class_names import read_class_file
+from mmseg_vbll.labels import ImageInfo, MaskSpec
+from mmseg_vbll.labels.by_name import export_spec
+from mmseg_vbll.labels.label_set import pair_with_annotations
 
 
 def labels_in(path, classes=CLASSES):
     """The labels of each image, by split and stem."""
-    export = find_export(path)
-    encoding = encoding_by_name(export, classes, (), {}, 255, "")
+    annotations = find_export(path)
+    spec = export_spec(annotations, MaskSpec.of_indices(dict(classes=classes, background=None)), {}, "")
     return {
-        f"{split}/{pair.image.stem}": encoding.apply(read_mask_of(pair.image, pair.masks[0], SIZE, 1, None))
-        for split, pairs in export.splits.items()
+        f"{split}/{pair.image.stem}": spec.read_labels(ImageInfo(pair.image, SIZE), pair.masks[0])
+        for split, pairs in annotations.splits.items()
         for pair in pairs
     }
 
@@ -44,9 +45,13 @@ def labels_in(path, classes=CLASSES):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_every_format_gives_the_same_classes_splits_and_masks(kind, tmp_path):
     WRITERS[kind](tmp_path)
-    export, found = find_export(tmp_path), labels_in(tmp_path)
-    assert (export.format, export.classes, sorted(found)) == (kind, CLASSES, ["train/a", "train/b", "val/c"])
-    assert all(pair.image.is_file() for pair in export.pairs)
+    annotations, found = find_export(tmp_path), labels_in(tmp_path)
+    assert (annotations.format, annotations.classes, sorted(found)) == (
+        kind,
+        CLASSES,
+        ["train/a", "train/b", "val/c"],
+    )
+    assert all(pair.image.is_file() for pair in annotations.pairs)
     assert all(np.array_equal(labels, TRUTH) for labels in found.values())
 
 
@@ -149,6 +154,24 @@ def test_yolo_lines_that_are_no_polygons_are_refused(line, cause, tmp_path):
         labels_in(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("class_file", "beside", "content", "is_doubted"),
+    [
+        ("obj.names", "obj.data", "classes = 3\nnames = data/obj.names\n", False),
+        ("obj.names", "obj.data", "classes = 2\nnames = data/obj.names\n", True),
+        ("classes.txt", "notes.json", dict(categories=[dict(name=n) for n in ("wall", "window", "roof")]), False),
+        ("classes.txt", "notes.json", dict(categories=[dict(name=n) for n in ("window", "roof")]), True),
+        ("classes.txt", "notes.json", "[", True),
+    ],
+)
+def test_yolos_last_class_may_be_unused_if_a_tool_confirms_it(class_file, beside, content, is_doubted, tmp_path):
+    WRITERS["yolo"](tmp_path)
+    (tmp_path / "data.yaml").unlink()
+    write(tmp_path / class_file, "wall\nwindow\nroof\n")
+    write(tmp_path / beside, content)
+    assert bool(find_export(tmp_path).problems) == is_doubted
+
+
 def test_labelmes_other_shapes_and_its_special_labels(tmp_path):
     patch = io.BytesIO()
     Image.fromarray(np.eye(3, dtype=np.uint8)).save(patch, "PNG")
@@ -166,9 +189,9 @@ def test_labelmes_other_shapes_and_its_special_labels(tmp_path):
     write(tmp_path / "a.json", labelme_content("a.jpg", shapes))
     write(tmp_path / "labels.txt", "__ignore__\n_background_\nwindow\nwall\nroof\n")
     photo(tmp_path / "a.jpg"), photo(tmp_path / "unseen.jpg")
-    export = find_export(tmp_path)
-    assert export.classes == ["background", "window", "wall", "roof"]
-    assert export.unlabelled == [tmp_path / "unseen.jpg"]
+    annotations = find_export(tmp_path)
+    assert annotations.classes == ["background", "window", "wall", "roof"]
+    assert annotations.unlabelled == [tmp_path / "unseen.jpg"]
     labels = labels_in(tmp_path, [*CLASSES, "roof"])["train/a"]
     radius = np.hypot(*(np.indices(SIZE) - np.array([16, 30])[:, None, None]))
     assert (labels[(radius > 2) & (radius < 10)] == 2).all() and (labels[radius > 11] != 2).all()
@@ -200,7 +223,7 @@ def test_copies_of_the_images_get_their_annotations_unless_that_is_ambiguous(tmp
     shutil.rmtree(tmp_path / "set/valid/images")
 
     def texts(*images):
-        pairs = pair_with_export({tmp_path / name: name for name in images}, find_export(tmp_path / "set"))
+        pairs = pair_with_annotations({tmp_path / name: name for name in images}, find_export(tmp_path / "set"))
         return [[mask.path.name for mask in pair.masks] for pair in pairs]
 
     assert texts("new/a.png", "new/c.jpg", "new/d.jpg") == [["a.txt"], ["c.txt"], []]
@@ -288,9 +311,9 @@ def test_other_class_files_are_refused_by_name(text, tmp_path):
 @pytest.mark.skipif(not (SHARED / "exports").is_dir(), reason=f"no exports in {SHARED}")
 @pytest.mark.parametrize("kind", ["coco", "yolo"])
 def test_real_exports_agree_with_gdals_polygons(kind):
-    export, agreement = find_export(SHARED / "exports" / kind), []
-    content = json.loads(export.sources[0].read_text()) if kind == "coco" else {}
-    for pair in export.pairs[::20]:
+    annotations, agreement = find_export(SHARED / "exports" / kind), []
+    content = json.loads(annotations.sources[0].read_text()) if kind == "coco" else {}
+    for pair in annotations.pairs[::20]:
         size = Image.open(pair.image).size[::-1]
         if kind == "coco":
             (own,) = (entry["id"] for entry in content["images"] if entry["file_name"] == pair.image.name)

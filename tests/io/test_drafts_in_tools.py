@@ -11,7 +11,7 @@ from folder_helpers import init
 from mmengine import Config
 from pycocotools.coco import COCO
 
-from mmseg_vbll.io.drafts import write_drafts
+from mmseg_vbll.io.annotations import write_drafts
 
 LABELS = {"wall, brick": 0, "background": 1, "_background_": 1, "fenêtre 2": 2, "__ignore__": 255}
 

@@ -10,7 +10,7 @@ import tifffile
 from raster_helpers import CRS, TRANSFORM, write_geotiff
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io import images, scene
+from mmseg_vbll.io import pixel_values, scene
 from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.geotiff import Grid, geotiff_writer
 from mmseg_vbll.io.image_format import ImageFormat
@@ -69,7 +69,7 @@ CASES = dict(
 @pytest.mark.parametrize("case", CASES)
 def test_windows_equal_the_whole(case, tmp_path, monkeypatch):
     monkeypatch.setattr(scene, "_PASS_BLOCK", (20, 50))
-    monkeypatch.setattr(images, "_SAMPLE_PIXELS", 200)
+    monkeypatch.setattr(pixel_values, "_SAMPLE_PIXELS", 200)
     (write, image_format, has_holes), path = CASES[case], tmp_path / "a.tif"
     write(path)
     whole = image_format.read(decode(path), path)

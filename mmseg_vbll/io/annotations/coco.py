@@ -1,11 +1,10 @@
-"""COCO's JSON: polygons, and run-length encodings such as those of crowds."""
+"""Read and write COCO's JSON: polygons, and run-length encodings such as those of crowds."""
 
 import functools
 import json
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,13 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.class_files import parse_value
-from mmseg_vbll.io.annotations.drawing import Patch, ShapeAnnotation, Size, check_outlines
-from mmseg_vbll.io.annotations.export import AnnotationSet, class_name, image_named, number_classes, split_of
-from mmseg_vbll.io.annotations.names import tidy
-from mmseg_vbll.io.listing import Pair, PathIndex, is_image, without_extension
+from mmseg_vbll.io.annotations.annotation_set import AnnotationSet, number_classes, resolve_image, split_of
+from mmseg_vbll.io.annotations.class_names import checked_name, tidy_name
+from mmseg_vbll.io.annotations.drafts import Draft, ImageCopies, Legend
+from mmseg_vbll.io.annotations.shapes import Patch, ShapeAnnotation, Size, check_outlines
+from mmseg_vbll.io.atomic import write_text
+from mmseg_vbll.io.listing import PathIndex, is_image, without_extension
+from mmseg_vbll.io.mask_values import count_values, parse_value
 from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing, read_text
 
 _MAX_BYTES = 2048 * MEBIBYTE
@@ -39,15 +40,17 @@ def _run_lengths(text: str) -> list[int]:
     return runs
 
 
-def _patch(counts: str | list[Any], size: Size) -> Patch:
+def _decode_runs(counts: str | list[Any], size: Size) -> Patch:
     """Decode only the columns that the region touches. pycocotools would decode the whole image."""
     runs = np.array(_run_lengths(counts) if isinstance(counts, str) else counts, float)
     if runs.sum() != size[0] * size[1] or (runs < 0).any() or (runs % 1).any():
         raise ValueError("a run-length encoding does not fill the image")
     # The runs go down the columns, and start outside the region.
     runs, left = runs.astype(int), int(runs[0]) // size[0]
+    # Drop the empty columns before and after it.
     runs[0] %= size[0]
-    runs[-1] %= size[0] if len(runs) % 2 else runs[-1] + 1
+    if len(runs) % 2:
+        runs[-1] %= size[0]
     inside = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, size[0]).T
     rows = np.flatnonzero(inside.any(1)) if inside.any() else [0]
     return Patch(int(rows[0]), left, inside[rows[0] : rows[-1] + 1])
@@ -55,7 +58,7 @@ def _patch(counts: str | list[Any], size: Size) -> Patch:
 
 @dataclass(frozen=True)
 class CocoShapes(ShapeAnnotation):
-    """`segmentations` has a mask value and COCO's `segmentation` for each annotation."""
+    """One image's `file_name`, its stated size, and the mask value and `segmentation` of each annotation."""
 
     image: str
     size: tuple[Any, Any]
@@ -70,18 +73,18 @@ class CocoShapes(ShapeAnnotation):
 
     def shapes(self, size: Size) -> Iterator[tuple[int, Patch]]:
         self.check_size(self.size, size)
-        parts = (part for _, found in self.segmentations if isinstance(found, list) for part in found)
-        check_outlines((part.reshape(-1, 2) for part in parts), size)
-        for value, found in self.segmentations:
-            if not found:
+        polygons = (segmentation for _, segmentation in self.segmentations if isinstance(segmentation, list))
+        check_outlines((part.reshape(-1, 2) for parts in polygons for part in parts), size)
+        for value, segmentation in self.segmentations:
+            if not segmentation:
                 raise DataError(f"{self} has a box with no outline. Draw its polygon, or export segmentations.")
-            if not isinstance(found, list):
-                self.check_size(found["size"], size)
-                yield value, _patch(found["counts"], size)
+            if not isinstance(segmentation, list):
+                self.check_size(segmentation["size"], size)
+                yield value, _decode_runs(segmentation["counts"], size)
             # Two points enclose nothing, and pycocotools would take them for a box.
-            elif outlines := [part.ravel().tolist() for part in found if part.size > 4]:
+            elif outlines := [part.ravel().tolist() for part in segmentation if part.size > 4]:
                 encoded = coco_mask.merge(coco_mask.frPyObjects(outlines, *size))
-                yield value, _patch(encoded["counts"].decode(), size)
+                yield value, _decode_runs(encoded["counts"].decode(), size)
 
 
 def _id(given: object) -> str:
@@ -93,12 +96,12 @@ def _compact(entry: dict[str, Any]) -> Any:
     """Shrink each annotation as it is parsed. As Python floats, its polygons would take four times the memory."""
     if "image_id" not in entry or "category_id" not in entry:
         return entry
-    found = entry.get("segmentation")
-    if found and isinstance(found, list):
+    segmentation = entry.get("segmentation")
+    if segmentation and isinstance(segmentation, list):
         # Some converters leave out the outer list of a single polygon, and may write its points as pairs.
-        single = all(not isinstance(part, list) or len(part) == 2 for part in found)
-        found = [np.array(part, float) for part in ([found] if single else found) if part]
-    return _id(entry["image_id"]), _id(entry["category_id"]), found
+        single = all(not isinstance(part, list) or len(part) == 2 for part in segmentation)
+        segmentation = [np.array(part, float) for part in ([segmentation] if single else segmentation) if part]
+    return _id(entry["image_id"]), _id(entry["category_id"]), segmentation
 
 
 @functools.lru_cache(4)
@@ -108,16 +111,19 @@ def _parse(path: Path, stamp: tuple[int, int]) -> Any:
 
 
 def _categories(path: Path, content: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The file's categories, by id."""
     if not all(isinstance(entry, tuple) for entry in content["annotations"]):
         raise ValueError("an annotation lacks image_id or category_id, as panoptic ones and captions do")
-    categories = {_id(own["id"]): own | dict(name=class_name(own["name"], path)) for own in content["categories"]}
+    categories = {
+        _id(entry["id"]): entry | dict(name=checked_name(entry["name"], path)) for entry in content["categories"]
+    }
     used = {category for _, category, _ in content["annotations"]}
     if stray := used - categories.keys():
         raise ValueError(f"annotations have the category_id {stray.pop()}, which is not among the categories")
     if len(categories) < len(content["categories"]):
         raise ValueError("two categories have one id")
     # Roboflow adds a parent of all categories, with no annotations.
-    parents = {tidy(str(entry.get("supercategory"))) for entry in categories.values()}
+    parents = {tidy_name(str(entry.get("supercategory"))) for entry in categories.values()}
     return {
         key: entry
         for key, entry in categories.items()
@@ -125,7 +131,7 @@ def _categories(path: Path, content: Mapping[str, Any]) -> dict[str, dict[str, A
     }
 
 
-def _drawings(path: Path, content: Mapping[str, Any], values: Mapping[Any, int]) -> Iterator[CocoShapes]:
+def _shapes_by_image(path: Path, content: Mapping[str, Any], values: Mapping[Any, int]) -> Iterator[CocoShapes]:
     by_image = defaultdict(list)
     for image, category, segmentation in content["annotations"]:
         by_image[image].append((values[category], segmentation))
@@ -141,25 +147,29 @@ def _drawings(path: Path, content: Mapping[str, Any], values: Mapping[Any, int])
         yield CocoShapes(path, name.strip().replace("\\", "/"), size, by_image[_id(entry["id"])])
 
 
-def _image_of(drawing: CocoShapes, index: PathIndex, root: Path, split: str) -> Path:
+def _find_image(shapes: CocoShapes, index: PathIndex, root: Path, split: str) -> Path:
     """Tools disagree on what `file_name` is relative to, so it is looked up by its end."""
-    found = index.find(drawing.image)
-    if named := image_named(drawing.path.parent / drawing.image, found):
-        return named
+    matches = index.find(shapes.image)
+    if exact := resolve_image(shapes.path.parent / shapes.image, matches):
+        return exact
     for is_likely in (
-        lambda image: image.suffix == Path(drawing.image).suffix,
-        lambda image: image == root / "images" / drawing.path.stem.removeprefix("instances_") / drawing.image,
-        lambda image: image == root / "JPEGImages" / drawing.image,
+        lambda image: image.suffix == Path(shapes.image).suffix,
+        lambda image: image == root / "images" / shapes.path.stem.removeprefix("instances_") / shapes.image,
+        lambda image: image == root / "JPEGImages" / shapes.image,
         lambda image: split_of(image.parent.relative_to(root)) == split,
-        lambda image: drawing.path.parent in image.parents,
+        lambda image: shapes.path.parent in image.parents,
     ):
-        found = found if len(found) < 2 else list(filter(is_likely, found)) or found
-    if len(found) > 1:
-        raise DataError(f"{drawing} could be {found[0]} or {found[1]}. Give `file_name` its folder, or move one.")
-    return found[0] if found else drawing.path.parent / drawing.image
+        if len(matches) > 1:
+            matches = list(filter(is_likely, matches)) or matches
+    if len(matches) > 1:
+        raise DataError(
+            f"{shapes} could be {matches[0]} or {matches[1]}. Give `file_name` its folder, or move one."
+        )
+    return matches[0] if matches else shapes.path.parent / shapes.image
 
 
-def _contents(root: Path, files: Sequence[Path]) -> dict[Path, Any]:
+def _parse_files(root: Path, files: Sequence[Path]) -> dict[Path, Any]:
+    """The content of each file that is COCO's, those of the training split first."""
     paths = [
         file
         for file in files
@@ -182,34 +192,65 @@ def _contents(root: Path, files: Sequence[Path]) -> dict[Path, Any]:
 
 
 def read(root: Path, files: Sequence[Path]) -> AnnotationSet | None:
-    if not (contents := _contents(root, files)):
+    if not (contents := _parse_files(root, files)):
         return None
     categories = {}
     for path, content in contents.items():
         with parsing(path, "COCO"):
             categories[path] = _categories(path, content)
-    entries = [entry for own in categories.values() for entry in own.values()]
-    drawn, values = number_classes((entry["name"] for entry in entries), next(iter(contents)))
-    export = AnnotationSet("coco", root, values, list(contents))
+    entries = [entry for by_id in categories.values() for entry in by_id.values()]
+    value_by_name, values = number_classes((entry["name"] for entry in entries), next(iter(contents)))
+    annotations = AnnotationSet("coco", root, values, list(contents))
     colours = {entry["name"]: parse_value(str(entry.get("color"))) for entry in entries}
-    export.colours = {name: colour for name, colour in colours.items() if isinstance(colour, tuple)}
+    annotations.colours = {name: colour for name, colour in colours.items() if isinstance(colour, tuple)}
 
     images = list(filter(is_image, files))
     index = PathIndex(images)
     seen: dict[tuple[str, Path], ShapeAnnotation] = {}
     for path, content in contents.items():
         split = split_of(path.relative_to(root))
+        value_by_id = {key: value_by_name[entry["name"]] for key, entry in categories[path].items()}
         with parsing(path, "COCO"):
-            for drawing in _drawings(
-                path, content, {key: drawn[c["name"]] for key, c in categories[path].items()}
-            ):
-                image = _image_of(drawing, index, root, split)
-                if (other := seen.setdefault((split, image), drawing)) is not drawing:
+            for shapes in _shapes_by_image(path, content, value_by_id):
+                image = _find_image(shapes, index, root, split)
+                if (other := seen.setdefault((split, image), shapes)) is not shapes:
                     raise DataError(
-                        f"{other} is also {drawing}. List it once, or give one file in place of the folder."
+                        f"{other} is also {shapes}. List it once, or give one file in place of the folder."
                     )
-                name = without_extension(Path(os.path.relpath(image, root)).as_posix())
-                export.add(split, Pair(name, image, (drawing,)))
-                export.stated_names[image] = without_extension(drawing.image)
-    export.unlabelled = sorted({*images} - {image for _, image in seen})
-    return export
+                annotations.add(split, annotations.make_pair(image, shapes))
+                annotations.stated_names[image] = without_extension(shapes.image)
+    annotations.unlabelled = sorted({*images} - {image for _, image in seen})
+    return annotations
+
+
+def _encode_region(region: np.ndarray) -> dict[str, Any]:
+    """An annotation's fields for H×W booleans in Fortran order."""
+    encoded = coco_mask.encode(region.view(np.uint8))
+    return dict(
+        segmentation=dict(size=encoded["size"], counts=encoded["counts"].decode()),
+        area=int(coco_mask.area(encoded)),
+        bbox=coco_mask.toBbox(encoded).tolist(),
+        # Tools keep a crowd as a mask. They would turn anything else into polygons, which have no holes.
+        iscrowd=1,
+    )
+
+
+def write(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: ImageCopies) -> None:
+    """In the layout that CVAT imports, with a run-length encoding for each class of each image."""
+    ids = {label: number for number, label in enumerate(legend.entries, 1)}
+    categories = [
+        dict(id=ids[label], name=name, supercategory="", color=f"#{bytes(colour).hex()}")
+        for label, (name, colour) in legend.entries.items()
+    ]
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
+    for image_id, draft in enumerate(drafts, 1):
+        name, suffix = copies.write(draft, folder / "images/default")
+        labels = np.asfortranarray(draft.labels)
+        images.append(dict(id=image_id, file_name=name + suffix, height=labels.shape[0], width=labels.shape[1]))
+        for label in count_values(draft.labels)[0].tolist():
+            if label != legend.background:
+                links = dict(id=len(annotations) + 1, image_id=image_id, category_id=ids[label])
+                annotations.append(links | _encode_region(labels == label))
+    content = dict(info={}, licenses=[], categories=categories, images=images, annotations=annotations)
+    write_text(folder / "annotations/instances_default.json", json.dumps(content))

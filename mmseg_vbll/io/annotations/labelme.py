@@ -1,4 +1,4 @@
-"""labelme's JSON: a file for each image."""
+"""Read and write labelme's JSON, which has a file for each image."""
 
 import base64
 import io
@@ -6,30 +6,44 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import cv2
 import numpy as np
 from PIL import Image, ImageDraw
+from scipy import ndimage
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.class_files import read_class_file
-from mmseg_vbll.io.annotations.drawing import Patch, ShapeAnnotation, Size, box_around, check_outlines
-from mmseg_vbll.io.annotations.export import AnnotationSet, class_name, image_named, number_classes, split_of
-from mmseg_vbll.io.annotations.names import IGNORED, name_key, tidy
-from mmseg_vbll.io.listing import Pair, PathIndex, is_image, without_extension
+from mmseg_vbll.io.annotations.annotation_set import AnnotationSet, number_classes, resolve_image, split_of
+from mmseg_vbll.io.annotations.class_names import (
+    BACKGROUND,
+    IGNORED,
+    checked_name,
+    name_key,
+    read_class_file,
+    tidy_name,
+)
+from mmseg_vbll.io.annotations.drafts import Draft, ImageCopies, Legend
+from mmseg_vbll.io.annotations.shapes import Patch, ShapeAnnotation, Size, box_around, check_outlines
+from mmseg_vbll.io.atomic import write_text
+from mmseg_vbll.io.listing import PathIndex, is_image
+from mmseg_vbll.io.mask_values import count_values
 from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing, read_text
 
 # A file may hold a copy of its image.
 _MAX_BYTES = 256 * MEBIBYTE
 # The width that labelme's own converters give to lines and points.
 _STROKE = 10
+# The version of labelme whose files ours are like.
+_VERSION = "5.0.0"
+_LABELME_BACKGROUND = "_background_"
 
 
-def _patch(shape: Mapping[str, Any], corners: np.ndarray, canvas: Image.Image) -> Patch:
+def _rasterise(shape: Mapping[str, Any], corners: np.ndarray, canvas: Image.Image) -> Patch:
     """Drawn with Pillow, as labelme does, so that a shape includes its outline. `canvas` is left blank."""
     kind, size = shape.get("shape_type") or "polygon", (canvas.height, canvas.width)
     points, pen = [(x, y) for x, y in corners.tolist()], ImageDraw.Draw(canvas)
@@ -75,28 +89,28 @@ class LabelmeShapes(ShapeAnnotation):
         outlines = [np.array(shape["points"], float).reshape(-1, 2) for shape in content["shapes"]]
         check_outlines(outlines, size)
         for shape, corners in zip(content["shapes"], outlines, strict=True):
-            if (name := class_name(shape["label"], self)) not in self.values:
+            if (name := checked_name(shape["label"], self)) not in self.values:
                 raise DataError(f"{self} has the label {name!r}, which labels.txt lacks. Correct either.")
-            yield self.values[name], _patch(shape, corners, canvas)
+            yield self.values[name], _rasterise(shape, corners, canvas)
 
 
-def _image_of(path: Path, stated: str, index: PathIndex) -> Path:
+def _find_image(path: Path, stated: str, index: PathIndex) -> Path:
     """`imagePath` goes stale when files are moved or renamed, so a file of the same name beside it comes first."""
     named = Path(os.path.normpath(path.parent / stated))
-    alike = index.find(path.with_suffix("").as_posix())
-    beside = [image for image in alike if image.parent == path.parent]
+    namesakes = index.find(path.with_suffix("").as_posix())
+    beside = [image for image in namesakes if image.parent == path.parent]
     if named in beside:
         return named
-    if not beside and (image := image_named(named, index.find(stated))):
+    if not beside and (image := resolve_image(named, index.find(stated))):
         return image
-    found = beside or alike or index.find(stated)
-    return found[0] if len(found) == 1 else named
+    matches = beside or namesakes or index.find(stated)
+    return matches[0] if len(matches) == 1 else named
 
 
 def _listed_labels(path: Path) -> list[str]:
     """A file in labelme's own form has a name on each line, even one with commas or numbers."""
     with parsing(path, "a list of classes"):
-        lines = [class_name(line, path) for line in read_text(path).splitlines() if tidy(line)]
+        lines = [checked_name(line, path) for line in read_text(path).splitlines() if tidy_name(line)]
     return lines if lines[:1] == [IGNORED] else list(read_class_file(path))
 
 
@@ -106,30 +120,86 @@ def read(root: Path, files: Sequence[Path]) -> AnnotationSet | None:
     if not paths:
         return None
     images = list(filter(is_image, files))
-    index, stated, uses = PathIndex(images), {}, Counter[str]()
+    index = PathIndex(images)
     # An empty or garbled file must not pass for an image that nobody has labelled.
     paths |= {path for path in candidates if index.find(path.stem)}
+    shape_counts: Counter[str] = Counter()
+    paths_by_image: dict[Path, list[Path]] = {}
     for path in sorted(paths):
-        stated[path] = f"{path.stem}.jpg"
+        stated = f"{path.stem}.jpg"
         # A broken file is reported when it is drawn, so that the others can still be used.
         with suppress(DataError), parsing(path, "labelme's JSON"):
             content = _load(path)
-            stated[path] = (content.get("imagePath") or stated[path]).strip().replace("\\", "/")
-            uses.update(class_name(shape["label"], path) for shape in content["shapes"])
+            stated = (content.get("imagePath") or stated).strip().replace("\\", "/")
+            shape_counts.update(checked_name(shape["label"], path) for shape in content["shapes"])
+        paths_by_image.setdefault(_find_image(path, stated, index), []).append(path)
 
-    listed = [file for file in files if file.name == "labels.txt"][:1]
+    class_files = [file for file in files if file.name == "labels.txt"][:1]
     # Without a list, a class is called as most of its shapes are.
-    commonest = {name_key(name): name for name, _ in reversed(uses.most_common())}
-    names = _listed_labels(listed[0]) if listed else sorted(commonest.values())
-    drawn, values = number_classes([IGNORED, "_background_", *names], root)
-    by_key = {name_key(name): value for name, value in reversed(drawn.items())}
-    drawn = {name: by_key[name_key(name)] for name in uses if name_key(name) in by_key} | drawn
-    export = AnnotationSet("labelme", root, values, listed)
-    drawings: dict[Path, list[ShapeAnnotation]] = {}
-    for path, name in stated.items():
-        drawings.setdefault(_image_of(path, name, index), []).append(LabelmeShapes(path, drawn))
-    for image, own in drawings.items():
-        name = without_extension(Path(os.path.relpath(image, root)).as_posix())
-        export.add(split_of(own[0].path.parent.relative_to(root)), Pair(name, image, tuple(own)))
-    export.unlabelled = [image for image in images if image not in drawings]
-    return export
+    commonest = {name_key(name): name for name, _ in reversed(shape_counts.most_common())}
+    names = _listed_labels(class_files[0]) if class_files else sorted(commonest.values())
+    value_by_name, values = number_classes([IGNORED, _LABELME_BACKGROUND, *names], root)
+    by_key = {name_key(name): value for name, value in reversed(value_by_name.items())}
+    value_by_name = {
+        name: by_key[name_key(name)] for name in shape_counts if name_key(name) in by_key
+    } | value_by_name
+    annotations = AnnotationSet("labelme", root, values, class_files)
+    for image, json_files in paths_by_image.items():
+        shapes = (LabelmeShapes(path, value_by_name) for path in json_files)
+        annotations.add(split_of(json_files[0].parent.relative_to(root)), annotations.make_pair(image, *shapes))
+    annotations.unlabelled = [image for image in images if image not in paths_by_image]
+    return annotations
+
+
+def _regions(labels: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+    """The area with its holes, the label and the outer contour of each connected region."""
+    for label in count_values(labels)[0].tolist():
+        # Joined by sides only. Two regions could cross at a corner, and then neither would lie within the other.
+        numbered, _ = ndimage.label(labels == label)
+        for number, (rows, columns) in enumerate(ndimage.find_objects(numbered), 1):
+            region = (numbered[rows, columns] == number).view(np.uint8)
+            (contour,), _ = cv2.findContours(region, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+            area = np.count_nonzero(cv2.fillPoly(region, [contour], 1))
+            yield int(area), label, contour.reshape(-1, 2) + np.array([columns.start, rows.start], np.int32)
+
+
+def _trace(labels: np.ndarray, background: int | None) -> Iterator[tuple[int, np.ndarray]]:
+    """Polygons that give the labels when they are filled: each one's label and N×2 x and y, largest first.
+
+    A polygon has no holes: what lies in a hole is a later and smaller polygon. So the `background` has polygons
+    only within other regions.
+    """
+    covered = np.zeros(labels.shape, np.uint8)
+    for _, label, points in sorted(_regions(labels), key=lambda region: -region[0]):
+        if label != background or covered[points[0, 1], points[0, 0]]:
+            cv2.fillPoly(covered, [points], 1)
+            yield label, points
+
+
+def _shape(label: str, points: np.ndarray) -> dict[str, Any]:
+    # A dot or a straight line has too few corners for a polygon.
+    kind = "polygon" if len(points) > 2 else "rectangle"
+    corners = points if kind == "polygon" else np.array([points.min(0), points.max(0) + 0.9])
+    return dict(label=label, points=corners.tolist(), group_id=None, shape_type=kind, flags={})
+
+
+def write(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: ImageCopies) -> None:
+    """With a polygon for each region."""
+    names = {
+        label: _LABELME_BACKGROUND if name == BACKGROUND else name for label, (name, _) in legend.entries.items()
+    }
+    for draft in drafts:
+        name, suffix = copies.write(draft, folder)
+        content = dict(
+            version=_VERSION,
+            flags={},
+            shapes=[_shape(names[label], points) for label, points in _trace(draft.labels, legend.background)],
+            imagePath=PurePosixPath(name).name + suffix,
+            imageData=None,
+            imageHeight=draft.labels.shape[0],
+            imageWidth=draft.labels.shape[1],
+        )
+        write_text(folder / f"{name}.json", json.dumps(content))
+    # labelme's converters require these two first.
+    listed = dict.fromkeys([IGNORED, _LABELME_BACKGROUND, *names.values()])
+    write_text(folder / "labels.txt", "".join(f"{name}\n" for name in listed))
