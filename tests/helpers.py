@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +38,7 @@ STOCK_HEADS = {
 
 
 def unformatted_config(path):
-    """A Runner prints its config five times, and formatting it with yapf would take half of a tiny run's time."""
+    """A config whose text skips yapf, which is slow."""
     return Config(Config.fromfile(path).to_dict(), filename=str(path), format_python_code=False)
 
 
@@ -63,8 +62,6 @@ def tiny_config(data_root, work_dir, variant="het-vbll", steps="3k", **options):
             "work_dir": str(work_dir),
             # mmengine keeps one visualiser for each name, and it would write to the first run's folder.
             "visualizer.name": str(work_dir),
-            # Runners of one name that start in the same second share their log history.
-            "experiment_name": uuid.uuid4().hex,
             "train_dataloader.batch_size": 2,
             "train_cfg.max_iters": 4,
             "default_hooks.checkpoint.interval": 2,

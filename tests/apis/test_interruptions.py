@@ -21,7 +21,6 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 @pytest.fixture
 def configs(data_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False))
     for step in (2, 4):
         tiny_config(data_root, tmp_path / "work", step=step, **NO_VAL).dump(f"{step}.py")
 
