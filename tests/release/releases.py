@@ -1,5 +1,7 @@
 """Run a script with the code of a release, which is taken from the git history."""
 
+import functools
+import gc
 import hashlib
 import io
 import os
@@ -23,15 +25,28 @@ def is_in_history(commit):
         return False
 
 
+def skip_repeated_work():
+    """In the release's process: format each config once, and keep the libraries out of garbage collection."""
+    from mmengine.config import config
+
+    format_code = config.FormatCode
+    cached = functools.cache(lambda text, style: format_code(text, style_config=dict(style)))
+    config.FormatCode = lambda text, style_config: cached(text, tuple(style_config.items()))
+    gc.freeze()
+
+
 def run_with_release(commit, code, folder):
     """Unpack the release into `folder`, and run `code` there. It can import its test helpers, and these."""
     archive = subprocess.check_output(["git", "archive", "--format=zip", commit], cwd=REPO)
     zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
     path = os.pathsep.join(map(str, [folder, folder / "tests", Path(__file__).parent]))
-    guard = f"import mmseg_vbll; assert mmseg_vbll.__file__.startswith({str(folder)!r}), mmseg_vbll.__file__\n"
+    preamble = (
+        f"import mmseg_vbll; assert mmseg_vbll.__file__.startswith({str(folder)!r}), mmseg_vbll.__file__\n"
+        "import releases; releases.skip_repeated_work()\n"
+    )
     env = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(
-        [sys.executable, "-c", guard + code], cwd=folder, env=env, text=True, capture_output=True
+        [sys.executable, "-c", preamble + code], cwd=folder, env=env, text=True, capture_output=True
     )
     assert result.returncode == 0, result.stderr[-3000:]
 

@@ -24,14 +24,13 @@ def predictions(root, name):
     return {field: value.data for field, value in sample.items()}
 
 
-def train_init_config(root, work_dir):
-    """Train with a bare Runner, and return the checkpoint's path."""
+def init_config(root, work_dir):
+    """The config that `init` wrote, with INIT_OPTIONS. It saves iter_2.pth."""
     cfg = Config.fromfile(root / "init.py")
     cfg.merge_from_dict(
         INIT_OPTIONS | dict(work_dir=str(work_dir), visualizer=dict(type="Visualizer", name=str(work_dir)))
     )
-    Runner.from_cfg(cfg).train()
-    return work_dir / "iter_2.pth"
+    return cfg
 
 
 def predict(root, out_dir, labelled):
@@ -79,7 +78,6 @@ def make(root):
 
     write_pairs(root / "pairs")
     apis.init(root / "pairs", root / "init.py", backbone="none", steps=2)
-    train_init_config(root, root / "init")
+    Runner.from_cfg(init_config(root, root / "init")).train()
     predict(root, root / "run", labelled=False)
     predict(root, root / "labelled_run", labelled=True)
-    apis.export(root / "wrapper/config.py", root / "wrapper/model.pth", root / "model.onnx")

@@ -1,34 +1,22 @@
-"""The public interface of the first release still holds. interface.py explains the snapshot."""
+"""What the last release's manual shows still holds. interface.py explains the snapshot."""
 
-import importlib
 import json
 
 import interface
 import pytest
+from helpers import REPO
 from mmseg.registry import MODELS
 
 RELEASED = json.loads(interface.SNAPSHOT.read_text(encoding="utf-8"))
-#: Members that the manual never named.
-REMOVED_MEMBERS = (".coarse_maps",)
 
 
-def test_python_names_and_signatures():
-    released = {
-        path: value for path, value in RELEASED["python_names"].items() if not path.endswith(REMOVED_MEMBERS)
-    }
-    assert not interface.breaking_changes(released, interface.current_signatures(released))
-    for module, name in (path.split(":") for path in released):
-        if module.count(".") < 2:
-            assert name.split(".")[0] in interface.exported_names(importlib.import_module(module))
+@pytest.mark.parametrize("section", ["python_names", "results", "commands"])
+def test_names_arguments_and_defaults(section):
+    assert interface.breaking_changes(RELEASED[section], getattr(interface, section)()) == []
 
 
-def test_errors_keep_their_base_classes():
-    current = interface.error_bases()
-    assert all({*bases} <= {*current[name]} for name, bases in RELEASED["error_bases"].items())
-
-
-def test_registry_names_and_config_keys():
-    assert not interface.breaking_changes(RELEASED["registered_classes"], interface.registered_classes())
+def test_configs_and_tools_exist():
+    assert [name for name in RELEASED["files"] if not (REPO / name).is_file()] == []
 
 
 @pytest.mark.parametrize(
@@ -46,10 +34,6 @@ def test_heads_take_the_priors_which_no_signature_shows(head, priors):
         return built.posterior.weights.kl(mean) + built.posterior.noise.kl()
 
     assert all(regulariser(**{name: 3.0}) != regulariser() for name in priors)
-
-
-def test_commands_flags_and_defaults():
-    assert not interface.breaking_changes(RELEASED["commands"], interface.commands())
 
 
 @pytest.mark.parametrize(

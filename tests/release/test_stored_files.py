@@ -11,12 +11,13 @@ import pytest
 import stored_files
 import torch
 from helpers import run, table_of
-from mmengine import Config
 from mmengine.runner import Runner
 from PIL import Image
-from releases import FIRST, stored_by
+from releases import FIRST, run_with_release, stored_by
 
 from mmseg_vbll import apis
+from mmseg_vbll.engine import add_training_hooks
+from mmseg_vbll.errors import ConfigError
 
 pytestmark = pytest.mark.slow
 TOLERANCE = dict(atol=1e-5, rtol=1e-5)
@@ -49,22 +50,37 @@ def test_a_checkpoint_predicts_what_it_did(stored, name):
     torch.testing.assert_close({field: found[field] for field in released}, released, **TOLERANCE)
 
 
-def test_a_training_resumes(stored, tmp_path):
-    cfg = Config.fromfile(stored / "het-vbll/config.py")
-    cfg.update(work_dir=str(tmp_path), load_from=str(stored / "het-vbll/iter_2.pth"), resume=True)
-    runner = Runner.from_cfg(cfg)
-    runner.train()
-    assert {int(state["step"]) for state in runner.optim_wrapper.optimizer.state.values()} == {4}
+def test_a_training_resumes(stored, tmp_path, capsys):
+    model = stored / "het-vbll"
+    flags = ["--work-dir", str(tmp_path), "--resume", "--cfg-options", f"load_from={model / 'iter_2.pth'}"]
+    apis.train([str(model / "config.py"), *flags])
+    assert "resumed epoch: 0, iter: 2" in capsys.readouterr().out
+    optimizer = torch.load(tmp_path / "iter_4.pth", weights_only=True)["optimizer"]
+    assert {int(state["step"]) for state in optimizer["state"].values()} == {4}
 
 
-def test_an_init_config_trains_to_the_same_weights_under_a_bare_runner(stored, tmp_path):
-    assert_same_weights(stored_files.train_init_config(stored, tmp_path), stored / "init/iter_2.pth")
-
-
-def test_an_init_config_trains_to_the_same_weights_under_mmsegs_own_script(stored, tmp_path):
-    script = Path(mmseg.__file__).parent / ".mim/tools/train.py"
+def init_arguments(stored, work_dir):
     options = [f"{key}={value}" for key, value in stored_files.INIT_OPTIONS.items()]
-    run(script, stored / "init.py", "--work-dir", tmp_path, "--cfg-options", *options)
+    return [str(stored / "init.py"), "--work-dir", str(work_dir), "--cfg-options", *options]
+
+
+def test_an_init_config_trains_to_the_same_weights(stored, tmp_path):
+    apis.train(init_arguments(stored, tmp_path))
+    assert_same_weights(tmp_path / "iter_2.pth", stored / "init/iter_2.pth")
+
+
+def test_under_a_bare_runner_an_init_config_is_refused_until_it_has_our_hooks(stored, tmp_path):
+    with pytest.raises(ConfigError, match="VBLLHook"):
+        Runner.from_cfg(stored_files.init_config(stored, tmp_path / "refused")).train()
+    cfg = stored_files.init_config(stored, tmp_path)
+    add_training_hooks(cfg)
+    Runner.from_cfg(cfg).train()
+    assert_same_weights(tmp_path / "iter_2.pth", stored / "init/iter_2.pth")
+
+
+def test_under_mmsegs_own_script_the_advised_line_is_enough(stored, tmp_path):
+    script = Path(mmseg.__file__).parent / ".mim/tools/train.py"
+    run(script, *init_arguments(stored, tmp_path), "default_hooks.vbll.type=VBLLHook")
     assert_same_weights(tmp_path / "iter_2.pth", stored / "init/iter_2.pth")
 
 
@@ -98,9 +114,11 @@ def test_pick_reads_a_run(stored, tmp_path):
 @pytest.mark.onnx_export
 @pytest.mark.exhaustive
 def test_a_new_onnx_file_can_replace_the_released_one(stored, tmp_path):
-    apis.export(stored / "wrapper/config.py", stored / "wrapper/model.pth", tmp_path / "model.onnx")
+    model = [str(stored / "wrapper" / name) for name in ("config.py", "model.pth")]
+    run_with_release(FIRST, f"from mmseg_vbll import apis; apis.export(*{model}, 'model.onnx')", tmp_path / "old")
+    apis.export(*model, tmp_path / "model.onnx")
     image = np.asarray(Image.open(stored / "data/test/0.png"))[None]
-    new, old = (onnxruntime.InferenceSession(root / "model.onnx") for root in (tmp_path, stored))
+    new, old = (onnxruntime.InferenceSession(root / "model.onnx") for root in (tmp_path, tmp_path / "old"))
     new_metadata, old_metadata = (session.get_modelmeta().custom_metadata_map for session in (new, old))
     del old_metadata["mmseg_vbll_version"]
     assert "classes" in old_metadata and old_metadata.items() <= new_metadata.items()
