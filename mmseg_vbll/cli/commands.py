@@ -28,12 +28,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    options, extra = _parser().parse_known_args(arguments)
+    parser = _parser()
+    options, extra = parser.parse_known_args(arguments)
     # Python 3.11's argparse misses fit's optional CHECKPOINT if it comes after a flag.
     if getattr(options, "checkpoint", "") is None and len(extra) == 1 and not extra[0].startswith("-"):
         options.checkpoint = extra[0]
         return options
-    return _parser().parse_args(arguments)
+    return parser.parse_args(arguments)
 
 
 @hide_routine_warnings()

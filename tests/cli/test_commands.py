@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from helpers import run
 
 from mmseg_vbll.cli import main
 
@@ -10,8 +11,7 @@ from mmseg_vbll.cli import main
 @pytest.mark.slow
 def test_a_short_demo_learns_and_leaves_a_model_that_the_other_commands_take(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main(["demo", "--steps", "80"]) == 0
-    printed = capsys.readouterr().out
+    printed = run("-m", "mmseg_vbll", "demo", "--steps", 80)
     miou = float(re.search(r"mIoU.*: ([\d.]+)", printed)[1])
     gravel, animal, ordinary = np.array(re.findall(r" ([\d.]+) +[\d.]+ +(-?[\d.]+)$", printed, re.M), float)
     assert miou > 60 and gravel[0] > 1.5 * ordinary[0] and animal[1] > ordinary[1] + 1
