@@ -9,7 +9,7 @@ from mmengine.registry import init_default_scope
 from mmseg.registry import DATASETS
 
 from mmseg_vbll.datasets.checks import SplitReport, note_duplicates
-from mmseg_vbll.datasets.settings import plain_datasets
+from mmseg_vbll.datasets.settings import plain_datasets, split_dataset
 from mmseg_vbll.datasets.validation import describe_dataset, report_datasets
 from mmseg_vbll.errors import ConfigError, VBLLError
 from mmseg_vbll.inference.reading import read_config
@@ -46,7 +46,7 @@ def check(config: str | Path) -> CheckResult:
     """Read every image and mask of a config's splits."""
     cfg = read_config(config)
     init_default_scope(cfg.get("default_scope") or "mmseg")
-    splits = {name: (cfg.get(f"{name}_dataloader") or {}).get("dataset") for name in ("train", "val", "test")}
+    splits = {name: split_dataset(cfg, name) for name in ("train", "val", "test")}
     if splits["test"] == splits["val"]:
         del splits["test"]
     if not any(splits.values()):

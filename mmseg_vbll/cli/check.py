@@ -1,10 +1,36 @@
 """`mmseg-vbll check`."""
 
 import argparse
-from typing import Any
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from mmseg_vbll import apis
-from mmseg_vbll.cli.reports import print_reports
+
+if TYPE_CHECKING:
+    from mmseg_vbll.datasets.checks import SplitReport
+
+
+def print_reports(reports: "Sequence[SplitReport]") -> None:
+    """Print each class's share of the pixels and its number of masks, and then the warnings."""
+    names = list(dict.fromkeys(name for report in reports for name in report.pixels))
+    width = max(map(len, [*names, "other files skipped"])) + 2
+
+    def row(title: str, cells: Sequence[object]) -> None:
+        print(f"{title:<{width}}" + "".join(f"{cell!s:>18}" for cell in cells))
+
+    def share(report: "SplitReport", pixels: int) -> str:
+        return f"{pixels / max(sum(report.pixels.values()) + report.void_pixels, 1):.2%}"
+
+    row("", [report.name for report in reports])
+    row("images", [report.images for report in reports])
+    row("other files skipped", [report.skipped for report in reports])
+    for name in names:
+        row(name, [f"{share(r, r.pixels.get(name, 0))} in {r.occurrences.get(name, 0)}" for r in reports])
+    row("(void)", [share(report, report.void_pixels) for report in reports])
+    sys.stdout.flush()
+    for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
+        print(f"Warning: {warning}", file=sys.stderr)
 
 
 def _run(options: argparse.Namespace) -> int:

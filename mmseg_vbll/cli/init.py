@@ -5,10 +5,8 @@ import shlex
 from typing import Any
 
 from mmseg_vbll import apis
+from mmseg_vbll.cli.check import print_reports
 from mmseg_vbll.cli.options import add_image_options
-from mmseg_vbll.cli.reports import print_reports
-from mmseg_vbll.io.masks import ORIENTATIONS
-from mmseg_vbll.layers.posterior import VARIANTS
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -60,7 +58,7 @@ def add_parser(commands: Any) -> None:
     )
     data.add_argument("--masks", metavar="FOLDER", help="the masks' folder")
     data.add_argument("--mask-suffix", metavar="END", help="the suffix of the masks' names, such as _mask")
-    data.add_argument("--mask-orientation", choices=ORIENTATIONS, help="for photos with an EXIF rotation")
+    data.add_argument("--mask-orientation", choices=("upright", "stored"), help="for photos with an EXIF rotation")
     add_image_options(data)
     data.add_argument(
         "--val-share", type=float, default=0.2, help="the share held out for validation (default: %(default)s)"
@@ -68,7 +66,9 @@ def add_parser(commands: Any) -> None:
     data.add_argument("--seed", type=int, default=0, help="for the split and the training (default: %(default)s)")
 
     model = parser.add_argument_group("the model and its training")
-    model.add_argument("--head", choices=VARIANTS, default="het-vbll", help="(default: %(default)s)")
+    model.add_argument(
+        "--head", choices=("vbll", "t-vbll", "het-vbll"), default="het-vbll", help="(default: %(default)s)"
+    )
     model.add_argument(
         "--backbone",
         default="mit-b0",

@@ -1,12 +1,8 @@
-"""Datasets registered with mmseg, and the readers and checks behind them."""
+"""Datasets and pipeline steps, registered with mmseg."""
 
-from mmseg_vbll.datasets.band_jitter import RandomBandJitter
-from mmseg_vbll.datasets.camvid import CamVidDataset
-from mmseg_vbll.datasets.cityscapes import CityscapesLabelIdsDataset
-from mmseg_vbll.datasets.exported import ExportDataset
-from mmseg_vbll.datasets.folder import FolderSegDataset
-from mmseg_vbll.datasets.segment_me_if_you_can import SegmentMeIfYouCanDataset
-from mmseg_vbll.datasets.transforms import LoadScaledImage
+from mmseg_vbll.datasets.folder import ExportDataset, FolderSegDataset
+from mmseg_vbll.datasets.public import CamVidDataset, CityscapesLabelIdsDataset, SegmentMeIfYouCanDataset
+from mmseg_vbll.datasets.transforms import LoadScaledImage, RandomBandJitter
 
 __all__ = [
     "CamVidDataset",

@@ -1,18 +1,16 @@
 """Turn what was read from a split's files into class frequencies, problems and warnings."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from mmseg_vbll.datasets.survey import PairStats, Survey
+from mmseg_vbll.datasets.scan import PairStats
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.duplicates import find_duplicates
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import Pairing
-from mmseg_vbll.io.masks import Value
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
 from mmseg_vbll.labels.palettes import palette_problems
 from mmseg_vbll.labels.problems import format_list
@@ -38,10 +36,6 @@ class Split:
     @property
     def encoding(self) -> MaskEncoding | None:
         return self.masks.encoding if self.masks else None
-
-    @property
-    def survey(self) -> Survey:
-        return Survey(self.masks, self.image_format)
 
 
 @dataclass
@@ -69,20 +63,12 @@ class SplitReport:
     thumbnails: dict[Path, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
 
 
-def count_labels(spec: MaskSpec, finding: PairStats, counts: Mapping[Value, int] | None = None) -> Counter[int]:
-    """The pixels of each label in a mask, or among `counts` of its values. Raises DataError if one has none."""
-    assert finding.mask is not None
-    labels, found = spec.for_file(finding.pair.masks[0]).encoding.labels_of(finding.mask), Counter[int]()
-    for label, (value, count) in zip(labels, finding.mask.counts.items(), strict=True):
-        found[label] += count if counts is None else counts.get(value, 0)
-    return found
-
-
-def _report_labels(spec: MaskSpec, findings: Sequence[PairStats], report: SplitReport) -> None:
+def _report_labels(spec: MaskSpec, scanned: Sequence[PairStats], report: SplitReport) -> None:
+    """Add the masks' pixels to the report's counts, and note the masks that are unreadable or blank."""
     blank = []
-    for finding in findings:
+    for stats in scanned:
         try:
-            counts = count_labels(spec, finding)
+            counts = stats.count_labels(spec)
         except DataError as error:
             report.problems.append(str(error))
             continue
@@ -91,26 +77,27 @@ def _report_labels(spec: MaskSpec, findings: Sequence[PairStats], report: SplitR
             report.pixels[spec.classes[label]] += counts[label]
             report.occurrences[spec.classes[label]] += 1
         report.void_pixels += counts.total() - sum(counts[label] for label in known)
-        blank += [] if known else [finding.pair.masks[0]]
+        if not known:
+            blank.append(stats.pair.masks[0])
     if blank:
         report.warnings.append(f"These masks have no labelled pixel, and add nothing: {format_list(blank)}.")
 
 
-def _stock_problems(kind: str, encoding: MaskEncoding, findings: Sequence[PairStats]) -> Iterator[str]:
-    """What mmseg's LoadAnnotations would misread."""
-    masks, void = [finding.mask for finding in findings if finding.mask], encoding.ignore_index
+def _stock_problems(kind: str, encoding: MaskEncoding, scanned: Sequence[PairStats]) -> Iterator[str]:
+    """Yield what LoadAnnotations would misread, in a dataset of that `kind`."""
+    masks, void = [stats.mask for stats in scanned if stats.mask], encoding.ignore_index
     if coloured := [mask.path for mask in masks if mask.channels > 1]:
         yield f"{kind} cannot read masks with channels: {format_list(coloured)}. Use FolderSegDataset."
-    holed = [
+    with_no_data = [
         mask.path
         for mask in masks
         if any(encoding.labels.get(value) != void for value in mask.hidden)
         or mask.no_data in mask.counts.keys() - encoding.labels.keys()
     ]
-    if holed:
+    if with_no_data:
         yield (
-            f"{kind} would learn from, and score, pixels with no data: {format_list(holed)}. Use FolderSegDataset, "
-            "which makes them void."
+            f"{kind} would learn from, and score, pixels with no data: {format_list(with_no_data)}. "
+            "Use FolderSegDataset, which makes them void."
         )
 
 
@@ -121,9 +108,8 @@ def check_class_counts(parts: Sequence[Split], reports: Sequence[SplitReport]) -
         return
     name, classes = parts[0].name, parts[0].classes
     absent = [label for label in classes if not any(report.pixels.get(label) for report in reports)]
-    never = (
-        f"{format_list(map(repr, absent))} never {'occurs' if len(absent) == 1 else 'occur'} in the {name} masks"
-    )
+    verb = "occurs" if len(absent) == 1 else "occur"
+    never = f"{format_list(map(repr, absent))} never {verb} in the {name} masks"
     # With masks of 0 and 255, the foreground is ignored and every score is perfect.
     implicit_void = any(r.void_pixels and not e.void_is_stated for r, e in zip(reports, encodings, strict=True))
     if absent and len(classes) - len(absent) < 2 and (name == "train" or (len(classes) == 2 and implicit_void)):
@@ -135,30 +121,29 @@ def check_class_counts(parts: Sequence[Split], reports: Sequence[SplitReport]) -
         reports[0].warnings.append(f"{never}, and will not be learned.")
 
 
-def report_files(split: Split, findings: Sequence[PairStats]) -> SplitReport:
+def report_files(split: Split, scanned: Sequence[PairStats]) -> SplitReport:
     """Count the classes of one dataset, and list what is wrong with its files."""
     zeros = dict.fromkeys(split.classes, 0)
-    report = SplitReport(split.name, len(findings), split.pairing.skipped, zeros, dict(zeros))
+    report = SplitReport(split.name, len(scanned), split.pairing.skipped, zeros, dict(zeros))
     report.warnings += split.warnings
-    report.thumbnails = {found.pair.image: found.thumbnail for found in findings if found.thumbnail is not None}
-    report.problems += [problem for finding in findings for problem in finding.problems]
-    summaries = {finding.pair.image: finding.bands for finding in findings if finding.bands}
+    report.thumbnails = {stats.pair.image: stats.thumbnail for stats in scanned if stats.thumbnail is not None}
+    report.problems += [problem for stats in scanned for problem in stats.problems]
+    summaries = {stats.pair.image: stats.bands for stats in scanned if stats.bands}
     if len(summaries) >= 3 and all(split.image_format.is_faint(bands.detail) for bands in summaries.values()):
         report.problems.append(split.image_format.faint_problem(format_list(summaries)))
     if (spec := split.masks) is None:
         return report
-    _report_labels(spec, [finding for finding in findings if finding.mask], report)
-    by_value = [f.mask for f in findings if f.mask and spec.for_file(f.pair.masks[0]) is spec]
+    _report_labels(spec, [stats for stats in scanned if stats.mask], report)
+    # Drafts have a spec of their own.
+    by_value = [stats.mask for stats in scanned if stats.mask and spec.for_file(stats.pair.masks[0]) is spec]
     if not spec.encoding.by_colour:
         report.problems += palette_problems(mask for mask in by_value if not spec.encoding.is_prediction(mask))
     if split.stock_class:
-        report.problems += _stock_problems(split.stock_class, spec.encoding, findings)
+        report.problems += _stock_problems(split.stock_class, spec.encoding, scanned)
     elif len(spec.classes) == 2 and all(report.pixels.values()) and not spec.encoding.void_is_stated:
         report.problems += hidden_foreground(by_value, spec.encoding, 2)
-    report.problems += [
-        *shared_masks(split.pairing.pairs),
-        *second_masks(split.pairing.pairs, split.pairing.unused),
-    ]
+    report.problems += shared_masks(split.pairing.pairs)
+    report.problems += second_masks(split.pairing.pairs, split.pairing.unused)
     if split.pairing.unused:
         report.warnings.append(
             f"These files match no image or mask, and are not used: {format_list(split.pairing.unused)}."
@@ -170,16 +155,9 @@ def note_duplicates(reports: Sequence[SplitReport]) -> None:
     """Warn, in each report that is not of 'train', of its images that are also trained on."""
     trained = {image: small for r in reports if r.name == "train" for image, small in r.thumbnails.items()}
     for report in reports:
-        if report.name != "train" and (found := find_duplicates(report.thumbnails, trained)):
+        if report.name != "train" and (copies := find_duplicates(report.thumbnails, trained)):
+            listed = format_list(f"{image} (like {other})" for image, other in copies)
             report.warnings.append(
-                f"{len(found):,} of the {report.name} images are also in train, or nearly, which inflates the "
-                f"scores: {format_list(f'{own} (like {other})' for own, other in found)}. "
-                "`mmseg-vbll init` keeps copies in one split."
+                f"{len(copies):,} of the {report.name} images are also in train, or nearly, which inflates the "
+                f"scores: {listed}. `mmseg-vbll init` keeps copies in one split."
             )
-
-
-def build_split_report(split: Split, findings: Sequence[PairStats]) -> SplitReport:
-    """Report on a split that consists of one dataset."""
-    report = report_files(split, findings)
-    check_class_counts([split], [report])
-    return report

@@ -1,9 +1,9 @@
-"""A folder of images and a folder of masks."""
+"""Datasets that read a user's files in place: folders of images and masks, or a labelling tool's export."""
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +12,34 @@ from mmengine.dataset import Compose
 from mmseg.datasets import BaseSegDataset
 from mmseg.registry import DATASETS
 
-from mmseg_vbll.compat.legacy_runner import on_dataset_built
 from mmseg_vbll.datasets.checks import Split
-from mmseg_vbll.datasets.settings import check_mask_options
+from mmseg_vbll.datasets.settings import check_mask_options, is_mask_step
 from mmseg_vbll.datasets.transforms import LoadMask, image_format_of, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.io.annotations import READERS, TITLES, find_export
 from mmseg_vbll.io.annotations.drawing import ShapeAnnotation
 from mmseg_vbll.io.annotations.names import is_background
 from mmseg_vbll.io.listing import Pair, Pairing, pair_files, without_extension
 from mmseg_vbll.io.masks import ORIENTATIONS
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
-from mmseg_vbll.labels.drafts import drafts_among, join_drafts
+from mmseg_vbll.labels.drafts import drafts_among, export_spec, join_drafts
 from mmseg_vbll.labels.spec import background_in
 
 
 def holdout_hashes(names: Iterable[str], holdout: Mapping[str, Any]) -> dict[str, float]:
-    """Hash each name to [0, 1]. A split made with this does not change when other files are added."""
+    """Hash each name to [0, 1]. Those under the holdout's share are 'val', whatever other files are added."""
     originals = {copy: group[0] for group in holdout.get("copies", ()) for copy in group}
 
     def hashed(name: str) -> float:
         name = originals.get(name, name)
-        text = f"{holdout.get('seed', 0)}/{name.split(holdout['cut_at'])[0] if 'cut_at' in holdout else name}"
+        if "cut_at" in holdout:
+            name = name.split(holdout["cut_at"])[0]
+        text = f"{holdout.get('seed', 0)}/{name}"
         return int.from_bytes(hashlib.sha256(os.fsencode(text)).digest()[:6], "big") / 2**48
 
-    fixed = {hashed(name): end for end, part in enumerate(("val", "train")) for name in holdout.get(part, ())}
-    return {name: fixed.get(own := hashed(name), own) for name in names}
+    # Names that are pinned to a side, and their copies, get 0 or 1, which no share can move.
+    pinned = {hashed(name): end for part, end in (("val", 0), ("train", 1)) for name in holdout.get(part, ())}
+    return {name: pinned.get(value := hashed(name), value) for name in names}
 
 
 @DATASETS.register_module()
@@ -95,8 +98,8 @@ class FolderSegDataset(BaseSegDataset):
                 f"export_names has {len(export_names)} names for {len(classes)} classes. Give one each."
             )
         encoding = self._encoding(mask_values, void_values, unknown_values)
-        encoding = dataclasses.replace(encoding, soft_edges=soft_edges, palette=self.metainfo["palette"])
-        # Configs that are older than `background`, or written by hand, may list it second.
+        encoding = replace(encoding, soft_edges=soft_edges, palette=self.metainfo["palette"])
+        # With no stated background, it is the class that is 0 in the masks, even if that is listed second.
         if len(classes) == 2 and encoding.labels.get(0) == 1 and not any(map(is_background, classes)):
             self._metainfo.setdefault("background", 1)
         if (background := background_in(self._metainfo)) not in (None, *range(len(classes))):
@@ -108,9 +111,9 @@ class FolderSegDataset(BaseSegDataset):
         self.needs_masks = any(map(_loads_mask, pipeline))
         if not lazy_init:
             self.full_init()
-        on_dataset_built()
 
     def _encoding(self, values: Any, void: Any, unknown: Sequence[int]) -> MaskEncoding:
+        """Combine `mask_values`, `void_values` and `unknown_values` with mmseg's ways to relabel."""
         classes, first = len(self.METAINFO.get("classes") or self.metainfo["classes"]), int(self.reduce_zero_label)
         values = range(first, first + classes) if values is None else values
         if len(values) != classes:
@@ -129,9 +132,10 @@ class FolderSegDataset(BaseSegDataset):
         # mmseg fills `label_map` when `metainfo` keeps only some of METAINFO's classes.
         kept = {old: self.ignore_index if new == 255 else new for old, new in (self.label_map or {}).items()}
         labels = {value: kept.get(label, label) for value, label in encoding.labels.items()}
-        return dataclasses.replace(encoding, labels=labels, void_is_stated=stated)
+        return replace(encoding, labels=labels, void_is_stated=stated)
 
     def _select(self, pairs: list[Pair]) -> list[Pair]:
+        """Keep the pairs that `ann_file`, `holdout` and `exclude` leave in this split."""
         if self.ann_file and not Path(self.ann_file).is_dir():
             lines = Path(self.ann_file).read_text(encoding="utf-8-sig").splitlines()
             names = {without_extension(line.strip().replace("\\", "/")) for line in lines} - {""}
@@ -154,23 +158,25 @@ class FolderSegDataset(BaseSegDataset):
     def load_data_list(self) -> list[dict[str, Any]]:
         pairing, spec = self._find_pairs()
         root = Path(os.path.abspath(self.data_prefix["img_path"]).partition(f"{os.sep}*")[0])
-        found = drafts_among((Path(os.path.abspath(pair.image)) for pair in pairing.pairs), root)
-        folders = sorted(
-            {*found, *(Path(os.path.abspath(Path(self.data_root or "", own))) for own in self.drafts)}
-        )
-        self._pairing, self.load_mask.spec = join_drafts(pairing, spec, folders)
+        drafts = {Path(os.path.abspath(Path(self.data_root or "", folder))) for folder in self.drafts}
+        drafts.update(drafts_among((Path(os.path.abspath(pair.image)) for pair in pairing.pairs), root))
+        self._pairing, self.load_mask.spec = join_drafts(pairing, spec, sorted(drafts))
         pairs = self._select(self._pairing.pairs)
         if not pairs:
             images = Path(self.data_prefix["img_path"])
             state = "holds no images of this split" if images.exists() else "does not exist"
             raise DataError(f"{images} {state}. Put the data there, or set the dataset's `data_root`.")
-        shared: dict[str, Any] = dict(label_map=None, reduce_zero_label=self.reduce_zero_label, seg_fields=[])
-        entries = [dict(shared, img_path=str(pair.image)) for pair in pairs]
-        for entry, pair in zip(entries, pairs, strict=True):
-            if len(pair.masks) == 1:
-                entry["seg_map_path"] = os.fspath(pair.masks[0])
-                entry.update(dict(drawing=pair.masks[0]) if isinstance(pair.masks[0], ShapeAnnotation) else {})
-        return entries
+        return list(map(self._data_info, pairs))
+
+    def _data_info(self, pair: Pair) -> dict[str, Any]:
+        info = dict(
+            label_map=None, reduce_zero_label=self.reduce_zero_label, seg_fields=[], img_path=str(pair.image)
+        )
+        if len(pair.masks) == 1:
+            info["seg_map_path"] = os.fspath(pair.masks[0])
+            if isinstance(pair.masks[0], ShapeAnnotation):
+                info["drawing"] = pair.masks[0]
+        return info
 
     def as_split(self, name: str) -> Split:
         """Describe the files and how they are read, for a check."""
@@ -178,7 +184,7 @@ class FolderSegDataset(BaseSegDataset):
         pairs = [pair for pair in self._pairing.pairs if str(pair.image) in used]
         return Split(
             name,
-            dataclasses.replace(self._pairing, pairs=pairs),
+            replace(self._pairing, pairs=pairs),
             list(self.metainfo["classes"]),
             self.load_mask.spec if self.needs_masks else None,
             image_format_of(self.pipeline.transforms),
@@ -186,6 +192,62 @@ class FolderSegDataset(BaseSegDataset):
 
 
 def _loads_mask(step: Any) -> bool:
+    """Return whether a step's settings, or any that are nested in them, load masks."""
     if isinstance(step, Mapping):
-        return "Annotation" in str(step["type"]) or _loads_mask(step.get("transforms", ()))
+        return is_mask_step(step) or _loads_mask(step.get("transforms", ()))
     return isinstance(step, list | tuple) and any(map(_loads_mask, step))
+
+
+@DATASETS.register_module()
+class ExportDataset(FolderSegDataset):
+    """One split of the export at `data_root`. Classes are matched by name, so a new export may reorder them.
+
+    Args:
+        format: 'coco', 'yolo', 'labelme', 'voc', 'roboflow', or 'png' for drafts as PNG masks.
+        split: the export's 'train', 'val' or 'test'. Images of no stated split are in 'train'.
+        export_names: each class's name in the export. By default its name in `metainfo`.
+        mask_values: given these, masks are read by value, as FolderSegDataset reads them.
+        void_values: the export's classes, by name, and any other mask values, that mean "no label".
+        images: a folder in which to find the images that the export lacks.
+        **kwargs: FolderSegDataset's arguments.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        split: str = "train",
+        export_names: Sequence[str] = (),
+        mask_values: Sequence[Any] | None = None,
+        void_values: Sequence[Any] | None = None,
+        images: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if format not in READERS:
+            raise ConfigError(f"format={format!r} is unknown. Choose from {', '.join(READERS)}.")
+        self.format, self.split, self.images = format, split, Path(images).absolute() if images else None
+        self.by_name = mask_values is None
+        self.void: list[Any] = []
+        if self.by_name:
+            export_names = export_names or (kwargs.get("metainfo") or {}).get("classes") or ()
+            self.void = [tuple(value) if isinstance(value, list) else value for value in void_values or ()]
+        super().__init__(mask_values, None if self.by_name else void_values, export_names=export_names, **kwargs)
+
+    def _find_pairs(self) -> tuple[Pairing, MaskSpec]:
+        if not self.data_root or not (
+            annotations := find_export(Path(self.data_root), [self.format], self.images)
+        ):
+            raise DataError(
+                f"{self.data_root} holds no {TITLES[self.format]}. Put the export there, or set `data_root`."
+            )
+        if self.split not in annotations.splits:
+            raise DataError(
+                f"{self.data_root} has no {self.split} split. Choose from {', '.join(annotations.splits)}."
+            )
+        if not self.by_name:
+            return annotations.pairing(self.split), self.spec
+        if not annotations.classes:
+            raise DataError(f"{self.data_root} names no classes. Add its labelmap.txt, or set `mask_values`.")
+        void = dict.fromkeys(self.void, int(self.ignore_index))
+        fix = "Run `mmseg-vbll init` again, or list each in the dataset's `export_names` or `void_values`."
+        spec = export_spec(annotations, replace(self.spec, assumed=True), void, fix)
+        return annotations.pairing(self.split), spec.with_encoding(soft_edges=self.spec.encoding.soft_edges)

@@ -1,4 +1,4 @@
-"""Pipeline steps that load files through our readers."""
+"""Pipeline steps for images of any depth and bands, and for masks of any encoding."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from mmcv.transforms import BaseTransform
 from mmseg.registry import TRANSFORMS
 
 from mmseg_vbll.compat.configs import type_name
-from mmseg_vbll.errors import DataError
+from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.image_format import Bands, ImageFormat, Raster
 from mmseg_vbll.io.images import ValueRange
-from mmseg_vbll.labels import MaskSpec
+from mmseg_vbll.labels import ImageInfo, MaskSpec
 
 
 def as_loaded(raster: Raster, to_float32: bool = False) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class LoadScaledImage(BaseTransform):
         std: each band's standard deviation.
         picture_bands: the three of `bands` that pictures show as red, green and blue. By default the first.
         no_data: the value that marks missing pixels, in place of each file's own.
-        band_tags: what the training images state about each band. Files that state otherwise are converted.
+        band_tags: what the training images state for_the_mask each band. Files that state otherwise are converted.
     """
 
     def __init__(
@@ -60,8 +60,8 @@ class LoadScaledImage(BaseTransform):
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         file = decode(results["img_path"])
         raster = self.format.read(file, results["img_path"])
-        about = dict(exif_orientation=file.orientation, valid_pixels=raster.valid)
-        return results | as_loaded(raster, self.to_float32) | about
+        for_the_mask = dict(exif_orientation=file.orientation, valid_pixels=raster.valid)
+        return results | as_loaded(raster, self.to_float32) | for_the_mask
 
 
 @dataclass
@@ -73,10 +73,9 @@ class LoadMask:
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         if "seg_map_path" not in results:
             raise DataError(f"{results['img_path']} has no mask, or several. Give it one, or remove it.")
-        source, turn = results.get("drawing") or results["seg_map_path"], results.get("exif_orientation", 1)
-        labels = self.spec.read(
-            results["img_path"], source, results["ori_shape"], turn, results.get("valid_pixels")
-        )
+        orientation, valid = results.get("exif_orientation", 1), results.get("valid_pixels")
+        image = ImageInfo(results["img_path"], results["ori_shape"], orientation, valid)
+        labels = self.spec.read_labels(image, results.get("drawing") or results["seg_map_path"])
         return results | dict(gt_seg_map=labels, seg_fields=["gt_seg_map"])
 
 
@@ -104,3 +103,25 @@ def image_format_of(steps: Any) -> ImageFormat:
     """Return how built pipeline steps read an image."""
     loader = image_loader(steps)
     return loader.format if loader else ImageFormat()
+
+
+@TRANSFORMS.register_module()
+class RandomBandJitter(BaseTransform):
+    """Stands in for PhotoMetricDistortion, which takes three bytes a pixel, on standardised bands.
+
+    Args:
+        shared: the most by which all bands together are scaled, and shifted in standard deviations.
+        separate: the same for each band alone. Keep it small where the ratios of bands tell classes apart.
+    """
+
+    def __init__(self, shared: float = 0.2, separate: float = 0.05) -> None:
+        self.shared, self.separate = shared, separate
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        # OpenCV's resizing drops the axis of a single band.
+        image = np.atleast_3d(results["img"])
+        if image.dtype.kind != "f":
+            raise ConfigError("RandomBandJitter needs standardised bands. Give LoadScaledImage a mean and a std.")
+        together, apart = np.random.uniform(-1, 1, (2, 1)), np.random.uniform(-1, 1, (2, image.shape[2]))
+        gain, shift = (self.shared * together + self.separate * apart).astype(np.float32)
+        return results | dict(img=image * (1 + gain) + shift)

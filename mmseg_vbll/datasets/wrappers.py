@@ -1,11 +1,16 @@
-"""Look inside built dataset wrappers. `settings.plain_datasets` does the same for their settings."""
+"""List the images of built datasets, through any wrappers. `settings.plain_datasets` unwraps their settings."""
 
+import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Subset
+
+#: An unwrapped dataset, and the index of an image in it.
+Entry = tuple[Any, int]
 
 
 def unwrap_datasets(dataset: Any) -> list[Any]:
@@ -17,16 +22,39 @@ def unwrap_datasets(dataset: Any) -> list[Any]:
     return [dataset] if inner is None or isinstance(dataset, Subset) else unwrap_datasets(inner)
 
 
-def unique_images(dataset: Any) -> Iterator[tuple[Any, int]]:
-    """Yield an unwrapped dataset and an index for each image, skipping those that an earlier dataset has."""
-    seen: Counter[object] = Counter()
+def _image_path(dataset: Any, index: int) -> Path | None:
+    path = dataset.get_data_info(index).get("img_path") if hasattr(dataset, "get_data_info") else None
+    return Path(path) if isinstance(path, str | os.PathLike) else None
+
+
+def unique_images(dataset: Any) -> Iterator[Entry]:
+    """Yield an entry for each image, skipping those that an earlier dataset has."""
+    in_earlier_parts: Counter[object] = Counter()
     for part in unwrap_datasets(dataset):
         # Entries of one dataset that share a file may be different tiles of it, so they all count.
-        own: Counter[object] = Counter()
+        in_this_part: Counter[object] = Counter()
         for index in range(len(part)):
-            path = part.get_data_info(index).get("img_path") if hasattr(part, "get_data_info") else None
-            key = os.path.abspath(path) if isinstance(path, str | os.PathLike) else (id(part), index)
-            own[key] += 1
-            if own[key] > seen[key]:
+            path = _image_path(part, index)
+            key = os.path.abspath(path) if path else (id(part), index)
+            in_this_part[key] += 1
+            if in_this_part[key] > in_earlier_parts[key]:
                 yield part, index
-        seen |= own
+        in_earlier_parts |= in_this_part
+
+
+def image_paths(entries: Iterable[Entry]) -> list[Path]:
+    """Return the entries' image files. An entry that is no local file is skipped."""
+    return [path for entry in entries if (path := _image_path(*entry)) and path.is_file()]
+
+
+def unseen(entries: Sequence[Entry], learned: Sequence[Path]) -> list[Entry]:
+    """Return the entries whose image file has other bytes than all of `learned`."""
+    paths = [image_paths([entry]) for entry in entries]
+    # Only files of one size can be equal, so few need reading.
+    sizes = {path.stat().st_size for files in paths for path in files} & {path.stat().st_size for path in learned}
+
+    def digests(files: Iterable[Path]) -> set[bytes]:
+        return {hashlib.sha256(file.read_bytes()).digest() for file in files if file.stat().st_size in sizes}
+
+    known = digests(learned)
+    return [entry for entry, files in zip(entries, paths, strict=True) if known.isdisjoint(digests(files))]

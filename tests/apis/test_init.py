@@ -13,8 +13,10 @@ from mmseg.registry import DATASETS, MODELS
 from PIL import Image
 
 from mmseg_vbll import apis
+from mmseg_vbll.apis.initialisation.splitting import check_no_test_folder
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
+from mmseg_vbll.io.listing import Pair, Pairing
 
 BLACK, RED, WHITE = (0, 0, 0), (200, 30, 30), (255, 255, 255)
 
@@ -104,6 +106,40 @@ def test_the_mask_encoding_is_found(values, options, expected, root):
         for name, mask in loaded(result.config, "train").items()
     )
     assert ("two classes, and not as void" in result.decisions["classes"]) == (values == (0, 255))
+
+
+def write_spots(root, values=(0, 1)):
+    """Masks whose first value surrounds the second."""
+    for name in write_pairs(root):
+        save_image(
+            np.array(values, np.uint8)[np.pad(np.ones((8, 8), int), [[12], [20]])], root / f"masks/{name}.png"
+        )
+
+
+def test_two_names_are_taken_in_the_order_of_the_indices_0_and_1(root):
+    write_spots(root)
+    cfg = Config.fromfile(init(root, classes=["sea", "ship"]).config)
+    assert (cfg.classes, cfg.dataset.metainfo.background) == (["sea", "ship"], 0)
+    assert "mask_values" not in cfg.dataset
+
+
+@pytest.mark.parametrize(
+    ("values", "names"), [((0, 1), "polyp,tissue"), ((1, 0), "sea,ship"), ((0, 255), "sea,ship")]
+)
+def test_two_names_that_may_be_swapped_need_their_values(values, names, root):
+    write_spots(root, values)
+    with pytest.raises(DataError, match="NAME=VALUE"):
+        init(root, classes=names)
+
+
+def test_test_tubes_are_no_test_set(root):
+    def check(*folders):
+        check_no_test_folder(root, Pairing([Pair(f"{folder}/a", root, ()) for folder in folders]), ())
+
+    check("test_tubes", "TestTubes", "test-tube-racks", "test strips", "contest")
+    for folder in ("test", "tests", "test_kvasir", "test_tuberculosis", "test_tubes_val", "test_tubes_test"):
+        with pytest.raises(DataError, match=f"--train-on {folder}"):
+            check(folder)
 
 
 def test_palettes_that_differ_from_file_to_file_are_read_by_colour(root):

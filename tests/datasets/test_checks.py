@@ -6,12 +6,14 @@ import torch
 from folder_helpers import init, quick_config, train, write_pairs
 from helpers import save_image
 from mmengine.runner import Runner
+from mmseg.datasets import LoadAnnotations
 from mmseg.registry import DATASETS
 from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli import main
-from mmseg_vbll.datasets.survey import Survey
+from mmseg_vbll.datasets import scan
+from mmseg_vbll.datasets.settings import is_mask_step
 from mmseg_vbll.datasets.validation import check_datasets
 from mmseg_vbll.errors import DataError
 
@@ -130,6 +132,14 @@ def test_masks_that_a_custom_step_may_relabel_are_not_refused(root):
     assert "Relabel may change their labels" in check_datasets(cfg, dict(val=relabelled))[0]
     cfg.default_hooks.vbll.check_data = False
     assert check_datasets(cfg, dict(val=DATASETS.build(settings))) == []
+
+
+def test_subclasses_are_recognised_whatever_their_names():
+    class ReadTruth(LoadAnnotations):
+        pass
+
+    assert is_mask_step(dict(type=ReadTruth)) and is_mask_step(dict(type="LoadDepthAnnotation"))
+    assert not is_mask_step(dict(type="Resize"))
 
 
 def test_joined_datasets_are_checked_as_one_and_each_image_once(root):
@@ -254,7 +264,7 @@ def test_files_that_passed_are_read_again_only_once_they_change(root, monkeypatc
     config = init(root).config
     train(config)
     with monkeypatch.context() as patch:
-        patch.delattr(Survey, "of")
+        patch.delattr(scan, "_scan_pair")
         train(config, resume=True)
     save_image(labels["n0"] + 9, root / "masks/val/n0.png")
     with pytest.raises(DataError, match="1 problem"):

@@ -12,6 +12,7 @@ from mmengine.logging import MMLogger
 from mmengine.registry import init_default_scope
 from mmseg.registry import MODELS
 
+from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.inference.reading import read_checkpoint, read_config
@@ -67,23 +68,22 @@ def _build(settings: dict[str, Any], initialised: bool = False) -> Any:
         logger.setLevel(level)
 
 
-def _check_loads(settings: dict[str, Any], without: dict[str, Any], weights: Path, name: str) -> None:
+def _check_loads(settings: dict[str, Any], untrained: dict[str, Any], weights: Path, name: str) -> None:
     """Raise CheckpointError unless every weight loads. mmengine and timm silently skip names that differ."""
     error = CheckpointError(f"{weights} does not hold the weights of {name}. Give a file that does.")
     try:
         loaded = _build(settings, initialised=True)
     except Exception as cause:  # Each library and file format has errors of its own.
         raise error from cause
-    pairs = zip(loaded.parameters(), _build(without).parameters(), strict=True)
+    pairs = zip(loaded.parameters(), _build(untrained).parameters(), strict=True)
     if any(torch.equal(ours, random) for ours, random in pairs if ours.ndim > 1 and ours.any()):
         raise error
 
 
 def _with_local_weights(settings: dict[str, Any], weights: Path, name: str) -> dict[str, Any]:
-    prefixed = any(key.startswith("backbone.") for key in read_checkpoint(weights)["state_dict"])
-    source = dict(type="Pretrained", checkpoint=str(weights.resolve())) | (
-        dict(prefix="backbone.") if prefixed else {}
-    )
+    source = dict(type="Pretrained", checkpoint=str(weights.resolve()))
+    if any(key.startswith("backbone.") for key in read_checkpoint(weights)["state_dict"]):
+        source["prefix"] = "backbone."
     _check_loads(settings | dict(init_cfg=source), settings | dict(init_cfg=None), weights, name)
     return settings | dict(init_cfg=source)
 
@@ -118,7 +118,7 @@ def _converted(folder: Path) -> Backbone:
     return Backbone(f"the backbone of {folder}", settings, [level.shape[1] for level in levels], True, mean, std)
 
 
-def _timm(name: str, weights: Path | None) -> Backbone:
+def _timm(name: str, weights: Path | None, crop: int | None) -> Backbone:
     require(f"--backbone {name}, as a timm model,", "timm", "torchvision")
     import timm
 
@@ -131,21 +131,23 @@ def _timm(name: str, weights: Path | None) -> Backbone:
     settings: dict[str, Any] = dict(type="TIMMBackbone", model_name=name, pretrained=False)
     try:
         model = _build(settings).timm_model
-        about, levels = model.pretrained_cfg, model.feature_info.out_indices
-        fixed_size = about["input_size"][1] if about.get("fixed_input_size") else None
+        published, levels = model.pretrained_cfg, model.feature_info.out_indices
+        fixed_size = published["input_size"][1] if published.get("fixed_input_size") else None
         with torch.no_grad():
             model(torch.zeros(1, 3, fixed_size or 97, fixed_size or 75))
     except (RuntimeError, AssertionError, AttributeError) as error:
         raise ConfigError(f"timm's {name} gives no feature maps here ({error}). Choose another model.") from error
+    if fixed_size and crop not in (None, fixed_size):
+        raise ConfigError(f"{name} takes only crops of {fixed_size}. Leave out --crop.")
     # The decoder works at the first level's resolution, and stride 2 would take four times as long.
     settings["out_indices"] = tuple(levels[-4:])
     chosen = settings | dict(pretrained=True)
     if weights is not None:
         chosen["pretrained_cfg_overlay"] = dict(file=str(weights.resolve()))
         _check_loads(chosen, settings, weights, name)
-    elif not any(about.get(key) for key in ("url", "hf_hub_id")):
+    elif not any(published.get(key) for key in ("url", "hf_hub_id")):
         raise ConfigError(f"timm has no trained weights for {name}. Give a file with --weights, or another model.")
-    mean, std = ([round(255 * value, 3) for value in about[key]] for key in ("mean", "std"))
+    mean, std = ([round(255 * value, 3) for value in published[key]] for key in ("mean", "std"))
     source = f"from {weights}" if weights else "with its trained weights, which `train` downloads"
     return Backbone(
         f"timm's {name}, {source}", chosen, model.feature_info.channels()[-4:], True, mean, std, fixed_size
@@ -160,7 +162,9 @@ def _dinov2(name: str, weights: Path | None) -> Backbone:
     return Backbone(f"a frozen {source}, with image filters for detail", {}, [], frozen_source=source)
 
 
-def choose_backbone(name: str, weights: Path | None) -> Backbone:
+def choose_backbone(options: InitOptions) -> Backbone:
+    """Return the backbone that --backbone and --weights name."""
+    name, weights = options.backbone, options.weights
     # timm's names for it start with vit_, and a folder from `convert` has config.py.
     if re.match(r"([\w.-]+/)?dinov2", name, re.I) or (Path(name) / "config.json").is_file():
         return _dinov2(name, weights)
@@ -170,7 +174,7 @@ def choose_backbone(name: str, weights: Path | None) -> Backbone:
     if key in (*_MIT, "none"):
         return _mit(key if key in _MIT else "mit-b0", weights, pretrained=key in _MIT)
     if not (Path(name) / "config.py").is_file():
-        return _timm(name, weights)
+        return _timm(name, weights, options.crop)
     if weights is not None:
         raise ConfigError(f"--backbone {name} has weights of its own. Leave out --weights.")
     return _converted(Path(name))

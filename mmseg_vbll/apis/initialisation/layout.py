@@ -3,10 +3,9 @@
 import itertools
 import os
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,7 @@ from mmseg_vbll.labels.problems import format_list
 _IMAGES = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "leftimg8bit")
 _MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclass", "gtfine", "gt")
 _SPLITS = dict(train="train(ing)?", val="(val|valid|validation|dev)", test="test(ing)?")
-_HELD_OUT = r"(?<![a-z])(val|valid|validation|test(s|ing)?|eval|evaluation|h[eo]ld ?out)(set|data)?(?![a-z])"
-_SAMPLE = 200
+_SAMPLED_NAMES = 200
 
 
 @dataclass(frozen=True)
@@ -31,13 +29,31 @@ class Folders:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FolderLayout:
     """The folders of each split, always with 'train', and the suffixes of the images' and masks' names."""
 
     root: Path
     splits: dict[str, Folders]
     image_ending: str
     mask_ending: str
+    #: Whether a subfolder of the training images may have been meant as a test set.
+    may_hide_test_set = True
+
+    @property
+    def resembles(self) -> str | None:
+        """The public dataset whose download is laid out like this, if any."""
+        if self.mask_ending == "_gtFine_labelIds":
+            return "cityscapes"
+        return "camvid" if self.splits["train"].masks.name == "trainannot" else None
+
+    def without_unlabelled_test(self) -> "FolderLayout":
+        """Cityscapes and many contests publish test images without their labels."""
+        if "test" not in self.splits:
+            return self
+        test = self.pairing("test")
+        if (test.unused or any(pair.masks for pair in test.pairs)) and not self.mask_ending.startswith("_gtFine"):
+            return self
+        return replace(self, splits={name: folders for name, folders in self.splits.items() if name != "test"})
 
     def pairing(self, split: str) -> Pairing:
         folders = self.splits[split]
@@ -48,8 +64,8 @@ class Layout:
     def settings(self) -> dict[str, Any]:
         """The arguments that all splits' datasets share."""
         endings = dict(img_suffix=self.image_ending, seg_map_suffix=self.mask_ending)
-        own = dict(type="FolderSegDataset", data_root=str(self.root.resolve()))
-        return own | {name: ending for name, ending in endings.items() if ending}
+        settings = dict(type="FolderSegDataset", data_root=str(self.root.resolve()))
+        return settings | {name: ending for name, ending in endings.items() if ending}
 
     def split_settings(self, split: str) -> dict[str, Any]:
         folders = self.splits[split]
@@ -63,44 +79,32 @@ class Layout:
             lines["train"] += ", of all subfolders together. To use one alone, give it as DATA"
         return lines
 
-    def warnings(self, drafts: Sequence[Path]) -> Iterator[str]:
+    def warnings(self, drafts: Sequence[Path]) -> list[str]:
         used = [
             Path(os.path.abspath(folder))
-            for own in self.splits.values()
-            for group in groups_of(self.root / own.images, self.root / own.masks).values()
+            for split in self.splits.values()
+            for group in groups_of(self.root / split.images, self.root / split.masks).values()
             for folder in group
         ]
         folders = sorted({file.parent for file in list_images(Path(os.path.abspath(self.root)))[0]})
-        if unused := [folder for folder in folders if not any(map(folder.is_relative_to, [*used, *drafts]))]:
-            yield f"These folders hold images, and are not used: {format_list(unused)}."
-
-
-def check_no_test_folder(root: Path, train: Pairing, allowed: Sequence[str]) -> None:
-    """Ask about a folder among the training images whose name suggests that it was to be held out."""
-    folders = {folder for pair in train.pairs for folder in pair.name.split("/")[:-1]} - {
-        Path(f).name for f in allowed
-    }
-    words = {folder: re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", folder).lower() for folder in sorted(folders)}
-    if doubtful := [folder for folder, text in words.items() if re.search(_HELD_OUT, text)]:
-        raise DataError(
-            f"{root} has {format_list(doubtful)} among its training images, which may be a test set. To hold it out, "
-            "arrange the data in folders named train, val and test, or move it away. To train on it, add "
-            f"--train-on {shlex.join(doubtful)}."
-        )
+        unused = [folder for folder in folders if not any(map(folder.is_relative_to, [*used, *drafts]))]
+        return [f"These folders hold images, and are not used: {format_list(unused)}."] if unused else []
 
 
 def _child(root: Path, parent: Path, names: Sequence[str], flag: str) -> Path | None:
     """Return the subfolder whose name matches one of the patterns, ignoring case."""
     children = (root / parent).iterdir() if (root / parent).is_dir() else ()
-    found = sorted(
+    matches = sorted(
         child.name for child in children if re.fullmatch("|".join(names), child.name, re.I) and child.is_dir()
     )
-    if len(found) > 1:
-        raise DataError(f"{root / parent} has both {' and '.join(found)}. Say which to use with {flag}.")
-    return parent / found[0] if found else None
+    if len(matches) > 1:
+        raise DataError(f"{root / parent} has both {' and '.join(matches)}. Say which to use with {flag}.")
+    return parent / matches[0] if matches else None
 
 
 class _Finder:
+    """Looks for the usual folder names. `images` and `masks` take their place, if given."""
+
     def __init__(self, root: Path, images: str | None, masks: str | None) -> None:
         self._root, self._given = root, dict(images=images, masks=masks)
 
@@ -123,6 +127,7 @@ class _Finder:
         return Folders(images, masks) if images and masks else None
 
     def candidates(self) -> Iterator[dict[str, Folders | None]]:
+        """Yield the splits for images/train, images, train/images, train with trainannot, and */images."""
         if top := self._both(Path()):
             inner = {split: (self._split(top.images, split), self._split(top.masks, split)) for split in _SPLITS}
             yield {split: Folders(images, masks) for split, (images, masks) in inner.items() if images and masks}
@@ -137,10 +142,13 @@ class _Finder:
 
 def _endings(stems: Sequence[str]) -> list[str]:
     """List candidate name suffixes: the empty one, and then those that are common, such as _mask."""
-    found = Counter(stem[joint.start() :] for stem in stems for joint in re.finditer(r"[_.\- ][^/]", stem))
+    counts = Counter(stem[joint.start() :] for stem in stems for joint in re.finditer(r"[_.\- ][^/]", stem))
     # An ending that starts with a number, such as nnU-Net's _0000, counts only if every name has it.
-    least = {ending: max(len(stems), 2) if ending[1].isdigit() else len(stems) / 8 for ending in found}
-    return ["", *sorted(ending for ending, count in found.items() if count >= least[ending] and "/" not in ending)]
+    least = {ending: max(len(stems), 2) if ending[1].isdigit() else len(stems) / 8 for ending in counts}
+    return [
+        "",
+        *sorted(ending for ending, count in counts.items() if count >= least[ending] and "/" not in ending),
+    ]
 
 
 def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tuple[str, str]:
@@ -156,12 +164,13 @@ def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tupl
         for side in (0, 1)
     )
     same_folder, masks = folders.images == folders.masks, set(mask_stems)
-    image_stems = image_stems[:: len(image_stems) // _SAMPLE + 1]
+    image_stems = image_stems[:: len(image_stems) // _SAMPLED_NAMES + 1]
     wanted = _endings(mask_stems) if mask_ending is None else [without_extension(mask_ending)]
+    # How many images find a mask when the `old` suffix of their name is replaced by the `new`.
     paired = {
-        (own, other): sum(stem.endswith(own) and stem.removesuffix(own) + other in masks for stem in image_stems)
-        for own, other in itertools.product(_endings(image_stems), wanted)
-        if own != other or not (own or same_folder)
+        (old, new): sum(stem.endswith(old) and stem.removesuffix(old) + new in masks for stem in image_stems)
+        for old, new in itertools.product(_endings(image_stems), wanted)
+        if old != new or not (old or same_folder)
     }
     most = max(paired.values(), default=0)
     if not most:
@@ -176,25 +185,25 @@ def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tupl
             "differ only in an ending, give that with --mask-suffix."
         )
     best = sorted((pair for pair, count in paired.items() if count == most), key=lambda pair: len(pair[0]))
-    options = [other for own, other in best if own == best[0][0]]
-    if "_gtFine_labelIds" in options:
+    mask_endings = [new for old, new in best if old == best[0][0]]
+    if "_gtFine_labelIds" in mask_endings:
         return best[0][0], "_gtFine_labelIds"
-    if len(options) > 1:
+    if len(mask_endings) > 1:
         raise DataError(
-            f"{root / folders.masks} has several masks for each image, ending in {format_list(map(repr, options))}. "
-            "Say which to use with --mask-suffix."
+            f"{root / folders.masks} has several masks for each image, ending in "
+            f"{format_list(map(repr, mask_endings))}. Say which to use with --mask-suffix."
         )
     return best[0]
 
 
-def find_layout(root: Path, images: str | None, masks: str | None, mask_ending: str | None) -> Layout:
+def find_layout(root: Path, images: str | None, masks: str | None, mask_ending: str | None) -> FolderLayout:
     """Detect the layout. `images` and `masks` name the two folders, if their names are unusual."""
     if not root.is_dir():
         raise DataError(f"{root} is not a folder. Give the one that holds the images and the masks.")
     for candidate in _Finder(root, images, masks).candidates():
         splits = {split: folders for split, folders in candidate.items() if folders}
         if "train" in splits:
-            return Layout(root, splits, *_name_endings(root, splits["train"], mask_ending))
+            return FolderLayout(root, splits, *_name_endings(root, splits["train"], mask_ending))
     children = format_list(sorted(child.name for child in root.iterdir() if child.is_dir())) or "no folders"
     raise DataError(
         f"{root} holds {children}, and no `images` beside `masks`, `labels` or `annotations`. "
