@@ -1,14 +1,13 @@
 """Review pages with known values, and reading them in a browser."""
 
+import functools
 import io
 import json
 
 import numpy as np
 from PIL import Image
 
-from mmseg_vbll.io.atomic import atomic_write, write_text
-from mmseg_vbll.runs.page import render_page
-from mmseg_vbll.runs.review_files import planes_script, thumbnail
+from mmseg_vbll.runs.page import planes_script, render_page, thumbnail
 from mmseg_vbll.runs.value_counts import count_values, merge_counts
 
 PALETTE = [[0, 0, 0], [0, 200, 0]]
@@ -26,15 +25,22 @@ def planes_of(index, top=0.64):
     return dict(labels=(columns >= 32) * 1, truth=(columns // 16 == 2) * 1, total=total, confidence=1 - total / 2)
 
 
+@functools.cache
+def _image_files(top, is_odd):
+    """The script, the thumbnail and the counts of a red photograph."""
+    picture, planes = np.full((48, 64, 3), (230, 50, 60), np.uint8), planes_of(is_odd, top)
+    return planes_script(picture, planes), thumbnail(picture, planes, PALETTE), count_values(planes, 2)
+
+
 def write_page(folder, names=NAMES, top=0.64, pictures=True, **entries):
-    """A run on red photographs. Expected Dice rises, every third image is unfamiliar, and two masks are ranked."""
-    picture, counts = np.full((48, 64, 3), (230, 50, 60), np.uint8), []
+    """A run in which expected Dice rises, every third image is unfamiliar, and two masks are ranked."""
+    counts = []
+    (folder / "review" if pictures else folder).mkdir(parents=True, exist_ok=True)
     for index, name in enumerate(names if pictures else ()):
-        planes = planes_of(index, top)
-        write_text(folder / f"review/{name}.js", planes_script(picture, planes))
-        with atomic_write(folder / f"review/{name}.jpg") as file:
-            file.write(thumbnail(picture, planes, PALETTE))
-        counts.append(count_values(planes, 2))
+        script, jpeg, image_counts = _image_files(top, index % 2)
+        (folder / f"review/{name}.js").write_text(script)
+        (folder / f"review/{name}.jpg").write_bytes(jpeg)
+        counts.append(image_counts)
     images = [
         (
             name,
@@ -46,13 +52,13 @@ def write_page(folder, names=NAMES, top=0.64, pictures=True, **entries):
     ]
     run = dict(images=images, georeferenced=[], columns=COLUMNS, meanings={}, failed=[], metrics=None)
     run |= dict(outputs=["review"] * pictures, id="one", counts=merge_counts(counts, [48 * 64] * len(counts)))
-    write_text(folder / "index.html", render_page(run | entries, ["road", "hole"], PALETTE, {}))
+    (folder / "index.html").write_text(render_page(run | entries, ["road", "hole"], PALETTE, {}), "utf-8")
     return folder
 
 
 def write_decisions(folder, **entries):
     content = dict(version=1, promise=None, warnings=[], audit=[], accept=[], review=[], audited=[], dice={})
-    write_text(folder / "decisions.js", f"document.currentScript.content = {json.dumps(content | entries)};\n")
+    (folder / "decisions.js").write_text(f"document.currentScript.content = {json.dumps(content | entries)};\n")
 
 
 def middle_of(page, selector):

@@ -8,7 +8,7 @@ from mmseg_vbll.startup import register
 if TYPE_CHECKING:
     from mmseg_vbll.apis.checking import CheckResult, check
     from mmseg_vbll.apis.conversion.command import ConvertResult, convert
-    from mmseg_vbll.apis.deciding.command import DecideResult, decide
+    from mmseg_vbll.apis.deciding import DecideResult, decide
     from mmseg_vbll.apis.demonstration.command import DemoResult, demo
     from mmseg_vbll.apis.exporting.command import ExportResult, export
     from mmseg_vbll.apis.fitting import FitResult, fit
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mmseg_vbll.apis.stock_scripts import test, train
     from mmseg_vbll.inference.inferencer import Inferencer
 
-_WITHOUT_TORCH = {"apis.deciding.command": ("DecideResult", "decide"), "apis.picking": ("PickResult", "pick")}
+_WITHOUT_TORCH = {"apis.deciding": ("DecideResult", "decide"), "apis.picking": ("PickResult", "pick")}
 _MODULES = {
     **_WITHOUT_TORCH,
     "apis.checking": ("CheckResult", "check"),

@@ -14,7 +14,7 @@ from mmseg_vbll.io.drafts import Draft, write_drafts
 from mmseg_vbll.io.duplicates import thumbnail_of
 from mmseg_vbll.io.listing import FOLDERS
 from mmseg_vbll.log import progress_bar
-from mmseg_vbll.runs.audit_file import AUDIT, Draw, Picks, draft_checksum, names_in
+from mmseg_vbll.runs.audit import AUDIT, Draw, Picks, draft_checksum, names_in
 from mmseg_vbll.runs.folder import RunFolder
 from mmseg_vbll.runs.page import read_decisions, refresh_page, write_decisions
 
@@ -42,7 +42,7 @@ def _check_count(count: int, available: int, run: RunFolder) -> None:
 
 
 def _for_audit(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> list[str]:
-    scored = [run.table.names[index] for index in np.flatnonzero(~np.isnan(run.expected_dice()))]
+    scored = list(run.dice_by_name())
     # A seed that is given again must see what it saw the first time.
     place = next((place for place, draw in enumerate(draws) if draw.seed == seed), len(draws))
     before = set(names_in(draws[:place]))
@@ -52,16 +52,18 @@ def _for_audit(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> 
 
 
 def _check_not_cut_short(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> None:
-    """To drop images once their verdicts are known would bias the audit."""
+    """Refuse to drop images whose verdicts are known, which would bias the audit."""
     decided = set(read_decisions(run.root).get("audited", ()))
-    for draw in (draw for draw in draws if draw.seed == seed and decided.intersection(draw.names[count:])):
-        raise ConfigError(
-            f"`decide` has used the {len(draw.names):,} images that seed {seed} drew from {run.root}, so they "
-            "stay in the audit. Give a --count of at least that, or another --seed to add images."
-        )
+    for draw in draws:
+        if draw.seed == seed and decided.intersection(draw.names[count:]):
+            raise ConfigError(
+                f"`decide` has used the {len(draw.names):,} images that seed {seed} drew from {run.root}, so "
+                "they stay in the audit. Give a --count of at least that, or another --seed to add images."
+            )
 
 
 def _record(run: RunFolder, picks: Picks) -> None:
+    """Write audit.json, and show its random sample on the page."""
     audit = names_in(picks.drawn_from(run.table))
     with replace_together(run.root) as folder:
         write_text(folder / AUDIT, picks.as_json())
@@ -125,13 +127,16 @@ def pick(
     if out and any(out.resolve().is_relative_to((root / name).resolve()) for name in FOLDERS):
         raise DataError(f"{out} lies among the run's own outputs. Choose another folder.")
     with RunFolder.locked(root) as run:
-        picks, scores = Picks.read(root), run.table
-        draws = picks.drawn_from(scores) if purpose == "audit" else []
+        picks = Picks.read(root)
+        draws = picks.drawn_from(run.table) if purpose == "audit" else []
         _check_not_cut_short(run, draws, count, seed)
         if purpose == "audit":
-            new = Draw.of(seed, names := _for_audit(run, draws, count, seed), scores)
-            same = [place for place, draw in enumerate(picks.draws) if draw in draws and draw.seed == seed]
-            picks.draws[slice(same[0], same[0] + 1) if same else slice(len(picks.draws), None)] = [new]
+            names = _for_audit(run, draws, count, seed)
+            new = Draw.of(seed, names, run.table)
+            if same_seed := [draw for draw in draws if draw.seed == seed]:
+                picks.draws[picks.draws.index(same_seed[0])] = new
+            else:
+                picks.draws.append(new)
         else:
             names = _for_training(run, count, seed)
             picks.training = sorted({*picks.training, *names})

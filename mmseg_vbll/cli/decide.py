@@ -8,15 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.deciding.verdicts import is_marks
-from mmseg_vbll.runs.folder import AREAS
-from mmseg_vbll.runs.rule import RULE, Rule
-from mmseg_vbll.runs.score_table import SCORES
 
 _SHOWN_CLASSES = 6
 
 
-def _why_nothing(result: apis.DecideResult, folder: str) -> str:
+def _why_nothing(result: "apis.DecideResult", folder: str) -> str:
     if result.more_labels is None:
         return (
             "Nothing can be accepted, and more labels would not help: even the best-scored images are bad too "
@@ -43,38 +39,46 @@ def _print_shares(shares: dict[str, tuple[float, ...]], path: Path) -> None:
         print(f"  {name}: {share:.1%} ({interval}), predicted {predicted:.1%}")
 
 
-def _about_rule(rule: Rule, path: Path) -> str:
-    if rule.threshold is None:
+def _about_rule(threshold: float | None, path: Path) -> str:
+    if threshold is None:
         return f"{path} accepts no new image: a fixed threshold needs a larger audit, or a higher risk."
-    return f"For new images, `predict --rule {path}` accepts an expected Dice of {rule.threshold:.3g} or more."
+    return f"For new images, `predict --rule {path}` accepts an expected Dice of {threshold:.3g} or more."
 
 
 def _run(options: argparse.Namespace) -> int:
     folder = Path(options.folder)
-    stated: dict[str, Any] = dict(confirm=options.confirm == [] or options.confirm or False)
-    stated |= dict(void=options.void, random_sample=options.random_sample)
-    result = apis.decide(folder, options.labels, options.min_dice, options.risk, **stated)
+    # --confirm with no name confirms all.
+    confirm = options.confirm == [] or options.confirm or False
+    result = apis.decide(
+        folder,
+        options.labels,
+        options.min_dice,
+        options.risk,
+        void=options.void,
+        confirm=confirm,
+        random_sample=options.random_sample,
+    )
     bad = len(result.bad) - len(result.missing)
     missing = f" and {len(result.missing):,} without a verdict" if result.missing else ""
     print(
         f"Accept: {len(result.accept):,}. Review: {len(result.review):,}. Audited: {len(result.audited):,}, "
-        f"of which {bad:,} {'is' if bad == 1 else 'are'} bad{missing}. See {folder / SCORES}."
+        f"of which {bad:,} {'is' if bad == 1 else 'are'} bad{missing}. See {folder / 'scores.csv'}."
     )
     if result.ignored:
         print(f"Labelled images that were not drawn, and do not count towards the audit: {len(result.ignored):,}.")
-    if not all(is_marks(Path(path)) for path in options.labels):
+    if result.min_dice is not None:
         print(f"Dice scores {', '.join(result.scored)}.")
     if result.more_labels == 0:
         print(result.promise)
     elif result.review and not result.missing:
         print(_why_nothing(result, options.folder))
-    _print_shares(result.shares, folder / AREAS)
+    _print_shares(result.shares, folder / "areas.csv")
     if result.unfamiliar:
         print(
             "These images are unfamiliar to the model, so no rule covers runs like this one. Audit each of them."
         )
     elif result.rule and not result.missing:
-        print(_about_rule(result.rule, folder / RULE))
+        print(_about_rule(result.rule.threshold, folder / "rule.json"))
     for warning in result.warnings:
         print(warning, file=sys.stderr)
     return 0

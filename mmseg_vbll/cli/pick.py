@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.picking import PURPOSES
-from mmseg_vbll.io.drafts import FORMATS
+
+# As in `apis.pick`, which is not imported for --help.
+_PURPOSES, _FORMATS = ("audit", "training"), ("png", "labelme", "coco", "cvat")
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -35,9 +36,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("folder", metavar="RUN", help="the folder that `predict` wrote")
     parser.add_argument("--count", required=True, type=int, metavar="N", help="how many images")
     parser.add_argument(
-        "--for", required=True, choices=PURPOSES, dest="purpose", help="a random audit, or informative images"
+        "--for", required=True, choices=_PURPOSES, dest="purpose", help="a random audit, or informative images"
     )
     parser.add_argument("--out", metavar="DIR", help="a new folder for the drafts")
-    parser.add_argument("--format", choices=FORMATS, default="png", help="of the drafts (default: %(default)s)")
+    parser.add_argument("--format", choices=_FORMATS, default="png", help="of the drafts (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="another seed adds to an audit")
     parser.set_defaults(run=_run)

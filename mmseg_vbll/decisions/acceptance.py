@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy.special import bdtr
 
 from mmseg_vbll.errors import ConfigError
 
@@ -65,11 +65,6 @@ def more_labels_needed(
     return max(math.ceil(needed - 1e-9), 0) if needed <= len(others) - 1 else None
 
 
-def least_audit_for_threshold(risk: float) -> int:
-    """The number of audited images, all good, that `acceptance_threshold` needs at the least."""
-    return math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - risk))
-
-
 def acceptance_threshold(
     audit_scores: ArrayLike, audit_bad: ArrayLike, scores: ArrayLike, risk: float
 ) -> float | None:
@@ -85,9 +80,11 @@ def acceptance_threshold(
         return None
     # The order must not depend on the audit, so it starts where enough audited images are likely to lie above.
     shares = np.linspace(_FIRST_SHARE, 1, _MOST_THRESHOLDS)
-    shares = shares[stats.binom.cdf(least_audit_for_threshold(risk) - 1, len(audit), shares) <= 0.05]
+    # This many audited images, all good, are the fewest that pass the test.
+    fewest = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - risk))
+    shares = shares[bdtr(min(fewest - 1, len(audit)), len(audit), shares) <= 0.05]
     lowest = others[others > -math.inf].min(initial=math.inf)
     thresholds = np.maximum(np.quantile(others, 1 - shares, method="lower"), lowest)
-    p_values = stats.binom.cdf(_at_least(audit[bad], thresholds), _at_least(audit, thresholds), risk)
+    p_values = bdtr(_at_least(audit[bad], thresholds), _at_least(audit, thresholds), risk)
     passed = thresholds[np.logical_and.accumulate(p_values <= 1 - CONFIDENCE)]
     return float(passed[-1]) if len(passed) else None

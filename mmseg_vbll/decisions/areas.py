@@ -49,28 +49,31 @@ def estimate_shares(
         truth: n×K, their true shares.
         areas: the N images' areas, if they differ.
     """
-    every, audited, truth = np.asarray(predicted, float), np.asarray(audited, int), np.asarray(truth, float)
-    weights = np.ones(len(every)) if areas is None else np.asarray(areas, float)
-    if every.ndim != 2 or truth.shape != every[audited].shape or len(np.unique(audited)) < len(audited):
+    shares, audited, truth = np.asarray(predicted, float), np.asarray(audited, int), np.asarray(truth, float)
+    weights = np.ones(len(shares)) if areas is None else np.asarray(areas, float)
+    if shares.ndim != 2 or truth.shape != shares[audited].shape or len(np.unique(audited)) < len(audited):
         raise ConfigError("`truth` needs one row of class shares for each of `audited`, which may not repeat.")
     weights = weights[:, None] / weights.mean()
-    mean = (weights * every).mean(0)
-    if len(audited) < min(3, len(every)):
+    mean = (weights * shares).mean(0)
+    if len(audited) < min(3, len(shares)):
         return Shares(mean, *np.full((3, len(mean)), np.nan))
-    errors = weights[audited] * (truth - every[audited])
-    error, shrinking = errors.mean(0), np.sqrt(1 - len(audited) / len(every))
+    errors = weights[audited] * (truth - shares[audited])
+    error, shrinking = errors.mean(0), np.sqrt(1 - len(audited) / len(shares))
 
     # All that is predicted in an image may be false. What is missed may be as large as the class ever is.
-    largest = np.vstack([every, truth]).max(0, initial=_LEAST_UNSEEN_ERROR)
-    below = _upper_bound(-errors, weights * every) + error
-    above = _upper_bound(errors, weights * np.minimum(largest, 1 - every)) - error
+    largest = np.vstack([shares, truth]).max(0, initial=_LEAST_UNSEEN_ERROR)
+    below = _upper_bound(-errors, weights * shares) + error
+    above = _upper_bound(errors, weights * np.minimum(largest, 1 - shares)) - error
     share = mean + error
-    found = np.array([share, share - shrinking * below, share + shrinking * above])
-    if len(mean) == 2 and np.allclose(every.sum(1), 1, atol=1e-4):
+    estimates = np.array([share, share - shrinking * below, share + shrinking * above])
+    if len(mean) == 2 and np.allclose(shares.sum(1), 1, atol=1e-4):
         # Of two classes, each is what the other leaves.
-        found[1:] = np.maximum(found[1], 1 - found[2, ::-1]), np.minimum(found[2], 1 - found[1, ::-1])
-    if len(audited) < len(every):
-        found[1:, ((every[audited] > 0) | (truth > 0)).sum(0) < MIN_OCCURRENCES] = np.nan
+        estimates[1:] = (
+            np.maximum(estimates[1], 1 - estimates[2, ::-1]),
+            np.minimum(estimates[2], 1 - estimates[1, ::-1]),
+        )
+    if len(audited) < len(shares):
+        estimates[1:, ((shares[audited] > 0) | (truth > 0)).sum(0) < MIN_OCCURRENCES] = np.nan
     # The other images hold between none and all of the class.
-    known = (weights[audited] * truth).sum(0) / len(every)
-    return Shares(mean, *found.clip(known, known + np.delete(weights, audited).sum() / len(every)))
+    known = (weights[audited] * truth).sum(0) / len(shares)
+    return Shares(mean, *estimates.clip(known, known + np.delete(weights, audited).sum() / len(shares)))

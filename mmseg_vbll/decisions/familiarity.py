@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 
 #: With fewer held-out images, nothing is said.
 MIN_HELD_OUT = 3
@@ -27,6 +26,8 @@ def unfamiliar_threshold(held_out: ArrayLike) -> float:
 
     It is a tolerance bound. The distribution-free one needs 45 images, so a higher normal one replaces it.
     """
+    from scipy import stats  # slow to import
+
     scores = np.sort(np.asarray(held_out, float))
     count = len(scores)
     if count < MIN_HELD_OUT:
@@ -38,6 +39,8 @@ def unfamiliar_threshold(held_out: ArrayLike) -> float:
 
 def is_unfamiliar_run(scores: ArrayLike, held_out: ArrayLike) -> bool:
     """Whether a run's scores are clearly higher than the held-out images', by a Mann–Whitney test."""
+    from scipy import stats  # slow to import
+
     scores, held_out = np.asarray(scores, float), np.asarray(held_out, float)
     if len(held_out) < MIN_HELD_OUT or not len(scores):
         return False

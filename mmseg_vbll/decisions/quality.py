@@ -60,10 +60,10 @@ class ClassSums:
     @classmethod
     def of(cls, probs: np.ndarray, labels: np.ndarray) -> "ClassSums":
         """From K×P probabilities and P labels."""
-        own = labels == np.arange(len(probs))[:, None]
-        inside, outside, count = probs * own, probs * ~own, max(len(labels), 1)
-        sums = (values.sum(1, dtype=np.float64) / count for values in (own, inside, outside))
-        return cls(next(sums), next(sums), next(sums), outside.max(1, initial=0))
+        is_predicted = labels == np.arange(len(probs))[:, None]
+        inside, outside, count = probs * is_predicted, probs * ~is_predicted, max(len(labels), 1)
+        area, overlap, missed = (part.sum(1, dtype=np.float64) / count for part in (is_predicted, inside, outside))
+        return cls(area, overlap, missed, outside.max(1, initial=0))
 
     def dice(self, background: int | None, prior: ArrayLike) -> tuple[float, np.ndarray]:
         """The expected Dice of the image and of each class. An unpredicted class scores 1 if it is absent."""
@@ -73,9 +73,9 @@ class ClassSums:
         if background is not None and not np.delete(predicted, background).any():
             prior = np.asarray(prior)
             absent = absent * prior / np.maximum(absent * prior + (1 - absent) * (1 - prior), 1e-300)
-        own = 2 * self.overlap / np.maximum(self.predicted + self.overlap + self.missed, 1e-300)
-        image = _mean_over_classes(own, np.where(predicted, 1, 1 - absent), background)
-        return image, np.where(predicted, own, absent)
+        class_dice = 2 * self.overlap / np.maximum(self.predicted + self.overlap + self.missed, 1e-300)
+        image = _mean_over_classes(class_dice, np.where(predicted, 1, 1 - absent), background)
+        return image, np.where(predicted, class_dice, absent)
 
 
 def expected_dice(

@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 
 # Candidates for training: this many for each image that is wanted, and no fewer than the second.
 _CANDIDATES_EACH, _LEAST_CANDIDATES = 5, 200
@@ -19,6 +18,8 @@ def looks_random(values: ArrayLike, audited: ArrayLike, false_alarms: float = 0.
 
     It wrongly says no to this share of random samples. A yes is no proof.
     """
+    from scipy import stats  # slow to import
+
     values, audited = np.asarray(values, float), np.asarray(audited, int)
     others = np.delete(values, audited)
     if not (len(others) and len(audited)):
@@ -26,9 +27,15 @@ def looks_random(values: ArrayLike, audited: ArrayLike, false_alarms: float = 0.
     return bool(stats.ks_2samp(values[audited], others, method="asymp").pvalue >= false_alarms)
 
 
+def average_ranks(values: ArrayLike) -> np.ndarray:
+    """Ranks from 1, in which ties share their mean. As `scipy.stats.rankdata`, which is slow to import."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[places]
+
+
 def _weights(information: ArrayLike) -> np.ndarray:
     """Ranks as shares, so that a score's scale plays no part."""
-    ranks = stats.rankdata(information)
+    ranks = average_ranks(information)
     return ranks / len(ranks)
 
 

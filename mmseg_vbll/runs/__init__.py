@@ -1,1 +1,1 @@
-"""The folder that a run writes: its names, records and table, and how a run continues."""
+"""A run's folder: its images' outputs, scores, audit, panels and page. Start with `folder.RunFolder`."""

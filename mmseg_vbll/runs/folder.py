@@ -1,6 +1,7 @@
 """A run's folder: `predict` and UncertaintyMapHook write it, and `pick` and `decide` read it with no model."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,16 +16,13 @@ from mmseg_vbll.io.atomic import atomic_write, finish_replacing, lock_folder, wr
 from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.listing import read_run
 from mmseg_vbll.runs import migrations
-from mmseg_vbll.runs.audit_file import Picks, names_in
+from mmseg_vbll.runs.audit import Picks, names_in
 from mmseg_vbll.runs.block import MetricState
-from mmseg_vbll.runs.colour_scales import run_limits
+from mmseg_vbll.runs.drawing import run_limits
 from mmseg_vbll.runs.edits import Edits, checksum_of
 from mmseg_vbll.runs.image_files import TILES, ImageFiles, ImageRecord, has_only_tiffs
 from mmseg_vbll.runs.image_writer import ImageInfo, ImageWriter
-from mmseg_vbll.runs.label_files import LabelFiles
 from mmseg_vbll.runs.page import PAGE, describe_images, render_page, write_decisions
-from mmseg_vbll.runs.panel import draw_panel
-from mmseg_vbll.runs.png import encode_png
 from mmseg_vbll.runs.rule import Rule
 from mmseg_vbll.runs.score_table import (
     HELD_NOTES,
@@ -101,6 +99,8 @@ class RunFolder:
 
     def write_panel(self, name: str, limits: Mapping[str, float]) -> np.ndarray:
         """Draw the panel of an image that `awaits_panel`, and return it as RGB. Safe in several threads."""
+        from mmseg_vbll.runs.panel import draw_panel, encode_png  # matplotlib is slow to import
+
         path = self.files(name).path
         with np.load(path("panels", TILES)) as tiles:
             panel = draw_panel(tiles["image"], tiles, self.spec.classes, self.spec.palette, limits)
@@ -172,8 +172,7 @@ class RunFolder:
         write_text(self.root / PAGE, render_page(page, spec.classes, spec.palette, limits))
 
         if any(record.georeferenced or "no_data_share" in record.scores for record in records):
-            no_data = LabelFiles(spec.classes, spec.palette, spec.label_values).no_data
-            self.stored |= dict(format_version=RUN_JSON.version, no_data_label=no_data)
+            self.stored |= dict(format_version=RUN_JSON.version, no_data_label=spec.no_data_value)
         failures = [dict(source=source, cause=cause) for source, cause in failed.items()]
         self.save(complete=True, images=len(records), failed=failures, limits=limits, unfamiliar=bool(warning))
         self.edits.report()
@@ -214,6 +213,11 @@ class RunFolder:
     def expected_dice(self) -> np.ndarray:
         """In the order of `table.names`, with NaN for an image that has no data."""
         return migrations.expected_dice(self.root, self.table, self.spec.classes[0] if self.rescored else None)
+
+    def dice_by_name(self) -> dict[str, float]:
+        """The expected Dice of each image that has data, sorted by name."""
+        scores = zip(self.table.names, self.expected_dice().tolist(), strict=True)
+        return {name: score for name, score in scores if not math.isnan(score)}
 
     def source(self, name: str) -> Path:
         """The image's file."""

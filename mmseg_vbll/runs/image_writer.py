@@ -1,26 +1,31 @@
 """Write one image's outputs from the blocks of its prediction."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+from PIL import Image
 
 from mmseg_vbll.io.atomic import atomic_write, write_text
 from mmseg_vbll.io.geotiff import Grid, geotiff_writer
 from mmseg_vbll.io.pixel_size import pixel_area
 from mmseg_vbll.maps import MAPS
-from mmseg_vbll.runs.block import Block, MetricState, mark_no_data
+from mmseg_vbll.runs.block import Block, MetricState, mark_no_data, no_data_label
+from mmseg_vbll.runs.drawing import for_display, panel_tiles
 from mmseg_vbll.runs.edits import checksum_of
 from mmseg_vbll.runs.image_files import GEOTIFF, TILES, ImageFiles, ImageRecord, has_only_tiffs
 from mmseg_vbll.runs.image_result import ImageResult, view_picture
-from mmseg_vbll.runs.label_files import LabelFiles
-from mmseg_vbll.runs.npz import npz_writer
-from mmseg_vbll.runs.overlays import for_display
-from mmseg_vbll.runs.panel import tiles_of
-from mmseg_vbll.runs.review_files import planes_script, thumbnail
+from mmseg_vbll.runs.page import planes_script, thumbnail
 from mmseg_vbll.runs.spec import RUN_JSON, RunSpec
+
+#: Takes a block's top row, its left column, and what the file stores of it.
+_Write = Callable[[int, int, Any], None]
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,12 @@ class ImageWriter:
 
     def __init__(self, spec: RunSpec, files: ImageFiles, image: ImageInfo) -> None:
         self._spec, self._files, self._image, self.name = spec, files, image, files.name
-        self._size = height, width = image.size[0], image.size[1]
-        self._grid = image.grid or (Grid((height, width), None, None) if has_only_tiffs(image.size) else None)
+        self._size = image.size[0], image.size[1]
+        self._grid = image.grid or (Grid(self._size, None, None) if has_only_tiffs(image.size) else None)
         self._result = ImageResult(self._size, len(spec.classes), spec.background)
         self._metric_state: MetricState = {}
         self._open_files = ExitStack()
-        self._writers: list[tuple[str, Callable[[int, int, Any], None]]] | None = None
+        self._writers: list[tuple[str, _Write]] | None = None
 
     def __enter__(self) -> "ImageWriter":
         return self
@@ -92,22 +97,21 @@ class ImageWriter:
         spec, path, size, grid = self._spec, self._files.path, self._size, self._grid
         if "maps" in spec.outputs:
             if not has_only_tiffs(size):
-                yield "maps", npz_writer(path("maps"), size)
+                yield "maps", _npz_writer(path("maps"), size)
             if grid:
                 yield "bands", geotiff_writer(path("maps", GEOTIFF), grid, list(bands), np.float32, np.nan)
         if "labels" in spec.outputs:
-            labels = LabelFiles(spec.classes, spec.palette, spec.label_values)
             if not has_only_tiffs(size):
-                yield "labels", labels.png_writer(path("labels"), size)
+                yield "labels", _label_png_writer(path("labels"), size, spec)
             if grid:
-                yield "labels", labels.geotiff_writer(path("labels", GEOTIFF), grid)
+                yield "labels", _label_geotiff_writer(path("labels", GEOTIFF), grid, spec)
 
     def _write_views(self) -> None:
         """Write what the panel and the page show of the image."""
         planes, path = self._result.planes, self._files.path
         picture = for_display(view_picture(self._image.picture, self._size), planes.get("valid"))
         if "panels" in self._spec.outputs:
-            tiles: dict[str, Any] = tiles_of(picture, planes)
+            tiles: dict[str, Any] = panel_tiles(picture, planes)
             with atomic_write(path("panels", TILES)) as file:
                 np.savez(file, **tiles)
         if "review" in self._spec.outputs:
@@ -128,3 +132,92 @@ class ImageWriter:
             version=RUN_JSON.version,
         )
         self._files.write_record(self.record, self._metric_state)
+
+
+def _narrowed(values: Sequence[Any]) -> np.ndarray:
+    return np.array(values, np.uint8 if np.max(values) < 256 else np.uint16)
+
+
+@contextmanager
+def _label_png_writer(path: Path, size: tuple[int, int], spec: RunSpec) -> Iterator[_Write]:
+    """A PNG is written in one piece, so this holds the labels until the end."""
+    count = len(spec.classes)
+    labels = np.empty(size, np.min_scalar_type(no_data_label(count)))
+
+    def write(top: int, left: int, block: np.ndarray) -> None:
+        labels[top : top + block.shape[0], left : left + block.shape[1]] = block
+
+    yield write
+    has_holes = bool(labels.max() >= count)
+    if spec.label_values is not None:
+        table = _narrowed([*spec.label_values, *[spec.no_data_value] * has_holes])
+        picture = Image.fromarray(table[np.minimum(labels, count) if has_holes else labels])
+    elif count + has_holes <= 256:
+        picture = Image.fromarray(labels.astype(np.uint8, copy=False))
+        colours = [*spec.palette, *[(0, 0, 0)] * (256 - count if has_holes else 0)]
+        picture.putpalette([value for colour in colours for value in colour])
+    else:
+        picture = Image.fromarray(labels.astype(np.uint16, copy=False))
+    clear = dict(transparency=spec.no_data_value) if has_holes and picture.mode == "P" else {}
+    with atomic_write(path) as file:
+        # Pillow would pack a short palette into 1 to 4 bits a pixel, which some readers rescale.
+        picture.save(file, "PNG", bits=8, **clear)
+
+
+@contextmanager
+def _label_geotiff_writer(path: Path, grid: Grid, spec: RunSpec) -> Iterator[_Write]:
+    """One band with a colour table. Label values that are colours go into that table."""
+    count, values, colours = len(spec.classes), spec.label_values, spec.palette
+    numbers = [*range(count), no_data_label(count)]
+    if values is not None and np.ndim(values) == 1:
+        numbers = [*values, spec.no_data_value]
+    elif values is not None:
+        colours = values
+    table, legend = _narrowed(numbers), dict(zip(numbers, colours, strict=False))
+    names = {f"CLASS_{number}": name for number, name in zip(numbers, spec.classes, strict=False)}
+    with geotiff_writer(path, grid, ["labels"], table.dtype, numbers[-1], legend, names) as write:
+        yield lambda top, left, labels: write(top, left, [table[np.minimum(labels, count)]])
+
+
+class _ArrayFile:
+    """An `.npy` file of …×H×W values, with the number type and the leading dimensions of `like`."""
+
+    def __init__(self, file: IO[bytes], like: np.ndarray, size: tuple[int, int]) -> None:
+        header = dict(descr=like.dtype.str, fortran_order=False, shape=(*like.shape[:-2], *size))
+        np.lib.format.write_array_header_1_0(file, header)
+        self.file, self._start, self._dtype, self._size = file, file.tell(), like.dtype, size
+
+    def write(self, top: int, left: int, values: np.ndarray) -> None:
+        height, width = self._size
+        for index, plane in enumerate(np.ascontiguousarray(values, self._dtype).reshape(-1, *values.shape[-2:])):
+            for row, line in enumerate(plane, index * height + top):
+                self.file.seek(self._start + (row * width + left) * line.itemsize)
+                self.file.write(line.data)
+
+
+@contextmanager
+def _npz_writer(path: Path, size: tuple[int, int]) -> Iterator[_Write]:
+    """Write image-sized arrays by name, a block at a time, without holding any of them.
+
+    A zip file takes its members one after another, so the blocks wait in nameless files beside it.
+    """
+    waiting: dict[str, _ArrayFile] = {}
+
+    def write(top: int, left: int, arrays: Mapping[str, Any]) -> None:
+        if all(values.shape[-2:] == size for values in arrays.values()):
+            np.savez(file, **arrays)
+            return
+        for name, values in arrays.items():
+            if name not in waiting:
+                temporary = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
+                waiting[name] = _ArrayFile(temporary, values, size)
+            waiting[name].write(top, left, values)
+
+    with atomic_write(path) as file, ExitStack() as stack:
+        yield write
+        if waiting:
+            archive = stack.enter_context(zipfile.ZipFile(file, "w"))
+            for name, array in waiting.items():
+                with array.file, archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    array.file.seek(0)
+                    shutil.copyfileobj(array.file, member, 2**20)

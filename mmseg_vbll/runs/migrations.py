@@ -58,9 +58,7 @@ def score_table(root: Path, stored: Mapping[str, Any]) -> ScoreTable:
 
 
 def expected_dice(root: Path, table: ScoreTable, only_class: str | None) -> np.ndarray:
-    """Each image's expected Dice. A run that took the wrong one of two classes for its background gives the Dice
-    of the other, `only_class`.
-    """
+    """Each image's expected Dice, or that of `only_class` where the run took the wrong background of two."""
     values = table.numbers("expected_dice")
     if (np.isnan(values) & ~np.isnan(table.numbers("expected_error"))).any():
         raise DataError(
@@ -97,7 +95,7 @@ def _is_unusual_tiff(path: Path) -> bool:
 
 
 def upgrade_audit(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of audit.json. Version 1 has no hash of the scores, and any image that it picked may have drafts."""
+    """The content of audit.json. Version 1 has no hash of the scores, and any picked image may have drafts."""
     draws = [dict(results=None) | draw for draw in stored["draws"]]
     picked = [*(name for draw in draws for name in draw["names"]), *stored["training"]]
     return dict(drafts={name: [] for name in picked}) | dict(stored, draws=draws)

@@ -1,5 +1,11 @@
-"""Build `index.html`: one static file with the parts in `review/` and the run's table inside."""
+"""The review page: index.html with the run's table inside, and the scripts and thumbnails that it loads.
 
+Its data are scripts, since a page on file:// may neither fetch a file nor read an image's pixels. A plane is an
+H×W array of labels or of a map, subsampled if the image is large.
+"""
+
+import base64
+import io
 import json
 import math
 import re
@@ -7,20 +13,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib import colormaps
+import cv2
+import imagecodecs
+import numpy as np
+from PIL import Image
 
 from mmseg_vbll.io.atomic import write_text
 from mmseg_vbll.io.text_files import parsing
-from mmseg_vbll.runs.colour_scales import map_scales
-from mmseg_vbll.runs.image_scores import MEANINGS
-from mmseg_vbll.runs.review_files import ERROR_COLOUR
-from mmseg_vbll.runs.score_table import Rows, columns_of
+from mmseg_vbll.maps import MAPS
+from mmseg_vbll.runs.drawing import ERROR_COLOUR, colour_table, heat_map, map_scales, with_errors, with_outlines
+from mmseg_vbll.runs.score_table import MEANINGS, Rows, columns_of
 from mmseg_vbll.runs.value_counts import merge_counts
 
 PAGE = "index.html"
 #: What the page shows of decisions. It is a file apart, so that `decide` need not build the page.
 DECISIONS = "decisions.js"
 _SCRIPT_START = "document.currentScript.content = "
+_THUMBNAIL_WIDTH, _THUMBNAIL_HEIGHT = 200, 150
 _PARTS = Path(__file__).with_name("review")
 # They share one scope, and run in this order.
 _SCRIPTS = (
@@ -57,8 +66,7 @@ def render_page(
     """The page's HTML. Its scripts insert all of `run` as text, never as markup."""
     scales = {
         name: vars(scale.spec)
-        | dict(bottom=scale.bottom, top=scale.top)
-        | dict(colours=colormaps[scale.spec.colours](range(256), bytes=True)[:, :3].tolist())
+        | dict(bottom=scale.bottom, top=scale.top, colours=colour_table(scale.spec.colours).tolist())
         for name, scale in map_scales(len(classes), limits).items()
     }
     content = json.loads(json.dumps(run), parse_float=_shortened)
@@ -77,6 +85,7 @@ def refresh_page(root: Path, folder: Path) -> None:
 
 
 def _page_with(run: str) -> str:
+    """The parts in review/ as one file, with this JSON inside."""
     page, style, *scripts = (
         (_PARTS / name).read_text(encoding="utf-8")
         for name in ("index.html", "style.css", *(f"{script}.js" for script in _SCRIPTS))
@@ -97,3 +106,68 @@ def read_decisions(root: Path) -> dict[str, Any]:
     with parsing(path, "a script of ours"):
         text = path.read_text(encoding="utf-8") if path.exists() else "{}"
         return dict(json.loads(text.removeprefix(_SCRIPT_START).rstrip(";\n")))
+
+
+def _jpeg(picture: np.ndarray, quality: int) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "JPEG", quality=quality, subsampling=0)
+    return file.getvalue()
+
+
+def _packed(name: str, values: np.ndarray) -> dict:
+    """Compress a plane. A map is quantised to bytes: value = first + (last − first)·(code/255)^power."""
+    if values.dtype.kind != "f":
+        codes, about = values.astype("<u2"), {}
+    else:
+        # The page leaves out NaN by the plane `valid`.
+        if (holes := np.isnan(values)).any():
+            values = np.where(holes, 0 if holes.all() else np.nanmin(values), values)
+        first, last = float(values.min()), float(values.max())
+        first, last = (last, first) if name in MAPS and MAPS[name].low_is_uncertain else (first, last)
+        shares = values - first
+        shares /= last - first or 1
+        # Most maps crowd at their certain end, where squaring gives finer steps.
+        power = 2 if shares.mean() < 1 / 3 else 1
+        codes = cv2.convertScaleAbs(shares if power == 1 else np.sqrt(shares, out=shares), alpha=255)
+        # Differences from the row above compress to about half.
+        codes, about = np.diff(codes, axis=0, prepend=np.uint8(0)), dict(first=first, last=last, power=power)
+    return about | dict(codes=base64.b64encode(imagecodecs.deflate_encode(codes.tobytes(), level=1)).decode())
+
+
+def planes_script(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> str:
+    """The script that holds one image's RGB picture and its planes, which have the same size."""
+    height, width = picture.shape[:2]
+    content = dict(
+        width=width,
+        height=height,
+        picture=base64.b64encode(_jpeg(picture, 90)).decode(),
+        planes={name: _packed(name, values) for name, values in planes.items()},
+    )
+    return f"{_SCRIPT_START}{json.dumps(content)};\n"
+
+
+def thumbnail(picture: np.ndarray, planes: Mapping[str, np.ndarray], palette: Sequence[Sequence[int]]) -> bytes:
+    """A JPEG of the image, its prediction, and its errors or else its uncertainty."""
+    height, width = picture.shape[:2]
+    scale = min(_THUMBNAIL_WIDTH / width, _THUMBNAIL_HEIGHT / height)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+
+    def shrunk(values: np.ndarray) -> np.ndarray:
+        return cv2.resize(values, size, interpolation=cv2.INTER_AREA)
+
+    backdrop = shrunk(picture)
+    if "depth" in planes:
+        depth, spread = planes["depth"], np.hypot(planes["aleatoric_std"], planes["epistemic_std"])
+        others = [
+            heat_map(shrunk(values / np.fmax.reduce(values, None)), colours, backdrop)
+            for values, colours in ((depth, "turbo"), (spread, "magma"))
+        ]
+    else:
+        labels = cv2.resize(planes["labels"].astype(np.uint16), size, interpolation=cv2.INTER_NEAREST_EXACT)
+        others = [with_outlines(backdrop, labels, palette)]
+        if "truth" in planes:
+            others.append(shrunk(with_errors(picture, planes["labels"], planes["truth"], len(palette))))
+        else:
+            doubt = (1 - planes["confidence"]) / min(1 - 1 / len(palette), 0.7)
+            others.append(heat_map(shrunk(doubt), "magma", backdrop))
+    return _jpeg(np.hstack([backdrop, *others]), 80)

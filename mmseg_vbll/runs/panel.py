@@ -1,46 +1,29 @@
-"""One image, its prediction and its maps side by side.
+"""Draw a panel: one image, its prediction and its maps side by side.
 
 A matplotlib figure takes longer than a small network, so only the colour bars are one, and those are drawn once.
 """
 
 import functools
+import struct
 import threading
+import zlib
 from collections.abc import Mapping, Sequence
 
 import cv2
+import imagecodecs
 import numpy as np
-from matplotlib import colormaps, font_manager
+from matplotlib import font_manager
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
-from mmseg_vbll.runs.colour_scales import Scale, map_scales
-from mmseg_vbll.runs.overlays import with_outlines
-from mmseg_vbll.runs.review_files import with_errors
+from mmseg_vbll.runs.drawing import TILE_SIDE, Scale, heat_map, map_scales, with_errors, with_outlines
 
-# Pixels: a tile's longer side, the least width of its column, and the room around it.
-_TILE, _LEAST_TILE, _GAP, _TITLE, _FOOT = 360, 300, 20, 45, 112
+# Pixels: the least width of a tile's column, and the room around a tile.
+_LEAST_COLUMN, _GAP, _TITLE, _FOOT = 300, 20, 45, 112
 _LEGEND_CLASSES = 20
 # matplotlib is not safe in threads.
 _FIGURE_LOCK = threading.Lock()
-
-
-def _shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
-    scale = _TILE / max(values.shape[:2])
-    if scale >= 1:
-        return values
-    height, width = (max(1, round(side * scale)) for side in values.shape[:2])
-    return cv2.resize(values, (width, height), interpolation=interpolation)
-
-
-def tiles_of(image: np.ndarray, planes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Shrink the image, labels and maps to a panel's tile size."""
-    return dict(image=_shrink(image, cv2.INTER_AREA)) | {
-        name: _shrink(values, cv2.INTER_AREA)
-        if values.dtype.kind == "f"
-        else _shrink(values.astype(np.uint16), cv2.INTER_NEAREST)
-        for name, values in planes.items()
-    }
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,28 +48,14 @@ def _colour_bar(scale: Scale, width: int, below: bool, above: bool) -> np.ndarra
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()
 
 
-@functools.cache
-def _colour_table(name: str) -> np.ndarray:
-    return colormaps[name].resampled(256)(range(256), bytes=True)[:, :3].copy()
-
-
-def _heat_map(values: np.ndarray, scale: Scale, image: np.ndarray) -> np.ndarray:
-    """The `image`, of the same size, shows where a value is NaN."""
-    holes = np.isnan(values)
-    shares = ((np.where(holes, scale.bottom, values) - scale.bottom) / (scale.top - scale.bottom)).clip(0, 1)
-    codes = (255.99 * (np.sqrt(shares) if scale.spec.square_root else shares)).astype(np.uint8)
-    colours = _colour_table(scale.spec.colours).take(codes, axis=0)
-    return np.where(holes[..., None], image, colours) if holes.any() else colours
-
-
 def _paste(panel: np.ndarray, part: np.ndarray, top: int, left: int) -> None:
-    """What does not fit is cut off."""
+    """Copy `part` into the panel, and cut off what does not fit."""
     room = panel[top : top + part.shape[0], max(left, 0) : max(left, 0) + part.shape[1]]
     room[:] = part[: room.shape[0], : room.shape[1]]
 
 
 def _legend(labels: np.ndarray, classes: Sequence[str], colours: np.ndarray, width: int) -> np.ndarray:
-    """The predicted classes; the largest ones, if there are too many."""
+    """Draw the names and colours of the predicted classes, or of the largest if there are too many."""
     areas = np.bincount(labels.ravel())[: len(classes)]
     shown = sorted(np.argsort(-areas)[: min(_LEGEND_CLASSES, np.count_nonzero(areas))])
     size = 17 if len(shown) <= 12 else 15
@@ -120,14 +89,14 @@ def draw_panel(
         limits: the scale limits that a map's spec leaves open: the top under its name, the bottom under
             `NAME.bottom`.
     """
-    scale = _TILE / max(image.shape[:2])
-    height, width = (max(1, round(side * scale)) for side in image.shape[:2])
+    zoom = TILE_SIDE / max(image.shape[:2])
+    height, width = (max(1, round(side * zoom)) for side in image.shape[:2])
 
     def fitted(values: np.ndarray, smooth: bool) -> np.ndarray:
         between = cv2.INTER_AREA if values.shape[1] > width else cv2.INTER_LINEAR
         return cv2.resize(values, (width, height), interpolation=between if smooth else cv2.INTER_NEAREST)
 
-    column, picture = max(width, _LEAST_TILE) + _GAP, fitted(image, True)
+    column, picture = max(width, _LEAST_COLUMN) + _GAP, fitted(image, True)
     tiles: list[tuple[str, np.ndarray, np.ndarray | None]] = [("Image", picture, None)]
     labels, truth = (fitted(maps[k].astype(np.uint16), False) if k in maps else None for k in ("labels", "truth"))
     if labels is not None:
@@ -137,12 +106,14 @@ def draw_panel(
     legend = np.zeros((0, 0, 3), np.uint8)
     if labels is not None:
         legend = _legend(labels, classes, np.asarray(palette, np.uint8), column * len(tiles) - _GAP)
-    for name, own in map_scales(len(classes), limits).items():
-        if name in maps and own.spec.in_panel:
+    for name, scale in map_scales(len(classes), limits).items():
+        if name in maps and scale.spec.in_panel:
             values = fitted(maps[name].astype(np.float32, copy=False), True)
             with _FIGURE_LOCK:
-                colour_bar = _colour_bar(own, column, *own.exceeded(values))
-            tiles.append((own.spec.title, _heat_map(values, own, picture), colour_bar))
+                colour_bar = _colour_bar(scale, column, *scale.exceeded(values))
+            shares = ((values - scale.bottom) / (scale.top - scale.bottom)).clip(0, 1)
+            tile = heat_map(np.sqrt(shares) if scale.spec.square_root else shares, scale.spec.colours, picture)
+            tiles.append((scale.spec.title, tile, colour_bar))
 
     foot = max(_FOOT, len(legend) + _GAP)
     panel = np.full((_TITLE + height + foot, column * len(tiles) + _GAP, 3), 255, np.uint8)
@@ -153,3 +124,17 @@ def draw_panel(
                 _paste(panel, part, top, middle - part.shape[1] // 2)
     _paste(panel, legend, _TITLE + height + 12, _GAP)
     return panel
+
+
+def encode_png(picture: np.ndarray) -> bytes:
+    """Encode H×W×3 bytes with libdeflate. The PNG libraries use zlib, and take twice as long or more."""
+
+    def chunk(kind: bytes, content: bytes) -> bytes:
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    height, width, _ = picture.shape
+    # Each row starts with its filter's number. With none, a colour map's few colours compress best.
+    rows = np.pad(picture.reshape(height, 3 * width), ((0, 0), (1, 0)))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+    pixels = chunk(b"IDAT", bytes(imagecodecs.deflate_encode(rows.tobytes(), level=1)))
+    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")

@@ -2,7 +2,8 @@
 
 import math
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,13 +13,12 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.decisions import is_unfamiliar_run, unfamiliar_threshold
+from mmseg_vbll.decisions.sampling import average_ranks
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.tables import Table, as_cell, as_text, format_table
 from mmseg_vbll.io.versioned import VersionedJson
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.runs.image_files import ImageRecord
-from mmseg_vbll.runs.image_scores import MEANINGS, RANKINGS, rankings
-from mmseg_vbll.runs.label_mistakes import mistake_scores
 
 SCORES = "scores.csv"
 #: The run's own copy of its scores, which decisions are made from.
@@ -26,10 +26,70 @@ RECORDED_SCORES = "records.json"
 #: A user's columns wait here from the start of a run to its end, which may come after an interruption.
 HELD_NOTES = ".notes.csv"
 _JSON = VersionedJson(None, 1, "a run's scores", max_bytes=2**32)
+#: What each score means, for the page. A higher score means more need of review, except for Dice.
+MEANINGS = dict(
+    expected_dice="The Dice that the model's own probabilities expect. Low is worse",
+    dice="The Dice against the labels: the mean over the classes that occur, without the background",
+    unfamiliar="Whether the image is more unusual than nearly all that were held out from training",
+    unfamiliarity="The median of the unknown map",
+    error_rate="The share of labelled pixels that are predicted wrongly",
+    label_mistake="How strongly the model disagrees with one region of the mask, relative to the run",
+    expected_error="The expected error rate: the mean of 1 − confidence",
+    interior_doubt="The mean of 1 − confidence away from predicted boundaries",
+    interior_novelty="The novelty away from predicted boundaries",
+    class_doubt="The mean of 1 − confidence, with equal weight for each predicted class",
+    relative_std="The standard deviation as a share of the depth",
+    region_epistemic="Epistemic uncertainty without thin lines",
+    no_data_share="The share of pixels with no data. Every other score leaves them out",
+    pixels="The number of pixels that hold data",
+    area_m2="Their area on the ground, in square metres",
+)
+#: Each ranking, and the scores whose ranks it averages. Scores that a run lacks are left out.
+#: Where there is an expected Dice, `review_rank` follows that alone.
+RANKINGS = dict(
+    review_rank=("expected_error", "interior_novelty", "relative_std"),
+    label_next_rank=("region_epistemic", "mean_novelty"),
+    mistake_rank=("label_mistake",),
+)
+# The baseline for a pair of classes is this quantile of its disagreements over the images, plus the floor.
+_MISTAKE_QUANTILE, _MISTAKE_FLOOR = 0.9, 0.1
 _FIRST_COLUMNS = ("name", "source", *RANKINGS, "decision", "verdict", "expected_dice", "dice", "unfamiliar")
 
 #: Each image's record, with its scores and ranks by name.
 Rows = list[tuple[ImageRecord, dict[str, Any]]]
+
+
+def mistake_scores(images: Sequence[Sequence[Sequence[float]]]) -> list[float]:
+    """From each image's `disagreements`, its strongest, divided by the baseline for that pair of classes.
+
+    A model that confuses fences with buildings does so in many images, while a label mistake occurs once.
+    """
+    by_pair: dict[tuple[float, float], np.ndarray] = defaultdict(lambda: np.zeros(len(images)))
+    for index, disagreements in enumerate(images):
+        for labelled, predicted, strength in disagreements:
+            by_pair[labelled, predicted][index] = strength
+    scores = np.zeros(len(images))
+    for strengths in by_pair.values():
+        baseline = _MISTAKE_FLOOR + np.quantile(strengths, _MISTAKE_QUANTILE, method="lower")
+        scores = np.maximum(scores, strengths / baseline)
+    return scores.tolist()
+
+
+def rankings(scores: Sequence[Mapping[str, float]]) -> dict[str, list[int]]:
+    """Each image's place in each ranking, from 1. Ties keep the given order, and one with no scores is last."""
+    present, places = set().union(*scores), {}
+    # Only a score that every image with data has can rank them all.
+    by_dice = "expected_dice" in present and all(
+        "expected_dice" in row for row in scores if "expected_error" in row
+    )
+    for ranking, names in RANKINGS.items():
+        columns = [[row.get(name, -np.inf) for row in scores] for name in names if name in present]
+        if ranking == "review_rank" and by_dice:
+            columns = [[-row.get("expected_dice", np.inf) for row in scores]]
+        if columns:
+            order = np.argsort(-np.sum([average_ranks(column) for column in columns], 0), kind="stable")
+            places[ranking] = (np.argsort(order) + 1).tolist()
+    return places
 
 
 def ranked_rows(records: Sequence[ImageRecord]) -> Rows:

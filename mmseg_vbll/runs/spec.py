@@ -5,11 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from mmseg_vbll.decisions import HeldOut, background_of
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import FORMAT
 from mmseg_vbll.io.versioned import VersionedJson
+from mmseg_vbll.runs.block import no_data_label
 
 #: Version 2 adds GeoTIFFs and pixels with no data. A run with neither is still written as version 1.
 RUN_JSON = VersionedJson(FORMAT, 2, "a run's description")
@@ -74,6 +77,11 @@ class RunSpec:
         return cls(classes, palette, background, "background" in meta, **fields)
 
     @property
+    def scored(self) -> tuple[str, ...]:
+        """The classes that Dice is the mean over."""
+        return tuple(name for index, name in enumerate(self.classes) if index != self.background)
+
+    @property
     def draws(self) -> bool:
         """Whether the outputs need each image's picture."""
         return "panels" in self.outputs or "review" in self.outputs
@@ -83,9 +91,18 @@ class RunSpec:
         """Whether they need a georeferenced image's grid."""
         return "labels" in self.outputs or "maps" in self.outputs
 
+    @property
+    def no_data_value(self) -> Any:
+        """What a PNG of labels holds where there is no data: a number or, among colours, a grey."""
+        if self.label_values is None:
+            return no_data_label(len(self.classes))
+        values = np.array(self.label_values)
+        free = (value for value in (*range(255, -1, -1), 65535) if value not in values)
+        return np.broadcast_to(next(free), values.shape[1:]).tolist()
+
     def as_stored(self) -> dict[str, Any]:
         """Its entries in run.json."""
-        stored = dict(
+        stored: dict[str, Any] = dict(
             fingerprint=self.fingerprint,
             settings=dict(self.settings, outputs=self.outputs, probs=self.probs),
             classes=self.classes,
@@ -95,11 +112,11 @@ class RunSpec:
             label_values=self.label_values or list(range(len(self.classes))),
             image_format=dataclasses.asdict(self.image_format),
         )
-        return (
-            stored
-            | (dict(model=self.model) if self.model else {})
-            | ({} if self.masks == {} else dict(masks=self.masks))
-        )
+        if self.model:
+            stored["model"] = self.model
+        if self.masks != {}:
+            stored["masks"] = self.masks
+        return stored
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "RunSpec":

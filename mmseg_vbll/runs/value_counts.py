@@ -54,8 +54,8 @@ def count_values(planes: Mapping[str, np.ndarray], classes: int) -> dict[str, An
 
 def _merge_map(name: str, counts: Sequence[Mapping[str, Any]], weights: Sequence[float]) -> dict[str, list[float]]:
     groups: dict[str, list[tuple[float, np.ndarray]]] = {}
-    for own, weight in zip(counts, weights, strict=True):
-        for group, summary in own.items():
+    for image, weight in zip(counts, weights, strict=True):
+        for group, summary in image.items():
             if packed := summary["quantiles"].get(name):
                 quantiles = np.frombuffer(base64.b64decode(packed), "<f4")
                 groups.setdefault(group, []).append((weight * summary["share"], quantiles))
@@ -85,8 +85,8 @@ def merge_counts(counts: Sequence[Mapping[str, Any] | None], weights: Sequence[f
     Returns:
         For each map, rising `edges`, and for each group the number of its pixels up to each edge.
     """
-    known = [own for own in counts if own is not None]
-    if len(known) < len(counts):
+    images = [image for image in counts if image is not None]
+    if len(images) < len(counts):
         return None
-    names = dict.fromkeys(name for own in known if own for name in own["all"]["quantiles"])
-    return {name: _merge_map(name, known, weights) for name in names}
+    names = dict.fromkeys(name for image in images if image for name in image["all"]["quantiles"])
+    return {name: _merge_map(name, images, weights) for name in names}

@@ -3,12 +3,18 @@ import pytest
 from scipy import stats
 
 from mmseg_vbll.decisions import draw_audit, is_unfamiliar_run, looks_random, unfamiliar_threshold
+from mmseg_vbll.decisions.sampling import average_ranks
 
 
 def test_every_image_is_as_likely_to_be_drawn_and_none_twice():
     counts = np.bincount(np.concatenate([draw_audit(20, 5, seed, [3]) for seed in range(1900)]))
     assert counts[3] == 0 and np.abs(np.delete(counts, 3) - 500).max() < 80
     assert len({*draw_audit(20, 19, 0, [3])}) == 19
+
+
+def test_ranks_are_scipys():
+    values = [*np.random.default_rng(0).integers(0, 9, 50), -np.inf, -np.inf, np.inf]
+    assert np.array_equal(average_ranks(values), stats.rankdata(values))
 
 
 def test_random_samples_seldom_look_otherwise():

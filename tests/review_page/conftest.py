@@ -3,7 +3,7 @@ from helpers import CHROMIUM
 from playwright.sync_api import sync_playwright
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     if CHROMIUM is None:
         pytest.skip("needs chromium on the PATH")

@@ -1,5 +1,6 @@
 """Accept a run's images or send them to review, from the labels of a random sample."""
 
+import math
 import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
@@ -9,19 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from mmseg_vbll.apis.deciding.sample import find_sample
-from mmseg_vbll.apis.deciding.verdicts import Verdict, is_marks, read_verdicts
 from mmseg_vbll.decisions import Shares, accept, acceptance_threshold, estimate_shares, more_labels_needed
 from mmseg_vbll.decisions.acceptance import check_risk
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.io.atomic import replace_together
+from mmseg_vbll.io.tables import as_cell, as_text, format_table
 from mmseg_vbll.labels.problems import format_list
-from mmseg_vbll.runs.area_table import area_table
-from mmseg_vbll.runs.audit_file import Picks, names_in
+from mmseg_vbll.runs.audit import Picks, find_sample, names_in
 from mmseg_vbll.runs.folder import AREAS, RunFolder
 from mmseg_vbll.runs.page import refresh_page, write_decisions
 from mmseg_vbll.runs.rule import RULE, Rule, describe_bad
 from mmseg_vbll.runs.score_table import ScoreTable
+from mmseg_vbll.runs.verdicts import AuditLabels, Verdict, is_marks, read_verdicts
 
 # With fewer unaudited images than this, every fifth audited one gives the rule its candidate thresholds.
 _LEAST_OTHERS = 10
@@ -46,6 +46,7 @@ class DecideResult:
         shares: each class's share of the run, by its name: predicted, corrected, and the 95% interval.
         rule: what rule.json holds. None for a run that does not record its model.
         unfamiliar: whether the run as a whole is, so that no rule covers runs like it.
+        min_dice: the least Dice of a good image. None if only marks were given.
     """
 
     accept: list[str]
@@ -62,6 +63,7 @@ class DecideResult:
     shares: dict[str, tuple[float, ...]]
     rule: Rule | None
     unfamiliar: bool
+    min_dice: float | None
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -79,38 +81,80 @@ class DecideResult:
         )
 
 
-def _threshold(run: RunFolder, sample: np.ndarray, bad: np.ndarray, risk: float) -> tuple[int, float | None]:
-    """The threshold for new images, after the number of images that it was learned from."""
+@dataclass(frozen=True)
+class _Audit:
+    """The random sample: each image's `verdicts`, `places` in the run's sorted names, and whether it is `bad`."""
+
+    verdicts: dict[str, Verdict]
+    places: np.ndarray
+    bad: np.ndarray
+
+    @classmethod
+    def of(cls, names: Sequence[str], labelled: Mapping[str, Verdict], run: RunFolder) -> "_Audit":
+        verdicts = {name: labelled.get(name, Verdict("missing")) for name in names}
+        places = np.array([run.table.index[name] for name in names])
+        return cls(verdicts, places, np.array([verdict.bad for verdict in verdicts.values()]))
+
+
+def _decisions(run: RunFolder, audit: _Audit, risk: float) -> tuple[dict[str, str], int | None]:
+    """Each image's decision by its name, and `DecideResult.more_labels`."""
+    scores = run.expected_dice()
+    others = np.setdiff1d(np.flatnonzero(~np.isnan(scores)), audit.places)
+    accepted = others[accept(scores[audit.places], audit.bad, scores[others], risk)]
+    decisions = np.full(len(scores), "review", "U7")
+    decisions[accepted], decisions[audit.places] = "accept", "audited"
+    more = 0 if len(accepted) else more_labels_needed(scores[audit.places], audit.bad, scores[others], risk)
+    return dict(zip(run.table.names, decisions.tolist(), strict=True)), more
+
+
+def _rule(run: RunFolder, audit: _Audit, min_dice: float | None, risk: float) -> Rule | None:
+    """The threshold for new images. None unless the run records its model, and that would give the same scores."""
+    spec = run.spec
+    if spec.model is None or run.rescored:
+        return None
     scores = np.where(run.table.numbers("unfamiliar") == 1, -np.inf, run.expected_dice())
-    audit, others = scores[sample], np.delete(scores, sample)
+    audited, bad, others = scores[audit.places], audit.bad, np.delete(scores, audit.places)
     others = others[~np.isnan(others)]
     if len(others) < _LEAST_OTHERS:
-        spare = np.random.default_rng(0).permutation(len(audit))[::5]
-        audit, bad, others = np.delete(audit, spare), np.delete(bad, spare), audit[spare]
-    return len(audit), acceptance_threshold(audit, bad, others, risk)
+        spare = np.random.default_rng(0).permutation(len(audited))[::5]
+        audited, bad, others = np.delete(audited, spare), np.delete(bad, spare), audited[spare]
+    threshold, checkpoint = acceptance_threshold(audited, bad, others, risk), spec.settings["checkpoint"]
+    return Rule(spec.model, checkpoint, min_dice, risk, len(audited), threshold, spec.background, spec.scored)
 
 
-def _areas(run: RunFolder, sample: np.ndarray, verdicts: Sequence[Verdict]) -> tuple[Shares, float | None]:
-    """The shares, and the run's area on the ground if that is known."""
-    has_data = np.flatnonzero(~np.isnan(run.expected_dice()))
-    predicted = np.stack([run.table.numbers(f"share_{name}") for name in run.spec.classes], 1)[has_data]
-    ground = run.table.numbers("area_m2")[has_data]
+def _areas(run: RunFolder, audit: _Audit) -> tuple[Shares, float | None]:
+    """Each class's share of the run, and the run's area on the ground in square metres, if that is known."""
+    table, classes = run.table, run.spec.classes
+    with_data = np.flatnonzero(~np.isnan(run.expected_dice()))
+    predicted = np.stack([table.numbers(f"share_{name}") for name in classes], 1)[with_data]
+    ground = table.numbers("area_m2")[with_data]
     on_ground = not np.isnan(ground).any()
+    truth = [verdict.shares for verdict in audit.verdicts.values()]
     # The images with no mask may be the very ones that are far off.
-    truth = [] if any(verdict.shares is None for verdict in verdicts) else [v.shares for v in verdicts]
+    if any(shares is None for shares in truth):
+        truth = []
     shares = estimate_shares(
         predicted,
-        np.searchsorted(has_data, sample[: len(truth)]),
-        np.reshape(np.array(truth), (-1, len(run.spec.classes))),
-        ground if on_ground else run.table.numbers("pixels")[has_data],
+        np.searchsorted(with_data, audit.places[: len(truth)]),
+        np.array(truth).reshape(-1, len(classes)),
+        ground if on_ground else table.numbers("pixels")[with_data],
     )
     return shares, float(ground.sum()) if on_ground else None
 
 
-def _table(run: RunFolder, decisions: np.ndarray, verdicts: Mapping[str, Verdict]) -> ScoreTable:
+def _area_table(classes: Sequence[str], shares: Shares, square_metres: float | None) -> str:
+    header, columns = ["class", "predicted_share", "share", "low", "high"], list(shares)
+    if square_metres is not None:
+        header += ["predicted_m2", "area_m2", "low_m2", "high_m2"]
+        columns += [values * square_metres for values in shares]
+    cells = ([as_cell(None if math.isnan(value) else value) for value in row] for row in np.transpose(columns))
+    return format_table(header, ([as_text(name), *row] for name, row in zip(classes, cells, strict=True)))
+
+
+def _score_table(run: RunFolder, decisions: Mapping[str, str], verdicts: Mapping[str, Verdict]) -> ScoreTable:
     names = run.table.columns["name"]
     columns: dict[str, list[Any]] = dict(
-        decision=decisions[[run.table.index[name] for name in names]].tolist(),
+        decision=[decisions[name] for name in names],
         verdict=[verdicts[name].word if name in verdicts else None for name in names],
     )
     # A run that was predicted with labels has every image's Dice already.
@@ -119,18 +163,20 @@ def _table(run: RunFolder, decisions: np.ndarray, verdicts: Mapping[str, Verdict
     return ScoreTable(run.table.columns | columns)
 
 
-def _command(root: Path, paths: Sequence[Path], options: Mapping[str, Any]) -> str:
+def _command(root: Path, labels: AuditLabels, risk: float) -> str:
     """The command that decides again with the marks that the page downloads."""
-    words = [
-        os.path.abspath(root),
-        "--labels",
-        *(os.path.abspath(p) for p in paths if not is_marks(p)),
-        "audit.csv",
-    ]
-    for flag, value in options.items():
-        values = [] if value is True else value if isinstance(value, list | tuple) else [value]
-        words += [flag, *map(str, values)] if value else []
-    return f"mmseg-vbll decide {shlex.join(words)}"
+    masks = [os.path.abspath(path) for path in labels.paths if not is_marks(path)]
+    words: list[object] = [os.path.abspath(root), "--labels", *masks, "audit.csv"]
+    if labels.min_dice:
+        words += ["--min-dice", labels.min_dice]
+    words += ["--risk", risk]
+    if labels.void:
+        words += ["--void", *labels.void]
+    if labels.confirm:
+        words += ["--confirm", *(() if labels.confirm is True else labels.confirm)]
+    if labels.random_sample:
+        words += ["--random-sample"]
+    return f"mmseg-vbll decide {shlex.join(map(str, words))}"
 
 
 def decide(
@@ -160,41 +206,27 @@ def decide(
         raise ConfigError(f"The least Dice is {min_dice:g}. Give a number above 0 and up to 1, such as 0.7.")
     min_dice = None if all(map(is_marks, paths)) else min_dice
     confirm = confirm if isinstance(confirm, bool) else [confirm] if isinstance(confirm, str) else list(confirm)
+    given = AuditLabels(paths, min_dice, list(void), confirm, random_sample)
     with RunFolder.locked(root) as run:
-        picks = Picks.read(root)
-        scores = run.expected_dice()
-        verdicts = read_verdicts(paths, run, picks, min_dice, void, confirm, random_sample)
-        audited = find_sample(run, picks, verdicts, random_sample)
-        verdicts = dict.fromkeys(audited, Verdict("missing")) | verdicts
-        sample, bad = np.array([run.table.index[n] for n in audited]), np.array([verdicts[n].bad for n in audited])
-        others = np.setdiff1d(np.flatnonzero(~np.isnan(scores)), sample)
-        accepted = others[accept(scores[sample], bad, scores[others], risk)]
-        decisions = np.full(len(scores), "review", "U7")
-        decisions[accepted], decisions[sample] = "accept", "audited"
-        ignored = sorted(verdicts.keys() - {*audited})
+        picks, spec = Picks.read(root), run.spec
+        labelled = read_verdicts(given, run, picks)
+        audit = _Audit.of(find_sample(run, picks, set(labelled), random_sample), labelled, run)
+        verdicts, ignored = audit.verdicts | labelled, sorted(labelled.keys() - audit.verdicts.keys())
+        decisions, more_labels = _decisions(run, audit, risk)
         # Sending an image that is known to be bad to review can only lower the risk.
-        decisions[[run.table.index[name] for name in ignored if verdicts[name].word == "bad"]] = "review"
-        names = {
-            kind: [run.table.names[index] for index in np.flatnonzero(decisions == kind)]
-            for kind in ("accept", "review", "audited")
-        }
-
-        scored = tuple(name for index, name in enumerate(run.spec.classes) if index != run.spec.background)
+        decisions |= {name: "review" for name in ignored if verdicts[name].word == "bad"}
+        names = {kind: [n for n in decisions if decisions[n] == kind] for kind in ("accept", "review", "audited")}
         promise = (
             f"On average over audits, at most {100 * risk:g}% of the accepted images "
-            f"{describe_bad(min_dice, scored)}, if the {len(audited):,} audited images were "
+            f"{describe_bad(min_dice, spec.scored)}, if the {len(audit.verdicts):,} audited images were "
             f"{'drawn at random from this run and ' * random_sample}judged correctly."
         )
-        rule = None
-        if run.spec.model and not run.rescored:
-            model = run.spec.model, run.spec.settings["checkpoint"]
-            rule = Rule(*model, min_dice, risk, *_threshold(run, sample, bad, risk), run.spec.background, scored)
-        shares, square_metres = _areas(run, sample, [verdicts[name] for name in audited])
-        draws = picks.drawn_from(run.table)
-        options = {"--min-dice": min_dice, "--risk": risk, "--void": list(void), "--confirm": confirm}
+        rule, draws = _rule(run, audit, min_dice, risk), picks.drawn_from(run.table)
+        shares, square_metres = _areas(run, audit)
+
         with replace_together(root) as folder:
-            run.write_scores(_table(run, decisions, verdicts), folder)
-            run.write_summary(AREAS, area_table(run.spec.classes, shares, square_metres), folder)
+            run.write_scores(_score_table(run, decisions, verdicts), folder)
+            run.write_summary(AREAS, _area_table(spec.classes, shares, square_metres), folder)
             if rule:
                 run.write_summary(RULE, rule.as_json(), folder)
             write_decisions(
@@ -205,22 +237,23 @@ def decide(
                 dice={name: round(v.dice, 6) for name, v in verdicts.items() if v.dice is not None},
                 verdicts={name: verdict.word for name, verdict in verdicts.items()},
                 marks={name: verdict.mark for name, verdict in verdicts.items() if verdict.mark},
-                command=_command(root, paths, options | {"--random-sample": random_sample}),
+                command=_command(root, given, risk),
             )
             refresh_page(root, folder)
             run.save(folder)
-    missing = [name for name in audited if verdicts[name].word == "missing"]
+    missing = [name for name, verdict in audit.verdicts.items() if verdict.word == "missing"]
     return DecideResult(
         **names,
-        bad=[name for name in audited if verdicts[name].bad],
+        bad=[name for name, verdict in audit.verdicts.items() if verdict.bad],
         missing=missing,
         unconfirmed=[name for name in missing if verdicts[name].untouched],
         ignored=ignored,
-        scored=scored,
+        scored=spec.scored,
         promise=promise,
-        more_labels=0 if len(accepted) else more_labels_needed(scores[sample], bad, scores[others], risk),
+        more_labels=more_labels,
         next_seed=max((draw.seed for draw in draws), default=-1) + 1,
-        shares=dict(zip(run.spec.classes, map(tuple, np.transpose(shares).tolist()), strict=True)),
+        shares=dict(zip(spec.classes, map(tuple, np.transpose(shares).tolist()), strict=True)),
         rule=rule,
         unfamiliar=run.stored.get("unfamiliar", False),
+        min_dice=min_dice,
     )

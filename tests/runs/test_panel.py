@@ -1,9 +1,13 @@
+import io
+
+import cv2
 import matplotlib
 import numpy as np
 import pytest
+from PIL import Image
 from run_helpers import new_run, write_image
 
-from mmseg_vbll.runs.panel import draw_panel
+from mmseg_vbll.runs.panel import draw_panel, encode_png
 
 
 def count(panel, colour):
@@ -38,3 +42,12 @@ def test_a_dim_or_pale_image_is_stretched_and_an_ordinary_one_is_not(low, high, 
     arrays = dict(labels=0 * columns, total=zeros, confidence=1 - zeros)
     write_image(folder, "scene", arrays, picture, valid=columns < 240)
     assert folder.write_panel("scene", {})[90, [80, 200], 0] == pytest.approx(shown, abs=1)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 301)])
+def test_pillow_and_opencv_read_the_same_pixels(size):
+    picture = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)[:, ::-1]
+    encoded = encode_png(picture)
+    Image.open(io.BytesIO(encoded)).verify()
+    np.testing.assert_equal(np.asarray(Image.open(io.BytesIO(encoded))), picture)
+    np.testing.assert_equal(cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)[..., ::-1], picture)

@@ -1,6 +1,6 @@
 """What `decide --labels` says of each image: a reviewer's mark, or its Dice and its true class shares."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from mmseg_vbll.io.tables import Table
 from mmseg_vbll.labels import MaskSpec, find_labels
 from mmseg_vbll.labels.problems import format_list, refuse
 from mmseg_vbll.log import progress_bar
-from mmseg_vbll.runs.audit_file import Picks, draft_checksum
+from mmseg_vbll.runs.audit import Picks, draft_checksum
 from mmseg_vbll.runs.folder import RunFolder
 
 _MARKS = ("good", "bad")
@@ -50,11 +50,23 @@ class Verdict:
 
     @property
     def is_open(self) -> bool:
+        """Whether another label of the same image takes its place."""
         return self.untouched or self.word == "missing"
 
 
 def is_marks(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
+
+
+@dataclass(frozen=True)
+class AuditLabels:
+    """The labels that `decide` was given, and how to read them. The fields are as its arguments."""
+
+    paths: Sequence[Path]
+    min_dice: float | None
+    void: Sequence[object]
+    confirm: bool | Sequence[str]
+    random_sample: bool
 
 
 def _from_marks(path: Path, run: RunFolder, random_sample: bool) -> list[tuple[str, Verdict]]:
@@ -74,19 +86,22 @@ def _from_marks(path: Path, run: RunFolder, random_sample: bool) -> list[tuple[s
         raise DataError(
             f"{path} has the marks {format_list(unclear)}. Write good or bad, or leave the cell empty."
         )
-    if strangers := [cell for cell, _ in marked if run.table.name_for(cell) not in run.table.index]:
+    if strangers := [cell for cell, _ in marked if run.table.name_for(cell) is None]:
         raise DataError(
-            f"{path} names images that {run.root} lacks: {format_list(strangers)}. Use the names in its scores.csv."
+            f"{path} names images that {run.root} lacks: {format_list(strangers)}. "
+            "Use the names in its scores.csv."
         )
     if not marked:
         raise DataError(f"{path} has no marks. Write good or bad beside the images that you have looked at.")
     # A user's own sample is every row, marked or not, unless the table lists the whole run as scores.csv does.
     listed = run.table.index.keys() & map(run.table.name_for, cells)
-    rows = [(name, Verdict("missing")) for name in listed if random_sample and len(listed) < len(run.table.names)]
+    is_sample = random_sample and len(listed) < len(run.table.names)
+    rows = [(name, Verdict("missing")) for name in listed if is_sample]
     return rows + [(str(run.table.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked]
 
 
 def _is_retraced(labels: np.ndarray, truth: np.ndarray, known: np.ndarray, background: int | None) -> bool:
+    """Whether `truth` differs from the draft `labels` only slightly, and only along their edges."""
     edges = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)) > 0
     changed = known & (labels != truth)
     return bool(edges[changed].all() and changed.sum() <= _RETRACED * np.count_nonzero(labels != background))
@@ -98,9 +113,13 @@ def _judge(
     run: RunFolder,
     drafts: Sequence[int] | None,
     from_tool: bool,
-    least: float,
+    min_dice: float,
 ) -> Verdict:
-    """`truth` is no class where it is void. `drafts` has the checksums of the image's drafts, if it has any."""
+    """Compare the predicted `labels` with a mask, `truth`, which is no class where it is void.
+
+    `drafts` has the checksums of the image's drafts, if it has any. `from_tool` says that a labelling tool has
+    saved the mask.
+    """
     count = len(run.spec.classes)
     known = (labels < count) & (truth < count)
     truth = np.where(known, truth, count)
@@ -114,7 +133,7 @@ def _judge(
         untouched |= from_tool and _is_retraced(labels, truth, known, run.spec.background)
     measured = dice(labels, truth, count, run.spec.background)
     shares = np.bincount(truth[known], minlength=count) / known.sum()
-    return Verdict("bad" if measured < least else "good", measured, shares, bool(untouched))
+    return Verdict("bad" if measured < min_dice else "good", measured, shares, bool(untouched))
 
 
 def _check_background(run: RunFolder, verdicts: Collection[Verdict]) -> None:
@@ -154,7 +173,9 @@ def _from_masks(
     return verdicts
 
 
-def _joined(masks: Mapping[str, Verdict], marks: Mapping[str, Verdict], confirmed: Collection[str]) -> dict:
+def _join(
+    masks: Mapping[str, Verdict], marks: Mapping[str, Verdict], confirmed: Collection[str]
+) -> dict[str, Verdict]:
     """A corrected mask outweighs a mark. A mark can judge an untouched draft, but does not make its areas true."""
     joined = dict(marks)
     for name, verdict in masks.items():
@@ -169,49 +190,58 @@ def _joined(masks: Mapping[str, Verdict], marks: Mapping[str, Verdict], confirme
     return joined | dict.fromkeys(unmeasured, Verdict("missing", mark="good"))
 
 
-def read_verdicts(
-    paths: Sequence[Path],
-    run: RunFolder,
-    picks: Picks,
-    min_dice: float | None,
-    void: Sequence[object],
-    confirm: bool | Sequence[str],
-    random_sample: bool,
-) -> dict[str, Verdict]:
-    """For each image with data that the paths label, by its name. The arguments are those of `decide`."""
-    for path in (path for path in paths if not path.exists()):
-        hint = " A browser saves the page's file in its folder of downloads." * (path.suffix == ".csv")
+def _check_can_read(path: Path) -> None:
+    if not path.exists():
+        hint = " A browser saves the page's file in its folder of downloads." if path.suffix == ".csv" else ""
         raise DataError(
             f"{path} is not a folder or a file. Give --labels masks, an export, or a CSV of marks.{hint}"
         )
-    for path in (path for path in paths if path.is_file() and path.suffix.lower() in _UNREAD):
+    if path.is_file() and path.suffix.lower() in _UNREAD:
         raise DataError(f"{path} cannot be read as labels. {_UNREAD[path.suffix.lower()]}")
-    masks: dict[str, Verdict] = {}
-    marks: dict[str, Verdict] = {}
-    for path in paths:
-        if is_marks(path):
-            found, verdicts = marks, _from_marks(path, run, random_sample)
-        elif min_dice is None:
-            raise ConfigError("Say with --min-dice how high a Dice makes an image good enough, such as 0.7.")
-        else:
-            found, verdicts = masks, _from_masks(path, run, picks, min_dice, void)
-        for name, verdict in verdicts:
-            found[name], other = sorted((found.get(name, verdict), verdict), key=lambda own: own.is_open)
-            if other != found[name] and not other.is_open:
-                raise DataError(f"{name} is labelled twice, and differently in {path}. Remove one of the two.")
-    _check_background(run, masks.values())
-    named = {text: run.table.name_for(text) for text in (() if isinstance(confirm, bool) else confirm)}
-    if strangers := [text for text, name in named.items() if name not in masks]:
+
+
+def _add(known: dict[str, Verdict], verdicts: Iterable[tuple[str, Verdict]], path: Path) -> None:
+    for name, verdict in verdicts:
+        earlier = known.setdefault(name, verdict)
+        if verdict.is_open or verdict == earlier:
+            continue
+        if not earlier.is_open:
+            raise DataError(f"{name} is labelled twice, and differently in {path}. Remove one of the two.")
+        known[name] = verdict
+
+
+def _confirmed(confirm: bool | Sequence[str], masks: Collection[str], run: RunFolder) -> Collection[str]:
+    """The images whose drafts the user has checked."""
+    if isinstance(confirm, bool):
+        return masks if confirm else ()
+    if strangers := dict.fromkeys(text for text in confirm if run.table.name_for(text) not in masks):
         raise ConfigError(
             f"--confirm names {format_list(strangers)}, which have no draft. Use the names in scores.csv."
         )
-    joined = _joined(masks, marks, masks if confirm is True else {*map(str, named.values())})
-    if all(verdict.untouched and verdict.word == "missing" for verdict in joined.values()):
+    return {str(run.table.name_for(text)) for text in confirm}
+
+
+def read_verdicts(labels: AuditLabels, run: RunFolder, picks: Picks) -> dict[str, Verdict]:
+    """The verdict of each labelled image that has data, by its name."""
+    with_data = run.dice_by_name()
+    for path in labels.paths:
+        _check_can_read(path)
+    masks: dict[str, Verdict] = {}
+    marks: dict[str, Verdict] = {}
+    for path in labels.paths:
+        if is_marks(path):
+            _add(marks, _from_marks(path, run, labels.random_sample), path)
+        elif labels.min_dice is None:
+            raise ConfigError("Say with --min-dice how high a Dice makes an image good enough, such as 0.7.")
+        else:
+            _add(masks, _from_masks(path, run, picks, labels.min_dice, labels.void), path)
+    _check_background(run, masks.values())
+    verdicts = _join(masks, marks, _confirmed(labels.confirm, masks, run))
+    if all(verdict.untouched and verdict.word == "missing" for verdict in verdicts.values()):
         raise DataError(
-            f"The labels in {paths[0]} are exactly the predictions, so the drafts have not been corrected. "
+            f"The labels in {labels.paths[0]} are exactly the predictions, so the drafts have not been corrected. "
             "Correct them or, if you have checked them and they are all right, add --confirm."
         )
-    has_data = ~np.isnan(run.expected_dice())
-    if not (joined := {name: verdict for name, verdict in joined.items() if has_data[run.table.index[name]]}):
-        raise DataError(f"No image that {paths[0]} labels has any data. Give --labels other images.")
-    return joined
+    if not (verdicts := {name: verdict for name, verdict in verdicts.items() if name in with_data}):
+        raise DataError(f"No image that {labels.paths[0]} labels has any data. Give --labels other images.")
+    return verdicts

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mmseg_vbll.runs.image_scores import rankings, region_scores
-from mmseg_vbll.runs.label_mistakes import disagreements, mistake_scores
+from mmseg_vbll.runs.image_result import disagreements, region_scores
+from mmseg_vbll.runs.score_table import mistake_scores, rankings
 
 
 def scores(doubt, labels=None):
