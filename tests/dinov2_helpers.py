@@ -6,8 +6,8 @@ import pytest
 import torch
 from helpers import perturb
 
-from mmseg_vbll.fitting import frozen_network, last_layer, pixel_decoder
-from mmseg_vbll.models.scorers import patch_distance
+from mmseg_vbll.fitting import frozen_network, last_layer
+from mmseg_vbll.models import scorers
 
 
 def save_tiny_dinov2(folder):
@@ -25,10 +25,10 @@ def save_tiny_dinov2(folder):
 @contextmanager
 def short_fits(decoder_steps=60):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pixel_decoder, "_MOST_STEPS", decoder_steps)
+        patch.setattr(frozen_network, "_MAX_STEPS", decoder_steps)
         patch.setattr(frozen_network, "_FOLDS", 2)
         patch.setattr(frozen_network, "_REGULARISATIONS", frozen_network._REGULARISATIONS[:2])
         patch.setattr(frozen_network, "_SCHEDULE", dict(steps=3, batch_size=256))
-        patch.setattr(patch_distance, "_PROBE_STEPS", 10)
+        patch.setattr(scorers, "_PROBE_STEPS", 10)
         patch.setattr(last_layer, "_STEPS", 3)
         yield

@@ -13,7 +13,7 @@ from mmseg.models.decode_heads import SegformerHead
 from mmseg.registry import METRICS, MODELS
 from torch import Tensor, nn
 
-from mmseg_vbll.compat.configs import import_plugin, metrics_of
+from mmseg_vbll.compat.configs import import_plugin, metrics_of, registered_class
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.fitting.last_layer import NOISE_VARIANCE
 from mmseg_vbll.inference.reading import remove_downloads
@@ -34,11 +34,10 @@ HeadSettings = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def _check_is_stock(model: Mapping[str, Any], source: str) -> None:
-    name = model.get("type")
     expected = CascadeEncoderDecoder if isinstance(model.get("decode_head"), list) else EncoderDecoder
-    if not isinstance(name, str) or MODELS.get(name) is not expected:
+    if registered_class(model, MODELS) is not expected:
         raise ConfigError(
-            f"{source} has model.type={name!r}, which `fit` cannot convert. Give a config with "
+            f"{source} has model.type={model.get('type')!r}, which `fit` cannot convert. Give a config with "
             "model.type='EncoderDecoder', or 'CascadeEncoderDecoder' with a list of decode heads."
         )
 
@@ -49,7 +48,7 @@ def _stages(decode_head: HeadSettings) -> list[Mapping[str, Any]]:
 
 def _bayesian_head(decode_head: HeadSettings, variant: str) -> dict[str, Any]:
     *earlier, stock = _stages(decode_head)
-    head, stock_class = dict(stock), MODELS.get(stock["type"])
+    head, stock_class = dict(stock), registered_class(stock, MODELS)
     if needs_added_layer(stock_class):
         # The data checks read these two from the config.
         source = stock.get("kernel_generate_head", stock)
@@ -69,7 +68,7 @@ def _bayesian_head(decode_head: HeadSettings, variant: str) -> dict[str, Any]:
 
 
 def fitting_loss(variant: str) -> dict[str, Any]:
-    """The settings of the paper's bound for a last layer that `fit` adds."""
+    """Return the settings of the paper's bound for a last layer that `fit` adds."""
     if variant not in SEGFORMER_HEADS:
         raise ConfigError(f"variant={variant!r} is unknown. Choose from {', '.join(SEGFORMER_HEADS)}.")
     # Σ follows 2α. A learned α would grow to loosen the prior, and leave the range where prediction is quick.
@@ -77,10 +76,18 @@ def fitting_loss(variant: str) -> dict[str, Any]:
     return dict(type=default_loss(variant), **fixed_alpha)
 
 
+def copy_for_new_run(original: Config) -> Config:
+    """Copy a config, so that a later run neither writes to the original's folder nor resumes its training."""
+    cfg = Config(copy.deepcopy(original.to_dict()), filename=original.filename)
+    cfg.pop("work_dir", None)
+    cfg.resume = False
+    return cfg
+
+
 def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
-    """The same network, data and schedule with a Bayesian last layer, and no weights to download."""
+    """Return the same network, data and schedule with a Bayesian last layer, and no weights to download."""
     loss = fitting_loss(variant)
-    cfg = Config(copy.deepcopy(stock.to_dict()), filename=stock.filename)
+    cfg = copy_for_new_run(stock)
     _check_is_stock(cfg.get("model", {}), stock.filename)
     remove_downloads(cfg.model)
     cfg.model.update(type="UncertaintyEncoderDecoder", config_version=CONFIG_VERSION)
@@ -99,22 +106,19 @@ def bayesian_config(stock: Config, variant: str, marginal: bool) -> Config:
     hook = dict(type="UncertaintyMapHook", test_images=8)
     cfg.default_hooks = {**(cfg.get("default_hooks") or {}), "uncertainty": hook}
     for metric in (*metrics_of(cfg, "val"), *metrics_of(cfg, "test")):
-        if METRICS.get(metric["type"]) is IoUMetric:
+        if registered_class(metric, METRICS) is IoUMetric:
             metric["type"] = "UncertaintyMetric"
-    # Otherwise a later run would write to the stock model's folder, and resume its training.
-    cfg.pop("work_dir", None)
-    cfg.resume = False
     return cfg
 
 
 def _has_one_logit(head: Mapping[str, Any]) -> bool:
     # Segmenter gives a logit for each class, whatever its out_channels.
-    one = 1 in (head.get("out_channels"), head.get("num_classes"))
-    return one and not ("type" in head and needs_added_layer(MODELS.get(head["type"])))
+    one_channel = 1 in (head.get("out_channels"), head.get("num_classes"))
+    return one_channel and not needs_added_layer(registered_class(head, MODELS))
 
 
 def threshold_logit(decode_head: HeadSettings) -> float:
-    """The logit above which a one-channel head predicts foreground; 0 for other heads."""
+    """Return the logit above which a one-channel head predicts foreground; 0 for other heads."""
     head = _stages(decode_head)[-1]
     threshold = (head.get("threshold") or _STOCK_THRESHOLD) if _has_one_logit(head) else 0.5
     return math.log(threshold / (1 - threshold))
@@ -131,7 +135,7 @@ def with_logit_for_each_class(state: Mapping[str, Tensor], head: Mapping[str, An
 
 
 def bayesian_weights(state: Mapping[str, Tensor], decode_head: HeadSettings, head: nn.Module) -> dict[str, Tensor]:
-    """A stock model's weights, as the Bayesian model with this `head` names and shapes them.
+    """Rename and reshape a stock model's weights for the Bayesian model that has this `head`.
 
     `decode_head` is the stock config's. The posterior is left out.
     """

@@ -1,15 +1,13 @@
-"""A model's outputs at a sample of held-out pixels, on which `unknown` and `unfamiliar` are set."""
+"""Sample a model's outputs on held-out images, and set the scales of `unknown` and `unfamiliar` on them."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmseg_vbll.fitting.pixel_sampling import ImagePoints, Window, draw_points
-from mmseg_vbll.functional import LogitDistribution
-from mmseg_vbll.io.masks import is_sparse
+from mmseg_vbll.fitting.model_selection import Scores, score
+from mmseg_vbll.fitting.sampling import PackedImages, Window, sample_pixels
+from mmseg_vbll.functional import LogitDistribution, Prediction
 from mmseg_vbll.models.scorers import Maps
 from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
 from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder, merge_maps
@@ -20,52 +18,48 @@ _PIXELS, _LOGITS = 2**17, 2**22
 
 @dataclass(frozen=True)
 class HeldOutSample:
-    """Each network's outputs at P pixels, their labels, and how many pixels each stands for.
+    """A model's outputs at P pixels, void included.
 
-    `counts` says how many of the pixels each image has, in order. Void has the label that follows the classes.
-    `sparse` says which images have only strokes for labels.
+    Attributes:
+        outputs: each network's logits and coarse maps.
+        labels: the P classes. Void is K.
+        weights: how many of its image's pixels each stands for.
+        images: the index of each pixel's image.
+        sparse: whether that image's labels are only strokes.
     """
 
     outputs: list[tuple[LogitDistribution, Maps]]
     labels: Tensor
-    areas: Tensor
-    counts: list[int]
-    sparse: list[bool]
+    weights: Tensor
+    images: Tensor
+    sparse: Tensor
 
-    def labelled(self, log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """P×K `log_probs`, the labels and the areas, without void."""
-        known = self.labels < log_probs.shape[1]
-        return log_probs[known], self.labels[known], self.areas[known]
+    def predict(self, model: UncertaintyEncoderDecoder) -> Prediction:
+        return model.pool(self.outputs, model.estimator)
 
-
-def _read(network: UncertaintyEncoderDecoder, image: ImagePoints) -> tuple[Tensor, Channels]:
-    channels = []
-
-    def rows_of(window: Window) -> Tensor:
-        stack, found = coarse_outputs(
-            network.decode_head, network.ready_scorers(), network.extract_feat(window.inputs)
-        )
-        channels.append(found)
-        return window.rows(stack)
-
-    return image.read(network, rows_of), channels[0]
+    def score(self, prediction: Prediction) -> Scores:
+        """Score a prediction on the labelled pixels."""
+        labelled = self.labels < prediction.log_probs.shape[1]
+        return score(prediction.log_probs[labelled], self.labels[labelled], self.weights[labelled])
 
 
-@torch.no_grad()
-def sample_outputs(model: UncertaintyEncoderDecoder, images: Collection[dict[str, Any]]) -> HeldOutSample:
-    """Run the model on images that a test pipeline has packed with their masks."""
-    each = max(1, min(_PIXELS, _LOGITS // model.num_classes) // len(images))
-    reads, labels, areas, sparse = [], [], [], []
-    for image in draw_points(model, images, each, void=True):
-        reads.append([_read(network, image) for network in model.networks()])
-        labels.append(image.labels)
-        areas.append(image.areas)
-        sparse.append(is_sparse(image.mask.numpy(), model.num_classes))
-    outputs = []
-    for of_one_network in zip(*reads, strict=True):
-        rows, channels = zip(*of_one_network, strict=True)
-        outputs.append(channels[0].split(torch.cat(rows)))
-    return HeldOutSample(outputs, torch.cat(labels), torch.cat(areas), list(map(len, labels)), sparse)
+def sample_outputs(model: UncertaintyEncoderDecoder, images: PackedImages) -> HeldOutSample:
+    """Run each of the model's networks on the images, and keep their outputs at the same sampled pixels."""
+    layouts: dict[UncertaintyEncoderDecoder, tuple[Channels, int]] = {}
+    sparse = torch.zeros(len(images), dtype=torch.bool)
+
+    def read(window: Window) -> Tensor:
+        network = window.network
+        stack, channels = coarse_outputs(network.decode_head, network.ready_scorers(), window.run_backbone())
+        layouts[network], sparse[window.image.index] = (channels, stack.shape[1]), window.image.sparse
+        return window.at_points(stack)
+
+    per_image = max(1, min(_PIXELS, _LOGITS // model.num_classes) // len(images))
+    sample = sample_pixels(model, images, per_image, read, model.networks(), with_void=True)
+    stacks = sample.features.split([width for _, width in layouts.values()], dim=1)
+    outputs = [channels.split(stack) for (channels, _), stack in zip(layouts.values(), stacks, strict=True)]
+    sparse_pixels = sparse.to(sample.images.device)[sample.images]
+    return HeldOutSample(outputs, sample.labels, sample.weights, sample.images, sparse_pixels)
 
 
 def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
@@ -74,23 +68,25 @@ def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def calibrate_unknown(model: UncertaintyEncoderDecoder, sample: HeldOutSample) -> None:
-    """Fit the model's UnknownScorer, after which it predicts `unknown`, and record what the images were like."""
-    (logits, _), prediction = sample.outputs[0], model.pool(sample.outputs, model.estimator)
-    maps, sparse = merge_maps(sample.outputs), torch.tensor(sample.sparse)
+    """Fit the model's UnknownScorer and FamiliarityScorer, after which it predicts `unknown`."""
+    logits, prediction, maps = sample.outputs[0][0], sample.predict(model), merge_maps(sample.outputs)
     # Strokes lie on the easiest pixels, and the void around them is of known classes too.
-    known = sparse.repeat_interleave(torch.tensor(sample.counts)).to(sample.labels.device)
-    model.unknown_scorer.fit(
-        logits, prediction, maps, sample.areas * (known | (sample.labels < model.num_classes))
-    )
-    # A new image has no mask, so these medians must include void as its own does.
-    unknown = model.unknown_scorer.score_pixels(logits, prediction, maps)["unknown"]
-    images = (values.cpu().split(sample.counts) for values in (unknown, sample.areas))
-    classes = torch.arange(model.num_classes)
-    lacking = torch.stack([~torch.isin(classes, labels) for labels in sample.labels.cpu().split(sample.counts)])
-    # A class that has no stroke may still be in the image.
-    lacking = lacking[~sparse]
-    model.familiarity_scorer.set_state(
-        unfamiliarity=torch.stack(list(map(_weighted_median, *images))),
-        # Jeffreys' prior, so that few images rule nothing out.
-        absent=(lacking.sum(0) + 0.5) / (len(lacking) + 1),
-    )
+    known = sample.sparse | (sample.labels < model.num_classes)
+    model.unknown_scorer.fit(logits, prediction, maps, sample.weights * known)
+
+    unknown = model.unknown_scorer.score_pixels(logits, prediction, maps)["unknown"].cpu()
+    labels, weights, images = sample.labels.cpu(), sample.weights.cpu(), sample.images.cpu()
+    # These medians include void, as those of a new image must, which has no mask.
+    medians = [_weighted_median(unknown[images == index], weights[images == index]) for index in images.unique()]
+    # Only whole masks show which classes an image lacks.
+    whole, classes = images[~sample.sparse.cpu()].unique(), torch.arange(model.num_classes)
+    absences = sum((~torch.isin(classes, labels[images == index]) for index in whole), torch.zeros_like(classes))
+    # Jeffreys' prior, so that a few images rule nothing out.
+    absent = (absences + 0.5) / (len(whole) + 1)
+    model.familiarity_scorer.set_state(unfamiliarity=torch.stack(medians), absent=absent)
+
+
+def reset_unknown(model: UncertaintyEncoderDecoder) -> None:
+    """Undo `calibrate_unknown`."""
+    model.unknown_scorer.reset()
+    model.familiarity_scorer.reset()

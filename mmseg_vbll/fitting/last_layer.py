@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from mmseg_vbll.fitting.pixel_sample import PixelSample
+from mmseg_vbll.fitting.sampling import PixelSample
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.layers import MarginalBound
 from mmseg_vbll.layers.noise_models import LogNormalNoiseModel
 from mmseg_vbll.models.heads.bayesian import BayesianHead
 
 _STEPS, _BATCH = 400, 4096
-#: Where Σ starts.
+#: The initial noise variance Σ.
 NOISE_VARIANCE = 0.1
 
 
@@ -36,14 +36,19 @@ class _Mean(nn.Module):
         return self.free_bias * self.log_scale.exp()
 
 
-def plain_logits(head: BayesianHead, features: Tensor) -> Tensor:
-    """The mean logits of P×C features."""
+def mean_logits(head: BayesianHead, features: Tensor) -> Tensor:
+    """Return the P×K mean logits of P×C features."""
     return linear(features, head.conv_seg.weight.flatten(1), head.conv_seg.bias)
 
 
-def logits_of(head: BayesianHead, features: Tensor) -> LogitDistribution:
-    """The head's distribution for P×C features."""
-    return head.posterior(features, plain_logits(head, features))
+def logit_distribution(head: BayesianHead, features: Tensor) -> LogitDistribution:
+    """Return the distribution of the logits of P×C features."""
+    return head.posterior(features, mean_logits(head, features))
+
+
+def set_mean(head: BayesianHead, plain: nn.Module, scale: float) -> None:
+    """Make the posterior mean a multiple of a plain layer."""
+    head.conv_seg.load_state_dict({name: scale * values for name, values in plain.state_dict().items()})
 
 
 def fit_last_layer(
@@ -54,16 +59,19 @@ def fit_last_layer(
     steps: int | None = None,
     batch_size: int | None = None,
 ) -> None:
-    """Minimise the head's own objective over `conv_seg` and the posterior, in place."""
+    """Minimise the head's own objective over `conv_seg` and the posterior, in place.
+
+    `sample` has φ as its features, and weights with a mean of about 1. `dataset_size` is |D|.
+    """
     steps, batch_size = steps or _STEPS, batch_size or _BATCH
     mean, posterior, bound = _Mean(head.conv_seg, scale_only), head.posterior, head.loss_decode.bound
-    # Steps that move a logit alike, whatever the number and size of the features.
+    # A learning rate that moves a logit by about 1, whatever the number and size of the features.
     unit = 1 / float(sample.features[:_BATCH].abs().sum(1).mean().clamp(min=1e-6))
-    scales = [values for name, values in posterior.named_parameters() if "log_" in name]
+    log_scales = [values for name, values in posterior.named_parameters() if "log_" in name]
     groups = [
         dict(params=[mean.free_weight], lr=0.6 * unit),
         dict(params=[mean.free_bias, mean.log_scale], lr=0.02),
-        dict(params=scales, lr=0.05),
+        dict(params=log_scales, lr=0.05),
     ]
     if isinstance(posterior.noise, LogNormalNoiseModel):
         # The marginal bound starts from Σ = 1: noise that never changes a label teaches it nothing.

@@ -1,5 +1,6 @@
-"""Add a frozen network to a Bayesian model, and choose how much each counts."""
+"""Add a frozen network to a Bayesian model as a second opinion, and choose its weight in the mixture."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,38 +9,42 @@ from mmengine import Config
 from mmseg_vbll.datasets.settings import testing_steps
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.fitting.bayesian_config import fitting_loss
+from mmseg_vbll.fitting.frozen_network import fit_frozen_network
 from mmseg_vbll.fitting.held_out import HeldOutSample
+from mmseg_vbll.fitting.initial_model import FitOptions
 from mmseg_vbll.fitting.labelled_images import LabelledImages
-from mmseg_vbll.fitting.size_search import Scores, score
-from mmseg_vbll.functional import Prediction, predict
+from mmseg_vbll.fitting.model_selection import Scores
+from mmseg_vbll.functional import predict
 from mmseg_vbll.inference.pipeline import ImagePipeline
+from mmseg_vbll.inference.reading import build_model
 from mmseg_vbll.models import SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder
-from mmseg_vbll.models.frozen_settings import frozen_model_settings
+from mmseg_vbll.models.backbones.frozen import frozen_model_settings
 
-# Neither network is ever left out: their disagreement is what finds errors on unlike images.
+# Neither network is ever left out: their disagreement is what finds errors under distribution shift.
 _WEIGHTS = [step / 20 for step in range(1, 20)]
 # For a second opinion that only hurts. A weight of w adds at most about w to the NLL.
 _SMALL_WEIGHTS = [1e-5, 1e-3, 0.01]
 
 
 def second_opinion_settings(
-    cfg: Config, first: UncertaintyEncoderDecoder, source: str, images: LabelledImages, variant: str
+    cfg: Config, model: UncertaintyEncoderDecoder, images: LabelledImages, options: FitOptions
 ) -> dict[str, Any]:
-    """The settings of a frozen network that takes the first network's preprocessed input."""
+    """Return the settings of a frozen network that takes the input of `model`, as its preprocessor leaves it."""
     if any("Normalize" in str(step["type"]) for step in testing_steps(cfg)):
         raise ConfigError(
             f"{cfg.filename} normalises images in its test pipeline, where a second opinion cannot undo it. "
             "Move the mean and std to model.data_preprocessor."
         )
-    shapes = [packed["inputs"].shape for packed in images.spread(16)]
+    shapes = [packed["inputs"].shape for packed in images.subset(16)]
     image_format = ImagePipeline(cfg).image_format
     if shapes[0][0] != (len(image_format.mean) or 3):
         raise ConfigError(
             f"{cfg.filename} loads {shapes[0][0]} channels, and a second opinion takes three colours, "
             "or the bands that LoadScaledImage standardises."
         )
-    settings = frozen_model_settings(source, [shape[1:] for shape in shapes], first.num_classes, image_format)
-    preprocessor = first.data_preprocessor
+    sizes = [shape[1:] for shape in shapes]
+    settings = frozen_model_settings(str(options.second_opinion), sizes, model.num_classes, image_format)
+    preprocessor = model.data_preprocessor
     mean, std = getattr(preprocessor, "mean", torch.zeros(1)), getattr(preprocessor, "std", torch.ones(1))
     if not image_format.mean:
         settings["backbone"].update(
@@ -48,31 +53,49 @@ def second_opinion_settings(
             # mmseg loads BGR.
             input_is_rgb=bool(getattr(preprocessor, "channel_conversion", False)),
         )
-    settings["decode_head"].update(variant=variant, loss_decode=fitting_loss(variant))
+    settings["decode_head"].update(variant=options.variant, loss_decode=fitting_loss(options.variant))
     return dict(type="UncertaintyEncoderDecoder", **settings)
 
 
-def choose_weight(
-    model: SecondOpinionEncoderDecoder, sample: HeldOutSample, search: bool
-) -> tuple[Scores, Scores]:
-    """Set the weight: 0.5, or with `search` that of the lowest NLL, and less if the mixture would be worse.
+def add_second_opinion(
+    cfg: Config,
+    trained: UncertaintyEncoderDecoder,
+    settings: dict[str, Any],
+    train: LabelledImages,
+    keep_labels: bool,
+) -> SecondOpinionEncoderDecoder:
+    """Add the frozen network to the config, fit it, and return the model that pools it with `trained`."""
+    cfg.model.update(type="SecondOpinionEncoderDecoder", second_opinion=settings, keep_first_labels=keep_labels)
+    model = build_model(copy.deepcopy(cfg))
+    model.second_opinion.backbone.init_weights()
+    model.load_state_dict(model.state_dict() | trained.state_dict())
+    model.to(trained.decode_head.conv_seg.weight.device)
+    selection = fit_frozen_network(model, model.second_opinion, train)
+    cfg.model.second_opinion.decode_head.effective_pixels = selection.effective_pixels
+    # The fitted checkpoint will hold these weights.
+    del cfg.model.second_opinion.backbone["source"]
+    return model
 
-    Returns the first network's scores and the mixture's.
+
+def choose_weight(
+    cfg: Config, model: SecondOpinionEncoderDecoder, sample: HeldOutSample, search: bool
+) -> tuple[Scores, Scores]:
+    """Set the weight in the model and its config. Returns the trained network's scores and the mixture's.
+
+    The weight is 0.5, or with `search` that of the lowest NLL. It is lowered if the mixture would be worse.
     """
     first = predict(sample.outputs[0][0], model.estimator, model.keep_labels)
     second = predict(sample.outputs[1][0], model.estimator)
-    (own, labels, areas), (other, _, _) = sample.labelled(first.log_probs), sample.labelled(second.log_probs)
-    own, other = (each.gather(1, labels[:, None])[:, 0].exp() for each in (own, other))
+    rows = (sample.labels < model.num_classes).nonzero()[:, 0]
+    first_probs, second_probs = (each.log_probs[rows, sample.labels[rows]].exp() for each in (first, second))
 
     def nll(weight: float) -> float:
-        return -float(areas @ torch.lerp(own, other, weight).clamp(min=1e-30).log())
-
-    def scores(prediction: Prediction) -> Scores:
-        return score(*sample.labelled(prediction.log_probs))
+        return -float(sample.weights[rows] @ torch.lerp(first_probs, second_probs, weight).clamp(min=1e-30).log())
 
     wanted = min(_WEIGHTS, key=nll) if search else 0.5
     harmless = [weight for weight in _SMALL_WEIGHTS + _WEIGHTS if weight <= wanted and nll(weight) <= nll(0)]
     model.second_weight = max(harmless, default=_SMALL_WEIGHTS[0])
-    before = scores(first)
-    model.keep_first_labels |= scores(model.mix(first, second)).loses_miou(before)
-    return before, scores(model.mix(first, second))
+    before = sample.score(first)
+    model.keep_first_labels |= sample.score(model.mix(first, second)).loses_miou(before)
+    cfg.model.update(second_weight=model.second_weight, keep_first_labels=model.keep_first_labels)
+    return before, sample.score(model.mix(first, second))

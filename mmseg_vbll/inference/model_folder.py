@@ -17,13 +17,15 @@ CONFIG, CHECKPOINT = "config.py", "model.pth"
 
 
 def written_by(config: Path) -> str | None:
-    """The command that wrote this file as a model folder's config, if one did."""
+    """Return the command that wrote this file as a model folder's config, if one did."""
     text = config.read_bytes() if config.name == CONFIG and config.is_file() else b""
     header = re.search(rb"^\W*Written by `mmseg-vbll (fit|convert|demo)`", text, re.MULTILINE)
     return header[1].decode() if header else None
 
 
 class ModelFolder:
+    """Writes the folder at `path` for one command, whose name goes into the config's first line."""
+
     def __init__(self, path: str | Path, command: str) -> None:
         self.path, self._command = Path(path), command
         self.config, self.checkpoint = self.path / CONFIG, self.path / CHECKPOINT
@@ -32,12 +34,12 @@ class ModelFolder:
     def claim(self, overwrite: bool) -> Iterator[None]:
         """Lock the folder. Refuse to replace files, unless the same command wrote them and `overwrite` is set."""
         with lock_folder(self.path):
-            taken, command = [file for file in (self.config, self.checkpoint) if file.exists()], self._command
-            if taken and written_by(self.config) != command:
+            existing, command = [file for file in (self.config, self.checkpoint) if file.exists()], self._command
+            if existing and written_by(self.config) != command:
                 raise DataError(
-                    f"{taken[0]} exists and is not from `mmseg-vbll {command}`. Choose another folder."
+                    f"{existing[0]} exists and is not from `mmseg-vbll {command}`. Choose another folder."
                 )
-            if taken and not overwrite:
+            if existing and not overwrite:
                 raise DataError(
                     f"{self.path} holds an earlier {command}. Choose another folder, or add --overwrite."
                 )

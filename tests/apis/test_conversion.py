@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import interpolate
 
 from mmseg_vbll import apis
-from mmseg_vbll.apis.conversion import translation as segformer_translation
+from mmseg_vbll.apis.conversion import hub_segformer
 from mmseg_vbll.cli import main
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError, InstallError
@@ -255,7 +255,7 @@ def test_incomplete_weights_are_refused(tmp_path, source):
 
 def test_a_wrong_translation_is_caught(tmp_path, source, monkeypatch):
     swap = [(r"norm1", "first"), (r"norm2", "norm1"), (r"first", "norm2")]
-    monkeypatch.setattr(segformer_translation, "_RENAMES", [*segformer_translation._RENAMES, *swap])
+    monkeypatch.setattr(hub_segformer, "_RENAMES", [*hub_segformer._RENAMES, *swap])
     with pytest.raises(CheckpointError, match="differs from the original"):
         apis.convert(source, tmp_path / "out")
 

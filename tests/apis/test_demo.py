@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mmseg_vbll.apis import demo
-from mmseg_vbll.apis.demonstration.scenes import GRASS, PAVEMENT, draw_scene
+from mmseg_vbll.datasets.demo_scenes import GRASS, PAVEMENT, draw_scene
 from mmseg_vbll.errors import DataError
 
 

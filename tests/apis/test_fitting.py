@@ -13,13 +13,13 @@ from mmseg.registry import TRANSFORMS
 from PIL import Image
 from torch.nn.functional import binary_cross_entropy
 
-from mmseg_vbll.apis import Inferencer, fit, fitting, predict
+from mmseg_vbll.apis import Inferencer, fit, predict
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
-from mmseg_vbll.fitting import last_layer as last_layer_fit
+from mmseg_vbll.fitting import last_layer, trained_network
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.reading import build_model, remove_downloads
-from mmseg_vbll.models.scorers.familiarity import held_out_of
+from mmseg_vbll.models.scorers import held_out_of
 
 NO_VAL = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 TIMM = dict(_delete_=True, type="TIMMBackbone", model_name="resnet10t", pretrained=True, out_indices=(1, 2, 3, 4))
@@ -27,8 +27,8 @@ TIMM = dict(_delete_=True, type="TIMMBackbone", model_name="resnet10t", pretrain
 
 @pytest.fixture(autouse=True)
 def _short_fits(monkeypatch):
-    monkeypatch.setattr(last_layer_fit, "_STEPS", 10)
-    monkeypatch.setattr(last_layer_fit, "_BATCH", 512)
+    monkeypatch.setattr(last_layer, "_STEPS", 10)
+    monkeypatch.setattr(last_layer, "_BATCH", 512)
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_a_configs_own_steps_and_settings_carry_over(stock, data_root, tmp_path)
 def test_fit_calibrates_and_its_printed_scores_are_those_of_a_real_test(
     learned, data_root, tmp_path, monkeypatch, device
 ):
-    monkeypatch.setattr(last_layer_fit, "_STEPS", 60)
+    monkeypatch.setattr(last_layer, "_STEPS", 60)
     saved = torch.load(learned.checkpoint)
     for name in ("weight", "bias"):
         saved["state_dict"][f"decode_head.conv_seg.{name}"] *= 4
@@ -162,9 +162,9 @@ def test_the_mean_is_free_only_where_that_beats_rescaling(scale_only, learned, t
         # The free mean learns from scrambled labels.
         def fit_layer(head, sample, size, only_scale):
             sample = sample if only_scale else replace(sample, labels=sample.labels.flip(0))
-            last_layer_fit.fit_last_layer(head, sample, size, only_scale)
+            last_layer.fit_last_layer(head, sample, size, only_scale)
 
-        monkeypatch.setattr("mmseg_vbll.fitting.size_search.fit_last_layer", fit_layer)
+        monkeypatch.setattr("mmseg_vbll.fitting.model_selection.fit_last_layer", fit_layer)
     else:
         saved["state_dict"]["decode_head.conv_seg.bias"][0] += 4
     torch.save(saved["state_dict"], tmp_path / "stock.pth")
@@ -178,10 +178,10 @@ def test_the_command_reports_scores_that_are_no_worse(flags, learned, data_root,
     def ruin(head, *_):
         head.conv_seg.weight.data.normal_()
 
-    monkeypatch.setattr(fitting, "_TRAIN_VALUES", 16 * 600)
-    monkeypatch.setattr(fitting, "_VAL_VALUES", 16 * 600)
+    monkeypatch.setattr(trained_network, "_TRAIN_VALUES", 16 * 600)
+    monkeypatch.setattr(trained_network, "_VAL_VALUES", 16 * 600)
     if ruined := flags == ["--marginal"]:
-        monkeypatch.setattr("mmseg_vbll.fitting.size_search.fit_last_layer", ruin)
+        monkeypatch.setattr("mmseg_vbll.fitting.model_selection.fit_last_layer", ruin)
     assert main(["fit", str(learned.config), str(learned.checkpoint), "--out", str(tmp_path), *flags]) == 0
     printed = capsys.readouterr().out
     miou, nll = ([float(value) for value in printed.split(name)[1].split()[:2]] for name in ("mIoU", "NLL"))

@@ -1,6 +1,7 @@
 """`fit --second-opinion`, and `fit` on a frozen backbone with no checkpoint."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,11 +18,9 @@ from mmseg_vbll import apis
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
 from mmseg_vbll.fitting import frozen_network
-from mmseg_vbll.fitting.frozen_sample import FrozenSample
-from mmseg_vbll.fitting.pixel_sample import PixelSample
 from mmseg_vbll.inference.model import load_model
 from mmseg_vbll.inference.reading import build_model
-from mmseg_vbll.models import UncertaintyEncoderDecoder, VBLLDetailHead
+from mmseg_vbll.models import UncertaintyEncoderDecoder
 
 
 @pytest.fixture(autouse=True)
@@ -148,13 +147,13 @@ def test_a_bayesian_model_with_no_val_keeps_its_labels(trained, tiny_dinov2, dat
 
 def test_a_second_opinion_that_only_hurts_leaves_the_first_as_good(learned, tiny_dinov2, tmp_path, monkeypatch):
     def learn_wrong_labels(head, sample, *arguments):
-        train_decoder(head, PixelSample(sample.features, (sample.labels + 1) % 11, sample.weights), *arguments)
+        train_decoder(head, replace(sample, labels=(sample.labels + 1) % 11), *arguments)
 
     train_decoder = frozen_network.train_decoder
     monkeypatch.setattr(frozen_network, "train_decoder", learn_wrong_labels)
     monkeypatch.setattr(frozen_network, "_REGULARISATIONS", frozen_network._REGULARISATIONS[:1])
-    for name in ("_TRAIN_VALUES", "_VAL_VALUES", "frozen_sample._PIXEL_VALUES"):
-        monkeypatch.setattr(f"mmseg_vbll.apis.fitting.{name}", 2**15)
+    for name in ("trained_network._TRAIN_VALUES", "trained_network._VAL_VALUES", "frozen_network._PIXEL_VALUES"):
+        monkeypatch.setattr(f"mmseg_vbll.fitting.{name}", 2**15)
     result = apis.fit(learned.config, learned.checkpoint, tmp_path, second_opinion=tiny_dinov2.folder)
     assert result.after.nll < result.before.nll + 1e-4 and result.after.miou > result.before.miou - 0.1
     assert Config.fromfile(result.config).model.second_weight == result.second_weight < 0.05
@@ -213,20 +212,6 @@ def test_what_has_too_little_to_fit_is_refused(trained_stock, tiny_dinov2, tmp_p
         apis.fit(config, None, tmp_path / "out", variant="vbll")
     with pytest.raises(DataError, match="at least two"):
         apis.fit(config, None, tmp_path / "out")
-
-
-def test_no_fold_is_scored_on_an_image_that_it_learned(monkeypatch):
-    images, learned = torch.arange(5).repeat_interleave(10), []
-    monkeypatch.setattr(
-        frozen_network, "train_decoder", lambda head, sample, rows, *_: learned.append(images[rows])
-    )
-    sample = FrozenSample(
-        PixelSample(torch.randn(50, 5), images, torch.ones(50)), [10, 20, 30, 40, 50], None, None
-    )
-    folds = frozen_network._folds(VBLLDetailHead(in_channels=[2, 3], channels=4, num_classes=5), sample, 5, None)
-    assert [fold.held_out.labels.unique().tolist() for fold in folds] == [[0, 1], [2, 3, 4]]
-    assert [own.unique().tolist() for own in learned] == [[2, 3, 4], [0, 1]]
-    assert [fold.train.labels.unique().tolist() for fold in folds] == [[2, 3, 4], [0, 1]]
 
 
 @pytest.mark.slow

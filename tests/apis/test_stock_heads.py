@@ -96,8 +96,9 @@ def convert(name, **changes):
 
 
 def manual_table():
-    """Each head class in docs/fit.md, and whether that says that it works."""
-    rows = re.findall(r"^\| (.*Head`.*?) \| (Yes|No)\b", (REPO / "docs/fit.md").read_text(encoding="utf-8"), re.M)
+    """Each head class in docs/models.md, and whether that says that it works."""
+    page = (REPO / "docs/models.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (.*Head`.*?) \| (Yes|No)\b", page, re.M)
     return {name: works == "Yes" for names, works in rows for name in re.findall(r"`(\w+Head)`", names)}
 
 

@@ -9,13 +9,12 @@ from scipy.ndimage import gaussian_filter
 
 from mmseg_vbll.errors import CheckpointError
 from mmseg_vbll.models import FrozenDinov2
-from mmseg_vbll.models.backbones import filter_bank, published
-from mmseg_vbll.models.backbones.frozen import MEAN, STD
-from mmseg_vbll.models.frozen_settings import frozen_model_settings
+from mmseg_vbll.models.backbones import dinov2, frozen
+from mmseg_vbll.models.backbones.frozen import MEAN, STD, frozen_model_settings
 
 
 def backbone(source, **settings):
-    built = FrozenDinov2(published.read_architecture(str(source)), source=str(source), **settings)
+    built = FrozenDinov2(dinov2.read_architecture(str(source)), source=str(source), **settings)
     built.init_weights()
     return built
 
@@ -38,12 +37,12 @@ def test_the_tokens_are_those_of_transformers(tiny_dinov2, size):
 def test_so_are_those_of_the_published_weights_less_the_positions_high_frequencies():
     from transformers import AutoModel
 
-    reference = AutoModel.from_pretrained(published.DEFAULT_SOURCE).eval()
+    reference = AutoModel.from_pretrained(dinov2.DEFAULT_SOURCE).eval()
     positions = reference.embeddings.position_embeddings[0, 1:].view(37, 37, -1)
     spectrum = dctn(positions.numpy(), axes=(0, 1))
     spectrum[9:] = spectrum[:, 9:] = 0
     positions.copy_(torch.from_numpy(idctn(spectrum, axes=(0, 1))))
-    assert_same_tokens(published.DEFAULT_SOURCE, reference, (112, 154))
+    assert_same_tokens(dinov2.DEFAULT_SOURCE, reference, (112, 154))
 
 
 def test_a_lattice_in_the_published_positions_does_not_reach_the_tokens(tmp_path):
@@ -79,10 +78,10 @@ def test_it_undoes_any_preprocessor(tiny_dinov2, span):
 def test_the_filters_are_gaussian_and_do_not_depend_on_direction():
     images = torch.randn(1, 3, 40, 48)
     expected = gaussian_filter(images.numpy(), (0, 0, 2, 2), mode="nearest", truncate=2.5)
-    np.testing.assert_allclose(filter_bank._blur(images, 2), expected, atol=1e-5)
-    turned = filter_bank.filter_bank(images.rot90(1, (2, 3)))
-    assert turned.shape[1] == filter_bank.filter_channels() == 28
-    torch.testing.assert_close(turned, filter_bank.filter_bank(images).rot90(1, (2, 3)), atol=1e-3, rtol=1e-3)
+    np.testing.assert_allclose(frozen._blur(images, 2), expected, atol=1e-5)
+    turned = frozen.filter_bank(images.rot90(1, (2, 3)))
+    assert turned.shape[1] == frozen.filter_channels() == 28
+    torch.testing.assert_close(turned, frozen.filter_bank(images).rot90(1, (2, 3)), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("size", "span"), [((64, 64), 7), ((360, 480), 14), ((4000, 6000), 28)])
@@ -96,7 +95,7 @@ def test_with_no_connection_it_names_the_files(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     with pytest.raises(CheckpointError, match=r"no route.*config\.json and model\.safetensors into a folder"):
-        published.read_architecture(published.DEFAULT_SOURCE)
+        dinov2.read_architecture(dinov2.DEFAULT_SOURCE)
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,13 @@ import torch
 from helpers import REPO, save_image, tiny_config, tiny_model
 from mmengine import Config
 from mmengine.runner import Runner
-from mmseg.structures import SegDataSample
 from PIL import Image
 from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 
 from mmseg_vbll.apis import Inferencer
 from mmseg_vbll.errors import CheckpointError, ConfigError
-from mmseg_vbll.fitting.frozen_sample import patch_shares
-from mmseg_vbll.models import PatchDistanceScorer, UnknownScorer
-from mmseg_vbll.models.scorers import patch_distance
-from mmseg_vbll.models.tiling.windows import WindowPlan
+from mmseg_vbll.models import PatchDistanceScorer, UnknownScorer, scorers
 
 
 def pixels(count):
@@ -49,9 +45,7 @@ def test_equal_scores_give_a_finite_map():
 
 def test_a_term_that_the_config_has_dropped_is_refused():
     scorer, (logits, prediction, maps) = UnknownScorer(), pixels(100)
-    scorer.fit(
-        logits, prediction, {name: torch.randn(100) for name in patch_distance.PATCH_TERMS}, torch.ones(100)
-    )
+    scorer.fit(logits, prediction, {name: torch.randn(100) for name in scorers.PATCH_TERMS}, torch.ones(100))
     with pytest.raises(ConfigError, match="needs patch_distance"):
         scorer.score_pixels(logits, prediction, maps)
 
@@ -60,7 +54,7 @@ def test_a_failed_calibration_costs_no_checkpoint(data_root, tmp_path, monkeypat
     def run_out_of_memory(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("mmseg_vbll.engine.unknown_scale.sample_outputs", run_out_of_memory)
+    monkeypatch.setattr("mmseg_vbll.engine.scorer_updates.sample_outputs", run_out_of_memory)
     Runner.from_cfg(tiny_config(data_root, tmp_path, **{"train_cfg.max_iters": 1})).train()
     assert not any("scorers" in name for name in torch.load(tmp_path / "iter_1.pth")["state_dict"])
 
@@ -81,14 +75,14 @@ def test_a_checkpoint_may_have_the_scale_or_lack_it():
 
 
 def test_the_patch_terms_match_their_definitions(monkeypatch):
-    monkeypatch.setattr(patch_distance, "_TEMPERATURE", 1e-4)
+    monkeypatch.setattr(scorers, "_TEMPERATURE", 1e-4)
     labels, scorer = torch.arange(300) % 3, PatchDistanceScorer()
     train = torch.randn(300, 8) + 4 * torch.eye(8)[labels]
     scorer.fit(train, torch.eye(3)[labels])
     tokens = torch.cat([train[:3] + 0.1, torch.randn(3, 8) + 5 * torch.eye(8)[5:]])
     level = tokens.T.reshape(1, 8, 2, 3)
     maps = scorer.score_window(SimpleNamespace(align_corners=False), [level], SimpleNamespace(mean=level), {})
-    distance, variance, energy = (maps[name].flatten().numpy() for name in patch_distance.PATCH_TERMS)
+    distance, variance, energy = (maps[name].flatten().numpy() for name in scorers.PATCH_TERMS)
 
     nearest = NearestNeighbors(n_neighbors=3, metric="cosine").fit(train).kneighbors(tokens)[0]
     np.testing.assert_allclose(distance, nearest.mean(1), atol=1e-5)
@@ -96,18 +90,6 @@ def test_the_patch_terms_match_their_definitions(monkeypatch):
     precision = seen.T @ seen / 300 + 1e-4 * np.eye(8)
     np.testing.assert_allclose(variance, np.log((new * np.linalg.solve(precision, new.T).T).sum(1)), atol=1e-4)
     assert all(term[3:].mean() > term[:3].mean() for term in (distance, variance, energy))
-
-
-@pytest.mark.parametrize("flip", [False, True])
-def test_a_patch_with_one_void_pixel_is_left_out(flip):
-    mask = torch.zeros(16, 24, dtype=torch.long)
-    mask[:8, 12:], mask[15, 0] = 1, 255
-    # The network sees the image at twice its size, padded on the right by one patch.
-    about = dict(ori_shape=(16, 24), img_padding_size=(0, 16, 0, 0), flip=flip, flip_direction="horizontal")
-    grid = WindowPlan(torch.zeros(1, 3, 32, 64), SegDataSample(metainfo=about), None)
-    shares = patch_shares(mask, grid, (0, 0), torch.Size([2, 4]), 2).view(2, 4, 2)
-    expected = torch.tensor([[[1, 0], [0.5, 0.5], [0, 1]], [[0, 0], [1, 0], [1, 0]]])
-    assert torch.equal(shares[:, :3], expected.flip(1) if flip else expected) and not shares[:, 3].any()
 
 
 @pytest.mark.parametrize("ema", [False, True])

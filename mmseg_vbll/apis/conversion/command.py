@@ -9,9 +9,19 @@ import torch
 from mmengine import Config
 from torch import Tensor
 
-from mmseg_vbll.apis.conversion.borrowed_data import check_same_classes, dataset_classes, remove_model, resize_as
-from mmseg_vbll.apis.conversion.hub_segformer import HubSegformer, load_segformer
-from mmseg_vbll.apis.conversion.translation import backbone_settings, head_settings, translated_weights
+from mmseg_vbll.apis.conversion.data_config import (
+    check_same_classes,
+    dataset_classes,
+    remove_model,
+    replace_resizing,
+)
+from mmseg_vbll.apis.conversion.hub_segformer import (
+    HubSegformer,
+    backbone_settings,
+    head_settings,
+    load_segformer,
+    translated_weights,
+)
 from mmseg_vbll.compat.configs import import_plugin
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.fitting.bayesian_config import with_logit_for_each_class
@@ -42,7 +52,8 @@ class ConvertResult:
     difference: float
 
 
-def _own_classes(network: Any, source: str) -> dict[str, Any]:
+def _source_classes(network: Any, source: str) -> dict[str, Any]:
+    """Return the `classes`, the `palette` and any `background`, from the network's `id2label`."""
     labels = network.config.id2label
     if sorted(labels) != list(range(len(labels))):
         raise CheckpointError(
@@ -50,11 +61,10 @@ def _own_classes(network: Any, source: str) -> dict[str, Any]:
             "Correct it in config.json."
         )
     names = [str(labels[index]) for index in range(len(labels))]
-    # One logit is that of a foreground class.
-    own: dict[str, Any] = (
-        dict(classes=["background", *names], background=0) if len(names) == 1 else dict(classes=names)
-    )
-    return own | dict(palette=default_palette(own["classes"]))
+    meta: dict[str, Any] = dict(classes=names)
+    if len(names) == 1:  # A single logit is that of a foreground class.
+        meta = dict(classes=["background", *names], background=0)
+    return meta | dict(palette=default_palette(meta["classes"]))
 
 
 def _config(hub: HubSegformer, source: str, classes: int, data: Config | None, keep_pipelines: bool) -> Config:
@@ -64,27 +74,27 @@ def _config(hub: HubSegformer, source: str, classes: int, data: Config | None, k
     model: dict[str, Any] = dict(type="EncoderDecoder", backbone=backbone, decode_head=head, train_cfg={})
     steps = [dict(type="LoadImageFromFile"), dict(type="PackSegInputs")]
     cfg = Config(copy.deepcopy(data.to_dict()) if data else dict(default_scope="mmseg", test_pipeline=steps))
-    theirs = cfg.get("model") or {}
+    data_model = cfg.get("model") or {}
     remove_model(cfg)
-    padding = theirs.get("data_preprocessor") or {}
-    head["ignore_index"] = theirs.get("decode_head", {}).get("ignore_index", 255)
+    padding = data_model.get("data_preprocessor") or {}
+    head["ignore_index"] = data_model.get("decode_head", {}).get("ignore_index", 255)
     preprocessor["seg_pad_val"] = padding.get("seg_pad_val", head["ignore_index"])
 
     # An encoder's size is that of its pretraining, which says nothing about the data.
     if hub.resize and hub.has_decoder and not keep_pipelines:
-        resize_as(cfg, hub.resize)
+        replace_resizing(cfg, hub.resize)
         preprocessor["size"], model["test_cfg"] = hub.resize["scale"][::-1], dict(mode="whole")
     else:
         preprocessor |= {name: padding[name] for name in ("size", "size_divisor", "test_cfg") if name in padding}
-        model["test_cfg"] = theirs.get("test_cfg") or dict(mode="whole")
+        model["test_cfg"] = data_model.get("test_cfg") or dict(mode="whole")
     cfg.model = dict(model, data_preprocessor=preprocessor)
     import_plugin(cfg)
     return cfg
 
 
 @torch.no_grad()
-def _difference(hub: HubSegformer, cfg: Config, state: dict[str, Tensor], source: str) -> float:
-    """Run both networks on one image, and refuse a translation that computes something else."""
+def _checked_difference(hub: HubSegformer, cfg: Config, state: dict[str, Tensor], source: str) -> float:
+    """Return the largest difference between the two networks on a random image. Refuse a large one."""
     model = build_model(copy.deepcopy(cfg))
     images = torch.randn(1, 3, 96, 136, generator=torch.Generator().manual_seed(0))
     advice = "Report it, with your version of transformers."
@@ -93,14 +103,14 @@ def _difference(hub: HubSegformer, cfg: Config, state: dict[str, Tensor], source
     except RuntimeError as error:
         raise CheckpointError(f"The weights of {source} could not be translated ({error}). {advice}") from error
     if hub.has_decoder:
-        ours, theirs = model(images), hub.network(images).logits
-        ours = ours.diff(dim=1) if theirs.shape[1] == 1 else ours
+        converted, original = model(images), hub.network(images).logits
+        converted = converted.diff(dim=1) if original.shape[1] == 1 else converted
     else:
-        ours, theirs = model.backbone(images)[-1], hub.network.segformer(images).last_hidden_state
-    if not theirs.isfinite().all():
+        converted, original = model.backbone(images)[-1], hub.network.segformer(images).last_hidden_state
+    if not original.isfinite().all():
         raise CheckpointError(f"{source} gives NaN or infinity. Give a checkpoint from before training diverged.")
-    difference = float((ours - theirs).abs().max())
-    if not difference <= _TOLERANCE * max(1, float(theirs.abs().max())):
+    difference = float((converted - original).abs().max())
+    if not difference <= _TOLERANCE * max(1, float(original.abs().max())):
         raise CheckpointError(f"Once converted, {source} differs from the original by {difference:.1e}. {advice}")
     return difference
 
@@ -129,22 +139,22 @@ def convert(
     if keep_pipelines and data is None:
         raise ConfigError("--keep-pipelines keeps those of another config. Name it with --data.")
     with folder.claim(overwrite):
-        borrowed = None if data is None else read_config(data)
-        classes = None if borrowed is None else dataset_classes(borrowed)
+        data_cfg = None if data is None else read_config(data)
+        classes = None if data_cfg is None else dataset_classes(data_cfg)
         hub = load_segformer(source, str(preprocessor) if preprocessor else None)
         state = translated_weights(hub.network)
         if hub.has_decoder:
-            own = _own_classes(hub.network, source)
-            classes = classes or own
-            check_same_classes(own["classes"], classes["classes"], source, str(data))
+            source_classes = _source_classes(hub.network, source)
+            classes = classes or source_classes
+            check_same_classes(source_classes["classes"], classes["classes"], source, str(data))
             state = with_logit_for_each_class(
                 state, dict(out_channels=hub.network.config.num_labels, threshold=0.5)
             )
         else:
             state = {name: values for name, values in state.items() if name.startswith("backbone.")}
 
-        cfg = _config(hub, source, len(classes["classes"]) if classes else 2, borrowed, keep_pipelines)
-        difference = _difference(hub, cfg, state, source)
+        cfg = _config(hub, source, len(classes["classes"]) if classes else 2, data_cfg, keep_pipelines)
+        difference = _checked_difference(hub, cfg, state, source)
         if classes is None:
             del cfg.model["decode_head"]
         folder.save(cfg, dict(meta=dict(dataset_meta=classes) if classes else {}, state_dict=state))

@@ -1,13 +1,15 @@
-"""Load a SegFormer in the format of `transformers`, from a folder or from the Hugging Face hub."""
+"""Load a `transformers` SegFormer from a folder or the hub, and translate its settings and weights to mmseg's."""
 
 import json
 import logging
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError
@@ -26,11 +28,36 @@ _PROCESSOR = dict(
 )
 # In the order of Pillow's numbers for them.
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+_ACTIVATIONS = dict(gelu="GELU", relu="ReLU")
+# Applied in turn. Where there are two names, they are those of transformers 4 and 5.
+_RENAMES = (
+    (r"^segformer\.encoder\.patch_embeddings\.(\d+)", r"segformer.stages.\1.patch_embeddings"),
+    (r"^segformer\.encoder\.block\.(\d+)", r"segformer.stages.\1.blocks"),
+    (r"^segformer\.encoder\.layer_norm\.(\d+)", r"segformer.stages.\1.layer_norm"),
+    (r"^segformer\.stages", "backbone.layers"),
+    (r"patch_embeddings\.proj", "0.projection"),
+    (r"patch_embeddings\.layer_norm", "0.norm"),
+    (r"blocks", "1"),
+    (r"layer_norm_1|layernorm_before", "norm1"),
+    (r"layer_norm_2|layernorm_after", "norm2"),
+    (r"attention\.(?:self\.)?([qkv])(?:uery|ey|alue|_proj)\.", r"attn.attn.\1_"),
+    (r"attention\.(output\.dense|o_proj)", "attn.attn.out_proj"),
+    (r"attention\.(self\.sr|sequence_reduction\.sequence_reduction)", "attn.sr"),
+    (r"attention\.(self|sequence_reduction)\.layer_norm", "attn.norm"),
+    (r"mlp\.(dense1|fc1)", "ffn.layers.0"),
+    (r"mlp\.dwconv\.dwconv", "ffn.layers.1"),
+    (r"mlp\.(dense2|fc2)", "ffn.layers.4"),
+    (r"layer_norm", "2"),
+    (r"linear_(?:c|projections)\.(\d+)\.proj", r"convs.\1.conv"),
+    (r"linear_fuse", "fusion_conv.conv"),
+    (r"batch_norm", "fusion_conv.bn"),
+    (r"classifier", "conv_seg"),
+)
 
 
 @dataclass(frozen=True)
 class HubSegformer:
-    """A loaded source.
+    """A SegFormer and the settings of its image processor.
 
     Attributes:
         network: a SegformerForSemanticSegmentation. Without `has_decoder`, its decoder is untrained.
@@ -74,6 +101,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 def _load_network(source: str) -> tuple[Any, bool]:
+    """Return the network, and whether the source had weights for its decoder."""
     from safetensors import SafetensorError
     from transformers import SegformerForSemanticSegmentation
 
@@ -95,12 +123,12 @@ def _load_network(source: str) -> tuple[Any, bool]:
     missing = set(report["missing_keys"])
     decoder = {name for name, _ in network.named_parameters() if name.startswith("decode_head.")}
     has_decoder = not decoder <= missing
-    unfit = [name for name in missing if has_decoder or not name.startswith("decode_head.")]
-    unfit += [name for name in report["unexpected_keys"] if not name.startswith("classifier.")]
-    if unfit:
+    mismatched = [name for name in missing if has_decoder or not name.startswith("decode_head.")]
+    mismatched += [name for name in report["unexpected_keys"] if not name.startswith("classifier.")]
+    if mismatched:
         raise CheckpointError(
-            f"The weights of {source} do not fit its config.json: {len(unfit)} entries are missing or extra, "
-            f"such as {min(unfit)}. Give a SegFormer that transformers' own classes saved."
+            f"The weights of {source} do not fit its config.json: {len(mismatched)} entries are missing or extra, "
+            f"such as {min(mismatched)}. Give a SegFormer that transformers' own classes saved."
         )
     return network.float().eval(), has_decoder
 
@@ -130,7 +158,7 @@ def _resize_step(processor: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _processor_settings(source: str, folder: Path, preprocessor: str | None) -> tuple[object, dict[str, Any]]:
-    """The file that says how to prepare images, and what it says."""
+    """Return the file that says how to prepare images, and its contents."""
     if preprocessor == "default":
         return preprocessor, {}
     if preprocessor and Path(preprocessor).is_file():
@@ -151,10 +179,10 @@ def load_segformer(source: str, preprocessor: str | None) -> HubSegformer:
     kind = _read_settings(folder / "config.json").get("model_type")
     if kind != "segformer":
         raise CheckpointError(f"{source} has model_type={kind!r}. Give a SegFormer or its MiT encoder.")
-    path, given = _processor_settings(source, folder, preprocessor)
-    if not given.keys() & _PROCESSOR.keys() and preprocessor != "default":
+    path, saved = _processor_settings(source, folder, preprocessor)
+    if not saved.keys() & _PROCESSOR.keys() and preprocessor != "default":
         raise CheckpointError(f"{path} holds no settings of an image processor. Give others with --preprocessor.")
-    processor = _PROCESSOR | {name: value for name, value in given.items() if value is not None}
+    processor = _PROCESSOR | {name: value for name, value in saved.items() if value is not None}
     try:
         (mean, std), resize = _normalisation(processor), _resize_step(processor)
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
@@ -162,4 +190,74 @@ def load_segformer(source: str, preprocessor: str | None) -> HubSegformer:
             f"{path} is not a SegformerImageProcessor's ({error!r}). "
             "It needs a `size` with a height and a width, and a mean and a standard deviation for three channels."
         ) from error
-    return HubSegformer(*_load_network(source), (folder / _PROCESSOR_FILE).exists(), mean, std, resize)
+    network, has_decoder = _load_network(source)
+    return HubSegformer(network, has_decoder, (folder / _PROCESSOR_FILE).exists(), mean, std, resize)
+
+
+def backbone_settings(network: Any, source: str) -> dict[str, Any]:
+    """Return the MixVisionTransformer that equals the network's encoder, or refuse if there is none."""
+    config = network.config
+    width, heads = config.hidden_sizes[0] // config.num_attention_heads[0], list(config.num_attention_heads)
+    requirements = {
+        "num_channels": (config.num_channels == 3, "3"),
+        "hidden_sizes": (list(config.hidden_sizes) == [width * n for n in heads], "one width for every head"),
+        "mlp_ratios": (set(config.mlp_ratios) == {int(config.mlp_ratios[0])}, "one whole number for all stages"),
+        "hidden_act": (config.hidden_act in _ACTIVATIONS, " or ".join(_ACTIVATIONS)),
+    }
+    for name, (met, requirement) in requirements.items():
+        if not met:
+            raise CheckpointError(
+                f"{source} has {name}={getattr(config, name)}, and the converted encoder needs {requirement}. "
+                "Give a SegFormer with a standard encoder, such as MiT-B0 to B5."
+            )
+    # The layers' own value, since transformers ignores `layer_norm_eps`.
+    eps = next(module.eps for module in network.modules() if isinstance(module, torch.nn.LayerNorm))
+    return dict(
+        type="MixVisionTransformer",
+        embed_dims=width,
+        num_stages=len(heads),
+        out_indices=tuple(range(len(heads))),
+        num_heads=heads,
+        num_layers=list(config.depths),
+        patch_sizes=list(config.patch_sizes),
+        strides=list(config.strides),
+        sr_ratios=list(config.sr_ratios),
+        mlp_ratio=int(config.mlp_ratios[0]),
+        act_cfg=dict(type=_ACTIVATIONS[config.hidden_act]),
+        norm_cfg=dict(type="LN", eps=eps),
+        drop_rate=config.hidden_dropout_prob,
+        attn_drop_rate=config.attention_probs_dropout_prob,
+        drop_path_rate=config.drop_path_rate,
+    )
+
+
+def head_settings(network: Any, classes: int) -> dict[str, Any]:
+    config = network.config
+    return dict(
+        type="LinearSegformerHead",
+        in_channels=list(config.hidden_sizes),
+        in_index=list(range(len(config.hidden_sizes))),
+        channels=config.decoder_hidden_size,
+        num_classes=classes,
+        dropout_ratio=config.classifier_dropout_prob,
+        norm_cfg=dict(type="SyncBN", requires_grad=True),
+        align_corners=False,
+        loss_decode=dict(type="CrossEntropyLoss", avg_non_ignore=True),
+    )
+
+
+def translated_weights(network: Any) -> dict[str, Tensor]:
+    """Return the network's state dict with mmseg's names and shapes."""
+    state = {}
+    for name, values in network.state_dict().items():
+        for pattern, replacement in _RENAMES:
+            name = re.sub(pattern, replacement, name)
+        # mmseg has 1×1 convolutions for these linear layers.
+        state[name] = values[:, :, None, None] if values.ndim == 2 and ".attn." not in name else values
+    for name in [name for name in state if ".q_" in name]:
+        parts = [state.pop(name.replace(".q_", f".{part}_")) for part in "qkv"]
+        state[name.replace(".q_", ".in_proj_")] = torch.cat(parts)
+    # transformers fuses the coarsest level first, and mmseg the finest.
+    fusion = "decode_head.fusion_conv.conv.weight"
+    state[fusion] = torch.cat(state[fusion].split(network.config.decoder_hidden_size, dim=1)[::-1], dim=1)
+    return state

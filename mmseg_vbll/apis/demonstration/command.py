@@ -9,15 +9,13 @@ import numpy as np
 from mmengine import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
-from PIL import Image
 
-from mmseg_vbll.apis.demonstration.scenes import PALETTE, Scene, draw_scene
 from mmseg_vbll.apis.prediction.command import predict
 from mmseg_vbll.compat.process_state import restore_process_state
+from mmseg_vbll.datasets.demo_scenes import PALETTE, Scene, write_scenes
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.inference.model_folder import ModelFolder
 from mmseg_vbll.inference.reading import packaged_config
-from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.log import progress_bar
 
 _SCENES = dict(train=200, test=12)
@@ -50,15 +48,6 @@ def demo_config(data_root: Path, steps: int) -> Config:
         loader.dataset.metainfo = dict(classes=list(PALETTE), palette=list(PALETTE.values()))
     cfg.train_cfg.max_iters = cfg.param_scheduler[-1].end = steps
     return cfg
-
-
-def write_scenes(root: Path, split: str, rng: np.random.Generator) -> dict[str, Scene]:
-    scenes = {f"scene_{index:03}": draw_scene(rng, with_animal=split == "test") for index in range(_SCENES[split])}
-    for name, scene in scenes.items():
-        for kind, values in dict(images=scene.image, masks=scene.labels).items():
-            with atomic_write(root / kind / split / f"{name}.png") as file:
-                Image.fromarray(values).save(file, "PNG")
-    return scenes
 
 
 def _train(cfg: Config) -> tuple[dict[str, Any], float]:
@@ -102,15 +91,10 @@ def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
                 )
             # Written first, so that an interrupted demo's folder is recognised.
             folder.save(cfg, load_from=False)
-        write_scenes(data_root, "train", rng)
-        scenes = write_scenes(data_root, "test", rng)
+        write_scenes(data_root, "train", rng, _SCENES["train"])
+        scenes = write_scenes(data_root, "test", rng, _SCENES["test"])
         saved, miou = _train(demo_config(data_root, steps))
         folder.save(cfg, saved, load_from=False)
-    predict(
-        folder.config,
-        folder.checkpoint,
-        [data_root / "images/test" / f"{name}.png" for name in scenes],
-        out_dir,
-        overwrite=True,
-    )
+    images = [data_root / "images/test" / f"{name}.png" for name in scenes]
+    predict(folder.config, folder.checkpoint, images, out_dir, overwrite=True)
     return DemoResult(out_dir, miou, _region_means(scenes, out_dir / "maps"))

@@ -1,20 +1,27 @@
-"""DINOv2's vision transformer (Oquab et al., 2023), for inference.
+"""DINOv2's vision transformer (Oquab et al., 2023) for inference, and the reading of its published files.
 
 `transformers` has it too, but renames its parameters between versions, which would break saved checkpoints.
 """
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, interpolate, normalize, scaled_dot_product_attention
 
+from mmseg_vbll.compat.extras import require
+from mmseg_vbll.errors import CheckpointError
+
+DEFAULT_SOURCE = "facebook/dinov2-small"
+_SETTINGS, _WEIGHTS = "config.json", "model.safetensors"
 # The cosines of the position embedding that are kept along each axis: up to four cycles across the image.
 _POSITION_COSINES = 9
 
 
-def without_lattice(positions: Tensor) -> Tensor:
-    """A …×G×G position embedding without its high frequencies.
+def _low_pass(positions: Tensor) -> Tensor:
+    """Remove the high frequencies of a …×G×G position embedding.
 
     DINOv2's training crops of 7×7 patches read only some of the embedding's rows and columns. That left a lattice
     of seven cycles in it, which would show in the labels and maps wherever the image is plain.
@@ -70,30 +77,86 @@ class Dinov2(nn.Module):
         return self.norm(tokens[:, 1:]).unflatten(1, size).movedim(-1, 1)
 
     def load_published_weights(self, saved: Mapping[str, Tensor]) -> None:
-        """Load the tensors of a Hugging Face `model.safetensors`. Each LayerScale joins the layer before it."""
+        """Load the tensors of a Hugging Face `model.safetensors`. Each LayerScale is folded into its layer."""
         if f"encoder.layer.{len(self.blocks)}.norm1.weight" in saved:
             raise RuntimeError(f"they have more than {len(self.blocks)} blocks")
         positions = saved["embeddings.position_embeddings"]
         state = dict(
             class_token=saved["embeddings.cls_token"] + positions[:, :1],
-            positions=without_lattice(positions[:, 1:].mT.reshape(self.positions.shape)),
+            positions=_low_pass(positions[:, 1:].mT.reshape(self.positions.shape)),
         )
         for kind in ("weight", "bias"):
             state[f"embed.{kind}"] = saved[f"embeddings.patch_embeddings.projection.{kind}"]
             state[f"norm.{kind}"] = saved[f"layernorm.{kind}"]
             for index in range(len(self.blocks)):
                 block = f"encoder.layer.{index}"
-                first, second = (saved[f"{block}.layer_scale{number}.lambda1"] for number in (1, 2))
+                attention_scale, mlp_scale = (saved[f"{block}.layer_scale{number}.lambda1"] for number in (1, 2))
                 if kind == "weight":
-                    first, second = first[:, None], second[:, None]
+                    attention_scale, mlp_scale = attention_scale[:, None], mlp_scale[:, None]
                 qkv = [saved[f"{block}.attention.attention.{part}.{kind}"] for part in ("query", "key", "value")]
-                own = dict(
+                layers = dict(
                     norm1=saved[f"{block}.norm1.{kind}"],
                     norm2=saved[f"{block}.norm2.{kind}"],
                     qkv=torch.cat(qkv),
-                    proj=first * saved[f"{block}.attention.output.dense.{kind}"],
+                    proj=attention_scale * saved[f"{block}.attention.output.dense.{kind}"],
                     fc1=saved[f"{block}.mlp.fc1.{kind}"],
-                    fc2=second * saved[f"{block}.mlp.fc2.{kind}"],
+                    fc2=mlp_scale * saved[f"{block}.mlp.fc2.{kind}"],
                 )
-                state |= {f"blocks.{index}.{name}.{kind}": values for name, values in own.items()}
+                state |= {f"blocks.{index}.{name}.{kind}": values for name, values in layers.items()}
         self.load_state_dict(state)
+
+
+def _local_file(source: str, name: str) -> Path:
+    """Return the path of a file of a folder or of a hub repository, which is downloaded if need be."""
+    require("A DINOv2 network", "transformers")
+    from huggingface_hub import hf_hub_download
+
+    if Path(source).exists():
+        if not Path(source, name).is_file():
+            raise CheckpointError(f"{source} has no {name}. Give a folder with {_SETTINGS} and {_WEIGHTS}.")
+        return Path(source, name)
+    try:
+        return Path(hf_hub_download(source, name))
+    except Exception as error:  # The hub's client raises the errors of whichever HTTP library it uses.
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{source} is not a folder, and its {name} could not be downloaded from Hugging Face ({cause}). "
+            f"With no connection, copy its {_SETTINGS} and {_WEIGHTS} into a folder, and give that folder instead."
+        ) from error
+
+
+def read_architecture(source: str) -> dict[str, int]:
+    """Return the arguments of Dinov2 for a hub name or a folder."""
+    path = _local_file(source, _SETTINGS)
+    try:
+        settings = json.loads(path.read_bytes())
+        # Its other settings, and the values at which Dinov2 computes the same function.
+        fixed = dict(use_swiglu_ffn=False, hidden_act="gelu", layer_norm_eps=1e-6, qkv_bias=True, num_channels=3)
+        for name, value in (dict(model_type="dinov2") | fixed).items():
+            if settings.get(name, fixed.get(name)) != value:
+                raise ValueError(f"it has {name}={settings.get(name)!r}")
+        return dict(
+            width=settings["hidden_size"],
+            depth=settings["num_hidden_layers"],
+            heads=settings["num_attention_heads"],
+            hidden=int(settings["hidden_size"] * settings["mlp_ratio"]),
+            patch=settings["patch_size"],
+            grid=settings["image_size"] // settings["patch_size"],
+        )
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f"{path} does not describe a supported network ({error}). Give facebook/dinov2-small, -base or "
+            "-large, or a fine-tuned copy of one."
+        ) from error
+
+
+def read_weights(source: str) -> dict[str, Tensor]:
+    path = _local_file(source, _WEIGHTS)
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        # A classifier saves its backbone under this prefix.
+        return {name.removeprefix("dinov2."): values.float() for name, values in load_file(path).items()}
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is damaged ({error}). Download it again.") from error

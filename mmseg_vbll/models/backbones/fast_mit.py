@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def is_stock_mit(backbone: Any) -> bool:
-    """A subclass or an edited block may compute something else."""
+    """Return whether `mit_features` applies. A subclass or an edited block may compute something else."""
     return type(backbone) is MixVisionTransformer and all(
         type(block) is TransformerEncoderLayer and isinstance(block.norm1, nn.LayerNorm)
         for _, blocks, _ in backbone.layers
@@ -35,7 +35,10 @@ def _pointwise(conv: Any, tokens: Tensor) -> Tensor:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-    """Of N×heads×L×C tensors. A CPU's backward pass gives each head of each image to one thread only."""
+    """Attend with N×heads×L×C tensors.
+
+    A CPU's backward pass gives each head of each image to one thread, so the queries are split to use them all.
+    """
     parts = 1
     if query.requires_grad and query.is_cpu and not torch.compiler.is_compiling():
         count, heads, length, _ = query.shape
@@ -43,8 +46,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Ten
     if parts == 1:
         return scaled_dot_product_attention(query, key, value, dropout_p=dropout)
     key, value = (each.repeat_interleave(parts, dim=1) for each in (key, value))
-    shared_out = query.unflatten(2, (parts, -1)).flatten(1, 2)
-    return scaled_dot_product_attention(shared_out, key, value, dropout_p=dropout).reshape(query.shape)
+    split_query = query.unflatten(2, (parts, -1)).flatten(1, 2)
+    return scaled_dot_product_attention(split_query, key, value, dropout_p=dropout).reshape(query.shape)
 
 
 def _attend(layer: Any, tokens: Tensor) -> Tensor:
@@ -72,7 +75,7 @@ def _block(block: Any, tokens: Tensor) -> Tensor:
 
 
 def mit_features(backbone: MixVisionTransformer, images: Tensor) -> list[Tensor]:
-    """What `backbone(images)` returns."""
+    """Return what `backbone(images)` does."""
     tokens, levels = images.permute(0, 2, 3, 1).contiguous(), []
     for index, (embed, blocks, norm) in enumerate(backbone.layers):
         tokens = embed.norm(_convolve(embed.projection, tokens))

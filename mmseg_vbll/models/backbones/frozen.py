@@ -1,22 +1,69 @@
-"""A frozen general-purpose network, with image filters beside it."""
+"""FrozenDinov2, which is DINOv2 beside fixed image filters, and the settings of a model that is built on it."""
 
+import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from mmseg.registry import MODELS
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import avg_pool2d, conv2d, interpolate, pad
 
 from mmseg_vbll.errors import CheckpointError
-from mmseg_vbll.models.backbones.dinov2 import Dinov2
-from mmseg_vbll.models.backbones.filter_bank import filter_bank
-from mmseg_vbll.models.backbones.published import read_weights
+from mmseg_vbll.io.image_format import ImageFormat
+from mmseg_vbll.models.backbones.dinov2 import Dinov2, read_architecture, read_weights
 
 #: ImageNet's, for RGB values from 0 to 255. DINOv2 was trained with them.
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 # From this many pixels a patch, the filters run at half resolution.
 _COARSE_PATCH = 20
+# Standard deviations of the filters' Gaussians, in pixels.
+_SCALES = (1, 2, 4, 8)
+# A typical image is resized to about this many patches, but by a factor of no more than 2 either way.
+_PATCHES = 900
+# The side of a window, in patches. Attention takes time quadratic in their number.
+_WINDOW = 48
+# The decoder gets 64 channels for every this many classes.
+_CLASSES_PER_WIDTH = 24
+
+
+def filter_channels(bands: int = 3) -> int:
+    """Count the bands, each scale's differences of Gaussians and three shape filters, and the local contrast."""
+    return bands + (bands + 3) * len(_SCALES) + 1
+
+
+def _blur(maps: Tensor, std: float) -> Tensor:
+    radius, channels = math.ceil(2.5 * std), maps.shape[1]
+    kernel = (-(torch.arange(-radius, radius + 1, device=maps.device) / std).square() / 2).softmax(0)
+    kernel = kernel.expand(channels, 1, 1, -1)
+    across = conv2d(pad(maps, (radius,) * 4, mode="replicate"), kernel, groups=channels)
+    return conv2d(across, kernel.mT, groups=channels)
+
+
+def _edges_and_ridges(grey: Tensor, scale: float) -> list[Tensor]:
+    """Return the gradient's length and the Hessian's two eigenvalues. None of them depends on direction."""
+    wide = pad(grey, (1, 1, 1, 1), mode="replicate")
+    left, right, up, down = wide[..., 1:-1, :-2], wide[..., 1:-1, 2:], wide[..., :-2, 1:-1], wide[..., 2:, 1:-1]
+    xx, yy = left + right - 2 * grey, up + down - 2 * grey
+    xy = (wide[..., 2:, 2:] + wide[..., :-2, :-2] - wide[..., 2:, :-2] - wide[..., :-2, 2:]) / 4
+    mean, spread = (xx + yy) / 2, (((xx - yy) / 2).square() + xy.square()).sqrt()
+    gradient = ((right - left).square() + (down - up).square()).sqrt() / 2
+    return [scale * gradient, scale**2 * (mean + spread), scale**2 * (mean - spread)]
+
+
+def filter_bank(images: Tensor) -> Tensor:
+    """Return N×filter_channels(C)×H×W responses to normalised N×C×H×W images: the detail that patches lose."""
+    responses, blurred, last = [], images, 0
+    for scale in _SCALES:
+        sharper, blurred, last = blurred, _blur(blurred, math.sqrt(scale**2 - last**2)), scale
+        responses += [sharper - blurred, *_edges_and_ridges(blurred.mean(1, keepdim=True), scale)]
+    filters = torch.cat(responses, dim=1)
+    # Dividing by the local contrast makes a faint vessel look like a clear one.
+    energy = _blur(avg_pool2d(filters.square().mean(1, keepdim=True), 4), 3)
+    contrast = interpolate(energy, images.shape[2:], mode="bilinear").sqrt() + 0.01
+    return torch.cat([images, filters / contrast, contrast.log()], dim=1)
 
 
 @MODELS.register_module()
@@ -52,11 +99,10 @@ class FrozenDinov2(nn.Module):
         self.pixels_per_patch, self.input_is_rgb = pixels_per_patch, input_is_rgb
         self.source, self.picture_channels = source, picture_channels and list(picture_channels)
         order = slice(None, None, 1 if input_is_rgb else -1)
-        mean, std, own_mean, own_std = torch.tensor([input_mean[order], input_std[order], MEAN, STD])[
-            ..., None, None
-        ]
-        self.register_buffer("gain", std / own_std, persistent=False)
-        self.register_buffer("offset", (mean - own_mean) / own_std, persistent=False)
+        mean, std = torch.tensor([input_mean[order], input_std[order]])[..., None, None]
+        imagenet_mean, imagenet_std = torch.tensor([MEAN, STD])[..., None, None]
+        self.register_buffer("gain", std / imagenet_std, persistent=False)
+        self.register_buffer("offset", (mean - imagenet_mean) / imagenet_std, persistent=False)
 
     def init_weights(self) -> None:
         if self.source is None:
@@ -82,3 +128,30 @@ class FrozenDinov2(nn.Module):
         # Differences of neighbouring pixels are lost in half precision.
         with torch.autocast(images.device.type, enabled=False):
             return [filter_bank(images), tokens]
+
+
+def frozen_model_settings(
+    source: str, sizes: Sequence[Sequence[float]], classes: int, image_format: ImageFormat | None = None
+) -> dict[str, Any]:
+    """Return the `backbone`, `decode_head`, `scorers` and `test_cfg`, for images of these heights and widths."""
+    architecture = read_architecture(source)
+    patch, side = architecture["patch"], math.sqrt(np.median(np.prod(sizes, axis=1)) / _PATCHES)
+    span = int(np.clip(round(side), patch // 2, 2 * patch))
+    source = str(Path(source).resolve()) if Path(source).exists() else source
+    bands = len(image_format.mean) if image_format else 0
+    picture = dict(picture_channels=image_format.picture_channels) if image_format and bands else {}
+    return dict(
+        backbone=dict(
+            type="FrozenDinov2", source=source, pixels_per_patch=span, architecture=architecture, **picture
+        ),
+        decode_head=dict(
+            type="VBLLDetailHead",
+            num_classes=classes,
+            in_channels=[filter_channels(bands or 3), architecture["width"]],
+            channels=64 * math.ceil(classes / _CLASSES_PER_WIDTH),
+        ),
+        scorers=[dict(type="PatchDistanceScorer")],
+        test_cfg=dict(
+            mode="slide", crop_size=(_WINDOW * span,) * 2, stride=(_WINDOW * span * 3 // 4,) * 2, blend=True
+        ),
+    )

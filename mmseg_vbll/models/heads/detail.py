@@ -10,8 +10,8 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.models.heads.bayesian import BayesianHead
 
-# Features in one band, which then stays in a CPU's cache.
-_BAND_FEATURES = 2**19
+# Feature values in one block of rows, which then stays in a CPU's cache.
+_BLOCK_FEATURES = 2**19
 
 
 class PixelDecoder(nn.Module):
@@ -57,6 +57,6 @@ class VBLLDetailHead(BayesianHead):
             yield self.features(inputs)
             return
         filters, tokens = self._pixel_inputs(inputs)
-        rows = max(1, _BAND_FEATURES // tokens[:, 0].numel())
-        for band in zip(filters.split(rows, dim=1), tokens.split(rows, dim=1), strict=True):
-            yield self.decoder(*band).movedim(-1, 1)
+        rows = max(1, _BLOCK_FEATURES // tokens[:, 0].numel())
+        for block in zip(filters.split(rows, dim=1), tokens.split(rows, dim=1), strict=True):
+            yield self.decoder(*block).movedim(-1, 1)

@@ -1,4 +1,4 @@
-"""Give a converted model the data and the schedule of another config."""
+"""Adapt the config of `convert --data`, whose datasets and schedule the converted model takes."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +15,12 @@ from mmseg_vbll.inference.class_names import plain_meta
 _SPLITS = ("train", "val", "test")
 
 
-def _letters(names: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", name).casefold() for name in names]
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def dataset_classes(cfg: Config) -> dict[str, Any]:
-    """The `classes`, the `palette` and any `background` of a config's training set."""
+    """Return the `classes`, the `palette` and any `background` of a config's training set."""
     if not cfg.get("train_dataloader"):
         raise ConfigError(f"{cfg.filename} has no train_dataloader. Give a config that `mmseg-vbll train` takes.")
     init_default_scope(cfg.get("default_scope") or "mmseg")
@@ -33,29 +33,31 @@ def dataset_classes(cfg: Config) -> dict[str, Any]:
     return plain_meta(metainfo)
 
 
-def check_same_classes(own: Sequence[str], theirs: Sequence[str], source: str, data: str) -> None:
+def check_same_classes(model_classes: Sequence[str], data_classes: Sequence[str], source: str, data: str) -> None:
     """Compare names, ignoring case and punctuation. transformers' placeholders, such as LABEL_3, match any."""
     advice = "For other classes, convert without --data and give the result to `mmseg-vbll init --backbone`."
-    if len(own) != len(theirs):
+    if len(model_classes) != len(data_classes):
         raise ConfigError(
-            f"{source} has {len(own)} classes, and the dataset of {data} has {len(theirs)}. {advice}"
+            f"{source} has {len(model_classes)} classes, and the dataset of {data} has {len(data_classes)}. "
+            f"{advice}"
         )
-    for index, (one, other) in enumerate(zip(_letters(own), _letters(theirs), strict=True)):
-        if one != other and not re.fullmatch(r"label\d+", one):
+    for index, (model_name, data_name) in enumerate(zip(model_classes, data_classes, strict=True)):
+        if _letters(model_name) != _letters(data_name) and not re.fullmatch(r"label\d+", _letters(model_name)):
             raise ConfigError(
-                f"Class {index} is {own[index]!r} in {source}, and {theirs[index]!r} in the dataset of {data}. "
+                f"Class {index} is {model_name!r} in {source}, and {data_name!r} in the dataset of {data}. "
                 f"If they are the same thing, give it one name in both. {advice}"
             )
 
 
-def _with_pipelines(dataset: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _datasets_with_pipelines(dataset: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if dataset.get("pipeline"):
         yield dataset
     for child in [dataset["dataset"]] if "dataset" in dataset else dataset.get("datasets", ()):
-        yield from _with_pipelines(child)
+        yield from _datasets_with_pipelines(child)
 
 
 def _changes_size(step: Any) -> bool:
+    """Judge a step or a list of steps by name, since such transforms share no base class."""
     if isinstance(step, Mapping):
         return bool(re.search("Resize|Crop|Pad", str(step["type"]))) or _changes_size(step.get("transforms", ()))
     return any(map(_changes_size, step))
@@ -71,10 +73,10 @@ def _resized(steps: Sequence[dict[str, Any]], resize: dict[str, Any], masks_too:
     return [*kept[:place], resize, *kept[place:]]
 
 
-def resize_as(cfg: Config, resize: dict[str, Any]) -> None:
+def replace_resizing(cfg: Config, resize: dict[str, Any]) -> None:
     """Replace every pipeline's resizing, cropping and padding with this one step."""
     for split in _SPLITS:
-        for dataset in _with_pipelines((cfg.get(f"{split}_dataloader") or {}).get("dataset", {})):
+        for dataset in _datasets_with_pipelines((cfg.get(f"{split}_dataloader") or {}).get("dataset", {})):
             dataset["pipeline"] = _resized(dataset["pipeline"], resize, masks_too=split == "train")
         if cfg.get(f"{split}_pipeline"):
             cfg[f"{split}_pipeline"] = _resized(cfg[f"{split}_pipeline"], resize, masks_too=split == "train")

@@ -1,0 +1,240 @@
+"""Draw labelled pixels from images, and read a network's values at them.
+
+P counts pixels, C channels and K classes.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from mmseg.structures import SegDataSample
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.io.masks import is_sparse
+from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models.tiling.windows import WindowPlan
+
+#: The number of training pixels that the novelty score is fitted on.
+NOVELTY_PIXELS = 2**15
+#: Images as a test pipeline packs them, each with its mask.
+PackedImages = Collection[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class PixelSample:
+    """A weighted sample of pixels. Each image's pixels are consecutive, and in random order.
+
+    Attributes:
+        features: P×C.
+        labels: the P classes.
+        weights: how many of its image's pixels each stands for.
+        images: the index of each pixel's image.
+    """
+
+    features: Tensor
+    labels: Tensor
+    weights: Tensor
+    images: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> "PixelSample":
+        # On a CPU, index_select is several times faster than indexing.
+        features = self.features[rows] if isinstance(rows, slice) else self.features.index_select(0, rows)
+        return PixelSample(features, self.labels[rows], self.weights[rows], self.images[rows])
+
+    def rows_from(self, images: Tensor) -> Tensor:
+        """Return the indices of the pixels that come from these images."""
+        return torch.isin(self.images, images).nonzero()[:, 0]
+
+    def normalised(self) -> "PixelSample":
+        """Scale the weights to a mean of 1, as a loss needs them."""
+        return replace(self, weights=self.weights / self.weights.mean())
+
+
+@dataclass(frozen=True)
+class SampledImage:
+    """An image's mask, and the points drawn from it.
+
+    Attributes:
+        index: its position among the images.
+        mask: H×W labels, on the CPU. Void is K.
+        sparse: whether the labels are only strokes or points.
+        points: P×2, as (x, y) from 0 to 1 across the image.
+    """
+
+    index: int
+    mask: Tensor
+    sparse: bool
+    points: Tensor
+
+
+@dataclass(frozen=True)
+class Window:
+    """One of a network's windows on an image, and the points that lie in it.
+
+    Attributes:
+        corner: its top and left in `plan`.
+        indices: which of the image's points it holds.
+        grid: those points, as a 1×1×P×2 `grid_sample` grid.
+    """
+
+    network: UncertaintyEncoderDecoder
+    image: SampledImage
+    plan: WindowPlan
+    corner: tuple[int, int]
+    indices: Tensor
+    grid: Tensor
+
+    @property
+    def windows_in_image(self) -> int:
+        return len(self.plan.rows.starts) * len(self.plan.columns.starts)
+
+    def run_backbone(self) -> list[Tensor]:
+        """Return the 1×C×h×w maps of each level."""
+        return self.network.extract_feat(self.plan.window(*self.corner))
+
+    def at_points(self, maps: Tensor) -> Tensor:
+        """Interpolate 1×C×h×w maps of the window at its points. Returns P×C."""
+        return grid_sample(maps, self.grid, "bilinear", "border", self.network.align_corners)[0, :, 0].T
+
+    def class_shares(self, size: torch.Size) -> Tensor:
+        """Cut the window into h×w patches, and return the share of each class in each, as (h·w)×K.
+
+        A patch with a void pixel gets zeros. Strokes fill no patch, so in a sparse mask void is just not counted.
+        """
+        mask, classes = self.image.mask, self.network.num_classes
+        axes, patch_indices = (self.plan.rows, self.plan.columns), []
+        for axis, start, patches, pixels in zip(axes, self.corner, size, mask.shape, strict=True):
+            centres = axis.to_input((torch.arange(pixels) + 0.5) / pixels)
+            patch_indices.append(((centres - start) * patches / axis.extent).floor().long())
+        rows, columns = ((index >= 0) & (index < end) for index, end in zip(patch_indices, size, strict=True))
+        patch = patch_indices[0][rows, None] * size[1] + patch_indices[1][columns]
+        bins = patch * (classes + 1) + mask[rows][:, columns]
+        counts = torch.bincount(bins.flatten(), minlength=size.numel() * (classes + 1)).view(-1, classes + 1)
+        labelled = counts[:, :-1] if self.image.sparse else counts[:, :-1] * (counts[:, -1:] == 0)
+        return labelled / labelled.sum(1, keepdim=True).clamp(min=1)
+
+
+def nearest_rows(maps: Sequence[Tensor], grid: Tensor, align_corners: bool) -> Tensor:
+    """Sample N×C×h×w maps at an N×1×P×2 `grid_sample` grid. Returns (N·P)×ΣC, with the channels concatenated."""
+    sampled = (grid_sample(values, grid.to(values), "nearest", "border", align_corners) for values in maps)
+    return torch.cat([values.float() for values in sampled], dim=1).movedim(1, -1).flatten(0, 2)
+
+
+def _checked_mask(sample: SegDataSample, classes: int, ignore_index: int) -> Tensor:
+    """Return the sample's H×W labels on the CPU, with void as K."""
+    labels: Tensor = sample.gt_sem_seg.data[0].cpu()
+    name = sample.get("seg_map_path", "A mask")
+    if labels.shape != sample.ori_shape[:2]:
+        raise DataError(
+            f"{name} is {tuple(labels.shape)}, but its image is {tuple(sample.ori_shape)}. "
+            "Give them one size, and load the masks after any resizing in the test pipeline."
+        )
+    labelled = labels != ignore_index
+    stray = labels[labelled & ((labels < 0) | (labels >= classes))]
+    if len(stray):
+        raise DataError(
+            f"{name} holds label {int(stray[0])}, but the model has {classes} classes (0–{classes - 1}, "
+            f"{ignore_index} ignored). Use the dataset settings that the model was trained with."
+        )
+    return labels.where(labelled, classes)
+
+
+def _draw(mask: Tensor, eligible: Tensor, limit: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw up to `limit` pixels by stratified sampling. Returns P×2 points, their labels and their weights.
+
+    A class's share of the draw goes with the square root of its area, so that rare classes are seen.
+    """
+    positions = eligible.flatten().nonzero()[:, 0]
+    labels, count = mask.flatten()[positions], min(limit, len(positions))
+    density = torch.bincount(labels).double().rsqrt()[labels]
+    cumulative = density.cumsum(0)
+    quantiles = (torch.arange(count) + torch.rand(count, generator=generator, dtype=torch.float64)) / count
+    chosen = torch.searchsorted(cumulative, quantiles * cumulative[-1]).clamp(max=len(positions) - 1)
+    # Shuffled, so that the first few are a fair sample too.
+    chosen = chosen[torch.randperm(count, generator=generator)]
+    (height, width), positions = mask.shape, positions[chosen]
+    points = torch.stack([(positions % width + 0.5) / width, (positions // width + 0.5) / height], dim=1)
+    return points, labels[chosen], (cumulative[-1] / count / density[chosen]).float()
+
+
+def _windows(network: UncertaintyEncoderDecoder, image: SampledImage, batch: dict[str, Any]) -> Iterator[Window]:
+    """Yield the windows that hold any of the points. `batch` is the preprocessed image."""
+    plan = WindowPlan(batch["inputs"], batch["data_samples"][0], network.test_cfg)
+    x, y = image.points.unbind(1)
+    points = torch.stack([plan.columns.to_input(x), plan.rows.to_input(y)], dim=1)
+    extent = points.new_tensor([plan.columns.extent, plan.rows.extent])
+    for top, left in itertools.product(plan.rows.starts, plan.columns.starts):
+        local = points - points.new_tensor([left, top])
+        indices = ((local >= 0) & (local <= extent)).all(1).nonzero()[:, 0]
+        if len(indices):
+            fractions = (local - 0.5) / (extent - 1).clamp(min=1) if network.align_corners else local / extent
+            yield Window(network, image, plan, (top, left), indices, 2 * fractions[None, None, indices] - 1)
+
+
+def _average(windows: Iterator[Window], read: Callable[[Window], Tensor], points: int) -> Tensor:
+    """Return what `read` gives at each point, averaged over overlapping windows as logits are."""
+    indices, values = [], []
+    for window in windows:
+        indices.append(window.indices)
+        values.append(read(window))
+    total = values[0].new_zeros(points, values[0].shape[1])
+    for held, rows in zip(indices, values, strict=True):
+        total[held] += rows
+    return total / torch.bincount(torch.cat(indices), minlength=points)[:, None]
+
+
+@torch.no_grad()
+def sample_pixels(
+    model: UncertaintyEncoderDecoder,
+    images: PackedImages,
+    per_image: int,
+    read: Callable[[Window], Tensor],
+    networks: Sequence[UncertaintyEncoderDecoder] = (),
+    with_void: bool = False,
+) -> PixelSample:
+    """Draw pixels from every image that has labels, and run the windows that hold them. The draw is repeatable.
+
+    Args:
+        model: preprocesses the images.
+        images: what to draw from.
+        per_image: the most pixels to draw from one image.
+        read: returns the P×C features of a window's points.
+        networks: whose windows to read, in place of the model's. Their features are concatenated.
+        with_void: draw unlabelled pixels too, with the label K.
+    """
+    classes, ignore_index = model.decode_head.num_classes, model.decode_head.ignore_index
+    generator, device = torch.Generator().manual_seed(0), model.decode_head.conv_seg.weight.device
+    features, count, labels, weights, indices = None, 0, [], [], []
+    for index, packed in enumerate(images):
+        mask = _checked_mask(packed["data_samples"], classes, ignore_index)
+        labelled = mask < classes
+        if not labelled.any():
+            continue
+        points, point_labels, point_weights = _draw(mask, labelled | with_void, per_image, generator)
+        image = SampledImage(index, mask, is_sparse(mask.numpy(), classes), points.to(device))
+        batch = model.data_preprocessor({key: [value] for key, value in packed.items()})
+        parts = [_average(_windows(network, image, batch), read, len(points)) for network in networks or [model]]
+        rows = torch.cat(parts, dim=1)
+        if not rows.isfinite().all():
+            raise DataError(
+                f"The features of {packed['data_samples'].get('img_path')} are not finite. "
+                "Check the checkpoint's training log for a NaN loss."
+            )
+        # Filled in place, since concatenating would need the memory twice.
+        if features is None:
+            features = rows.new_empty(per_image * len(images), rows.shape[1])
+        features[count : count + len(rows)] = rows
+        count += len(rows)
+        labels.append(point_labels)
+        weights.append(point_weights)
+        indices.append(torch.full_like(point_labels, index))
+    if features is None:
+        raise DataError(f"No mask has a pixel other than ignore_index={ignore_index}. Check the masks.")
+    return PixelSample(features[:count], *(torch.cat(parts).to(device) for parts in (labels, weights, indices)))
