@@ -16,7 +16,7 @@ from mmseg_vbll.functional import (
     PointNoise,
     predict,
 )
-from mmseg_vbll.functional.noise import Noise
+from mmseg_vbll.functional.logits import Noise
 
 
 def _inverse_gamma(shape: float) -> Callable[[Tensor], Noise]:
