@@ -12,7 +12,7 @@ import timm
 import torch
 from dinov2_helpers import short_fits
 from folder_helpers import init, quick_config, train
-from helpers import table_of
+from helpers import table_of, unformatted_config
 from mmengine import Config
 from mmseg.registry import DATASETS, MODELS
 from PIL import Image
@@ -139,6 +139,11 @@ def model(fitted):
     return apis.Inferencer(*fitted.files)
 
 
+@pytest.fixture(scope="module")
+def first_maps(fitted, model):
+    return model(fitted.root / "images/n0.tif")
+
+
 def scene(path, image, gain=1, shift=0, order=range(6), names=BAND_NAMES, dtype="i2", **band_tags):
     """A training scene, stored as image × gain + shift, with its bands in that order."""
     values = np.where(VALID[..., None], image * float(gain) + shift, NO_DATA).astype(dtype)[..., list(order)]
@@ -160,9 +165,9 @@ def scene(path, image, gain=1, shift=0, order=range(6), names=BAND_NAMES, dtype=
     ],
     ids=str,
 )
-def test_a_scene_that_is_stored_in_another_way_gives_the_same_maps(stored, fitted, model, tmp_path):
-    found, expected = model([scene(tmp_path / "a.tif", fitted.images[0], **stored), fitted.root / "images/n0.tif"])
-    np.testing.assert_allclose(found["total"], expected["total"], atol=1e-3)
+def test_a_scene_that_is_stored_in_another_way_gives_the_same_maps(stored, fitted, model, first_maps, tmp_path):
+    found = model(scene(tmp_path / "a.tif", fitted.images[0], **stored))
+    np.testing.assert_allclose(found["total"], first_maps["total"], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +183,7 @@ def test_a_scene_whose_tags_leave_a_doubt_is_refused(stored, cause, fitted, mode
 
 
 @pytest.mark.parametrize("how", ["rounded", "by band", "NODATA_VALUES", "mask file"])
-def test_no_data_is_gdals_mask(how, fitted, model, tmp_path):
+def test_no_data_is_gdals_mask(how, fitted, model, first_maps, tmp_path):
     fills = np.full(6, np.finfo("f4").min) if how == "rounded" else np.arange(6, dtype="f4") - 7
     path = write_geotiff(tmp_path / "a.tif", np.where(VALID[..., None], fitted.images[0], fills).astype("f4"))
     with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False), rasterio.open(path, "r+") as file:
@@ -194,7 +199,7 @@ def test_no_data_is_gdals_mask(how, fitted, model, tmp_path):
         (tmp_path / "a.tif.aux.xml").write_text(f"<PAMDataset>{bands}</PAMDataset>")
     with rasterio.open(path) as file:
         assert np.array_equal(file.read_masks(2) > 0, VALID)
-    assert np.array_equal(model(path)["labels"], model(fitted.root / "images/n0.tif")["labels"])
+    assert np.array_equal(model(path)["labels"], first_maps["labels"])
 
 
 def inputs_of(config):
@@ -224,8 +229,8 @@ def test_scenes_with_no_tags_among_tagged_training_scenes(root):
 
 
 @pytest.mark.parametrize("training", ["plain", "tagged", "gone"])
-def test_a_model_that_recorded_no_tags_predicts_as_it_learned(training, fitted, model, root, tmp_path):
-    cfg, saved = Config.fromfile(fitted.files[0]), torch.load(fitted.files[1], weights_only=True)
+def test_a_model_that_recorded_no_tags_predicts_as_it_learned(training, fitted, first_maps, root, tmp_path):
+    cfg, saved = unformatted_config(fitted.files[0]), torch.load(fitted.files[1], weights_only=True)
     for dataset in (cfg.train_dataloader.dataset, cfg.val_dataloader.dataset, cfg.test_dataloader.dataset):
         del dataset.pipeline[0]["band_tags"]
         dataset.data_root = str(tmp_path / "gone" if training == "gone" else root)
@@ -235,7 +240,7 @@ def test_a_model_that_recorded_no_tags_predicts_as_it_learned(training, fitted, 
     files[0].write_text(cfg.pretty_text), torch.save(saved, files[1])
     for index, image in enumerate(fitted.images if training == "tagged" else ()):
         scene(root / f"images/n{index}.tif", image, offsets=-1000)
-    old, expected = apis.Inferencer(*files), model(fitted.root / "images/n0.tif")["labels"]
+    old, expected = apis.Inferencer(*files), first_maps["labels"]
     same, higher = (
         scene(tmp_path / f"{shift}.tif", fitted.images[0], shift=shift, offsets=-1000) for shift in (0, 1000)
     )
@@ -247,7 +252,7 @@ def test_a_model_that_recorded_no_tags_predicts_as_it_learned(training, fitted, 
 
 @pytest.mark.parametrize("key", ["mean", "std", "bands"])
 def test_a_config_that_reads_bands_in_another_way_than_its_checkpoint_is_refused(key, fitted, tmp_path):
-    cfg = Config.fromfile(fitted.files[0])
+    cfg = unformatted_config(fitted.files[0])
     cfg.test_dataloader.dataset.pipeline[0][key] = [6, 5, 4, 3, 2, 1]
     (config := tmp_path / "changed.py").write_text(cfg.pretty_text)
     with pytest.raises(CheckpointError, match=rf"model.pth was trained with {key}=.*config has \[6"):
@@ -257,7 +262,7 @@ def test_a_config_that_reads_bands_in_another_way_than_its_checkpoint_is_refused
 
 @pytest.mark.parametrize("kind", ["ours", "mmseg 1", "mmseg 0"])
 def test_changed_normalisation_is_refused_for_each_kind_of_checkpoint(kind, trained, tmp_path):
-    cfg, saved = Config.fromfile(trained.config), torch.load(trained.checkpoint, weights_only=True)
+    cfg, saved = unformatted_config(trained.config), torch.load(trained.checkpoint, weights_only=True)
     own = cfg.model.data_preprocessor
     metas = {
         "mmseg 1": dict(cfg=f"open({str(tmp_path / 'ran')!r}, 'w')\n{cfg.pretty_text}"),
@@ -283,15 +288,16 @@ def test_an_rgb_model_follows_the_colours_and_the_offset_that_a_file_states(trai
         write_geotiff(tmp_path / "b.tif", rgb[..., ::-1], ["Blue", "Green", "Red"]),
         write_geotiff(tmp_path / "c.tif", rgb + np.uint16(1000), band_tags=dict(offsets=-1000)),
     ]
+    expected = model(rgb)["total"]
     for found in model(files):
-        np.testing.assert_array_equal(found["total"], model(rgb)["total"])
+        np.testing.assert_array_equal(found["total"], expected)
     with pytest.raises(DataError, match=r"d\.tif has 6 bits"):
         model(write_geotiff(tmp_path / "d.tif", rgb // 4, nbits=6))
 
 
 def test_a_picture_in_smaller_units_is_refused_and_a_dark_frame_is_not(trained, tmp_path):
     files, noise = (trained.config, trained.checkpoint), np.random.default_rng(0).normal(0, 10, SIZE)
-    cfg, ramp = Config.fromfile(trained.config), np.add.outer(*map(np.arange, SIZE)) / 86
+    cfg, ramp = unformatted_config(trained.config), np.add.outer(*map(np.arange, SIZE)) / 86
     cfg.test_dataloader.dataset.pipeline[0] = dict(type="LoadScaledImage", value_range=(2000, 60000))
     (config := tmp_path / "deep.py").write_text(cfg.pretty_text)
     model, smaller = apis.Inferencer(config, files[1]), ((2000 + 58000 * ramp) / 16).astype("u2")

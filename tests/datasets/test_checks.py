@@ -177,8 +177,10 @@ def test_padding_must_be_void_only_where_the_segmentor_uses_seg_pad_val(root):
 )
 def test_settings_that_disagree_with_the_data_are_refused(setting, root):
     write_splits(root)
+    cfg = quick_config(init(root).config, **{setting: 11})
+    datasets = {split: DATASETS.build(cfg[f"{split}_dataloader"].dataset) for split in ("train", "val")}
     with pytest.raises(DataError, match=f"{setting} is 11"):
-        train(init(root).config, **{setting: 11})
+        check_datasets(cfg, datasets)
 
 
 @pytest.mark.slow
