@@ -35,7 +35,7 @@ def test_cityscapes_configs_are_the_stock_recipe_but_for_the_documented_keys(var
     stock = Config.fromfile(Path(mmseg.__file__).parent / ".mim/configs" / RECIPE.format(""))
     found = {key for name in SETTINGS.split() for key in differences(ours.get(name), stock.get(name), name)}
 
-    page = (REPO / "docs/cityscapes.md").read_text(encoding="utf-8")
+    page = (REPO / "docs/models.md").read_text(encoding="utf-8")
     table = page.split("## Differences from mmseg's recipe")[1].split("\n#")[0]
     rows = [row.split("|")[1] for row in table.splitlines() if row.startswith("| `")]
     documented = {key for row in rows for key in row.split("`")[1::2]}

@@ -163,7 +163,7 @@ def test_wrong_settings_are_refused(settings, message):
 
 
 def test_the_example_in_the_docs_learns_where_the_noise_is():
-    page = (REPO / "docs/regression.md").read_text(encoding="utf-8")
+    page = (REPO / "docs/python.md").read_text(encoding="utf-8")
     (example,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "VBLLRegressor" in block)
     names = {}
     exec(example, names)
