@@ -73,13 +73,10 @@ def export_at(path: Path) -> AnnotationSet | None:
     if annotations and annotations.has_shapes and path.is_dir():
         # As in `init`, masks come before the shapes that they were made from.
         labelled = PathIndex(pair.image for pair in annotations.pairs)
-        in_mask_folders = (
-            f
-            for f in annotations.unlabelled
-            if re.search("mask|label|ann|gt", os.path.relpath(f.parent, path), re.I)
-        )
-        if any(labelled.find(file.stem.removesuffix("_mask")) for file in in_mask_folders):
-            return None
+        for file in annotations.unlabelled:
+            in_mask_folder = re.search("mask|label|ann|gt", os.path.relpath(file.parent, path), re.I)
+            if in_mask_folder and labelled.find(file.stem.removesuffix("_mask")):
+                return None
     return annotations
 
 
@@ -136,7 +133,7 @@ def pair_with_annotations(names: Mapping[Path, str], annotations: AnnotationSet)
 def _parse_marked(
     flag: str, given: Sequence[object], label: int, annotations: AnnotationSet | None
 ) -> dict[Any, int]:
-    """Parse the names or values of --unknown or --void."""
+    """Map each class name or mask value that --unknown or --void gives to `label`."""
     names, marked = {name_key(name): name for name in (annotations.classes if annotations else ())}, {}
     for text in map(str, given):
         value = None if annotations and annotations.has_shapes else parse_value(text)
@@ -148,7 +145,7 @@ def _parse_marked(
 
 
 def _try_by_name(annotations: AnnotationSet, spec: MaskSpec, marked: Mapping[Any, int]) -> MaskSpec | None:
-    """Returns None for a model that learned such masks by value, and has no names of its own for them."""
+    """The spec by class names. None if they do not match because the model learned such masks by value."""
     try:
         return export_spec(annotations, spec, marked, _FIX)
     except DataError:
@@ -181,6 +178,7 @@ def _spec_by_value(path: Path, files: MaskFiles, spec: MaskSpec, marked: Mapping
         )
     labels = {**dataset.labels, **marked}
     if not (dataset.by_colour or REST in labels):
+        # Beside large values, such as 0 and 128, a 255 may be one more class.
         small = all(isinstance(value, int) and value < max(4 * count, FAR) for value in dataset.labels)
         labels = {value: dataset.ignore_index for value in USUAL_VOID if small or value != 255} | labels
     jpeg = any(mask.suffix.lower() in (".jpg", ".jpeg") for mask in files.paths)
@@ -215,11 +213,8 @@ def _anomaly_encoding(
     ignored = {value: void for value in (*USUAL_VOID, *dataset.labels) if dataset.labels.get(value, void) == void}
     labels = ignored | {0: 0} | marked
     contents = (mask.colours.values() if by_colour and mask.colours else mask.counts for mask in files)
-    return (
-        MaskEncoding(labels, by_colour, void, True)
-        if all({*values} <= labels.keys() for values in contents)
-        else None
-    )
+    known = all({*values} <= labels.keys() for values in contents)
+    return MaskEncoding(labels, by_colour, void, True) if known else None
 
 
 def _is_copy_of_image(mask: Path, image: Path) -> bool:
@@ -237,11 +232,10 @@ def find_labels(
 ) -> LabelSet:
     """Pair the images with their labels. `unknown` and `void` are the flags' class names or mask values."""
     annotations, count = export_at(path), len(spec.classes)
-    pairs = (
-        pair_with_annotations(names, annotations)
-        if annotations
-        else pair_by_path_ending(names, path, spec.endings, spec.folders)
-    )
+    if annotations:
+        pairs = pair_with_annotations(names, annotations)
+    else:
+        pairs = pair_by_path_ending(names, path, spec.endings, spec.folders)
     if not any(pair.masks for pair in pairs):
         raise DataError(f"No file in {path} is named like an input. Give each mask its image's name.")
     for pair in pairs:
@@ -253,6 +247,7 @@ def find_labels(
     if spec.anomalies and not unknown:
         unknown = [1]
     marked = _parse_marked("--void", void, ignored, annotations)
+    # Unknown objects get the first label after the classes that is not void.
     marked |= _parse_marked("--unknown", unknown, count + (count == ignored), annotations)
     if unknown and (encoding := _anomaly_encoding(files, annotations, marked, spec.encoding)):
         logger.info("The labels mark only unknown objects, so classes are not scored.")

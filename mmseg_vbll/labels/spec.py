@@ -115,19 +115,20 @@ class MaskEncoding:
         """The classes with these colours, for `predict`'s labels once an editor has saved them in its own way."""
         label_of = {as_value(colour): label for label, colour in enumerate(self.palette)}
         distinct = len(label_of) == len(self.palette) and len({*colours}) == len(colours)
-        if not (
-            distinct and label_of.keys() >= {*colours} and any(isinstance(colour, tuple) for colour in colours)
-        ):
+        has_colour = any(isinstance(colour, tuple) for colour in colours)
+        if not (distinct and has_colour and label_of.keys() >= {*colours}):
             return None
-        agrees = not self.by_colour or all(
-            self.labels.get(colour, label_of[colour]) == label_of[colour] for colour in colours
-        )
-        return [label_of[colour] for colour in colours] if agrees else None
+        labels = [label_of[colour] for colour in colours]
+        listed = [self.labels.get(colour, label_of[colour]) for colour in colours]
+        return None if self.by_colour and listed != labels else labels
 
     def _edge_labels(
         self, mask: MaskContent, stray: Mapping[Value, Value], taken: Collection[int | None]
     ) -> dict[Value, int]:
-        """The nearer of two values. Among more, a blend of two may look like a third, so it is void."""
+        """The labels of the `stray` values that are soft edges. `taken` are those of the mask's listed values.
+
+        With two listed values, each gets the nearer. With more, a blend may look like a third, so it is void.
+        """
         if not self.has_two_levels:
             return {value: self.ignore_index for value in stray if value not in mask.solid}
         listed, noise = list(self.labels.values()), distances(self.labels, self.labels).max() / 4

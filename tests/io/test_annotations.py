@@ -15,6 +15,7 @@ from export_helpers import (
     WRITERS,
     coco_content,
     labelme_content,
+    labels_in,
     photo,
     write,
 )
@@ -26,20 +27,7 @@ from rasterio.features import rasterize
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations import find_export
 from mmseg_vbll.io.annotations.class_names import read_class_file
-from mmseg_vbll.labels import ImageInfo, MaskSpec
-from mmseg_vbll.labels.by_name import export_spec
 from mmseg_vbll.labels.label_set import pair_with_annotations
-
-
-def labels_in(path, classes=CLASSES):
-    """The labels of each image, by split and stem."""
-    annotations = find_export(path)
-    spec = export_spec(annotations, MaskSpec.of_indices(dict(classes=classes, background=None)), {}, "")
-    return {
-        f"{split}/{pair.image.stem}": spec.read_labels(ImageInfo(pair.image, SIZE), pair.masks[0])
-        for split, pairs in annotations.splits.items()
-        for pair in pairs
-    }
 
 
 @pytest.mark.parametrize("kind", WRITERS)

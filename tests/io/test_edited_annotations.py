@@ -8,7 +8,7 @@ import shutil
 import cv2
 import numpy as np
 import pytest
-from export_helpers import CLASSES, SIZE, TRUTH, WRITERS, coco_content, labels_by_stem, photo, write
+from export_helpers import CLASSES, SIZE, TRUTH, WRITERS, coco_content, labels_by_stem, labels_in, photo, write
 from folder_helpers import init
 from helpers import save_image
 from mmengine import Config
@@ -16,6 +16,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.io.annotations import find_export
 
 COCO, SPLITS = "train/_annotations.coco.json", "train: train/images\nval: valid/images\n"
 
@@ -25,14 +26,10 @@ def root(tmp_path):
     return tmp_path / "data"
 
 
-def read(root, **options):
-    config = init(root, **options).config
-    return Config.fromfile(config).classes, labels_by_stem(config)
-
-
 def assert_whole(root, classes=CLASSES, **options):
-    found, masks = read(root, **options)
-    assert found == classes and len(masks) == 3
+    config = init(root, **options).config
+    masks = labels_by_stem(config)
+    assert Config.fromfile(config).classes == classes and len(masks) == 3
     assert all(np.array_equal(mask, TRUTH) for mask in masks.values())
 
 
@@ -72,7 +69,9 @@ def test_names_are_read_as_they_are_written(kind, file, text, names, root):
 def test_another_spelling_changes_nothing(kind, file, old, new, root):
     WRITERS[kind](root)
     edit(root / file, old, new)
-    assert_whole(root)
+    masks = labels_in(root)
+    assert find_export(root).classes == CLASSES and len(masks) == 3
+    assert all(np.array_equal(mask, TRUTH) for mask in masks.values())
 
 
 @pytest.mark.parametrize(
@@ -120,8 +119,7 @@ def test_yolo_polygons_traced_from_a_mask_give_that_mask(root):
     contours, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     lines = ["0 " + " ".join(f"{share:.6f}" for share in (points / [96, 64]).ravel()) for points in contours]
     write(root / "train/labels/a.txt", "\n".join(lines))
-    save_image(np.dstack([mask * 200] * 3), root / "train/images/a.jpg")
-    assert np.array_equal(read(root)[1]["a"], mask)
+    assert np.array_equal(labels_in(root, size=mask.shape)["train/a"], mask)
 
 
 def test_coco_polygons_are_pycocotools_own_and_an_empty_image_needs_no_size(root):
@@ -131,9 +129,9 @@ def test_coco_polygons_are_pycocotools_own_and_an_empty_image_needs_no_size(root
     content["annotations"] = [dict(image_id=0, category_id=1, segmentation=parts)]
     content["images"][1].update(height=None, width=None)
     write(root / COCO, content)
-    masks = read(root)[1]
-    assert np.array_equal(masks["a"], coco_mask.decode(coco_mask.frPyObjects(parts, *SIZE)).max(2))
-    assert not masks["b"].any()
+    masks = labels_in(root)
+    assert np.array_equal(masks["train/a"], coco_mask.decode(coco_mask.frPyObjects(parts, *SIZE)).max(2))
+    assert not masks["train/b"].any()
 
 
 @pytest.mark.parametrize(
