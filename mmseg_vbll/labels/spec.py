@@ -249,9 +249,6 @@ class MaskSpec:
             check_same_grid(Path(image.path), source)
         return dataclasses.replace(mask, content=with_edges(mask)) if spec.encoding.soft_edges else mask
 
-    def read(self, image: Any, source: Any, size: Any, turn: int, valid: Any) -> np.ndarray:
-        return self.read_labels(ImageInfo(image, size, turn, valid), source)
-
     def class_values(self, classes: int) -> list[Any]:
         """Each class's value in the masks: all numbers, or all RGB colours."""
         labels = self.encoding.labels
