@@ -166,8 +166,8 @@ def _add_voc_classes(annotations: AnnotationSet, path: Path) -> None:
         value = index if given is None else as_value(given)
         if (other := values.setdefault(value, name)) != name:
             raise DataError(
-                f"{path} gives {other!r} and {name!r} the same value, {spelled(value)}, so the masks cannot tell "
-                "them apart. Give each its own colour, and export again."
+                f"{path} gives {other!r} and {name!r} the same value, {spelled(value)}, so the masks "
+                "cannot tell them apart. Give each its own colour, and export again."
             )
     annotations.colours = {name: value for name, value in listed.items() if isinstance(value, tuple)}
     if not has_values:
