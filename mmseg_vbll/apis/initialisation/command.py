@@ -23,12 +23,14 @@ from mmseg_vbll.datasets.scan import PairStats, scan_pairs
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations.class_files import first_bad_name
 from mmseg_vbll.io.annotations.export import split_of
-from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import CONTACT_SHEET, Pair
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
 from mmseg_vbll.labels.drafts import join_drafts, without_drafts
 from mmseg_vbll.labels.problems import format_list, refuse
+
+# Reads masks before their classes are known.
+_ANY_VALUES = MaskSpec([], MaskEncoding({}, False, 255, soft_edges=True))
 
 
 @dataclass(frozen=True)
@@ -95,18 +97,14 @@ def _read_classes(
     layout: Layout, drafts: Sequence[Path], options: InitOptions
 ) -> tuple[Classes, dict[str, SplitData]]:
     """Scan the splits, and take the classes from the export's names or else from the masks' values."""
-    classes: Classes | None = (
-        export_classes(layout.annotations, options) if isinstance(layout, ExportLayout) else None
-    )
-    if classes is not None:
+    classes: Classes
+    if isinstance(layout, ExportLayout) and (by_name := export_classes(layout.annotations, options)):
+        classes = by_name
         splits = _read_splits(layout, drafts, classes.spec(options.mask_orientation), options)
     else:
         # Mistyped flags are refused before the long read.
         flags = ClassFlags.parse(options)
-        any_values = MaskSpec(
-            [], MaskEncoding({}, False, 255, soft_edges=True), orientation=options.mask_orientation
-        )
-        splits = _read_splits(layout, drafts, any_values, options)
+        splits = _read_splits(layout, drafts, replace(_ANY_VALUES, orientation=options.mask_orientation), options)
         masks = [stats.mask for stats in _usable(splits, skip_bad=True) if stats.mask]
         classes = find_classes(masks, flags, str(layout.root), layout.resembles)
     if (bad := first_bad_name(classes.names)) is not None:
@@ -136,7 +134,7 @@ def _add_drafts(
 def _check_splits(splits: dict[str, SplitData], spec: MaskSpec, image_format: ImageFormat) -> list[SplitReport]:
     """Run the checks that `train` will, and refuse any problem."""
     reports = []
-    for name in (name for name in ("train", "val", "test") if name in splits):
+    for name in sorted(splits, key=["train", "val", "test"].index):
         split = Split(name, splits[name].pairing, spec.classes, spec, image_format)
         reports.append(report_files(split, splits[name].scanned))
         check_class_counts([split], reports[-1:])
@@ -145,7 +143,7 @@ def _check_splits(splits: dict[str, SplitData], spec: MaskSpec, image_format: Im
     return reports
 
 
-def _write(source: str, sheet: Image.Image, options: InitOptions) -> Path:
+def _save(source: str, sheet: Image.Image, options: InitOptions) -> Path:
     """Write the config and its contact sheet, and return the sheet's path. No other config's sheet stays there."""
     out = options.out
     sheet_path, lock = out.with_name(out.stem + CONTACT_SHEET), out.with_name(f".{out.name}.lock")
@@ -153,10 +151,10 @@ def _write(source: str, sheet: Image.Image, options: InitOptions) -> Path:
     with FileLock(lock):
         # Another `init` may have taken the name while this one read the data.
         options.check_out_is_free()
-        with atomic_write(sheet_path) as file:
+        with atomic_save(sheet_path) as file:
             sheet.save(file, "JPEG", quality=90, subsampling=0)
             file.flush()
-            with atomic_write(out) as config:
+            with atomic_save(out) as config:
                 config.write(source.encode(errors="backslashreplace"))
                 config.flush()
                 sheet_path.unlink(missing_ok=True)
@@ -194,10 +192,10 @@ def init(
     train_on: Sequence[str] = (),
 ) -> InitResult:
     """Write a config for a folder or an export, which is only read. The arguments are `init`'s flags."""
-    return _init(InitOptions(**locals()))
+    return _write_config(InitOptions(**locals()))
 
 
-def _init(options: InitOptions) -> InitResult:
+def _write_config(options: InitOptions) -> InitResult:
     layout, drafts = find_data(options)
     backbone = choose_backbone(options)
     classes, splits = _read_classes(layout, drafts, options)
@@ -218,7 +216,7 @@ def _init(options: InitOptions) -> InitResult:
     reports[0].warnings += warnings
 
     plan = Plan(options, layout, splits, holdout, classes, background, image_format, backbone)
-    sheet = _write(plan.config_source(), draw_contact_sheet(splits["train"].scanned, spec, image_format), options)
+    sheet = _save(plan.config_source(), draw_contact_sheet(splits["train"].scanned, spec, image_format), options)
     background_name = "none" if background is None else classes.names[background]
     notes = dict(background=f"{background_name}, {reason} (--background). Dice scores every other class")
     if copies:
