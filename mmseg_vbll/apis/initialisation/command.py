@@ -23,6 +23,7 @@ from mmseg_vbll.datasets.scan import PairStats, scan_pairs
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations.class_files import first_bad_name
 from mmseg_vbll.io.annotations.export import split_of
+from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import CONTACT_SHEET, Pair
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
@@ -151,10 +152,10 @@ def _save(source: str, sheet: Image.Image, options: InitOptions) -> Path:
     with FileLock(lock):
         # Another `init` may have taken the name while this one read the data.
         options.check_out_is_free()
-        with atomic_save(sheet_path) as file:
+        with atomic_write(sheet_path) as file:
             sheet.save(file, "JPEG", quality=90, subsampling=0)
             file.flush()
-            with atomic_save(out) as config:
+            with atomic_write(out) as config:
                 config.write(source.encode(errors="backslashreplace"))
                 config.flush()
                 sheet_path.unlink(missing_ok=True)
