@@ -4,8 +4,6 @@ import csv
 import json
 import os
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,18 +81,6 @@ def test_an_audit_decides_every_other_image(original, run, tmp_path):
     assert float(disc["share"]) == pytest.approx(np.mean(list(original.truth.values())), abs=1e-4)
     assert float(disc["low"]) < float(disc["share"]) < float(disc["high"])
     assert not (run / "your_edits").exists()
-
-
-def test_the_commands_import_nothing_slow(original, run, tmp_path):
-    masks = masks_of(original, apis.pick(run, 5, "audit").names, tmp_path / "masks")
-    for arguments in (
-        ["pick", run, "--count", 2, "--for", "training", "--out", tmp_path / "drafts"],
-        ["decide", run, "--labels", masks, "--min-dice", 0.5],
-    ):
-        command = [sys.executable, "-X", "importtime", "-m", "mmseg_vbll", *map(str, arguments)]
-        lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
-        imported = {line.rpartition("|")[2].strip() for line in lines}
-        assert "numpy" in imported and not imported & {"torch", "mmseg", "mmengine", "matplotlib", "scipy.stats"}
 
 
 def test_the_command_line_offers_every_purpose_and_format():

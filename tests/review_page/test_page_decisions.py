@@ -186,11 +186,9 @@ def test_names_are_downloaded_as_scores_csv_writes_them(visit, tmp_path):
 
 
 @pytest.mark.slow
-def test_marks_belong_to_a_folder_and_two_tabs_share_them(browser, tmp_path):
-    context = browser.new_context()
-    tabs = [context.new_page() for _ in range(3)]
-    for tab, folder, name in zip(tabs, "aab", ("i0", "i4", "i0"), strict=True):
-        tab.goto(f"{(write_page(tmp_path / folder) / 'index.html').as_uri()}#image={name}")
+def test_marks_belong_to_a_folder_and_two_tabs_share_them(visit, tmp_path):
+    a, b = write_page(tmp_path / "a"), write_page(tmp_path / "b")
+    tabs = [visit(a, "image=i0"), visit(a, "image=i4"), visit(b, "image=i0")]
     press(loaded(tabs[0]), "g")
     tabs[1].wait_for_selector("#marked:not([hidden])", state="attached")
     press(loaded(tabs[1]), "b", "Escape")
