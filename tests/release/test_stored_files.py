@@ -51,9 +51,8 @@ def test_a_checkpoint_predicts_what_it_did(stored, name):
 
 
 def test_a_training_resumes(stored, tmp_path, capsys):
-    model = stored / "het-vbll"
-    flags = ["--work-dir", str(tmp_path), "--resume", "--cfg-options", f"load_from={model / 'iter_2.pth'}"]
-    apis.train([str(model / "config.py"), *flags])
+    (tmp_path / "last_checkpoint").write_text(str(shutil.copy(stored / "het-vbll/iter_2.pth", tmp_path)))
+    apis.train([str(stored / "het-vbll/config.py"), "--work-dir", str(tmp_path), "--resume"])
     assert "resumed epoch: 0, iter: 2" in capsys.readouterr().out
     optimizer = torch.load(tmp_path / "iter_4.pth", weights_only=True)["optimizer"]
     assert {int(state["step"]) for state in optimizer["state"].values()} == {4}

@@ -59,7 +59,7 @@ def write_export(root: Path, annotations: int) -> None:
 def timed_check(root: Path, images: int) -> tuple[float, float, float, float]:
     """Seconds for the file, images a second by the clock and by CPU time, and the peak memory in GiB."""
     from mmseg_vbll import apis
-    from mmseg_vbll.datasets.survey import Survey
+    from mmseg_vbll.datasets import validation
 
     dataset = dict(
         type="ExportDataset",
@@ -70,15 +70,15 @@ def timed_check(root: Path, images: int) -> tuple[float, float, float, float]:
         pipeline=[dict(type="LoadImageFromFile"), dict(type="LoadAnnotations")],
     )
     (root / "config.py").write_text(f"model = dict()\ntrain_dataloader = dict(dataset={dataset!r})\n")
-    check, read_all, spent = apis.check, Survey.of_all, []
+    check, scan_pairs, spent = apis.check, validation.scan_pairs, []
 
     def timed(*arguments: object) -> object:
         clock, cpu = time.perf_counter(), time.process_time()
-        findings = read_all(*arguments)  # type: ignore[arg-type]
+        stats = scan_pairs(*arguments)  # type: ignore[arg-type]
         spent.extend([time.perf_counter() - clock, time.process_time() - cpu])
-        return findings
+        return stats
 
-    Survey.of_all = timed  # type: ignore[assignment]
+    validation.scan_pairs = timed  # type: ignore[assignment]
     start = time.perf_counter()
     result = check(root / "config.py")
     seconds = time.perf_counter() - start

@@ -32,8 +32,14 @@ def _familiarity(data: Path, work: Path) -> audits.Rows:
             runs[f"Road {kind} scenes"] = scored_run(model, images, None, work / task.name / "runs" / kind)
         held_out = torch.load(model[1], weights_only=True)["state_dict"]["scorers.FamiliarityScorer.unfamiliarity"]
         for name, run in runs.items():
-            warned = "yes" if is_unfamiliar_run(run.numbers("unfamiliarity"), held_out) else "no"
-            yield [task.runs["test"], name, str(len(run.names)), f"{run.numbers('unfamiliar').mean():.1%}", warned]
+            warned = "yes" if is_unfamiliar_run(run.table.numbers("unfamiliarity"), held_out) else "no"
+            yield [
+                task.runs["test"],
+                name,
+                str(len(run.table.names)),
+                f"{run.table.numbers('unfamiliar').mean():.1%}",
+                warned,
+            ]
 
 
 _TABLES: dict[str, Callable[[Path, Path], Iterator[list[str]]]] = dict(

@@ -17,9 +17,8 @@ from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.models.samples import arrays_of
-from mmseg_vbll.runs.image_result import ImageResult
-from mmseg_vbll.runs.image_scores import rankings
-from mmseg_vbll.runs.label_mistakes import disagreements, mistake_scores
+from mmseg_vbll.runs.image_result import ImageResult, disagreements
+from mmseg_vbll.runs.score_table import mistake_scores, rankings
 from review.planting import plant
 
 _KINDS = ("object", "patch")

@@ -14,23 +14,22 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from mmseg_vbll.io.listing import read_run
-from mmseg_vbll.runs.folder import OutputFolder
-from mmseg_vbll.runs.run_files import RunFiles
+from mmseg_vbll.runs.folder import RunFolder
+from mmseg_vbll.runs.spec import RunSpec
 
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
 def write_repeated(source: Path, target: Path, count: int) -> None:
-    run, files = read_run(source), RunFiles(source, {})
-    originals = list(filter(None, map(files.read_record, run["sources"])))
-    folder, records = OutputFolder(target, run["classes"], run["palette"], {}, ["review"]), []
+    run = RunFolder.open(source)
+    originals = list(filter(None, (run.files(name).read_record() for name in run.table.names)))
+    folder, records = RunFolder(target, RunSpec(run.spec.classes, run.spec.palette, outputs=["review"])), []
     (target / "review").mkdir()
     for copy in range(math.ceil(count / len(originals))):
         (target / "review" / str(copy)).symlink_to((source / "review").resolve())
         records += [dataclasses.replace(original, name=f"{copy}/{original.name}") for original in originals]
     start = time.process_time()
-    folder.finish(records[:count], {}, run["limits"])
+    folder.finish(records[:count], {}, run.stored["limits"])
     megabytes = (target / "index.html").stat().st_size / 1e6
     print(f"The table and a page of {megabytes:.0f} MB took {time.process_time() - start:.0f} s of CPU to write.")
 

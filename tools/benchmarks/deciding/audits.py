@@ -9,9 +9,9 @@ from PIL import Image
 from scipy import stats
 
 from mmseg_vbll import decisions
-from mmseg_vbll.runs.finished_run import FinishedRun
+from mmseg_vbll.runs.folder import RunFolder
 
-Runs = Mapping[str, FinishedRun]
+Runs = Mapping[str, RunFolder]
 Rows = Iterator[list[str]]
 _AUDITS, _AREA_AUDITS, _RISK = 2000, 500, 0.1
 
@@ -23,8 +23,8 @@ def _audits(total: int, count: int) -> Iterator[np.ndarray]:
 def correlations(runs: Runs) -> Rows:
     yield ["Run", "Images", "Mean Dice", "`expected_dice`", "Mean confidence", "Mean entropy", "Mean error"]
     for name, run in runs.items():
-        dice, expected = run.numbers("dice"), run.expected_dice()
-        scores = expected, run.numbers("mean_confidence"), -run.numbers("mean_total")
+        dice, expected = run.table.numbers("dice"), run.expected_dice()
+        scores = expected, run.table.numbers("mean_confidence"), -run.table.numbers("mean_total")
         values = dice.mean(), *(stats.spearmanr(score, dice)[0] for score in scores), abs(expected - dice).mean()
         yield [name, str(len(dice)), *(f"{value:.2f}" for value in values)]
 
@@ -34,7 +34,7 @@ def acceptance(runs: Runs, audited: int = 50) -> Rows:
     for name, run in runs.items():
         scores = run.expected_dice()
         for least in (0.5, 0.7):
-            bad, accepted, risks = run.numbers("dice") < least, [], []
+            bad, accepted, risks = run.table.numbers("dice") < least, [], []
             for audit in _audits(len(bad), audited):
                 chosen = decisions.accept(scores[audit], bad[audit], np.delete(scores, audit), _RISK)
                 accepted.append(chosen.mean())
@@ -58,8 +58,8 @@ def rules(runs: Runs, least: float = 0.5) -> Rows:
     """The run stands for the source of new images, so the audit is drawn from it with replacement."""
     yield ["Run", "Audited", "Audits that give a threshold", "Accepted", "Audits whose threshold exceeds the risk"]
     for name, run in runs.items():
-        scores = np.where(run.numbers("unfamiliar") == 1, -np.inf, run.expected_dice())
-        bad, rng = run.numbers("dice") < least, np.random.default_rng(0)
+        scores = np.where(run.table.numbers("unfamiliar") == 1, -np.inf, run.expected_dice())
+        bad, rng = run.table.numbers("dice") < least, np.random.default_rng(0)
         for audited in (50, 150):
             found = []
             for audit in rng.integers(len(bad), size=(_AUDITS, audited)):
@@ -69,9 +69,9 @@ def rules(runs: Runs, least: float = 0.5) -> Rows:
             yield [name, str(audited), *(f"{share:.0%}" for share in np.mean(found, 0))]
 
 
-def _true_shares(run: FinishedRun) -> np.ndarray:
-    masks = (Image.open(Path(run.about["settings"]["labels"]) / f"{name}.png") for name in run.names)
-    counts = np.array([mask.histogram()[: len(run.classes)] for mask in masks])
+def _true_shares(run: RunFolder) -> np.ndarray:
+    masks = (Image.open(Path(run.stored["settings"]["labels"]) / f"{name}.png") for name in run.table.names)
+    counts = np.array([mask.histogram()[: len(run.spec.classes)] for mask in masks])
     return counts / counts.sum(1, keepdims=True)
 
 
@@ -79,7 +79,7 @@ def skipping(runs: Runs, audited: int = 50) -> Rows:
     """Each audit is decided twice: with the skipped images counted as bad, as `decide` does, and left out."""
     yield ["Run", "Least Dice", "Accepted", "Bad among them", "The same, if skipped images were left out"]
     for (name, run), least in itertools.product(runs.items(), (0.5, 0.7)):
-        scores, dice, found = run.expected_dice(), run.numbers("dice"), []
+        scores, dice, found = run.expected_dice(), run.table.numbers("dice"), []
         for audit in _audits(len(dice), audited):
             others, kept = np.delete(np.arange(len(dice)), audit), audit[np.argsort(dice[audit])[audited // 3 :]]
             counted = decisions.accept(
@@ -104,7 +104,11 @@ def areas(runs: Runs, audited: int = 30) -> Rows:
     header = ["Run", "Class", "True share", "Predicted", "Audits with an interval", "Those that cover"]
     yield [*header, "Width in points", "Student's covers", "Its width"]
     sets = {
-        name: (run.classes, np.stack([run.numbers(f"share_{c}") for c in run.classes], 1), _true_shares(run))
+        name: (
+            run.spec.classes,
+            np.stack([run.table.numbers(f"share_{c}") for c in run.spec.classes], 1),
+            _true_shares(run),
+        )
         for name, run in runs.items()
     }
     for name, (classes, predicted, truth) in (sets | dict(Planted=(["object"], *_planted()))).items():

@@ -44,7 +44,7 @@ def _dice_of_seed(task: Task, work: Path, seed: int) -> list[float]:
     arms = dict(picked=order[:_START] + picked, random=order[:_PICKED], more=order[:_MORE])
     return [
         scored_run(model_of(arm, names), test / "images", test / "masks", root / f"{seed}/{arm}/run")
-        .numbers("dice")
+        .table.numbers("dice")
         .mean()
         for arm, names in arms.items()
     ]

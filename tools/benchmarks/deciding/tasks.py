@@ -10,7 +10,7 @@ from PIL import Image
 
 from mmseg_vbll import apis
 from mmseg_vbll.io.listing import read_run
-from mmseg_vbll.runs.finished_run import FinishedRun
+from mmseg_vbll.runs.folder import RunFolder
 from quality.data_sets import DUBAI, NUCLEI, POLYPS, binary_labels, dubai_labels, pairs_in
 
 _CHIP, _POLYP_SIZE = 252, (256, 256)
@@ -94,10 +94,10 @@ def fit_folder(data: Path, classes: Sequence[str], root: Path) -> tuple[Path, Pa
     return root / "model/config.py", root / "model/model.pth"
 
 
-def scored_run(model: tuple[Path, Path], images: Path, masks: Path | None, out: Path) -> FinishedRun:
+def scored_run(model: tuple[Path, Path], images: Path, masks: Path | None, out: Path) -> RunFolder:
     if not read_run(out).get("complete"):
         apis.predict(*model, images, out, labels=masks, outputs=["labels"])
-    return FinishedRun(out)
+    return RunFolder.open(out)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Task:
                     image.save(self.folder(work, split) / kind / f"{name}.png", compress_level=1)
         return fit_folder(root / "data", self.classes, root)
 
-    def run(self, data: Path, work: Path, split: str) -> FinishedRun:
+    def run(self, data: Path, work: Path, split: str) -> RunFolder:
         model, folder = self.fitted(data, work), self.folder(work, split)
         return scored_run(model, folder / "images", folder / "masks", work / self.name / "runs" / split)
 

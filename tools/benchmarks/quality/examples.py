@@ -7,8 +7,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from mmseg_vbll.apis import Inferencer
-from mmseg_vbll.runs.colour_scales import map_scales
-from mmseg_vbll.runs.review_files import with_errors
+from mmseg_vbll.runs.drawing import map_scales, with_errors
 from quality.scoring import folder_files
 
 # Each row's data set and split. It shows that split's first image.

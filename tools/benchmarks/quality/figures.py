@@ -10,7 +10,7 @@ from PIL import Image
 
 from mmseg_vbll.inference.reading import read_checkpoint
 from mmseg_vbll.models.samples import arrays_of
-from mmseg_vbll.runs.colour_scales import map_scales
+from mmseg_vbll.runs.drawing import map_scales
 from quality.networks import Network, load_image
 from quality.street_scenes import StreetScenes
 

@@ -8,7 +8,7 @@ from mmengine import Config
 from sklearn.metrics import roc_auc_score
 
 from mmseg_vbll.apis.demonstration.command import demo_config
-from mmseg_vbll.apis.demonstration.scenes import write_scenes
+from mmseg_vbll.datasets.demo_scenes import write_scenes
 from quality.networks import Network, base_config, load_image, train
 
 _TRAIN, _VAL = 40, 8
@@ -47,8 +47,8 @@ def nuclei_table(data: Path, work: Path, steps: int) -> list[list[Any]]:
 def demo_network(work: Path, steps: int) -> tuple[Network, Path]:
     """The demo's network with a stock head, and a scene that holds the unseen animal."""
     rng = np.random.default_rng(0)
-    for split in ("train", "test"):
-        write_scenes(work / "data", split, rng)
+    for split, count in dict(train=200, test=12).items():
+        write_scenes(work / "data", split, rng, count)
     cfg: Config = demo_config(work / "data", steps)
     cfg.model.type = "EncoderDecoder"
     cfg.model.decode_head.update(type="SegformerHead", loss_decode=dict(type="CrossEntropyLoss"))

@@ -11,7 +11,7 @@ from mmengine import Config
 from PIL import Image
 
 from mmseg_vbll.evaluation import UncertaintyMetric
-from mmseg_vbll.evaluation.tally import MetricState
+from mmseg_vbll.evaluation.state import MetricState
 from quality import baselines
 from quality.baselines import Frame, Method
 from quality.networks import CLASSES, THIN, Network, cached, camvid_files, load_image, thinned

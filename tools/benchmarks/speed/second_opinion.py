@@ -27,9 +27,8 @@ def second_opinion_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
         scorer.fit(torch.randn(_PIXELS, head.in_channels[1]), torch.eye(_CLASSES).repeat(_PIXELS // _CLASSES, 1))
         logits = head.distribution(torch.rand(_PIXELS, head.channels, 1, 1)).map(lambda moment: moment[..., 0, 0])
         outputs = [(logits, {name: torch.randn(_PIXELS) for name in PATCH_TERMS})] * 2
-        calibrate_unknown(
-            ours, HeldOutSample(outputs, torch.zeros(_PIXELS), torch.ones(_PIXELS), [_PIXELS], [False])
-        )
+        zeros = torch.zeros(_PIXELS, dtype=torch.long)
+        calibrate_unknown(ours, HeldOutSample(outputs, zeros, torch.ones(_PIXELS), zeros, zeros.bool()))
     stock = subjects.model(_CLASSES, bayesian=False)
     batch = ours.data_preprocessor(subjects.batch(1, *_SIZE, _CLASSES))
 
