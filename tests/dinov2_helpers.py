@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import perturb
 
-from mmseg_vbll.fitting import frozen_network, last_layer
+from mmseg_vbll.fitting import frozen_network, last_layer, trained_network
 from mmseg_vbll.models import scorers
 
 
@@ -27,8 +27,10 @@ def short_fits(decoder_steps=60):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(frozen_network, "_MAX_STEPS", decoder_steps)
         patch.setattr(frozen_network, "_FOLDS", 2)
+        patch.setattr(frozen_network, "_FOLD_PIXELS", 2**10)
         patch.setattr(frozen_network, "_REGULARISATIONS", frozen_network._REGULARISATIONS[:2])
         patch.setattr(frozen_network, "_SCHEDULE", dict(steps=3, batch_size=256))
         patch.setattr(scorers, "_PROBE_STEPS", 10)
         patch.setattr(last_layer, "_STEPS", 3)
+        patch.setattr(trained_network, "_VAL_VALUES", 2**15)
         yield

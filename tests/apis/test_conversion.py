@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import camvid_config, tiny_config
+from helpers import camvid_config, run, tiny_config
 from mmengine import Config
 from mmengine.dataset import Compose
 from mmseg.registry import MODELS
@@ -167,7 +167,8 @@ def test_train_starts_from_the_converted_weights(tmp_path, data, kind):
 @pytest.mark.slow
 def test_fit_keeps_the_labels_and_the_fast_path(tmp_path, data):
     network, out, fitted = save_segformer(tmp_path / "source"), tmp_path / "out", tmp_path / "fitted"
-    assert main(["convert", str(tmp_path / "source"), "--out", str(out), "--data", str(data)]) == 0
+    # In a new process, where the command itself must register everything.
+    run("-m", "mmseg_vbll", "convert", tmp_path / "source", "--out", out, "--data", data)
     flags = ["--keep-labels", "--variant", "vbll"]
     assert main(["fit", f"{out}/config.py", f"{out}/model.pth", "--out", str(fitted), *flags]) == 0
     model, images = load_model(fitted / "config.py", fitted / "model.pth", "cpu"), torch.randn(1, 3, 64, 96)

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import STOCK_HEADS, blocky_pair, save_image, table_of, tiny_config
+from helpers import NO_VAL, STOCK_HEADS, blocky_pair, save_image, table_of, tiny_config, unformatted_config
 from mmengine import Config
 from mmengine.runner import Runner
 from mmseg.apis import inference_model, init_model
-from mmseg.registry import TRANSFORMS
+from mmseg.registry import MODELS, TRANSFORMS
 from PIL import Image
 from torch.nn.functional import binary_cross_entropy
 
@@ -17,11 +17,12 @@ from mmseg_vbll.apis import Inferencer, fit, predict
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
 from mmseg_vbll.fitting import last_layer, trained_network
+from mmseg_vbll.fitting.initial_model import FitOptions, load_initial_model
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.reading import build_model, remove_downloads
+from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.scorers import held_out_of
 
-NO_VAL = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 TIMM = dict(_delete_=True, type="TIMMBackbone", model_name="resnet10t", pretrained=True, out_indices=(1, 2, 3, 4))
 
 
@@ -29,6 +30,7 @@ TIMM = dict(_delete_=True, type="TIMMBackbone", model_name="resnet10t", pretrain
 def _short_fits(monkeypatch):
     monkeypatch.setattr(last_layer, "_STEPS", 10)
     monkeypatch.setattr(last_layer, "_BATCH", 512)
+    monkeypatch.setattr(trained_network, "_VAL_VALUES", 16 * 1500)
 
 
 @pytest.fixture
@@ -51,7 +53,7 @@ def stock(data_root, tmp_path):
 
 
 def infer(config, checkpoint, image):
-    cfg = Config.fromfile(config)
+    cfg = unformatted_config(config)
     remove_downloads(cfg.model)
     return inference_model(init_model(cfg, str(checkpoint), device="cpu"), str(image))
 
@@ -121,6 +123,7 @@ def test_fit_calibrates_and_its_printed_scores_are_those_of_a_real_test(
     learned, data_root, tmp_path, monkeypatch, device
 ):
     monkeypatch.setattr(last_layer, "_STEPS", 60)
+    monkeypatch.setattr(trained_network, "_VAL_VALUES", 2**26)
     saved = torch.load(learned.checkpoint)
     for name in ("weight", "bias"):
         saved["state_dict"][f"decode_head.conv_seg.{name}"] *= 4
@@ -129,7 +132,7 @@ def test_fit_calibrates_and_its_printed_scores_are_those_of_a_real_test(
     assert result.after.nll < 0.8 * result.before.nll and result.after.ece < result.before.ece
     assert result.after.miou > result.before.miou - 0.3
 
-    cfg = Config.fromfile(result.config)
+    cfg = unformatted_config(result.config)
     cfg.merge_from_dict({"work_dir": str(tmp_path), "visualizer.name": str(tmp_path)})
     cfg.default_hooks.uncertainty.val_images = 0
     metrics = Runner.from_cfg(cfg).val()
@@ -223,6 +226,18 @@ def test_strokes_give_no_scores_and_the_false_alarm_rate_of_whole_images(strokes
     if strokes:
         maps = Inferencer(result.config, result.checkpoint)(sorted((root / "val").iterdir()))
         assert np.mean([own["unknown"] > 1 for own in maps]) == pytest.approx(0.1, abs=0.02)
+
+
+def test_a_subclass_or_a_scoped_name_is_recognised_as_bayesian(trained, tmp_path):
+    MODELS.register_module("Mine", force=True, module=type("Mine", (UncertaintyEncoderDecoder,), {}))
+    for name in ("Mine", "mmseg.UncertaintyEncoderDecoder"):
+        cfg = unformatted_config(trained.config)
+        cfg.model.type = name
+        cfg.dump(tmp_path / "mine.py")
+        initial = load_initial_model(
+            tmp_path / "mine.py", trained.checkpoint, FitOptions("het-vbll", False, False, None)
+        )
+        assert initial.stock_head is None and isinstance(initial.model, UncertaintyEncoderDecoder)
 
 
 def test_nothing_is_replaced_unasked_or_by_a_second_fit_at_once(stock, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from dinov2_helpers import short_fits
 from folder_helpers import init, train, write_pairs
 from graph_helpers import assert_same_as_torch, random_images
-from helpers import SHARED, table_of, tiny_config
+from helpers import SHARED, table_of, tiny_config, unformatted_config
 from mmengine import Config
 from mmengine.runner import Runner
 from PIL import Image
@@ -75,7 +75,7 @@ def test_the_maps_are_those_of_the_mixture(pooled, slide):
 
 
 def scores_of(result, tmp_path, tta=False, **options):
-    cfg = Config.fromfile(result.config)
+    cfg = unformatted_config(result.config)
     cfg.merge_from_dict({"work_dir": str(tmp_path), "visualizer.name": str(tmp_path), **options})
     if tta:
         cfg.test_dataloader.dataset.pipeline = cfg.tta_pipeline
@@ -119,7 +119,7 @@ def test_predict_takes_it_and_train_does_not(pooled, data_root, tmp_path):
 
 
 def test_its_checkpoint_does_not_load_as_one_network(pooled, tmp_path):
-    cfg = Config.fromfile(pooled.config)
+    cfg = unformatted_config(pooled.config)
     cfg.model = {k: v for k, v in cfg.model.items() if not k.startswith(("second_", "keep_first"))}
     cfg.model.type = "UncertaintyEncoderDecoder"
     cfg.dump(tmp_path / "one.py")
@@ -128,7 +128,7 @@ def test_its_checkpoint_does_not_load_as_one_network(pooled, tmp_path):
 
 
 def test_a_bayesian_model_with_no_val_keeps_its_labels(trained, tiny_dinov2, data_root, tmp_path, capsys):
-    cfg = Config.fromfile(trained.config)
+    cfg = unformatted_config(trained.config)
     cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
     cfg.dump(tmp_path / "no_val.py")
     files, out = [str(tmp_path / "no_val.py"), str(trained.checkpoint)], tmp_path / "out"
@@ -152,7 +152,7 @@ def test_a_second_opinion_that_only_hurts_leaves_the_first_as_good(learned, tiny
     train_decoder = frozen_network.train_decoder
     monkeypatch.setattr(frozen_network, "train_decoder", learn_wrong_labels)
     monkeypatch.setattr(frozen_network, "_REGULARISATIONS", frozen_network._REGULARISATIONS[:1])
-    for name in ("trained_network._TRAIN_VALUES", "trained_network._VAL_VALUES", "frozen_network._PIXEL_VALUES"):
+    for name in ("trained_network._TRAIN_VALUES", "frozen_network._PIXEL_VALUES"):
         monkeypatch.setattr(f"mmseg_vbll.fitting.{name}", 2**15)
     result = apis.fit(learned.config, learned.checkpoint, tmp_path, second_opinion=tiny_dinov2.folder)
     assert result.after.nll < result.before.nll + 1e-4 and result.after.miou > result.before.miou - 0.1
@@ -163,7 +163,7 @@ def test_fit_gives_a_bayesian_model_unknown_and_changes_nothing_else(trained, da
     saved = torch.load(trained.checkpoint, weights_only=True)
     saved["state_dict"] = {k: v for k, v in saved["state_dict"].items() if not k.startswith("scorers.")}
     torch.save(saved, tmp_path / "older.pth")
-    # The checkpoint may come after a flag, as it could while it was required.
+    # The checkpoint may come after a flag.
     assert main(["fit", str(trained.config), "--out", str(tmp_path / "out"), str(tmp_path / "older.pth")]) == 0
     pairs = (trained.config, tmp_path / "older.pth"), (tmp_path / "out/config.py", tmp_path / "out/model.pth")
     before, after = (apis.Inferencer(*pair)(data_root / "test/0.png") for pair in pairs)

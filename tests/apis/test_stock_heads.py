@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import REPO, tiny_config
+from helpers import REPO, tiny_config, unformatted_config
 from mmengine import Config
 from mmengine.runner import Runner
 from mmseg.apis import inference_model, init_model
@@ -173,7 +173,7 @@ def test_a_fitted_head_trains_on_unless_its_own_objective_would_be_lost(name, da
     result = fit_tiny(name, data_root, tmp_path, monkeypatch)
 
     def train(frozen):
-        cfg = Config.fromfile(result.config)
+        cfg = unformatted_config(result.config)
         cfg.merge_from_dict({"work_dir": str(tmp_path / f"{frozen}"), "model.freeze_features": frozen})
         return Runner.from_cfg(cfg).train().decode_head.conv_seg.weight.cpu()
 

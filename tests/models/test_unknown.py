@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import REPO, save_image, tiny_config, tiny_model
-from mmengine import Config
+from helpers import REPO, save_image, tiny_config, tiny_model, unformatted_config
 from mmengine.runner import Runner
 from PIL import Image
 from sklearn.metrics import average_precision_score
@@ -115,7 +114,7 @@ def test_the_segment_me_if_you_can_configs_score_every_map(track, trained, data_
             save_image(image, tmp_path / f"labels_masks/validation_{index}_labels_semantic_color.png")
             truth += mask[mask != 255].tolist()
             scores += model(image)["unknown"][mask != 255].tolist()
-    cfg = Config.fromfile(REPO / f"configs/anomaly/segformer_mit-b0-het-vbll_smiyc-{track}.py")
+    cfg = unformatted_config(REPO / f"configs/anomaly/segformer_mit-b0-het-vbll_smiyc-{track}.py")
     cfg.model = tiny_config(data_root, tmp_path).model
     cfg.update(load_from=str(trained.checkpoint), work_dir=str(tmp_path / "work"))
     cfg.visualizer.name = str(tmp_path)
