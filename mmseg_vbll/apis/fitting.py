@@ -99,6 +99,7 @@ def _fit(
     folder: ModelFolder,
     device: torch.device,
 ) -> FitResult:
+    """Do the work of `fit`, in a folder that is already locked."""
     initial = load_initial_model(config, checkpoint, options)
     cfg, model = initial.cfg, initial.model.to(device)
     train = LabelledImages(cfg, "train")
@@ -108,11 +109,12 @@ def _fit(
     second_settings = second_opinion_settings(cfg, model, train, options) if options.second_opinion else None
 
     frozen_train, held_out = (train, val) if val else train.split_last_fifth()
-    split, selection = "val" if val else "train", None
+    split = "cross-validation" if checkpoint is None else "val" if val else "train"
+    selection: Selection | None = None
     if initial.stock_head is not None:
         selection = _record(initial, fit_trained_network(model, train, val, threshold_logit(initial.stock_head)))
     elif checkpoint is None:
-        split, selection = "cross-validation", _record(initial, fit_frozen_network(model, model, frozen_train))
+        selection = _record(initial, fit_frozen_network(model, model, frozen_train))
     pooled = None
     if second_settings:
         model = pooled = add_second_opinion(cfg, model, second_settings, frozen_train, options.keep_labels)

@@ -42,7 +42,7 @@ class Scores:
 
 def score(log_probs: Tensor, labels: Tensor, weights: Tensor, predicted: Tensor | None = None) -> Scores:
     """Score P×K log probabilities. `predicted` defaults to the most probable classes."""
-    log_probs, labels, weights = log_probs.cpu(), labels.cpu(), weights.cpu().double()
+    log_probs, labels, weights = log_probs.detach().cpu(), labels.cpu(), weights.cpu().double()
     classes, weights = log_probs.shape[1], weights / weights.sum()
     predicted = log_probs.max(1).indices if predicted is None else predicted.cpu()
     correct, confidence = predicted == labels, log_probs.gather(1, predicted[:, None])[:, 0].exp()

@@ -178,16 +178,15 @@ def _windows(network: UncertaintyEncoderDecoder, image: SampledImage, batch: dic
             yield Window(network, image, plan, (top, left), indices, 2 * fractions[None, None, indices] - 1)
 
 
-def _average(windows: Iterator[Window], read: Callable[[Window], Tensor], points: int) -> Tensor:
-    """Return what `read` gives at each point, averaged over overlapping windows as logits are."""
-    indices, values = [], []
-    for window in windows:
-        indices.append(window.indices)
-        values.append(read(window))
-    total = values[0].new_zeros(points, values[0].shape[1])
-    for held, rows in zip(indices, values, strict=True):
-        total[held] += rows
-    return total / torch.bincount(torch.cat(indices), minlength=points)[:, None]
+def _average(windows: Iterator[Window], read: Callable[[Window], Tensor]) -> Tensor:
+    """Return what `read` gives at each of an image's points, averaged over overlapping windows as logits are."""
+    for number, window in enumerate(windows):
+        rows, points = read(window), len(window.image.points)
+        if number == 0:
+            total, overlaps = rows.new_zeros(points, rows.shape[1]), rows.new_zeros(points, 1)
+        total[window.indices] += rows
+        overlaps[window.indices] += 1
+    return total.div_(overlaps)
 
 
 @torch.no_grad()
@@ -211,7 +210,8 @@ def sample_pixels(
     """
     classes, ignore_index = model.decode_head.num_classes, model.decode_head.ignore_index
     generator, device = torch.Generator().manual_seed(0), model.decode_head.conv_seg.weight.device
-    features, count, labels, weights, indices = None, 0, [], [], []
+    features: Tensor | None = None
+    count, labels, weights, indices = 0, [], [], []
     for index, packed in enumerate(images):
         mask = _checked_mask(packed["data_samples"], classes, ignore_index)
         labelled = mask < classes
@@ -220,8 +220,7 @@ def sample_pixels(
         points, point_labels, point_weights = _draw(mask, labelled | with_void, per_image, generator)
         image = SampledImage(index, mask, is_sparse(mask.numpy(), classes), points.to(device))
         batch = model.data_preprocessor({key: [value] for key, value in packed.items()})
-        parts = [_average(_windows(network, image, batch), read, len(points)) for network in networks or [model]]
-        rows = torch.cat(parts, dim=1)
+        rows = torch.cat([_average(_windows(each, image, batch), read) for each in networks or [model]], dim=1)
         if not rows.isfinite().all():
             raise DataError(
                 f"The features of {packed['data_samples'].get('img_path')} are not finite. "
