@@ -5,11 +5,13 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
-from mmengine.logging import MMLogger
+from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.runner import Runner
+from mmengine.visualization import Visualizer
 from torch import nn
 
 
@@ -18,10 +20,24 @@ def unwrapped_model(runner: Runner) -> nn.Module:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
+def _with_subclasses(base: Any) -> list[Any]:
+    return [base, *(each for subclass in base.__subclasses__() for each in _with_subclasses(subclass))]
+
+
+def _managed_classes() -> set[Any]:
+    """Return the classes of which a Runner makes a named instance. Each has its own table of them."""
+    return {MMLogger, MessageHub, *_with_subclasses(Visualizer)}
+
+
 @contextmanager
 def restore_process_state() -> Iterator[None]:
-    """Restore the environment variables, `sys.argv` and mmengine's current logger after the block."""
-    environment, argv, loggers = dict(os.environ), sys.argv, set(MMLogger._instance_dict)
+    """Restore the environment variables and `sys.argv`, and forget the block's loggers, hubs and visualisers.
+
+    mmengine keeps those by name, and takes the newest for the current one. So a run's log file would get all later
+    messages, and its visualiser would write a later run's results into the first one's folder.
+    """
+    environment, argv = dict(os.environ), sys.argv
+    earlier = {kind: set(kind._instance_dict) for kind in _managed_classes()}
     try:
         yield
     finally:
@@ -29,11 +45,12 @@ def restore_process_state() -> Iterator[None]:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
-        # The newest logger is the current one, so the run's log file and level would apply to all later messages.
-        for name in MMLogger._instance_dict.keys() - loggers:
-            for handler in MMLogger._instance_dict.pop(name).handlers:
-                with suppress(OSError):  # On a full disk, this would hide the run's own error.
-                    handler.close()
+        for kind in _managed_classes():
+            for name in kind._instance_dict.keys() - earlier.get(kind, set()):
+                instance = kind._instance_dict.pop(name)
+                for handler in instance.handlers if isinstance(instance, MMLogger) else ():
+                    with suppress(OSError):  # On a full disk, this would hide the run's own error.
+                        handler.close()
 
 
 @contextmanager

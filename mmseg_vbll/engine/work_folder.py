@@ -159,7 +159,7 @@ def _restore_saved_config(runner: Runner) -> None:
     # Unless a config sets it, an experiment's name is its config's, followed by the name of its log folder.
     owner = str(read_checkpoint(checkpoints[-1])["meta"].get("experiment_name"))
     name = runner.experiment_name.removesuffix(runner.timestamp)
-    if match := re.fullmatch(re.escape(name) + r"(\d{8}_\d{6})", owner):
+    if match := re.fullmatch(re.escape(name) + r"([\d_]+)", owner):
         write_text(saved, Path(runner.work_dir, match[1], "vis_data/config.py").read_text(encoding="utf-8"))
 
 

@@ -51,6 +51,8 @@ def test_train_and_test_complete_the_config_and_leave_the_process_as_it_was(trai
     apis.train([str(config), "--cfg-options", "train_cfg.max_iters=1"])
     apis.test([str(config), str(tmp_path / "work/iter_1.pth"), *flags])
     assert process_state() == before
+    # Each run has its own visualiser, though both have one name.
+    assert len(list(tmp_path.glob("work/*/vis_data/config.py"))) == 2
     log = capsys.readouterr().out
     assert log.count("added to the config: default_hooks.vbll.type=VBLLHook") == 2 and "Without VBLL" not in log
     saved = Config.fromfile(tmp_path / "work/old.py")

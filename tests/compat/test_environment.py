@@ -32,15 +32,15 @@ def test_two_builds_of_mmcv_get_the_command_that_keeps_the_users_own(tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("package", "source", "fix"),
+    ("source", "fix"),
     [
-        ("mmcv", "__version__ = '2.2.0'", "pip uninstall -y mmcv-lite && pip install 'mmcv-lite>=2.1,<2.2'"),
-        ("cv2", "raise ImportError('libGL.so.1: cannot open shared object file')", "apt-get install libgl1"),
+        ("__version__ = '2.2.0'", "pip uninstall -y mmcv-lite && pip install 'mmcv-lite>=2.1,<2.2'"),
+        ("raise ImportError('libGL.so.1: cannot open shared object file')", "apt-get install libgl1"),
     ],
 )
-def test_the_import_ends_with_the_fix(tmp_path, package, source, fix):
-    (tmp_path / package).mkdir()
-    (tmp_path / package / "__init__.py").write_text(source)
+def test_the_import_ends_with_the_fix(tmp_path, source, fix):
+    (tmp_path / "mmcv").mkdir()
+    (tmp_path / "mmcv" / "__init__.py").write_text(source)
     script = f"import sys; sys.path[:0] = {[str(tmp_path), str(REPO)]}; import mmseg_vbll"
     result = subprocess.run([sys.executable, "-c", script], text=True, capture_output=True)
     assert fix in result.stderr.splitlines()[-1]

@@ -74,6 +74,7 @@ def test_the_hook_alone_trains_as_a_completed_config_does(data_root, tmp_path):
     options = NO_VAL | {"optim_wrapper.paramwise_cfg": None, "optim_wrapper.clip_grad": None}
     options["param_scheduler"] = [dict(type="LinearLR", start_factor=0.1, end=3, by_epoch=False)]
     options["auto_scale_lr"] = dict(enable=True, base_batch_size=1)
+    options |= {"default_hooks.checkpoint.interval": 4, "default_hooks.checkpoint.save_optimizer": False}
     names = ("hook", "completed")
     hook, completed = (as_first_release(tiny_config(data_root, tmp_path / name, **options)) for name in names)
     hook.merge_from_dict({"default_hooks.vbll.type": "VBLLHook"})
@@ -114,7 +115,6 @@ def test_testing_without_the_hook_says_what_is_not_checked(trained, data_root, t
     cfg.default_hooks.uncertainty.test_images = 0
     expected = Runner.from_cfg(cfg).test()
     assert ADD_HOOK not in capsys.readouterr().out
-    cfg.experiment_name += "_without"
     assert Runner.from_cfg(as_first_release(cfg)).test() == pytest.approx(expected, nan_ok=True)
     assert capsys.readouterr().out.count(ADD_HOOK) == 1
 

@@ -22,6 +22,7 @@ from mmseg_vbll.errors import ConfigError, DataError, TrainingError
 from mmseg_vbll.io.atomic import lock_folder
 
 KEEP_ONE = {"default_hooks.checkpoint.max_keep_ckpts": 1}
+WEIGHTS_ONLY = {"default_hooks.checkpoint.save_optimizer": False}
 STOCK_LOOP = {"train_cfg.type": "IterBasedTrainLoop"}
 KILLED_WHILE_SAVING = """
 import os, pathlib, signal, sys
@@ -102,7 +103,7 @@ def test_a_failed_write_loses_no_checkpoint(failing, variant, data_root, tmp_pat
         runner.message_hub.update_info("best_score", -1)
 
     monkeypatch.setattr(LocalBackend, "put", fill_the_disk)
-    options = KEEP_ONE | {"default_hooks.checkpoint.save_best": "mIoU", "train_cfg.val_interval": 2}
+    options = KEEP_ONE | WEIGHTS_ONLY | {"default_hooks.checkpoint.save_best": "mIoU", "train_cfg.val_interval": 2}
     # Turning off the data checks must leave safe saving on.
     options |= {f"{split}_dataloader.dataset.check": False for split in ("train", "val")}
     with pytest.raises(TrainingError, match=f"{failing}.pth could not be written.*No space"):
@@ -122,7 +123,7 @@ def test_a_step_that_is_not_finite_stops_training_and_is_not_saved(spoiled, data
 
     cause = "step 4, where decode.loss_kl_noise is nan" if spoiled == "loss" else "iter_4.pth is not saved"
     with pytest.raises(TrainingError, match=cause):
-        train(data_root, tmp_path, spoil, **KEEP_ONE)
+        train(data_root, tmp_path, spoil, **KEEP_ONE | WEIGHTS_ONLY | NO_VAL)
     assert checkpoints(tmp_path) == ["iter_2.pth"]
 
 
@@ -223,8 +224,8 @@ def test_a_new_run_replaces_no_checkpoint_and_another_model_is_not_resumed(train
 def test_a_bare_runner_that_is_refused_puts_the_folders_config_back(data_root, tmp_path):
     def run(rate):
         cfg = tiny_config(data_root, tmp_path, **NO_VAL, **{"optim_wrapper.optimizer.lr": rate})
-        cfg.merge_from_dict({"experiment_name": tmp_path.name, "train_cfg.max_iters": 1})
-        cfg.visualizer.name += str(rate)
+        cfg.merge_from_dict({"train_cfg.max_iters": 1})
+        cfg.visualizer.name = f"for rate {rate}"
         Runner.from_cfg(cfg).train()
 
     run(0.125)
@@ -237,8 +238,6 @@ def test_a_bare_runner_that_is_refused_puts_the_folders_config_back(data_root, t
 
 def test_each_fitted_config_has_its_own_work_folder_and_an_old_run_is_found(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Formatting each config many times over would be most of the time.
-    monkeypatch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False))
     for name in ("one", "moved"):
         apis.fit(trained.config, trained.checkpoint, f"{name}/fitted")
     Path("moved").rename("two")
@@ -246,7 +245,6 @@ def test_each_fitted_config_has_its_own_work_folder_and_an_old_run_is_found(trai
     def run(name, steps, *flags):
         options = [
             f"train_cfg.max_iters={steps}",
-            f"visualizer.name={tmp_path}",
             *(f"{key}=None" for key in NO_VAL),
         ]
         apis.train([f"{name}/fitted/config.py", *flags, "--cfg-options", *options])

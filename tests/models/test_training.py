@@ -8,6 +8,8 @@ from mmengine.runner import Runner
 from mmseg_vbll.errors import CheckpointError
 
 LAST_LAYER = ("decode_head.conv_seg", "decode_head.posterior", "decode_head.loss_decode")
+# Saving is the slowest part of a tiny run.
+ONE_STEP = {"train_cfg.max_iters": 1, "default_hooks.checkpoint": None}
 
 
 @pytest.fixture
@@ -71,7 +73,7 @@ def test_the_model_learns(train):
     ],
 )
 def test_dataset_size(train, options, expected):
-    assert train(**options).model.decode_head.dataset_size == expected
+    assert train(**ONE_STEP | options).model.decode_head.dataset_size == expected
 
 
 def test_repeating_a_dataset_adds_no_evidence(train, data_root, tmp_path):
@@ -81,30 +83,31 @@ def test_repeating_a_dataset_adds_no_evidence(train, data_root, tmp_path):
     mixed = dict(
         type="MultiImageMixDataset", dataset=dict(type="RepeatDataset", times=5, dataset=both), pipeline=[]
     )
-    assert train(**{"train_dataloader.dataset": dict(mixed, _delete_=True)}).model.decode_head.dataset_size == 4000
+    runner = train(**ONE_STEP, **{"train_dataloader.dataset": dict(mixed, _delete_=True)})
+    assert runner.model.decode_head.dataset_size == 4000
 
 
 def test_dataset_size_survives_a_resume_but_not_a_new_run(train, tmp_path):
     train(**{"model.decode_head.effective_pixels": 50, "train_cfg.max_iters": 2})
     assert train(resume=True).model.decode_head.dataset_size == 300
-    assert train(load_from=str(tmp_path / "iter_2.pth"), folder="new").model.decode_head.dataset_size == 6000
+    new = train(load_from=str(tmp_path / "iter_2.pth"), folder="new", **ONE_STEP)
+    assert new.model.decode_head.dataset_size == 6000
 
 
 def test_the_posterior_gets_no_weight_decay_and_gradients_are_clipped(train):
-    runner = train(**{"optim_wrapper.clip_grad": None})
+    runner = train(**ONE_STEP, **{"optim_wrapper.clip_grad": None})
     groups = runner.optim_wrapper.optimizer.param_groups
     decay = {parameter: group["weight_decay"] for group in groups for parameter in group["params"]}
     for name, parameter in runner.model.named_parameters():
         assert (decay[parameter] == 0) == (name.startswith(LAST_LAYER) or "norm" in name), name
     # After one step, Adam's first moment is a tenth of the gradient that it was given.
-    runner = train(folder="new", **{"optim_wrapper.clip_grad": None, "train_cfg.max_iters": 1})
     moments = torch.cat([state["exp_avg"].flatten() for state in runner.optim_wrapper.optimizer.state.values()])
     assert runner.message_hub.get_scalar("train/grad_norm").current() > 1.5
     assert float(10 * moments.norm()) == pytest.approx(1, rel=1e-3)
 
 
 def test_a_config_with_one_decayed_group_spares_the_posterior(train):
-    runner = train(**{"optim_wrapper.paramwise_cfg": None})
+    runner = train(**ONE_STEP, **{"optim_wrapper.paramwise_cfg": None})
     decay = {p: group["weight_decay"] for group in runner.optim_wrapper.param_groups for p in group["params"]}
     head = runner.model.decode_head
     assert {decay[parameter] for parameter in head.posterior_parameters()} == {0}
@@ -119,7 +122,8 @@ def test_averaged_weights_are_saved_with_the_last_novelty(train, tmp_path):
 
 
 def test_frozen_features_and_their_statistics_stay_as_loaded(train, trained_stock):
-    runner = train("het-vbll-frozen", "1k", load_from=str(trained_stock.checkpoint))
+    options = {"load_from": str(trained_stock.checkpoint), "default_hooks.checkpoint": None}
+    runner = train("het-vbll-frozen", "1k", **options)
     stock, after = weights(trained_stock.checkpoint), runner.model.state_dict()
     assert changed(stock, after) == {"decode_head.conv_seg.weight", "decode_head.conv_seg.bias"}
     # Four steps of 0.001 from the stock mean.
@@ -164,9 +168,9 @@ def test_mixed_precision_training(train):
     assert all(parameter.is_cuda and parameter.isfinite().all() for parameter in runner.model.parameters())
 
 
-def test_training_from_a_checkpoint_that_does_not_fit_must_be_asked_for(trained, data_root, tmp_path):
+def test_training_from_a_checkpoint_that_does_not_fit_must_be_asked_for(train, trained, tmp_path):
     options = {"load_from": str(trained.checkpoint), "model.decode_head.channels": 8, "train_cfg.max_iters": 1}
     with pytest.raises(CheckpointError, match=r"does not fit the config.*partial_checkpoint=True"):
-        Runner.from_cfg(tiny_config(data_root, tmp_path, **options)).train()
-    Runner.from_cfg(tiny_config(data_root, tmp_path, **options, **{"model.partial_checkpoint": True})).train()
+        train(**options)
+    train(**options, **{"model.partial_checkpoint": True})
     assert (tmp_path / "iter_1.pth").is_file()
