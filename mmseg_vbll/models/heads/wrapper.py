@@ -8,9 +8,9 @@ from typing import Any, cast
 
 import torch
 from mmengine.model import ModuleList
+from mmseg.models.decode_heads import IterativeDecodeHead
 from mmseg.models.decode_heads.cascade_decode_head import BaseCascadeDecodeHead
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
-from mmseg.models.decode_heads.knet_head import IterativeDecodeHead
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from torch import Tensor, nn
