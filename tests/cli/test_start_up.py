@@ -22,14 +22,14 @@ def python(*arguments, cwd, **variables):
     return subprocess.run(command, cwd=cwd, env=env, text=True, capture_output=True, timeout=280)
 
 
-def imported_packages(*arguments, cwd):
-    """Run the command, which must succeed, and return the top-level packages that it imported."""
+def imported_modules(*arguments, cwd):
+    """Run the command, which must succeed, and return the names of the modules that it imported."""
     result = python("-X", "importtime", "-m", "mmseg_vbll", *arguments, cwd=cwd)
     assert result.returncode == 0, result.stderr[-3000:]
     lines = (line for line in result.stderr.splitlines() if line.startswith("import time:"))
-    packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
-    assert "mmseg_vbll" in packages
-    return packages
+    modules = {line.rpartition("|")[2].strip() for line in lines}
+    assert "mmseg_vbll" in modules
+    return modules
 
 
 def replace_host(folder, source):
@@ -40,7 +40,7 @@ def replace_host(folder, source):
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_help_imports_neither_torch_mmseg_nor_numpy(command, tmp_path):
-    assert imported_packages(*command.split(), "--help", cwd=tmp_path) & {*HOST, "numpy"} == set()
+    assert imported_modules(*command.split(), "--help", cwd=tmp_path) & {*HOST, "numpy"} == set()
 
 
 def test_pick_and_decide_import_neither_torch_nor_mmseg(trained, data_root, tmp_path):
@@ -48,7 +48,7 @@ def test_pick_and_decide_import_neither_torch_nor_mmseg(trained, data_root, tmp_
     pick = ["pick", "run", "--count", 2, "--for", "audit", "--out", "drafts"]
     decide = ["decide", "run", "--labels", "drafts", "--confirm", "--min-dice", 0.5]
     for command in (pick, decide):
-        assert imported_packages(*command, cwd=tmp_path) & HOST == set()
+        assert imported_modules(*command, cwd=tmp_path) & {*HOST, "matplotlib", "scipy.stats"} == set()
     assert (tmp_path / "run/areas.csv").is_file()
 
 
