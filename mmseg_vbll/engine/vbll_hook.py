@@ -145,6 +145,9 @@ class VBLLHook(Hook):
             checkpoint["meta"][_SIZES_KEY] = {name: head.dataset_size for name, head in heads.items()}
         add_unknown_scale(runner, checkpoint, self._held_out)
         checkpoint["meta"].update(self._meta)
+        # On resuming, mmengine warns of each key that is listed as not resumed. This dict is the MessageHub's own.
+        hub = checkpoint["message_hub"]
+        hub["resumed_keys"] = {key: resumed for key, resumed in hub["resumed_keys"].items() if key != HOOK_PRESENT}
 
     def before_train(self, runner: Runner) -> None:
         heads = _bayesian_heads(runner)

@@ -154,7 +154,8 @@ def test_fine_tuning_starts_after_the_warm_up_and_resumes_from_its_own_checkpoin
     assert second.message_hub.get_info("iter") == 3 and len(history) == 4
     moved = changed(stock, weights(tmp_path / "iter_4.pth"))
     assert {"backbone.layers.0.0.projection.weight", "decode_head.fusion_conv.bn.running_mean"} <= moved
-    assert "resumed epoch: 0, iter: 2" in next(tmp_path.glob(f"{second.timestamp}/*.log")).read_text()
+    log = next(tmp_path.glob(f"{second.timestamp}/*.log")).read_text()
+    assert "resumed epoch: 0, iter: 2" in log and "resumed key" not in log
 
 
 def test_testing_a_stock_checkpoint_is_refused(trained_stock, data_root, tmp_path):
