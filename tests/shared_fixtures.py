@@ -3,6 +3,7 @@
 import ast
 import functools
 import itertools
+import random
 from types import SimpleNamespace
 
 import mmseg_vbll  # noqa: F401 (mmseg cannot be imported before it)
@@ -33,7 +34,6 @@ def _quick_runners():
     That is half of a tiny run's time. Tests in a subprocess, and .ci/smoke, do both.
     """
     torch.set_num_threads(1)
-    init_default_scope("mmseg")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mmengine.config.config.FormatCode", _check_syntax)
         patch.setattr("mmengine.runner.runner.collect_env", functools.cache(collect_env))
@@ -54,13 +54,26 @@ def _distinct_timestamps():
         yield
 
 
-@pytest.fixture(autouse=True)
-def _fresh_globals():
+def _reset_globals():
+    """Make a test, or a fixture that several share, independent of what ran before it."""
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
     init_default_scope("mmseg")
     # An earlier Runner's visualiser would write to that Runner's folder, and its MessageHub holds its last step.
     for manager in (Visualizer, SegLocalVisualizer, MessageHub):
         manager._instance_dict.clear()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_globals():
+    _reset_globals()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    if fixturedef.scope != "function":
+        _reset_globals()
 
 
 def pytest_runtest_setup(item):
