@@ -53,7 +53,7 @@ def read_back(folder, images, classes=CLASSES, palette=PALETTE, dataset=None):
         cfg.test_dataloader = dict(dataset=dict(dataset, metainfo=dict(classes=classes, palette=palette)))
     model = LoadedModel(_network(), cfg, dict(dataset_meta=dict(classes=classes, palette=palette)))
     given = GivenLabels(folder, output_names(images), model)
-    return {image: given.read(image).mask for image in images if given.pairs[image].masks}
+    return {image: given.read(image)[1] for image in images if given.pairs[image].masks}
 
 
 def assert_same(found, drafts):

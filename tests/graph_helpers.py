@@ -6,7 +6,8 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.models.samples import maps_of
+from mmseg_vbll.models.blocks import TensorBlock
+from mmseg_vbll.inference.options import PredictOptions
 
 _HEADS = {"vbll": "VBLLSegformerHead", "t-vbll": "TVBLLSegformerHead", "het-vbll": "HetVBLLSegformerHead"}
 
@@ -46,7 +47,7 @@ def uncertain_model(variant, wrapped=False, preprocessor=None, **settings):
 def loaded(model, *steps, loader=None, **options):
     steps = [dict(type="LoadImageFromFile", **loader or {}), *steps, dict(type="PackSegInputs")]
     meta = dict(dataset_meta=dict(classes=list("abcde")))
-    return LoadedModel(model, Config(dict(model={}, test_pipeline=steps)), meta, **options)
+    return LoadedModel(model, Config(dict(model={}, test_pipeline=steps)), meta, PredictOptions(**options))
 
 
 def assert_same_as_torch(found, model, images):
@@ -56,7 +57,7 @@ def assert_same_as_torch(found, model, images):
 
 
 def assert_same_as_samples(found, samples):
-    each = [dict(labels=sample.pred_sem_seg.data) | maps_of(sample) for sample in samples]
+    each = [dict(labels=sample.pred_sem_seg.data) | TensorBlock.of_sample(sample).maps for sample in samples]
     expected = {name: torch.cat([maps[name] for maps in each]) for name in each[0]}
     assert list(found) == list(expected)
     for name, values in expected.items():

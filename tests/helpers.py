@@ -16,6 +16,8 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from PIL import Image
 
+from mmseg_vbll.inference.model import LoadedModel
+
 REPO = Path(__file__).parents[1]
 SHARED = REPO.parent / "shared/data"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -152,3 +154,14 @@ def run(*command, **options):
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def predicted(loaded, image):
+    """A LoadedModel's one block, with its logits, for a path or for decoded values."""
+    source = loaded.open_image(image)
+    (block,) = loaded.predict_blocks(source, *loaded.prepare(source), keep_logits=True)
+    return block
+
+
+def load_model(config, checkpoint, device):
+    return LoadedModel.load(config, checkpoint, device).model

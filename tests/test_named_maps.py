@@ -6,7 +6,7 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
-from helpers import CHROMIUM, labelled_samples, table_of, tiny_model
+from helpers import predicted, CHROMIUM, labelled_samples, table_of, tiny_model
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from PIL import Image
@@ -78,9 +78,8 @@ def run(_toy_scorer, trained, data_root, tmp_path_factory):
     arguments = [trained.config, out / "model.pth", image, "--out", out, "--labels", data_root / "testannot"]
     assert main(["predict", *map(str, arguments), "--maps", "toy,max_logit"]) == 0
     loaded = Inferencer(trained.config, out / "model.pth")._model
-    packed = loaded.pipeline(loaded.data.read(image))
-    batch = loaded.model.data_preprocessor({key: [value] for key, value in packed.items()})
-    return out, stock_logits(loaded.model, batch["inputs"])[0].double().numpy() - 100
+    inputs, plan = loaded.prepare(loaded.open_image(image))
+    return out, stock_logits(loaded.model, plan.window(inputs, 0, 0))[0].double().numpy() - 100
 
 
 def test_the_files_and_the_table(run):
@@ -143,7 +142,7 @@ def test_a_plain_model_gives_its_largest_logit_and_refuses_other_maps(trained_st
     image = data_root / "test/0.png"
     model = Inferencer(trained_stock.config, trained_stock.checkpoint, maps=["max_logit"])
     loaded = model._model
-    logits = loaded.predict(loaded.pipeline(loaded.data.read(image))).seg_logits.data
+    logits = predicted(loaded, image).tensors["logits"]
     np.testing.assert_array_equal(model(image)["max_logit"], logits.amax(0))
     for files, name in ((trained_stock, "toy"), (trained, "nothing")):
         with pytest.raises(ConfigError, match=f"{name}.* Choose from .*max_logit"):

@@ -7,6 +7,26 @@ from typing import Any
 from mmseg_vbll import apis
 from mmseg_vbll.cli.options import add_device, add_image_options, add_scale
 
+# The flags that are keyword arguments of the same name.
+_SAME_NAME = [
+    "labels",
+    "unknown",
+    "void",
+    "rule",
+    "probs",
+    "mask_values",
+    "device",
+    "overwrite",
+    "scale",
+    "native_size",
+    "whole_image",
+    "value_range",
+    "bands",
+    "picture_bands",
+    "no_data",
+    "bfloat16",
+]
+
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
@@ -20,23 +40,8 @@ def _run(options: argparse.Namespace) -> int:
         options.out,
         outputs=_names(options.write),
         maps=_names(options.maps),
-        mask_values=options.mask_values,
-        labels=options.labels,
-        unknown=options.unknown,
-        void=options.void,
-        probs=options.probs,
-        value_range=options.value_range,
-        bands=options.bands,
-        picture_bands=options.picture_bands,
-        no_data=options.no_data,
-        scale=options.scale,
-        native_size=options.native_size,
-        whole_image=options.whole_image,
-        bfloat16=options.bfloat16,
         compiled=options.compile,
-        device=options.device,
-        overwrite=options.overwrite,
-        rule=options.rule,
+        **{name: getattr(options, name) for name in _SAME_NAME},
         distributed=True,
     )
     # The first process reports. torchrun would stop it if another one failed.

@@ -13,21 +13,21 @@ from mmseg.structures import SegDataSample
 from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.datasets.transforms import image_format_of
 from mmseg_vbll.datasets.wrappers import unwrap_datasets
-from mmseg_vbll.errors import ConfigError, DataError, InstallError
-from mmseg_vbll.inference.data import DataSettings, InputImage
+from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.inference.arrays import to_block
 from mmseg_vbll.inference.mask_format import stored_mask_spec
-from mmseg_vbll.io.geotiff import Grid, read_grid
+from mmseg_vbll.inference.sources import ImageSource, open_image
+from mmseg_vbll.io.geotiff import Grid
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.models import UncertaintyDepthEstimator
-from mmseg_vbll.models.samples import arrays_of, sampled_probs, sampling_step
+from mmseg_vbll.models.blocks import TensorBlock
+from mmseg_vbll.models.geometry import check_geometry
 from mmseg_vbll.models.scorers.familiarity import held_out_of
-from mmseg_vbll.models.tiling.geometry import check_geometry
-from mmseg_vbll.runs.block import Block
 from mmseg_vbll.runs.continuing import claim
 from mmseg_vbll.runs.folder import RunFolder
 from mmseg_vbll.runs.image_files import ImageRecord
 from mmseg_vbll.runs.image_writer import ImageInfo
-from mmseg_vbll.runs.names import output_names
+from mmseg_vbll.runs.names import keep_earlier_names, output_names
 from mmseg_vbll.runs.spec import RunSpec
 
 
@@ -81,7 +81,7 @@ class UncertaintyMapHook(Hook):
         for settings in plain_datasets((runner.cfg.get(f"{mode}_dataloader") or {}).get("dataset", {})):
             check_geometry(settings.get("pipeline"), runner.cfg.filename)
         paths = [Path(dataset.get_data_info(index)["img_path"]) for index in range(len(dataset))]
-        names = output_names(paths)
+        names = keep_earlier_names(output_names(paths), {})
         self._pending = {paths[index]: names[paths[index]] for index in _spread(len(paths), self._counts[mode])}
         self._records: list[ImageRecord] = []
         self._dataset_length, self._seen = len(paths), 0
@@ -91,13 +91,13 @@ class UncertaintyMapHook(Hook):
         if mode == "val":
             settings |= dict(checkpoint=None, step=runner.iter)
         is_depth = any(isinstance(module, UncertaintyDepthEstimator) for module in runner.model.modules())
-        self._data = data = DataSettings({} if is_depth else dataset.metainfo, _image_format_of(dataset))
+        meta = {} if is_depth else dataset.metainfo
         spec = RunSpec.of(
-            data.meta,
+            meta,
             probs=self.probs,
             settings=settings,
-            image_format=data.image_format,
-            masks=stored_mask_spec(runner.cfg, data.meta, {}) if data.classes else {},
+            image_format=_image_format_of(dataset),
+            masks=stored_mask_spec(runner.cfg, meta, {}) if meta.get("classes") else {},
             held_out=held_out_of(runner.model),
         )
         self._folder = RunFolder(root, spec)
@@ -105,17 +105,28 @@ class UncertaintyMapHook(Hook):
             claim(self._folder, self._pending, overwrite=True)
         barrier()
 
-    def _read(self, runner: Runner, path: Path) -> tuple[InputImage, Grid | None]:
+    def _open(self, runner: Runner, path: Path) -> tuple[ImageSource | None, Grid | None]:
         try:
-            image = self._data.read(path)
+            source = open_image(path, self._folder.spec.image_format)
         except DataError:
             # Only the config's own loader can read it, such as an array or a file in an object store.
-            return InputImage(None), None
+            return None, None
         try:
-            return image, read_grid(path) if image.file and image.file.georeferenced else None
-        except (DataError, InstallError) as error:
+            return source, source.grid()
+        except DataError as error:
             runner.logger.warning(f"No GeoTIFF is written. {error}")
-            return image, None
+            return source, None
+
+    def _write(self, runner: Runner, name: str, sample: SegDataSample) -> None:
+        path, block = str(sample.img_path), TensorBlock.of_sample(sample)
+        source, grid = self._open(runner, Path(path))
+        picture, valid = (source.picture(), source.valid(block.rows, block.columns)) if source else (None, None)
+        mask = sample.gt_sem_seg.data if "gt_sem_seg" in sample else None
+        with self._folder.writer(
+            name, ImageInfo(path, (block.rows.stop, block.columns.stop), picture, grid)
+        ) as writer:
+            writer.add(to_block(block, path, valid, self.probs, mask))
+        self._records.append(writer.record)
 
     def _after_iter(
         self,
@@ -133,13 +144,7 @@ class UncertaintyMapHook(Hook):
             self._seen += 1
             name = None if is_repeat else self._pending.pop(Path(sample.img_path), None)
             if name is not None:
-                arrays, source = arrays_of(sample, self.probs), str(sample.img_path)
-                image, grid = self._read(runner, Path(source))
-                size = next(iter(arrays.values())).shape
-                every = slice(None, None, sampling_step(size))
-                with self._folder.writer(name, ImageInfo(source, size, self._data.picture(image), grid)) as writer:
-                    writer.add(Block(arrays, 0, 0, image.valid, sampled_probs(sample), (every, every)))
-                self._records.append(writer.record)
+                self._write(runner, name, sample)
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         if mode == "train":

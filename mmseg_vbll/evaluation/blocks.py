@@ -10,7 +10,7 @@ from torch import Tensor
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.functional.numerics import quick_exp
 from mmseg_vbll.maps import MAPS
-from mmseg_vbll.models.samples import class_logits
+from mmseg_vbll.models.blocks import class_logits
 
 #: The side of the patches that PAvPU scores.
 PATCH = 4

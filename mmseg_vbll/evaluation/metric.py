@@ -17,7 +17,7 @@ from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.scores import calibration_scores, class_areas, map_scores
 from mmseg_vbll.evaluation.state import MetricAccumulator, MetricState, sum_states
 from mmseg_vbll.io.masks import is_sparse
-from mmseg_vbll.models.tiling.geometry import check_not_padded
+from mmseg_vbll.models.geometry import check_not_padded
 
 
 @METRICS.register_module()

@@ -18,7 +18,7 @@ from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_s
 from mmseg_vbll.datasets.wrappers import unique_images
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.masks import is_sparse
-from mmseg_vbll.models.tiling.geometry import check_geometry
+from mmseg_vbll.models.geometry import check_geometry
 
 # More add little to a sample of pixels, and the time grows with them.
 _MAX_IMAGES = 8192

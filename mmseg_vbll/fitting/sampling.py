@@ -16,7 +16,7 @@ from torch.nn.functional import grid_sample
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.masks import is_sparse
 from mmseg_vbll.models import UncertaintyEncoderDecoder
-from mmseg_vbll.models.tiling.windows import WindowPlan
+from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 
 #: The number of training pixels that the novelty score is fitted on.
 NOVELTY_PIXELS = 2**15
@@ -86,6 +86,7 @@ class Window:
 
     network: UncertaintyEncoderDecoder
     image: SampledImage
+    inputs: NetworkInput
     plan: WindowPlan
     corner: tuple[int, int]
     indices: Tensor
@@ -97,7 +98,7 @@ class Window:
 
     def run_backbone(self) -> list[Tensor]:
         """Return the 1×C×h×w maps of each level."""
-        return self.network.extract_feat(self.plan.window(*self.corner))
+        return self.network.extract_feat(self.plan.window(self.inputs, *self.corner))
 
     def at_points(self, maps: Tensor) -> Tensor:
         """Interpolate 1×C×h×w maps of the window at its points. Returns P×C."""
@@ -166,7 +167,8 @@ def _draw(mask: Tensor, eligible: Tensor, limit: int, generator: torch.Generator
 
 def _windows(network: UncertaintyEncoderDecoder, image: SampledImage, batch: dict[str, Any]) -> Iterator[Window]:
     """Yield the windows that hold any of the points. `batch` is the preprocessed image."""
-    plan = WindowPlan(batch["inputs"], batch["data_samples"][0], network.test_cfg)
+    plan = WindowPlan.of_sample(batch["inputs"], batch["data_samples"][0]).for_network(network)
+    inputs = NetworkInput.of_tensor(batch["inputs"])
     x, y = image.points.unbind(1)
     points = torch.stack([plan.columns.to_input(x), plan.rows.to_input(y)], dim=1)
     extent = points.new_tensor([plan.columns.extent, plan.rows.extent])
@@ -175,7 +177,7 @@ def _windows(network: UncertaintyEncoderDecoder, image: SampledImage, batch: dic
         indices = ((local >= 0) & (local <= extent)).all(1).nonzero()[:, 0]
         if len(indices):
             fractions = (local - 0.5) / (extent - 1).clamp(min=1) if network.align_corners else local / extent
-            yield Window(network, image, plan, (top, left), indices, 2 * fractions[None, None, indices] - 1)
+            yield Window(network, image, inputs, plan, (top, left), indices, 2 * fractions[None, None, indices] - 1)
 
 
 def _average(windows: Iterator[Window], read: Callable[[Window], Tensor]) -> Tensor:

@@ -1,1 +1,1 @@
-"""Read configs and checkpoints, and hold a model together with its data settings."""
+"""Load a trained model, and take an image from its file to arrays of labels and maps."""

@@ -9,6 +9,7 @@ from mmseg.registry import DATASETS
 from mmseg.utils import get_classes, get_palette
 
 from mmseg_vbll.datasets.provenance import check_class_order
+from mmseg_vbll.datasets.public import distinct_colours
 from mmseg_vbll.datasets.settings import plain_datasets
 from mmseg_vbll.errors import CheckpointError
 
@@ -24,9 +25,7 @@ def default_palette(classes: Sequence[str]) -> list[list[int]]:
     for dataset in ("cityscapes", "ade"):
         if [name.strip() for name in get_classes(dataset)] == [name.strip() for name in classes]:
             return get_palette(dataset)
-    # Steps of the golden ratio keep neighbouring classes far apart in hue.
-    colours = (colorsys.hsv_to_rgb(0.618 * k % 1, 0.75, 1 - 0.2 * (k % 3)) for k in range(len(classes)))
-    return [[round(255 * value) for value in colour] for colour in colours]
+    return distinct_colours(len(classes))
 
 
 def plain_meta(metainfo: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,17 +48,17 @@ def _missing_meta(cfg: Config, count: int) -> dict[str, Any]:
 def dataset_meta_of(cfg: Config, meta: Mapping[str, Any], count: int, source: object) -> dict[str, Any]:
     """The `classes`, `palette` and any `background` of a model whose checkpoint `source` has this `meta`."""
     saved = meta.get("dataset_meta") or {}
-    found = dict(saved if saved.get("classes") else _missing_meta(cfg, count))
-    if len(found["classes"]) != count:
+    dataset_meta = dict(saved if saved.get("classes") else _missing_meta(cfg, count))
+    if len(dataset_meta["classes"]) != count:
         raise CheckpointError(
-            f"{source} names {len(found['classes'])} classes, but its head has {count}. "
+            f"{source} names {len(dataset_meta['classes'])} classes, but its head has {count}. "
             "Train with num_classes equal to the number of the dataset's classes."
         )
     named = first_dataset(cfg).get("metainfo") or {}
     check_class_order(meta, named.get("classes", ()), source)
     # Classes may be renamed and recoloured after training.
-    found |= {key: named[key] for key in ("classes", "palette") if len(named.get(key, ())) == count}
-    found |= {key: named[key] for key in named.keys() & {"background"}}
-    if len(found.get("palette") or ()) < count:
-        found["palette"] = default_palette(found["classes"])
-    return found
+    dataset_meta |= {key: named[key] for key in ("classes", "palette") if len(named.get(key, ())) == count}
+    dataset_meta |= {key: named[key] for key in named.keys() & {"background"}}
+    if len(dataset_meta.get("palette") or ()) < count:
+        dataset_meta["palette"] = default_palette(dataset_meta["classes"])
+    return dataset_meta

@@ -1,17 +1,17 @@
 """Predict labels and maps as NumPy arrays, without writing files."""
 
-from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.inference.arrays import to_arrays
 from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference.options import PredictOptions
 from mmseg_vbll.io.decoded import Decoded, is_transparency
 from mmseg_vbll.io.image_format import ImageFormat
-from mmseg_vbll.models.samples import arrays_of
-from mmseg_vbll.runs.no_data import mark_no_data
+from mmseg_vbll.runs.block import mark_no_data
 
 Picture = str | Path | np.ndarray
 Maps = dict[str, np.ndarray]
@@ -38,43 +38,17 @@ def _as_file(image: object, image_format: ImageFormat) -> Decoded:
 
 
 class Inferencer:
-    """Loads a model once. Its options are those of `predict`.
+    """Loads a model once. `device` is by default a GPU, if there is one. The `options` are PredictOptions'.
 
     Attributes:
         classes: the name of each label.
     """
 
     def __init__(
-        self,
-        config: str | Path,
-        checkpoint: str | Path,
-        *,
-        maps: Collection[str] = (),
-        scale: float | None = None,
-        native_size: bool = False,
-        whole_image: bool = False,
-        value_range: Sequence[float] | None = None,
-        bands: Sequence[int] | None = None,
-        no_data: float | None = None,
-        bfloat16: bool = False,
-        compiled: bool = False,
-        device: str | None = None,
+        self, config: str | Path, checkpoint: str | Path, *, device: str | None = None, **options: Any
     ) -> None:
-        self._model = LoadedModel.load(
-            config,
-            checkpoint,
-            maps=maps,
-            scale=scale,
-            native_size=native_size,
-            whole_image=whole_image,
-            value_range=value_range,
-            bands=bands and list(bands),
-            no_data=no_data,
-            bfloat16=bfloat16,
-            compiled=compiled,
-            device=device,
-        )
-        self.classes: list[str] = self._model.data.classes
+        self._model = LoadedModel.load(config, checkpoint, device, PredictOptions(**options))
+        self.classes: list[str] = self._model.classes
 
     @overload
     def __call__(self, images: Picture, *, probs: bool = False) -> Maps: ...
@@ -87,9 +61,8 @@ class Inferencer:
 
         Where there is no data, the maps are NaN and the label is 255, or 65535 for more than 255 classes.
         """
-        data = self._model.data
         sources = [
-            Path(image) if isinstance(image, str | Path) else _as_file(image, data.image_format)
+            Path(image) if isinstance(image, str | Path) else _as_file(image, self._model.image_format)
             for image in (images if isinstance(images, list | tuple) else [images])
         ]
         self._model.scaling.check(
@@ -99,9 +72,8 @@ class Inferencer:
         results = [self._predict(source, probs) for source in sources]
         return results if isinstance(images, list | tuple) else results[0]
 
-    def _predict(self, source: Path | Decoded, probs: bool) -> Maps:
-        data = self._model.data
-        image = data.read(source) if isinstance(source, Path) else data.image_of(source)
-        packed, valid = self._model.pack(image), image.valid
-        del image
-        return mark_no_data(arrays_of(self._model.predict(packed, probs), probs), valid, len(self.classes))
+    def _predict(self, image: Path | Decoded, probs: bool) -> Maps:
+        source = self._model.open_image(image)
+        (block,) = self._model.predict_blocks(source, *self._model.prepare(source), keep_logits=probs)
+        valid = source.valid(block.rows, block.columns)
+        return mark_no_data(to_arrays(block, source.name, probs), valid, len(self.classes))

@@ -39,10 +39,10 @@ def mask_spec_of(cfg: Config, dataset_meta: Mapping[str, Any], meta: Mapping[str
     if custom := [step["type"] for step in steps if not str(step["type"]).endswith("LoadAnnotations")]:
         raise ConfigError(f"{cfg.filename} loads masks with {custom[0]}. Use LoadAnnotations, or `test`.")
     if isinstance(dataset, FolderSegDataset):
-        own = dataset.spec
-        background = dataset_meta.get("background", own.background)
-        spec = replace(spec, background=background, orientation=own.orientation, export_names=own.export_names)
-        encoding = own.encoding
+        dataset_spec = dataset.spec
+        background = dataset_meta.get("background", dataset_spec.background)
+        spec = replace(spec, background=background, orientation=dataset_spec.orientation, export_names=dataset_spec.export_names)
+        encoding = dataset_spec.encoding
     else:
         spec = replace(spec, cityscapes=type(dataset) is CityscapesDataset and "labelTrainIds" in endings[1])
         encoding = stock_encoding(dataset)

@@ -1,6 +1,6 @@
 """The labels and maps of a plain segmentor, which has no Bayesian head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,45 +9,54 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
-from mmseg_vbll.evaluation.pixels import read_pixels
-from mmseg_vbll.maps import MAPS
-from mmseg_vbll.models.samples import SampledPixels, class_logits
-from mmseg_vbll.models.tiling.bands import Band, join_bands
-from mmseg_vbll.models.tiling.windows import WindowPlan
+from mmseg_vbll.functional.numerics import entropy, fast_argmax
+from mmseg_vbll.models.blocks import Coarse, Tensors, class_logits
+from mmseg_vbll.models.windows import WindowPlan
+
+# mmseg's own versions of these do no more than resize the head's logits.
+_SEGMENTOR_METHODS = ("predict", "inference", "whole_inference", "slide_inference", "postprocess_result")
+_HEAD_METHODS = ("predict", "predict_by_feat")
 
 
-def plain_fields(sample: SegDataSample, names: Sequence[str]) -> dict[str, Tensor]:
-    """The labels and the named maps, from mmseg's own prediction."""
-    bands = [pixels.maps for pixels in read_pixels(sample.to_dict())]
-    maps = {MAPS[name].sample_field: torch.cat([band[name] for band in bands])[None] for name in names}
-    return maps | dict(pred_sem_seg=sample.pred_sem_seg.data.long())
+def _inherits(module: Any, base: type, methods: Sequence[str]) -> bool:
+    return all(getattr(type(module), name, None) is getattr(base, name) for name in methods)
 
 
-def _window_logits(model: Any, views: Tensor, sample: SegDataSample) -> Tensor:
-    """At the head's resolution if mmseg would only upsample them, since that takes a sixteenth of the memory."""
-    head = type(model.decode_head)
-    methods = type(model).encode_decode, getattr(head, "predict", None), getattr(head, "predict_by_feat", None)
-    if methods == (EncoderDecoder.encode_decode, BaseDecodeHead.predict, BaseDecodeHead.predict_by_feat):
-        return model(views, mode="tensor")
-    return model.encode_decode(views, [sample.metainfo | dict(img_shape=views.shape[2:])] * len(views))
+class PlainModel:
+    """A stock segmentor as a BlockModel. `maps` may ask for `max_logit`."""
 
+    def __init__(self, segmentor: Any, maps: Collection[str]) -> None:
+        self._segmentor, self._maps, self.num_classes = segmentor, maps, segmentor.out_channels
 
-def plain_blocks(
-    model: Any, names: Sequence[str], image: Any, sample: SegDataSample, keep_logits: bool, block_rows: int | None
-) -> Iterator[Band]:
-    """Like our segmentors' `predict_blocks`. mmseg's own sliding holds every logit of the image."""
-    grid = WindowPlan(image, sample, model.test_cfg)
-    size = grid.rows.original, grid.columns.original
-    sampled = SampledPixels(max(model.out_channels, 2), size, image.device)
+    def networks(self) -> Sequence[Any]:
+        return [self._segmentor]
 
-    def bands() -> Iterator[Band]:
-        for rows, logits in grid.bands(
-            lambda views: _window_logits(model, views, sample), model.out_channels, model.align_corners
+    def coarse(self, windows: Tensor, network: Any, plan: WindowPlan) -> Coarse:
+        size = windows.shape[2:]
+        meta = {**plan.metainfo, **dict.fromkeys(("ori_shape", "img_shape", "pad_shape"), size)}
+        meta |= dict(flip=False, img_padding_size=(0, 0, 0, 0))
+        if not _inherits(network, EncoderDecoder, _SEGMENTOR_METHODS):
+            samples = network.predict(windows, [SegDataSample(metainfo=meta) for _ in windows])
+            logits = torch.stack([sample.seg_logits.data for sample in samples])
+            logits = logits.logit(eps=1e-7) if self.num_classes == 1 else logits
+        elif _inherits(network, EncoderDecoder, ["encode_decode"]) and _inherits(
+            network.decode_head, BaseDecodeHead, _HEAD_METHODS
         ):
-            band = model.postprocess_result(logits.transpose(0, 1)[None])[0]
-            band.set_metainfo(dict(img_path=sample.get("img_path")))
-            sampled.add(rows, class_logits(band.seg_logits.data))
-            yield rows, plain_fields(band, names) | (dict(seg_logits=band.seg_logits.data) if keep_logits else {})
+            # At the head's resolution, which takes a sixteenth of the memory.
+            logits = network(windows, mode="tensor")
+        else:
+            logits = network.encode_decode(windows, [meta] * len(windows))
+        return logits, lambda tile: tile[0]
 
-    for rows, fields in join_bands(bands(), size[0], block_rows):
-        yield rows, fields | ({} if keep_logits else dict(sampled_log_probs=sampled.within(rows).log_softmax(0)))
+    def pixels(self, outputs: Sequence[Tensor]) -> Tensors:
+        logits = outputs[0]
+        if self.num_classes == 1:
+            logits = logits.sigmoid()
+            labels = (logits > self._segmentor.decode_head.threshold).long()
+        else:
+            labels = fast_argmax(logits[None])
+        log_probs = class_logits(logits).log_softmax(0)
+        maps = dict(total=entropy(log_probs[None]), confidence=log_probs.gather(0, labels).exp())
+        if "max_logit" in self._maps:
+            maps["max_logit"] = logits.amax(0, keepdim=True)
+        return maps | dict(labels=labels, logits=logits)

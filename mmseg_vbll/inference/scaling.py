@@ -11,7 +11,7 @@ import numpy as np
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
 from mmseg_vbll.io.decoding import upright_size
 from mmseg_vbll.io.pixel_size import SCALE_VERSION, pixel_sides
-from mmseg_vbll.models.tiling.windows import LEAST_SIDE
+from mmseg_vbll.models.windows import LEAST_SIDE
 
 #: The factors for the height and the width.
 Scale = tuple[float, float]
@@ -27,13 +27,14 @@ _PIXEL_FACTOR, _MOST_ENLARGING = 1.05, 4.2
 _IN_PYTHON = "In Python, give scale=."
 
 
-def _beyond(sides: Any, least: Any, most: Any) -> float:
+def _times_outside(sides: Any, least: Any, most: Any) -> float:
     """How many times all `sides` exceed `most`, or fall short of `least`. Under 1 if they do not."""
     return max(np.min(np.divide(sides, most)), np.min(np.divide(least, sides)))
 
 
-def _factor(wanted: Any, found: Any) -> str:
-    return f"{math.sqrt(np.prod(wanted) / np.prod(found)):.2g}"
+def _scale_between(wanted: Any, actual: Any) -> float:
+    """The factor for each side that gives `actual` the area of `wanted`, to two digits, as one would type it."""
+    return min(float(f"{math.sqrt(np.prod(wanted) / np.prod(actual)):.2g}"), _MOST_SCALE)
 
 
 class Scaling:
@@ -95,38 +96,38 @@ class Scaling:
 
     def _check_scene(self, path: Path, size: Sequence[int], pixel: tuple[float, float]) -> None:
         pixels = np.sqrt(np.prod(self.record["pixel_sides"], axis=1))
-        own, factor = math.sqrt(math.prod(pixel)), _factor(pixel, self.record["pixel_sides"][1])
-        found = f"{path} has pixels of {own:.3g} m, and the model learned from pixels of {pixels[1]:.3g} m"
+        side, factor = math.sqrt(math.prod(pixel)), _scale_between(pixel, self.record["pixel_sides"][1])
+        fact = f"{path} has pixels of {side:.3g} m, and the model learned from pixels of {pixels[1]:.3g} m"
         if self._fixes_size:
-            extent, extents = own * math.sqrt(math.prod(size)), pixels * np.sqrt(np.prod(self.record["sides"], 1))
-            if _beyond(extent, extents[0], extents[2]) > _PIXEL_FACTOR**4:
+            extent, extents = side * math.sqrt(math.prod(size)), pixels * np.sqrt(np.prod(self.record["sides"], 1))
+            if _times_outside(extent, extents[0], extents[2]) > _PIXEL_FACTOR**4:
                 raise DataError(
-                    f"{found}. It is {extent:,.0f} m across and they were {extents[1]:,.0f} m, but the config "
+                    f"{fact}. It is {extent:,.0f} m across and they were {extents[1]:,.0f} m, but the config "
                     "resizes all images to one size. Give --native-size to resample it to the training images' "
                     f"pixels, or --scale 1 to resize it as the config does. {_IN_PYTHON}"
                 )
         elif max(self.of(path)) > _MOST_ENLARGING:
             raise DataError(
-                f"{found}, so it lacks the detail that the model needs. Train on such scenes or, to enlarge it "
-                f"all the same, give --scale {min(float(factor), _MOST_SCALE):g}. {_IN_PYTHON}"
+                f"{fact}, so it lacks the detail that the model needs. Train on such scenes or, to enlarge it "
+                f"all the same, give --scale {factor:g}. {_IN_PYTHON}"
             )
 
     def _check_sizes(self, sizes: Sequence[tuple[object, Sequence[int]]]) -> None:
         least, median, most = self.record["sides"]
         sides = [sorted(size) for _, size in sizes]
         usual, varied = np.median(sides, axis=0), len({*map(tuple, sides)}) >= _MANY_SIZES
-        usual_fits = varied and _beyond(usual, least, most) < _SIZE_FACTOR
+        usual_fits = varied and _times_outside(usual, least, most) < _SIZE_FACTOR
         doubtful = [
             entry
-            for entry, own in zip(sizes, sides, strict=True)
-            if _beyond(own, least, most) >= _SIZE_FACTOR
-            and not (usual_fits and _beyond(own, usual, usual) < _SPREAD)
+            for entry, shape in zip(sizes, sides, strict=True)
+            if _times_outside(shape, least, most) >= _SIZE_FACTOR
+            and not (usual_fits and _times_outside(shape, usual, usual) < _SPREAD)
         ]
         if not doubtful:
             return
         source, (height, width) = sorted(doubtful, key=lambda entry: math.prod(entry[1]))[len(doubtful) // 2]
-        factor = _factor(median, (height, width))
-        same, other = ("finer", "a wider view") if float(factor) < 1 else ("coarser", "a part of a view")
+        factor = _scale_between(median, (height, width))
+        same, other = ("finer", "a wider view") if factor < 1 else ("coarser", "a part of a view")
         apart = (
             f" {len(doubtful):,} of the {len(sizes):,} images have such sizes. --scale holds for all, so predict "
             "those in a run of their own if they need another."
@@ -134,6 +135,6 @@ class Scaling:
         raise DataError(
             f"{source} has {width}×{height} pixels, and the model learned from images of about "
             f"{median[1]:.0f}×{median[0]:.0f}. If it is a {same} picture of the same kind of view, give --scale "
-            f"{min(float(factor), _MOST_SCALE):g}. If it is {other}, with things as many pixels across as in "
+            f"{factor:g}. If it is {other}, with things as many pixels across as in "
             f"training, give --scale 1.{apart if len(doubtful) < len(sizes) else ''} {_IN_PYTHON}"
         )

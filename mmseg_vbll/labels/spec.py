@@ -262,11 +262,3 @@ class MaskSpec:
         if np.min(values) < 0 or np.max(values) >= 2 ** (8 if self.encoding.by_colour else 16):
             raise ConfigError("A class has no mask value that a PNG can hold. Leave out --mask-values.")
         return values
-
-    def fingerprint(self) -> str:
-        """Stored runs were hashed with this text, so its form must not change."""
-        own = self.encoding
-        return (
-            f"LoadMask(encoding=MaskEncoding(labels={own.labels}, by_colour={own.by_colour}, ignore_index="
-            f"{own.ignore_index}, void_is_stated={own.void_is_stated}), orientation={self.orientation!r})"
-        )

@@ -1,10 +1,11 @@
 """Read what earlier releases stored, so that the rest of the package knows only today's formats."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +18,10 @@ from mmseg_vbll.runs.block import MetricState
 from mmseg_vbll.runs.image_files import ImageFiles, ImageRecord
 from mmseg_vbll.runs.page import PAGE
 from mmseg_vbll.runs.score_table import ScoreTable, ranked_rows
+from mmseg_vbll.runs.spec import RunSpec
+
+if TYPE_CHECKING:
+    from mmseg_vbll.inference.model import LoadedModel
 
 
 def upgrade_run(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,3 +119,50 @@ def upgrade_rule(path: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
 def background_of_rule(background: int | None, scored: Sequence[str], classes: Sequence[str]) -> int | None:
     """The class that a rule's Dice left out. One that names no `scored` classes went by the model's `classes`."""
     return background if scored else background_of(classes)
+
+
+def _earlier_hash(model: "LoadedModel", names: Any, reading: Mapping[str, Any], maps: Any, run: Any) -> str:
+    """Version 0.1.0 hashed a list of settings, which took in the classes' names and colours."""
+    options, pipeline = model.options, model.pipeline
+    settings = [model.cfg.model, pipeline.steps, options.native_size, model.image_format.value_range]
+    settings += [
+        options.bfloat16,
+        names,
+        *["whole_image"] * options.whole_image,
+        *maps,
+        *["unpadded"] * pipeline.pads,
+    ]
+    settings += [json.dumps(item) for item in sorted(reading.items()) if item[0] != "value_range"]
+    # That version had no scale, so nothing that it stored may match.
+    return "" if model.scaling.setting else model.hash_with_weights([settings, run])
+
+
+def is_earlier_id(stored_id: str, model: "LoadedModel", run: Mapping[str, Any]) -> bool:
+    """Whether version 0.1.0 gave this model that id. `run` is the run.json that came with it, or empty.
+
+    Names, colours and picture bands may have changed since, so the run's and the checkpoint's are tried too.
+    """
+    current = {key: value for key, value in model.dataset_meta.items() if key != "background"}
+    names = [
+        current | {key: source[key] for key in ("classes", "palette") if source.get(key)}
+        for source in (current, model.meta.get("dataset_meta") or {}, run)
+    ]
+    reading = model.options.reading()
+    given = reading.pop("picture_bands", None), run.get("settings", {}).get("picture_bands"), None
+    readings = [reading | dict(picture_bands=bands) if bands else reading for bands in given]
+    distinct = {json.dumps(pair, default=str): pair for pair in itertools.product(names, readings)}
+    return any(stored_id == _earlier_hash(model, *pair, maps=(), run=()) for pair in distinct.values())
+
+
+def earlier_fingerprint(model: "LoadedModel", spec: RunSpec, outputs: Collection[str]) -> str:
+    """What version 0.1.0 stored for this run, with the `outputs` that were asked for."""
+    masks = None
+    if spec.settings["labels"]:
+        encoding = model.masks.encoding
+        masks = (
+            f"LoadMask(encoding=MaskEncoding(labels={encoding.labels}, by_colour={encoding.by_colour}, "
+            f"ignore_index={encoding.ignore_index}, void_is_stated={encoding.void_is_stated}), "
+            f"orientation={model.masks.orientation!r})"
+        )
+    run = ["0.1.0", sorted(outputs), spec.probs, masks, *(spec.label_values or ())]
+    return _earlier_hash(model, model.dataset_meta, model.options.reading(), model.added_maps, run)

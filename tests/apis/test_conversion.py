@@ -18,7 +18,7 @@ from mmseg_vbll.apis.conversion import hub_segformer
 from mmseg_vbll.cli import main
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError, InstallError
-from mmseg_vbll.inference.model import load_model
+from helpers import load_model
 from mmseg_vbll.inference.reading import build_model, read_checkpoint
 
 TINY = dict(hidden_sizes=[8, 16, 40, 64], depths=[1, 1, 1, 1], decoder_hidden_size=16)

@@ -19,7 +19,7 @@ from mmseg_vbll import apis
 from mmseg_vbll.apis.exporting import onnx_graph
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
-from mmseg_vbll.inference.model import load_model
+from helpers import load_model
 
 MAPS = ["total", "aleatoric", "epistemic", "confidence"]
 # The example must not import these, even where they are installed.

@@ -1,4 +1,4 @@
-"""`predict` takes a large image in pieces, and gives what it gives for the whole."""
+"""`predict` takes a large image in blocks, and gives what it gives for the whole."""
 
 import json
 
@@ -12,31 +12,29 @@ from PIL import Image
 from raster_helpers import TRANSFORM, write_geotiff
 
 from mmseg_vbll.apis import decide, pick, predict
-from mmseg_vbll.apis.prediction import reading
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.inference import pieces
-from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference import model, tiling
 from mmseg_vbll.io import decoded, geotiff, scene
 from mmseg_vbll.runs import image_result
 from mmseg_vbll.runs.image_writer import ImageWriter
-from mmseg_vbll.runs.run_files import RunFiles
+from mmseg_vbll.runs.image_files import ImageFiles
 
 SIZE = 72, 104
 IMAGE, MASK = blocky_pair(np.random.default_rng(0), range(12), SIZE)
-# The first piece has no data, and the last ones have no hole.
+# The first block has no data, and the last ones have no hole.
 VALID = np.add.outer(*map(np.arange, SIZE)) >= 96
 
 
 @pytest.fixture
-def in_pieces(monkeypatch):
-    """Returns a function after which an image of SIZE is large, and comes in 3×2 pieces."""
+def in_blocks(monkeypatch):
+    """Returns a function after which an image of SIZE is large, and comes in 3×2 blocks."""
     monkeypatch.setattr(image_result, "_VIEW_PIXELS", 900)
     monkeypatch.setattr(scene, "_PASS_BLOCK", (20, 50))
 
     def start():
-        monkeypatch.setattr(reading, "_LARGE_PIXELS", 5000)
-        monkeypatch.setattr(pieces, "_WIDTHS", (64, 64))
-        for module in (pieces, geotiff):
+        monkeypatch.setattr(model, "_LARGE_PIXELS", 5000)
+        monkeypatch.setattr(tiling, "_MOST_WIDTH", 64)
+        for module in (tiling, geotiff):
             monkeypatch.setattr(module, "TILE", 32)
 
     return start
@@ -69,18 +67,19 @@ def bands_of(path):
     ],
     ids=["by window", "plain", "with labels", "resized"],
 )
-def test_pieces_give_the_files_and_the_scores_of_the_whole(
-    variant, steps, options, in_pieces, tmp_path, monkeypatch
+def test_blocks_give_the_files_and_the_scores_of_the_whole(
+    variant, steps, options, in_blocks, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     files, outputs = sliding_model(tmp_path, variant, steps), ["labels", "maps", "review"]
     image = write_geotiff(tmp_path / "a.tif", IMAGE, valid=VALID)
     save_image(MASK, tmp_path / "masks/a.png")
     whole = predict(*files, image, "whole", outputs=outputs, **options)
-    in_pieces()
-    monkeypatch.setattr(LoadedModel, "predict", None)
+    in_blocks()
+    blocks, add = [], ImageWriter.add
+    monkeypatch.setattr(ImageWriter, "add", lambda writer, block: blocks.append(block) or add(writer, block))
     found = predict(*files, image, "found", outputs=outputs, **options)
-    assert not found.failed
+    assert not found.failed and len(blocks) == 6
     assert (found.metrics or {}) == pytest.approx(whole.metrics or {}, abs=2e-3)
 
     ours, theirs = tmp_path / "found", tmp_path / "whole"
@@ -93,7 +92,7 @@ def test_pieces_give_the_files_and_the_scores_of_the_whole(
     bands, expected_bands = (bands_of(root / "maps/a.tif") for root in (ours, theirs))
     np.testing.assert_allclose(bands[0], expected_bands[0], atol=1e-4)
     assert bands[1:] == expected_bands[1:]
-    record, expected_record = (RunFiles(root, {}).read_record("a") for root in (ours, theirs))
+    record, expected_record = (ImageFiles(root, "a").read_record() for root in (ours, theirs))
     assert "expected_dice" in record.scores and record.scores == pytest.approx(expected_record.scores, abs=1e-4)
     np.testing.assert_allclose(record.class_dice, expected_record.class_dice, atol=1e-4)
     # The shares count every pixel, and not only those that the page shows.
@@ -103,8 +102,8 @@ def test_pieces_give_the_files_and_the_scores_of_the_whole(
     assert np.abs(np.subtract(*thumbnails)).mean() < 8
 
 
-def test_a_scene_too_large_to_decode_gets_tiffs_alone_and_its_run_continues(in_pieces, tmp_path, monkeypatch):
-    in_pieces()
+def test_a_scene_too_large_to_decode_gets_tiffs_alone_and_its_run_continues(in_blocks, tmp_path, monkeypatch):
+    in_blocks()
     monkeypatch.setattr(decoded, "MAX_PIXELS", 6000)
     files, images, out = sliding_model(tmp_path), tmp_path / "in", tmp_path / "out"
     write_geotiff(images / "a.tif", IMAGE, tiled=True, blockxsize=32, blockysize=32)
@@ -112,9 +111,9 @@ def test_a_scene_too_large_to_decode_gets_tiffs_alone_and_its_run_continues(in_p
     save_image(IMAGE, images / "c.png")
     add = ImageWriter.add
 
-    def interrupted(writer, part):
-        add(writer, part)
-        if writer.name == "b" and part.top:
+    def interrupted(writer, block):
+        add(writer, block)
+        if writer.name == "b" and block.top:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -64,9 +64,11 @@ def test_names_colours_and_picture_bands_leave_the_model_the_same(run, tmp_path)
 
 def test_stored_rules_and_runs_still_match(run, tmp_path):
     stored = run("stored")
-    assert stored["fingerprint"] == OLD_FINGERPRINT
-    (tmp_path / "stored/run.json").write_text(json.dumps(stored | dict(model=OLD_ID)))
-    assert run("stored")["model"] == OLD_ID
+    (tmp_path / "stored/run.json").write_text(json.dumps(stored | dict(model=OLD_ID, fingerprint=OLD_FINGERPRINT)))
+    written = (tmp_path / "stored/labels/a.png").stat().st_ino
+    assert run("stored")["model"] == OLD_ID and (tmp_path / "stored/labels/a.png").stat().st_ino == written
+    with pytest.raises(DataError, match="of another model or other settings"):
+        run("stored", bands=[4, 3, 2, 1])
     run("renamed", RENAMED, rule=rule_for(OLD_ID, tmp_path), picture_bands=[4, 3, 2])
     with pytest.raises(DataError, match="another model or other settings"):
         run("refused", rule=tmp_path / "rule.json", scale=0.5)

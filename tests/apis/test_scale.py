@@ -15,11 +15,10 @@ from raster_helpers import write_geotiff
 from torch.nn.functional import interpolate
 
 from mmseg_vbll.apis import Inferencer, predict
-from mmseg_vbll.apis.prediction import reading
 from mmseg_vbll.cli import main
 from mmseg_vbll.datasets.provenance import data_record
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.inference import pieces, resizing
+from mmseg_vbll.inference import resizing, tiling
 
 SLIDE = dict(mode="slide", crop_size=(48, 64), stride=(36, 48))
 IMAGE = blocky_pair(np.random.default_rng(0), range(11))[0]
@@ -174,15 +173,15 @@ def test_a_scene_is_resampled_to_the_training_pixels_whatever_its_units(tmp_path
 
 
 @pytest.mark.parametrize(("variant", "scale"), [("het-vbll", 0.7), (None, 0.7), ("het-vbll", 1.6)])
-def test_a_large_scene_is_scaled_in_pieces_as_it_is_whole(variant, scale, tmp_path, monkeypatch):
+def test_a_large_scene_is_scaled_in_blocks_as_it_is_whole(variant, scale, tmp_path, monkeypatch):
     files, image = saved(tmp_path, variant=variant, test_cfg=SLIDE), np.tile(IMAGE, (2, 3, 1))[:70, :170]
     valid = np.add.outer(np.arange(70), np.arange(170)) > 30
     scene = write_geotiff(tmp_path / "a.tif", image, valid=valid)
     whole = Inferencer(*files, scale=scale)(scene)
-    monkeypatch.setattr(reading, "_LARGE_PIXELS", 5000)
+    monkeypatch.setattr("mmseg_vbll.inference.model._LARGE_PIXELS", 5000)
     monkeypatch.setattr(resizing, "_STRIP_PIXELS", 2000)
-    monkeypatch.setattr(pieces, "_WIDTHS", (64, 64))
-    monkeypatch.setattr(pieces, "TILE", 32)
+    monkeypatch.setattr(tiling, "_MOST_WIDTH", 64)
+    monkeypatch.setattr(tiling, "TILE", 32)
     monkeypatch.setattr("mmseg_vbll.io.geotiff.TILE", 32)
     assert not predict(*files, scene, tmp_path / "out", scale=scale, outputs=["maps"]).failed
     with np.load(tmp_path / "out/maps/a.npz") as found:

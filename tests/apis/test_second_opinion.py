@@ -18,7 +18,7 @@ from mmseg_vbll import apis
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
 from mmseg_vbll.fitting import frozen_network
-from mmseg_vbll.inference.model import load_model
+from helpers import load_model
 from mmseg_vbll.inference.reading import build_model
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from helpers import save_image, tiny_model
+from helpers import predicted, save_image, tiny_model
 from mmengine import Config
 from mmengine.dataset import Compose
+from mmseg.structures import SegDataSample
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.evaluation import UncertaintyMetric
 from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference.options import PredictOptions
 from mmseg_vbll.inference.pipeline import ImagePipeline
 
 PAD, FLIP = dict(type="Pad", size_divisor=32), dict(type="RandomFlip", prob=1.0)
@@ -37,8 +39,7 @@ def as_in_a_test_run(model, image, *steps):
 
 
 def as_in_predict(model, image, *steps):
-    loaded = LoadedModel(model, config(*steps), META)
-    return loaded.predict(loaded.pipeline(loaded.data.read(image)), keep_logits=True)
+    return predicted(LoadedModel(model, config(*steps), META), image).to_sample(SegDataSample())
 
 
 @pytest.mark.parametrize(
@@ -91,5 +92,5 @@ def test_the_metric_refuses_a_plain_models_stretched_labels(image):
 
 
 def test_native_size_keeps_resize_to_multiple(image):
-    loaded = LoadedModel(tiny_model(None), config(HALVE, STRETCH), META, native_size=True)
-    assert loaded.pipeline(loaded.data.read(image))["inputs"].shape == (3, 96, 160)
+    loaded = LoadedModel(tiny_model(None), config(HALVE, STRETCH), META, PredictOptions(native_size=True))
+    assert loaded.prepare(loaded.open_image(image))[0].size == (96, 160)

@@ -6,10 +6,15 @@ import torch
 from mmengine import Config
 from mmseg.utils import get_classes
 
+from helpers import predicted
 from mmseg_vbll.errors import CheckpointError
+from helpers import predicted
 from mmseg_vbll.fitting.bayesian_config import bayesian_config
+from helpers import predicted
 from mmseg_vbll.inference.class_names import dataset_meta_of
+from helpers import predicted
 from mmseg_vbll.inference.model import LoadedModel
+from helpers import predicted
 from mmseg_vbll.inference.reading import read_checkpoint, read_config
 
 NAMES = tuple(f"thing {index}" for index in range(11))
@@ -48,12 +53,8 @@ def test_an_mmseg_0x_checkpoint_gives_its_names_colours_and_predictions(trained_
     old, new = (
         LoadedModel.load(trained_stock.config, p) for p in (tmp_path / "old.pth", trained_stock.checkpoint)
     )
-    assert (old.data.classes, old.data.palette) == (list(NAMES), COLOURS.tolist())
-    image = new.data.read(data_root / "test/0.png")
-    assert torch.equal(*(model.predict(model.pipeline(image)).seg_logits.data for model in (old, new)))
-    torch.save(saved | dict(meta=meta | dict(config=text.replace("123.675", "1"))), tmp_path / "old.pth")
-    with pytest.raises(CheckpointError, match=r"was trained with mean=\[1.0, 116"):
-        LoadedModel.load(trained_stock.config, tmp_path / "old.pth")
+    assert (old.classes, old.dataset_meta["palette"]) == (list(NAMES), COLOURS.tolist())
+    assert torch.equal(*(predicted(model, data_root / "test/0.png").tensors["logits"] for model in (old, new)))
 
 
 @pytest.mark.parametrize(

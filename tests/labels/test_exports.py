@@ -36,7 +36,7 @@ def given(network, classes, labels, image, settings=None, **options):
     cfg = Config(dict(model={}, test_pipeline=[dict(type="LoadImageFromFile"), dict(type="PackSegInputs")]))
     cfg.update(settings or {})
     model = LoadedModel(network, cfg, dict(dataset_meta=dict(classes=classes)))
-    return GivenLabels(labels, {image: image.stem}, model, **options).read(image).mask
+    return GivenLabels(labels, {image: image.stem}, model, **options).read(image)[1]
 
 
 def all_equal(found, expected):

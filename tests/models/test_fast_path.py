@@ -11,9 +11,9 @@ from mmseg.models.backbones import MixVisionTransformer
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mmseg_vbll.models import blocks
 from mmseg_vbll.models.heads import segformer as segformer_heads
 from mmseg_vbll.models.segmentors.coarse_outputs import coarse_outputs
-from mmseg_vbll.models.tiling import windows
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SLIDE = ConfigDict(mode="slide", crop_size=(40, 48), stride=(24, 30))
@@ -76,7 +76,7 @@ def test_a_backbone_that_only_derives_from_mit_runs_its_own_code():
 def test_batches_of_windows_give_what_single_ones_do(monkeypatch):
     model, image = tiny_model(test_cfg=SLIDE), torch.randn(1, 3, 64, 100)
     single = model.predict(image)[0]
-    monkeypatch.setitem(windows._BATCH_PIXELS, "cpu", 2 * 40 * 48)
+    monkeypatch.setitem(blocks._BATCH_PIXELS, "cpu", 2 * 40 * 48)
     batched = model.predict(image)[0]
     for name in MAPS:
         torch.testing.assert_close(batched.get(name).data, single.get(name).data, atol=1e-4, rtol=0)

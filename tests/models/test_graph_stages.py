@@ -1,12 +1,13 @@
 import pytest
 import torch
 from graph_helpers import assert_same_as_samples, assert_same_as_torch, loaded, random_images, uncertain_model
-from helpers import VARIANTS, save_image
+from mmseg.structures import SegDataSample
+from helpers import predicted, VARIANTS, save_image
 
 from mmseg_vbll.apis.exporting import graph_input
 from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
 from mmseg_vbll.functional import analytic
-from mmseg_vbll.inference import model as loading
+from mmseg_vbll.inference import tiling
 
 
 @torch.no_grad()
@@ -69,11 +70,11 @@ SLIDE = dict(mode="slide", crop_size=(32, 40), stride=(12, 30))
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_the_stages_resize_and_slide_as_predict_does(steps, test_cfg, options, wrapped, monkeypatch, tmp_path):
     if "whole_image" in options:
-        monkeypatch.setattr(loading, "_WHOLE_PIXELS", 3000)
-        monkeypatch.setattr(loading, "_LEAST_WINDOW", 32)
+        monkeypatch.setattr(tiling, "_WHOLE_PIXELS", 3000)
+        monkeypatch.setattr(tiling, "_LEAST_WINDOW", 32)
     network = uncertain_model("vbll", wrapped, dict(size=(8, 8)), test_cfg=test_cfg)
     model, images, samples = loaded(network, *steps, **options), random_images(2, 58, 75), []
     for image in images.numpy():
         save_image(image, tmp_path / "a.png")
-        samples.append(model.predict(model.pack(model.data.read(tmp_path / "a.png"))))
+        samples.append(predicted(model, tmp_path / "a.png").to_sample(SegDataSample()))
     assert_same_as_samples(in_stages(model, images), samples)

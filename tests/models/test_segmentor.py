@@ -8,8 +8,8 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.functional import MonteCarloEstimator, predict
-from mmseg_vbll.models import UncertaintyTTAModel
-from mmseg_vbll.models.tiling import windows
+from mmseg_vbll.models import UncertaintyTTAModel, blocks
+from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 
 WHOLE, SLIDE = ConfigDict(mode="whole"), ConfigDict(mode="slide", crop_size=(40, 48), stride=(24, 30))
 METAS = {
@@ -23,7 +23,7 @@ METAS = {
 
 @pytest.fixture(autouse=True)
 def _many_tiles(monkeypatch):
-    monkeypatch.setitem(windows._TILE_LOGITS, "cpu", 11 * 90 * 3)
+    monkeypatch.setitem(blocks._TILE_LOGITS, "cpu", 11 * 90 * 3)
 
 
 def samples(count=1, **meta):
@@ -92,10 +92,10 @@ def test_without_logits_no_array_has_a_value_for_each_class_and_pixel():
 @pytest.mark.parametrize("block_rows", [None, 50])
 def test_the_sampled_probabilities_are_those_of_every_third_row_and_column(block_rows):
     model, images = tiny_model("vbll"), torch.randn(1, 3, 64, 90)
-    with torch.no_grad():
-        whole = model.predict(images, samples(ori_shape=(385, 541)))[0].seg_logits.data
-        blocks = model.predict_blocks(images, samples(ori_shape=(385, 541))[0], False, block_rows)
-        sampled = torch.cat([fields["sampled_log_probs"] for _, fields in blocks], 1)
+    whole = model.predict(images, samples(ori_shape=(385, 541)))[0].seg_logits.data
+    plan = WindowPlan((385, 541), (64, 90), (64, 90), block_size=block_rows and (block_rows, 541))
+    found = blocks.predict_blocks(model, NetworkInput.of_tensor(images), plan)
+    sampled = torch.cat([block.sampled_logits for block in found], 1)
     torch.testing.assert_close(sampled, whole[:, ::3, ::3])
 
 

@@ -16,7 +16,9 @@ from tqdm import tqdm
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.models.samples import arrays_of
+from mmseg_vbll.models.blocks import TensorBlock
+from mmseg_vbll.runs.block import Block
+from mmseg_vbll.inference.arrays import to_arrays
 from mmseg_vbll.runs.image_result import ImageResult, disagreements
 from mmseg_vbll.runs.score_table import mistake_scores, rankings
 from review.planting import plant
@@ -34,23 +36,30 @@ _SCORES = (
 )
 
 
+def _result(block: TensorBlock, mask: np.ndarray, classes: int) -> ImageResult:
+    result = ImageResult(mask.shape, classes)
+    result.add(Block(to_arrays(block, "An image", mask=torch.from_numpy(mask.astype(np.int32))[None])))
+    return result
+
+
 def measure(model: LoadedModel, data: Path, split: str) -> dict[str, list]:
     """Each score of each image, its `disputes`, and under a kind of mistake those that each planting gives."""
-    classes, rng = model.data.classes, np.random.default_rng(0)
+    classes, rng = model.classes, np.random.default_rng(0)
     images = find_inputs([data / split]).images
     labels = GivenLabels(data / f"{split}annot", {image: image.stem for image in images}, model)
     columns, rows = defaultdict(list), []
     for image in tqdm(images, split):
-        sample = model.predict(model.pipeline(labels.read(image)), keep_logits=True)
-        result, mask = ImageResult.of(arrays_of(sample), len(classes)), sample.gt_sem_seg.data[0].byte().numpy()
+        source, mask = labels.read(image)
+        (block,) = model.predict_blocks(source, *model.prepare(source), keep_logits=True)
+        result = _result(block, mask, len(classes))
         rows.append(result.record("", "").scores)
-        predicted = sample.pred_sem_seg.data[0].byte().cpu().numpy()
+        predicted = block.tensors["labels"][0].byte().cpu().numpy()
         edges = cv2.morphologyEx(predicted, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0
         for name, value in dict(rows[-1], boundaries=edges.mean(), disputes=disagreements(result.planes)).items():
             columns[name].append(value)
         for kind in _KINDS * _PLANTINGS:
-            sample.gt_sem_seg.data = torch.from_numpy(plant(mask, len(classes), kind, rng))[None]
-            columns[kind].append(disagreements(ImageResult.of(arrays_of(sample), len(classes)).planes))
+            planted = plant(mask.astype(np.uint8), len(classes), kind, rng)
+            columns[kind].append(disagreements(_result(block, planted, len(classes)).planes))
     return columns | dict(label_next_rank=[-place for place in rankings(rows)["label_next_rank"]])
 
 

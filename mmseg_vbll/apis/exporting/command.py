@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
 from mmseg_vbll.functional import AnalyticEstimator
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.inference.reading import read_config
+from mmseg_vbll.inference.options import PredictOptions
+from mmseg_vbll.inference.pipeline import is_stock_preprocessor
 from mmseg_vbll.io.atomic import atomic_write
-from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.version import __version__
 
 # The lowest that was tried and passed. 2.6 fails.
@@ -43,17 +45,17 @@ class ExportResult:
 
 
 def _load(config: str | Path, checkpoint: str | Path, scale: float | None) -> LoadedModel:
-    if "Depth" in str(read_config(config).get("model", {}).get("type")):
-        raise ConfigError(f"{config} estimates depth, and `export` takes segmentation models. Use `predict`.")
-    loaded = LoadedModel.load(config, checkpoint, "cpu", scale=scale)
+    loaded = LoadedModel.load(config, checkpoint, "cpu", PredictOptions(scale=scale))
     model = loaded.model
+    if isinstance(model, UncertaintyDepthEstimator):
+        raise ConfigError(f"{config} estimates depth, and `export` takes segmentation models. Use `predict`.")
     if not isinstance(model, UncertaintyEncoderDecoder):
         raise ConfigError(f"{config} is a plain model, which gives no uncertainty. Run `mmseg-vbll fit` on it.")
     if not isinstance(model.estimator, AnalyticEstimator):
         raise ConfigError(
             f"{config} predicts with {type(model.estimator).__name__}, and a graph cannot. Remove model.estimator."
         )
-    if type(model.data_preprocessor).__name__ != "SegDataPreProcessor":
+    if not is_stock_preprocessor(model.data_preprocessor):
         raise ConfigError(f"{config} has no SegDataPreProcessor, whose work the graph does. Give it one.")
     return loaded
 
@@ -64,7 +66,7 @@ def _check_free(out: Path, overwrite: bool) -> None:
 
 
 def _metadata(loaded: LoadedModel, resizes: bool) -> dict[str, Any]:
-    image_format, loader = loaded.data.image_format, loaded.pipeline.steps[0]
+    image_format, loader = loaded.image_format, loaded.pipeline.steps[0]
     bands = list(image_format.band_numbers) if image_format.mean else None
     is_left_out = not bands and (image_format.value_range or image_format.bands)
     optional = dict(
@@ -77,8 +79,8 @@ def _metadata(loaded: LoadedModel, resizes: bool) -> dict[str, Any]:
         # The lowest version that describes the graph, so that older programs accept what they can run.
         format_version=3 if resizes else 2 if bands else 1,
         mmseg_vbll_version=__version__,
-        classes=loaded.data.classes,
-        palette=loaded.data.palette,
+        classes=loaded.classes,
+        palette=np.asarray(loaded.dataset_meta["palette"], int).tolist(),
         left_out=[dict(loader)] if is_left_out else [],
     ) | {name: value for name, value in optional.items() if value}
 

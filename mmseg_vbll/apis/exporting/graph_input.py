@@ -12,7 +12,7 @@ from mmseg_vbll.apis.exporting import graph_resizing as ops
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.io.image_format import MAX_DEVIATIONS
-from mmseg_vbll.models.tiling.windows import LEAST_SIDE
+from mmseg_vbll.models.windows import LEAST_SIDE
 
 # Logits in one band.
 _BAND_LOGITS = 2**17
@@ -28,11 +28,11 @@ def loads_grey(loaded: LoadedModel) -> bool:
 
 
 def _resized_size(step: Resize, size: Tensor) -> Tensor:
-    wanted = torch.tensor(step.scale[::-1]) if step.scale else ops.times(size, step.scale_factor[::-1])
+    wanted = torch.tensor(step.scale[::-1]) if step.scale else ops.scaled_length(size, step.scale_factor[::-1])
     if not step.keep_ratio:
         return wanted + 0 * size
-    wanted, own = wanted.double(), size.double()
-    return ops.times(size, (wanted.max() / own.max()).minimum(wanted.min() / own.min()))
+    wanted, present = wanted.double(), size.double()
+    return ops.scaled_length(size, (wanted.max() / present.max()).minimum(wanted.min() / present.min()))
 
 
 def _padded_size(size: Tensor, least: Any, divisor: int | None) -> Tensor:
@@ -86,7 +86,7 @@ class InputStage(nn.Module):
         self.resizes = scale != 1 or any(isinstance(step, Resize | ResizeToMultiple) for step in steps)
 
     def _as_loaded(self, image: Tensor) -> Tensor:
-        image_format = self._loaded.data.image_format
+        image_format = self._loaded.image_format
         if not image_format.mean:
             colours = image.int().flip(3)
             if self._is_grey:
@@ -109,12 +109,12 @@ class InputStage(nn.Module):
         return ops.padded(images, torch.tensor([LEAST_SIDE] * 2), 0)
 
     def _crop_and_stride(self, settings: Any, packed: Tensor, size: Tensor) -> Tensor:
-        automatic = self._loaded.automatic_windows
+        automatic = self._loaded.tiling.large_test_cfg
         if settings.mode == "slide":
             return torch.tensor([list(settings.crop_size), list(settings.stride)])
         if not automatic:
             return torch.stack([size, size])
-        is_large = packed[0] * packed[1] > self._loaded.most_whole_pixels
+        is_large = packed[0] * packed[1] > self._loaded.tiling.most_whole_pixels
         return self._crop_and_stride(automatic, packed, size).where(is_large, size)
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
@@ -129,7 +129,7 @@ class InputStage(nn.Module):
             images = step(images)
         packed, images = ops.size_of(images), self._preprocessed(images)
         size, results = ops.size_of(images), []
-        for network in self._loaded.networks:
+        for network in self._loaded.model.networks():
             crop, stride = self._crop_and_stride(network.test_cfg, packed, size)
             extent = crop.minimum(size)
             count = (size - extent + stride - 1) // stride + 1

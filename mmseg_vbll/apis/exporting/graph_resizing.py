@@ -27,7 +27,7 @@ def size_of(images: Tensor) -> Tensor:
     return torch.stack([as_length(side) for side in images.shape[1:3]])
 
 
-def times(size: Tensor, factor: Tensor | Sequence[float] | float) -> Tensor:
+def scaled_length(size: Tensor, factor: Tensor | Sequence[float] | float) -> Tensor:
     """Rounded as mmcv does it, in double precision."""
     return (size.double() * torch.as_tensor(factor, dtype=torch.float64) + 0.5).long()
 
@@ -55,9 +55,9 @@ def weighted(values: Tensor, axis: int, taps: Taps) -> Tensor:
 
 def resized_as_opencv(images: Tensor, size: Tensor) -> Tensor:
     """Bilinear. Integer images get OpenCV's fixed-point arithmetic, since a level more or less moves labels."""
-    own = size_of(images)
+    present = size_of(images)
     for axis in (2, 1):
-        source, target = own[axis - 1], size[axis - 1]
+        source, target = present[axis - 1], size[axis - 1]
         place = ((count_to(target).double() + 0.5) * (source.double() / target.double()) - 0.5).float()
         place = place.clamp(min=0).minimum(source.float() - 1) if axis == 2 else place
         share, before = place - place.floor(), place.floor().long()
@@ -73,10 +73,10 @@ def resized_as_opencv(images: Tensor, size: Tensor) -> Tensor:
 
 def resized_with_antialiasing(images: Tensor, scale: float) -> Tensor:
     """Pillow's bicubic resizing, as `predict --scale` does it."""
-    own, images = size_of(images), images.float()
-    size = times(own, scale).clamp(min=1)
+    present, images = size_of(images), images.float()
+    size = scaled_length(present, scale).clamp(min=1)
     for axis in (2, 1):
-        source, target = own[axis - 1], size[axis - 1]
+        source, target = present[axis - 1], size[axis - 1]
         ratio = source.double() / target.double()
         centres, width = (count_to(target).double() + 0.5) * ratio, ratio.float().clamp(min=1)
         reach = (2 * width).ceil().long()
@@ -98,9 +98,9 @@ def rounded_up(size: Tensor, divisor: int) -> Tensor:
 
 def padded(images: Tensor, size: Tensor, value: float) -> Tensor:
     """At the bottom and the right, to at least `size`."""
-    own, images = size_of(images), images.float()
+    present, images = size_of(images), images.float()
     for axis in (1, 2):
-        length = own[axis - 1]
+        length = present[axis - 1]
         index = count_to(size[axis - 1].maximum(length))
         inside = (index < length)[(..., *[None] * (3 - axis))]
         images = gathered(images, axis, index.minimum(length - 1)).where(inside, float(value))

@@ -16,7 +16,7 @@ from mmseg_vbll.functional.analytic import estimate_without_branches
 from mmseg_vbll.functional.portable import PortableFunctions, TabulatedNoise
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.models.segmentors.coarse_outputs import Channels, coarse_outputs
-from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder, select_maps
+from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder
 
 
 class NetworkStage(nn.Module):
@@ -91,6 +91,5 @@ class BandStage(nn.Module):
             band = weighted(band, 1, (windows * maps.shape[3] + cells, weights)).sum(1)
             outputs.append(channels.split(band.movedim(-1, 0)[None]))
         with PortableFunctions():
-            prediction, scored = self._predict(outputs)
-            found = select_maps(self.names[1:], prediction, scored)
-            return prediction.labels[0], *(values[0] for values in found.values())
+            prediction, maps = self._predict(outputs)
+            return prediction.labels[0], *(maps[name][0] for name in self.names[1:])

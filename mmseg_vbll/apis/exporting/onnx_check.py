@@ -8,11 +8,10 @@ from torch.nn.functional import interpolate
 
 from mmseg_vbll.apis.exporting.graph_input import loads_grey
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.inference.data import InputImage
 from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference.sources import ImageSource
 from mmseg_vbll.io.decoded import Decoded
 from mmseg_vbll.io.image_format import ImageFormat, Raster
-from mmseg_vbll.models.samples import maps_of
 
 # Batch, height and width. None is that of the tracing.
 _SIZES = ((1, 128, 320), (2, 192, 160))
@@ -37,18 +36,20 @@ def _images(count: int, height: int, width: int, image_format: ImageFormat) -> T
 
 def _predicted(loaded: LoadedModel, image: np.ndarray) -> dict[str, Tensor]:
     # The graph's input holds only the chosen bands.
-    own, file = loaded.data.image_format, Decoded(image[..., 0] if loads_grey(loaded) else image)
-    raster = ImageFormat(mean=own.mean, std=own.std).read(file, "A test image") if own.mean else Raster(image)
-    sample = loaded.predict(loaded.pack(InputImage(raster, file=file)))
-    return dict(labels=sample.pred_sem_seg.data) | maps_of(sample)
+    scaling, file = loaded.image_format, Decoded(image[..., 0] if loads_grey(loaded) else image)
+    image_format = ImageFormat(mean=scaling.mean, std=scaling.std)
+    raster = image_format.read(file, "A test image") if scaling.mean else Raster(image)
+    source = ImageSource(None, file, image_format, raster)
+    (block,) = loaded.predict_blocks(source, *loaded.prepare(source))
+    return dict(labels=block.tensors["labels"]) | block.maps
 
 
-def _difference(name: str, found: Tensor, expected: Tensor) -> float:
+def _difference(name: str, actual: Tensor, expected: Tensor) -> float:
     """The largest, in the map's own unit. Labels have none."""
     size = f"{expected.shape[2]}×{expected.shape[1]}"
-    if found.shape != expected.shape or not found.isfinite().all():
+    if actual.shape != expected.shape or not actual.isfinite().all():
         raise ValueError(f"at {size} pixels its `{name}` has another shape, or is not finite")
-    gaps = (found - expected).abs()
+    gaps = (actual - expected).abs()
     allowed = 0 if name == "labels" else _TOLERANCE * expected.abs().max() + 1e-6
     strays = int((~(gaps <= allowed)).sum())
     if strays > _STRAY_SHARE * gaps.numel():
@@ -62,10 +63,12 @@ def check_graph(graph: bytes, loaded: LoadedModel) -> tuple[list[tuple[int, int]
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     sizes, differences = [], []
-    crops = [network.test_cfg.crop_size[1] for network in loaded.networks if network.test_cfg.mode == "slide"]
+    crops = [
+        network.test_cfg.crop_size[1] for network in loaded.model.networks() if network.test_cfg.mode == "slide"
+    ]
     wide = [(1, 64, 32 * int(max(crops) / 24 / max(loaded.scaling.of(None)[1], 0.5) + 1))] if crops else []
     for size in (*_SIZES, *_ODD_SIZES, *wide):
-        images = _images(*size, loaded.data.image_format)
+        images = _images(*size, loaded.image_format)
         images = images[..., [0, 0, 0]] if loads_grey(loaded) else images
         try:
             each = [_predicted(loaded, image) for image in images.numpy()]
@@ -74,8 +77,8 @@ def check_graph(graph: bytes, loaded: LoadedModel) -> tuple[list[tuple[int, int]
                 raise
             continue
         expected = {name: torch.cat([maps[name] for maps in each]) for name in each[0]}
-        found = session.run(list(expected), dict(image=images.numpy()))
-        for (name, values), own in zip(expected.items(), found, strict=True):
-            differences.append(_difference(name, torch.from_numpy(own), values))
+        actual = session.run(list(expected), dict(image=images.numpy()))
+        for (name, values), output in zip(expected.items(), actual, strict=True):
+            differences.append(_difference(name, torch.from_numpy(output), values))
         sizes.append(size[1:])
     return sizes, max(differences)

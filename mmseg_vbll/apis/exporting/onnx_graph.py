@@ -15,7 +15,7 @@ from mmseg_vbll.apis.exporting.graph_input import InputStage
 from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
 from mmseg_vbll.compat.tracing import keeping_sizes_free
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.runs.no_data import no_data_label
+from mmseg_vbll.runs.block import no_data_label
 
 _OPSET = 18
 
@@ -116,8 +116,8 @@ def _marked_no_data(names: Sequence[str], suffix: str, classes: int) -> list[onn
 
 @torch.no_grad()
 def onnx_graph(loaded: LoadedModel) -> onnx.ModelProto:
-    prepare, networks = InputStage(loaded), [NetworkStage(network) for network in loaded.networks]
-    bands, numbers = len(loaded.data.image_format.mean), range(len(networks))
+    prepare, networks = InputStage(loaded), [NetworkStage(network) for network in loaded.model.networks()]
+    bands, numbers = len(loaded.image_format.mean), range(len(networks))
     # torch would take a size of 1 to be fixed, and two equal sizes to be one.
     image = torch.zeros(2, 96, 160, bands or 3, dtype=torch.float32 if bands else torch.uint8)
     rows, *cut = prepare(image)

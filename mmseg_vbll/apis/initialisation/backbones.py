@@ -17,7 +17,7 @@ from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.inference.reading import read_checkpoint, read_config
 from mmseg_vbll.models.backbones.published import read_architecture
-from mmseg_vbll.models.tiling.windows import LEAST_SIDE
+from mmseg_vbll.models.windows import LEAST_SIDE
 
 _MIT_URL = "https://download.openmmlab.com/mmsegmentation/v0.5/pretrain/segformer/mit_{}_20220624-{}.pth"
 # The width, the blocks in each stage, and the hash in the name of OpenMMLab's ImageNet weights.

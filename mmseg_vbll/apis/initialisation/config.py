@@ -17,7 +17,7 @@ from mmseg_vbll.fitting.bayesian_config import SEGFORMER_HEADS
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.models.frozen_settings import frozen_model_settings
 from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
-from mmseg_vbll.models.tiling.windows import LEAST_SIDE
+from mmseg_vbll.models.windows import LEAST_SIDE
 
 _LINE_WIDTH = 110
 _MIN_WINDOW = 512

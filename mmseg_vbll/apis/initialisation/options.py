@@ -10,7 +10,7 @@ from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.masks import ORIENTATIONS
 from mmseg_vbll.layers.posterior import VARIANTS
-from mmseg_vbll.models.tiling.windows import LEAST_SIDE
+from mmseg_vbll.models.windows import LEAST_SIDE
 
 DEFAULT_VAL_SHARE = 0.2
 

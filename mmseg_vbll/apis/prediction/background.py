@@ -1,4 +1,4 @@
-"""Work that goes on beside the model's."""
+"""Run one call at a time in a background thread."""
 
 from collections.abc import Callable
 from concurrent import futures
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Background:
-    """Runs one call at a time in a thread. A `with` block ends only when the last call has."""
+    """A `with` block ends only when the last call has."""
 
     def __init__(self) -> None:
         self._thread = futures.ThreadPoolExecutor(1)

@@ -1,12 +1,17 @@
 """Find the input images of `predict`."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mmengine import Config
+
+from mmseg_vbll.datasets.mask_naming import MaskNaming
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.listing import SUFFIXES, list_images
+from mmseg_vbll.io.listing import FOLDERS, SUFFIXES, list_images
+from mmseg_vbll.labels import export_at
 
 
 @dataclass
@@ -37,3 +42,24 @@ def find_inputs(paths: Sequence[str | Path], is_mask: Callable[[Path, Path], boo
     if not inputs.images:
         raise DataError(f"There are no images in {', '.join(map(str, paths))}. Looked for {' '.join(SUFFIXES)}.")
     return inputs
+
+
+def mask_test(cfg: Config, labels: Path | None) -> Callable[[Path, Path], bool]:
+    """The `is_mask` of `find_inputs`: files that lie among the `labels`, or are named as the config's masks are."""
+    naming, is_annotation_folder = MaskNaming.of(cfg), functools.cache(export_at)
+
+    def is_mask(file: Path, root: Path) -> bool:
+        between = (folder for folder in file.parents if root in folder.parents)
+        # A labelling tool's folder holds its images too.
+        in_labels = labels is not None and any(map(labels.samefile, between)) and not is_annotation_folder(labels)
+        return in_labels or naming.is_mask(file, root)
+
+    return is_mask
+
+
+def check_outside_outputs(paths: Sequence[Path], out_dir: Path) -> None:
+    # `Path.resolve` would raise for a link to itself.
+    written = [os.path.realpath(out_dir / name) for name in FOLDERS]
+    for path in paths:
+        if any(map(Path(os.path.realpath(path)).is_relative_to, written)):
+            raise DataError(f"{path} lies where the outputs would go. Choose another output folder.")

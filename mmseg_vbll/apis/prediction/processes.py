@@ -1,7 +1,6 @@
 """Split a run among the processes of `torchrun`, which write to one shared folder."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from mmengine import dist
 
 from mmseg_vbll.errors import VBLLError
+from mmseg_vbll.log import logger
 
 T = TypeVar("T")
 
@@ -68,6 +68,6 @@ def join_processes(out_dir: Path) -> Iterator[Processes]:
         on_exit.callback(torch.distributed.destroy_process_group, group)
         processes = Processes(dist.get_rank(), dist.get_world_size(), group)
         if len({*processes.gather(os.path.abspath(out_dir))}) > 1:
-            print(f"The processes have different output folders, so {out_dir} is not split.", file=sys.stderr)
+            logger.warning(f"The processes have different output folders, so {out_dir} is not split.")
             processes = Processes()
         yield processes

@@ -1,28 +1,30 @@
 """The loop of `predict`: choose the images that are still to do, predict them, and write the summaries."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from mmseg.structures import SegDataSample
 
 from mmseg_vbll.apis.prediction.background import Background
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.processes import Processes
-from mmseg_vbll.apis.prediction.reading import ImageReader, LargeImage, SmallImage
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.evaluation.plots import save_plots
-from mmseg_vbll.inference.memory import wrap_memory_errors
+from mmseg_vbll.inference.arrays import to_block
+from mmseg_vbll.inference.failures import wrap_memory_errors
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.inference.pieces import Piece
+from mmseg_vbll.inference.sources import ImageSource
+from mmseg_vbll.io.geotiff import Grid
 from mmseg_vbll.io.listing import read_run
 from mmseg_vbll.log import progress_bar
-from mmseg_vbll.models.samples import arrays_of, sampled_probs, sampling_step
+from mmseg_vbll.models.blocks import TensorBlock
+from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 from mmseg_vbll.runs.block import Block
 from mmseg_vbll.runs.continuing import select_pending, skip_on_error
 from mmseg_vbll.runs.folder import RunFolder, RunOutcome
@@ -33,6 +35,19 @@ from mmseg_vbll.runs.rule import Rule
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class _Job:
+    """An image that is ready for the network. `name` is that of its outputs, and `mask` its H×W labels."""
+
+    path: Path
+    name: str
+    source: ImageSource
+    image: NetworkInput
+    plan: WindowPlan
+    grid: Grid | None
+    mask: np.ndarray | None
+
+
 class PredictionRun:
     """Writes to a claimed folder. `records` are the finished images, and `failed` says why each other is not."""
 
@@ -41,7 +56,6 @@ class PredictionRun:
     ) -> None:
         self._model, self._folder, self._labels, self._processes = model, folder, labels, processes
         self._stamps: dict[Path, list[int]] = {}
-        self._reader, self._keeps_logits = ImageReader(model, folder, labels), folder.spec.probs or bool(labels)
         self.records: list[ImageRecord] = []
         self.failed: dict[str, str] = {}
 
@@ -59,40 +73,59 @@ class PredictionRun:
         self.records, self._stamps, self.failed = selection.done, selection.pending, selection.failed
         return {path: names[path] for path in selection.pending}
 
-    def _write(self, image: SmallImage, name: str, sample: SegDataSample) -> None:
-        with self._skip_on_error(image.path):
-            tally = self._labels.tally(sample) if self._labels else None
-            arrays = arrays_of(sample, self._folder.spec.probs)
-            size = next(iter(arrays.values())).shape
-            every = slice(None, None, sampling_step(size))
-            info = ImageInfo(str(image.path), size, image.picture, image.grid, self._stamps[image.path])
-            with self._folder.writer(name, info) as writer:
-                writer.add(Block(arrays, 0, 0, image.valid, sampled_probs(sample), (every, every), tally))
+    def _prepare(self, path: Path, name: str) -> _Job:
+        model, spec = self._model, self._folder.spec
+        source, mask = self._labels.read(path) if self._labels else (model.open_image(path, by_window=True), None)
+        if spec.draws:
+            source.picture()  # now, since `prepare` frees the values that it is made from
+        image, plan = model.prepare(source, in_blocks=True)
+        return _Job(path, name, source, image, plan, source.grid() if spec.writes_geotiffs else None, mask)
+
+    def _to_block(self, job: _Job, block: TensorBlock, valid: np.ndarray | None) -> Block:
+        mask, state = None, None
+        if self._labels and job.mask is not None:
+            mask = torch.from_numpy(job.mask[None, block.rows, block.columns].astype(np.int32))
+            state = self._labels.metric_state(block, mask, job.source)
+            mask = None if self._labels.are_anomalies else mask
+        return replace(to_block(block, job.path, valid, self._folder.spec.probs, mask), metric_state=state)
+
+    def _write(self, job: _Job, blocks: Iterable[TensorBlock]) -> None:
+        """Write an image's outputs. Each block is written in the background while the next is fetched."""
+
+        def add(block: TensorBlock, valid: np.ndarray | None) -> None:
+            writer.add(self._to_block(job, block, valid))
+            progress.update((block.rows.stop - block.rows.start) * (block.columns.stop - block.columns.start))
+
+        bar = dict(unit="pixel", unit_scale=True, leave=False, disable=None if job.plan.block_size else True)
+        with self._skip_on_error(job.path), job.source as source:
+            picture = source.picture() if self._folder.spec.draws else None
+            info = ImageInfo(str(job.path), tuple(job.plan.size), picture, job.grid, self._stamps[job.path])
+            with (
+                progress_bar(desc=job.path.name, total=math.prod(job.plan.size), **bar) as progress,
+                self._folder.writer(job.name, info) as writer,
+                Background() as adding,
+            ):
+                for block in blocks:
+                    adding.start(add, block, source.valid(block.rows, block.columns))
             self.records.append(writer.record)
 
-    def _write_in_parts(self, image: LargeImage, name: str) -> None:
-        def add(piece: Piece, valid: np.ndarray | None) -> None:
-            sample, top, left = piece.sample, piece.rows.start, piece.columns.start
-            tally = self._labels.tally(sample) if self._labels else None
-            sampled = sample.sampled_log_probs.data.exp().cpu().numpy() if "sampled_log_probs" in sample else None
-            arrays = arrays_of(sample, self._folder.spec.probs)
-            writer.add(Block(arrays, top, left, valid, sampled, piece.sampled_at, tally))
-
-        total = math.prod(image.size)
-        with (
-            progress_bar(
-                desc=image.path.name, total=total, unit="pixel", unit_scale=True, leave=False
-            ) as progress,
-            self._reader.open(image, self._keeps_logits) as (picture, pieces),
-            self._folder.writer(
-                name, ImageInfo(str(image.path), image.size, picture, image.grid, self._stamps[image.path])
-            ) as writer,
-            Background() as writing,
-        ):
-            for piece, valid in pieces:
-                writing.start(add, piece, valid)
-                progress.update((piece.rows.stop - piece.rows.start) * (piece.columns.stop - piece.columns.start))
-        self.records.append(writer.record)
+    def _predict(self, paths: Sequence[Path], names: Mapping[Path, str]) -> None:
+        """While the model works on one image, one thread reads the next and another writes the last."""
+        keep_logits = self._folder.spec.probs or self._labels is not None
+        with Background() as reading, Background() as writing:
+            for index, path in enumerate(self._progress(paths, "Predicting", "image")):
+                with self._skip_on_error(path):
+                    job = reading.wait() or self._prepare(path, names[path])
+                    blocks = self._model.predict_blocks(job.source, job.image, job.plan, keep_logits)
+                    if job.plan.block_size:
+                        # A large image has the memory to itself, and its blocks are written as they come.
+                        writing.wait()
+                        self._write(job, blocks)
+                    else:
+                        if index + 1 < len(paths):
+                            reading.start(self._prepare, paths[index + 1], names[paths[index + 1]])
+                        writing.start(self._write, job, list(blocks))
+                    del job, blocks
 
     def predict_all(self, names: Mapping[Path, str]) -> None:
         """Predict this process's share of the main one's `names`, and pool the results of all."""
@@ -117,26 +150,6 @@ class PredictionRun:
         title += f" (1 of {processes.count} processes)" if processes.count > 1 else ""
         return progress_bar(work, title, unit=unit, disable=None if work and processes.is_main else True)
 
-    def _predict(self, paths: Sequence[Path], names: Mapping[Path, str]) -> None:
-        """While the model works on one image, one thread reads the next and another writes the last.
-
-        A large image has the memory to itself, and its parts are written as they come.
-        """
-        with Background() as reading, Background() as writing:
-            for index, path in enumerate(self._progress(paths, "Predicting", "image")):
-                with self._skip_on_error(path):
-                    image = reading.wait() or self._reader.read(path)
-                    if isinstance(image, LargeImage):
-                        writing.wait()
-                        self._write_in_parts(image, names[path])
-                    else:
-                        if index + 1 < len(paths):
-                            reading.start(self._reader.read, paths[index + 1])
-                        writing.start(
-                            self._write, image, names[path], self._model.predict(image.packed, self._keeps_logits)
-                        )
-                    del image
-
     def _draw_panels(self) -> dict[str, float]:
         """Returns the limits of the colour scales."""
         folder, processes, limits, waiting = self._folder, self._processes, {}, []
@@ -145,10 +158,11 @@ class PredictionRun:
             folder.save(limits=limits)
             waiting = [record.name for record in self.records if folder.files(record.name).awaits_panel()]
         limits, waiting = processes.from_main((limits, waiting))
-        with ExitStack() as stack:
-            threads = itertools.cycle([stack.enter_context(Background()) for _ in range(torch.get_num_threads())])
-            for name in self._progress(processes.share_of(waiting), "Drawing", "panel"):
-                next(threads).start(folder.write_panel, name, limits)
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            names = processes.share_of(waiting)
+            drawn = threads.map(lambda name: folder.write_panel(name, limits), names)
+            for _ in self._progress(names, "Drawing", "panel"):
+                next(drawn)
         processes.gather(None)
         return limits
 
@@ -158,9 +172,9 @@ class PredictionRun:
         if not self._processes.is_main:
             return None, RunOutcome(None)
         if self._labels:
-            tally = folder.metric_state(self.records)
-            if any(kind in ("calibration", "unknown") for _, kind in tally):
-                metrics = self._labels.metrics(tally)
-            if ("", "calibration") in tally:
-                save_plots(tally, folder.root / "plots")
+            state = folder.metric_state(self.records)
+            if any(kind in ("calibration", "unknown") for _, kind in state):
+                metrics = self._labels.metrics(state)
+            if ("", "calibration") in state:
+                save_plots(state, folder.root / "plots")
         return metrics, folder.finish(self.records, self.failed, limits, metrics, rule)

@@ -18,7 +18,7 @@ from torch.nn.functional import conv2d, embedding_bag, linear
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmseg_vbll.models.heads.bayesian import BayesianHead
-from mmseg_vbll.models.tiling.resampling import bilinear
+from mmseg_vbll.models.resampling import bilinear
 
 # Features in one band, which then stays in a CPU's cache from the fusion to the logits.
 _BAND_FEATURES = 2**20

@@ -34,38 +34,38 @@ def mismatched_keys(expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]
     return [name for name in wrong if not any(part in name for part in _TRAINING_ONLY)]
 
 
-def _only_lacks_posterior(unfit: list[str]) -> bool:
-    bayesian = all(name.startswith(BAYESIAN_ENTRIES) for name in unfit)
-    return bayesian and "decode_head.posterior.format_version" in unfit
+def _only_lacks_posterior(mismatched: list[str]) -> bool:
+    bayesian = all(name.startswith(BAYESIAN_ENTRIES) for name in mismatched)
+    return bayesian and "decode_head.posterior.format_version" in mismatched
 
 
-def check_can_train(unfit: list[str]) -> None:
-    if unfit and not _only_lacks_posterior(unfit):
+def check_can_train(mismatched: list[str]) -> None:
+    if mismatched and not _only_lacks_posterior(mismatched):
         raise CheckpointError(
-            f"The checkpoint does not fit the config: {len(unfit)} entries are missing, extra or of another "
-            f"shape, such as {unfit[0]}. To train the rest from random values, as for new classes, set "
+            f"The checkpoint does not fit the config: {len(mismatched)} entries are missing, extra or of another "
+            f"shape, such as {mismatched[0]}. To train the rest from random values, as for new classes, set "
             "model.partial_checkpoint=True."
         )
 
 
-def check_can_predict(unfit: list[str], checkpoint: str = "The checkpoint") -> None:
-    if not unfit:
+def check_can_predict(mismatched: list[str], checkpoint: str = "The checkpoint") -> None:
+    if not mismatched:
         return
-    if _only_lacks_posterior(unfit):
+    if _only_lacks_posterior(mismatched):
         raise CheckpointError(
             f"{checkpoint} is a plain model's: it has no posterior, so it has no uncertainty to give. "
             "Give it one with `mmseg-vbll fit`, and use the config and checkpoint that this writes."
         )
     raise CheckpointError(
-        f"{checkpoint} does not fit the config: {len(unfit)} entries are missing, extra or of another shape, "
-        f"such as {unfit[0]}. Use the config that it was trained with."
+        f"{checkpoint} does not fit the config: {len(mismatched)} entries are missing, extra or of another shape, "
+        f"such as {mismatched[0]}. Use the config that it was trained with."
     )
 
 
-def check_can_freeze(unfit: list[str] | None) -> None:
-    """`unfit` is None if no checkpoint was loaded."""
-    untrained = [name for name in unfit or () if not name.startswith(_LAST_LAYER)]
-    if unfit is None or untrained:
+def check_can_freeze(mismatched: list[str] | None) -> None:
+    """`mismatched` is None if no checkpoint was loaded."""
+    untrained = [name for name in mismatched or () if not name.startswith(_LAST_LAYER)]
+    if mismatched is None or untrained:
         cause = f"the checkpoint does not fit at {untrained[0]}" if untrained else "no checkpoint was loaded"
         raise CheckpointError(
             f"freeze_features=True would freeze untrained weights, since {cause}. "

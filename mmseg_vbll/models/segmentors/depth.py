@@ -1,7 +1,6 @@
 """The depth estimator that turns a Bayesian head's distribution into depth and two standard deviations."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,14 +12,10 @@ from torch import Tensor
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import LogitDistribution, predict_regression
 from mmseg_vbll.functional.numerics import bounded_exp
+from mmseg_vbll.models.blocks import Coarse, Tensors
 from mmseg_vbll.models.heads.depth import VBLLDepthHead
-from mmseg_vbll.models.samples import set_fields
 from mmseg_vbll.models.segmentors.base import CheckedModel
-from mmseg_vbll.models.segmentors.checkpoint_checks import (
-    check_can_predict,
-)
-from mmseg_vbll.models.tiling.bands import Band, join_bands
-from mmseg_vbll.models.tiling.windows import WindowPlan
+from mmseg_vbll.models.windows import WindowPlan
 
 
 @MODELS.register_module()
@@ -57,44 +52,21 @@ class UncertaintyDepthEstimator(CheckedModel, DepthEstimator):
         self._begin_training_step()
         return super().loss(inputs, data_samples)
 
-    @torch.no_grad()
-    def predict(
-        self, inputs: Tensor, data_samples: list[SegDataSample] | None = None, keep_logits: bool = True
-    ) -> list[SegDataSample]:
-        """Add the three maps to each sample. `keep_logits` is the segmentor's argument, and changes nothing."""
-        check_can_predict(self._unfit or [])
-        samples = data_samples or [SegDataSample() for _ in inputs]
-        return [
-            set_fields(sample, next(self.predict_blocks(image[None], sample))[1])
-            for image, sample in zip(inputs, samples, strict=True)
-        ]
+    def coarse(self, windows: Tensor, network: Any, plan: WindowPlan) -> Coarse:
+        with self._autocast(windows):
+            levels = self._extract_for_prediction(network, windows, [plan.metainfo] * len(windows))
+            features = self.decode_head.features(levels)
+        log_depth = self.decode_head.distribution(features)
+        no_pixels = log_depth.map(lambda moment: moment.new_empty(0, 1))
+        return torch.cat(log_depth.moments(), dim=1), lambda tile: no_pixels.with_moments(tile.split(1, dim=1))
 
-    def predict_blocks(
-        self, image: Tensor, sample: SegDataSample, keep_logits: bool = True, block_rows: int | None = None
-    ) -> Iterator[Band]:
-        """The sample's fields for a 1×C×H×W image, `block_rows` rows at a time, or else all in one block."""
-        grid = WindowPlan(image, sample, self.test_cfg)
-        return join_bands(self._field_bands(grid, sample), grid.rows.original, block_rows)
-
-    def _field_bands(self, grid: WindowPlan, sample: SegDataSample) -> Iterator[Band]:
-        templates: list[LogitDistribution] = []
-
-        def coarse_moments(views: Tensor) -> Tensor:
-            # On a CPU, the compiled network is slower than the plain one.
-            extract = torch.compile(self.extract_feat) if self.compiled and not views.is_cpu else self.extract_feat
-            with torch.autocast(views.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-                features = self.decode_head.features(extract(views, [sample.metainfo] * len(views)))
-            outputs = self.decode_head.distribution(features)
-            templates[:] = [outputs.map(lambda moment: moment.new_empty(0, 1))]
-            return torch.cat(outputs.moments(), dim=1)
-
-        for rows, band in grid.bands(coarse_moments, 1, self.align_corners):
-            log_depth = predict_regression(templates[0].with_moments(band.split(1, dim=1)), self.std_scale)
-            # The median, and its spread to first order. Under t-VBLL, depth itself has no mean or variance.
-            depth = bounded_exp(log_depth.mean)
-            fields = dict(
-                pred_depth_map=depth,
-                aleatoric_std=depth * log_depth.aleatoric_variance.sqrt(),
-                epistemic_std=depth * log_depth.epistemic_variance.sqrt(),
-            )
-            yield rows, {name: values.float().transpose(0, 1) for name, values in fields.items()}
+    def pixels(self, outputs: Sequence[LogitDistribution]) -> Tensors:
+        log_depth = predict_regression(outputs[0], self.std_scale)
+        # The median, and its spread to first order. Under t-VBLL, depth itself has no mean or variance.
+        depth = bounded_exp(log_depth.mean)
+        maps = dict(
+            depth=depth,
+            aleatoric_std=depth * log_depth.aleatoric_variance.sqrt(),
+            epistemic_std=depth * log_depth.epistemic_variance.sqrt(),
+        )
+        return {name: values[0].float() for name, values in maps.items()}

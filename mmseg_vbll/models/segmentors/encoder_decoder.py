@@ -1,7 +1,7 @@
 """The segmentor that turns a Bayesian head's logit distribution into labels and entropy maps."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -16,19 +16,17 @@ from mmseg_vbll.functional import AnalyticEstimator, LogitDistribution, MonteCar
 from mmseg_vbll.functional.cell_summary import CellSummary, summarise
 from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.maps import MAPS
+from mmseg_vbll.models.blocks import Coarse, Tensors
 from mmseg_vbll.models.heads.bayesian import BayesianHead
-from mmseg_vbll.models.samples import SampledPixels, set_fields
 from mmseg_vbll.models.scorers import FittedScorer, Maps, NoveltyScorer, Scorer, UnknownScorer
 from mmseg_vbll.models.scorers.base import build_scorer_for
 from mmseg_vbll.models.scorers.familiarity import FamiliarityScorer
 from mmseg_vbll.models.segmentors.base import CheckedModel
 from mmseg_vbll.models.segmentors.checkpoint_checks import (
     check_can_freeze,
-    check_can_predict,
 )
-from mmseg_vbll.models.segmentors.coarse_outputs import Channels, Logits, coarse_outputs
-from mmseg_vbll.models.tiling.bands import Band, Tile, join_bands, join_tiles
-from mmseg_vbll.models.tiling.windows import WindowPlan
+from mmseg_vbll.models.segmentors.coarse_outputs import Logits, coarse_outputs
+from mmseg_vbll.models.windows import WindowPlan
 
 #: The maps that a Prediction has, without any scorer.
 PREDICTION_MAPS = ("total", "aleatoric", "epistemic", "confidence")
@@ -129,7 +127,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
         if self.freeze_features:
-            check_can_freeze(self._unfit)
+            check_can_freeze(self._mismatched)
         self._begin_training_step()
         step = MessageHub.get_current_instance().get_info("iter", 0)
         if not self.freeze_features and step >= self.head_warmup_iters:
@@ -143,25 +141,6 @@ class UncertaintyEncoderDecoder(CheckedModel):
         self.train(was_training)
         return add_prefix(self.decode_head.loss_by_features(features, data_samples, levels), "decode")
 
-    @torch.no_grad()
-    def predict(
-        self, inputs: Tensor, data_samples: list[SegDataSample] | None = None, keep_logits: bool = True
-    ) -> list[SegDataSample]:
-        """Add labels and maps to each sample.
-
-        Without `keep_logits`, labels are int16, and `sampled_log_probs` has only the pixels of `sampled_probs`.
-        """
-        check_can_predict(self._unfit or [])
-        samples = data_samples or [SegDataSample() for _ in inputs]
-        return [
-            set_fields(sample, next(self.predict_blocks(image[None], sample, keep_logits))[1])
-            for image, sample in zip(inputs, samples, strict=True)
-        ]
-
-    def networks(self) -> list["UncertaintyEncoderDecoder"]:
-        """The networks whose outputs `predict_pixels` takes."""
-        return [self]
-
     def pool(self, outputs: Sequence[NetworkOutputs], estimator: Estimator) -> Prediction:
         """The prediction from each network's outputs at the same pixels."""
         return predict_logits(outputs[0][0], estimator, self.keep_labels)
@@ -169,68 +148,40 @@ class UncertaintyEncoderDecoder(CheckedModel):
     def predict_pixels(
         self, outputs: Sequence[NetworkOutputs], scorers: Sequence[Scorer], estimator: Estimator
     ) -> tuple[Prediction, Maps]:
-        """That prediction and the scorers' maps. The scorers get the first network's logits."""
+        """That prediction, and the maps of `map_names`. The scorers get the first network's logits."""
         logits, prediction, maps = outputs[0][0], self.pool(outputs, estimator), merge_maps(outputs)
         for scorer in scorers:
             maps = maps | scorer.score_pixels(cast(LogitDistribution, logits), prediction, maps)
-        return prediction, maps
+        scored = {spec.name: maps[spec.name] for scorer in scorers for spec in scorer.maps}
+        return prediction, prediction_maps(prediction) | scored
 
-    def _summarises(self, grid: WindowPlan, cells: int) -> bool:
+    def _running_estimator(self) -> Estimator:
+        is_analytic = isinstance(self.estimator, AnalyticEstimator)
+        return AnalyticEstimator(compiled=True) if self.compiled and is_analytic else self.estimator
+
+    def _summarises(self, plan: WindowPlan, cells: int) -> bool:
         """Whether to run the estimator on the feature map, which is `cells` wide, and not on every pixel."""
-        allowed = isinstance(self.estimator, AnalyticEstimator) and not self.every_pixel
-        allowed = allowed and all(scorer.mean_only for net in self.networks() for scorer in net.ready_scorers())
-        return allowed and grid.pixels > _SMALL_IMAGE and grid.pixels_per_cell(cells) >= _PIXELS_PER_CELL
+        return (
+            isinstance(self.estimator, AnalyticEstimator)
+            and not self.every_pixel
+            and math.prod(plan.size) > _SMALL_IMAGE
+            and plan.pixels_per_cell(cells) >= _PIXELS_PER_CELL
+            and all(scorer.mean_only for network in self.networks() for scorer in network.ready_scorers())
+        )
 
-    def _output_tiles(
-        self, network: "UncertaintyEncoderDecoder", grid: WindowPlan, estimator: Estimator
-    ) -> Iterator[tuple[slice, slice, NetworkOutputs]]:
-        """A network's logits and coarse maps at the image's own pixels, a tile at a time."""
-        scorers, extract = network.ready_scorers(), network.extract_feat
-        channels: list[Channels] = []
-
-        def run(views: Tensor) -> Tensor:
-            # On a CPU, the compiled network is slower than the plain one.
-            backbone = torch.compile(extract) if self.compiled and not views.is_cpu else extract
-            with torch.autocast(views.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-                stack, found = coarse_outputs(network.decode_head, scorers, backbone(views), reduce)
-            channels[:] = [found]
-            return stack
-
+    def coarse(self, windows: Tensor, network: "UncertaintyEncoderDecoder", plan: WindowPlan) -> Coarse:
         def reduce(logits: LogitDistribution) -> Logits:
-            return summarise(logits, estimator) if self._summarises(grid, logits.mean.shape[3]) else logits
+            summarises = self._summarises(plan, logits.mean.shape[3])
+            return summarise(logits, self._running_estimator()) if summarises else logits
 
-        for rows, columns, tile in grid.tiles(run, self.num_classes, network.align_corners):
-            yield rows, columns, channels[0].split(tile)
+        with self._autocast(windows):
+            levels = self._extract_for_prediction(network, windows)
+            stack, channels = coarse_outputs(network.decode_head, network.ready_scorers(), levels, reduce)
+        return stack, channels.split
 
-    def _field_tiles(self, grids: Mapping[Any, WindowPlan], sampled: SampledPixels | None) -> Iterator[Tile]:
-        """The sample's fields, a tile at a time. The logits are one of them, unless `sampled` takes them."""
-        estimator, scorers = self.estimator, self.ready_scorers()
-        if self.compiled and isinstance(estimator, AnalyticEstimator):
-            estimator = AnalyticEstimator(compiled=True)
-        names = self.map_names()
-        for tiles in zip(*(self._output_tiles(*item, estimator) for item in grids.items()), strict=True):
-            rows, columns, _ = tiles[0]
-            prediction, maps = self.predict_pixels([outputs for *_, outputs in tiles], scorers, estimator)
-            found = {
-                MAPS[name].sample_field: values for name, values in select_maps(names, prediction, maps).items()
-            }
-            found["pred_sem_seg"] = prediction.labels.short() if sampled else prediction.labels
-            if sampled:
-                sampled.add(rows, prediction.log_probs[0], columns.start)
-            else:
-                found["seg_logits"] = prediction.log_probs[0]
-            yield rows, columns, found
-
-    def predict_blocks(
-        self, image: Tensor, sample: SegDataSample, keep_logits: bool, block_rows: int | None = None
-    ) -> Iterator[Band]:
-        """The sample's fields for a 1×C×H×W image, `block_rows` rows at a time, or else all in one block."""
-        grids = {network: WindowPlan(image, sample, network.test_cfg) for network in self.networks()}
-        size = grids[self].rows.original, grids[self].columns.original
-        sampled = None if keep_logits else SampledPixels(self.num_classes, size, image.device)
-        bands = join_tiles(self._field_tiles(grids, sampled), size[1])
-        for rows, fields in join_bands(bands, size[0], block_rows):
-            yield rows, fields | (dict(sampled_log_probs=sampled.within(rows)) if sampled else {})
+    def pixels(self, outputs: Sequence[NetworkOutputs]) -> Tensors:
+        prediction, maps = self.predict_pixels(outputs, self.ready_scorers(), self._running_estimator())
+        return maps | dict(labels=prediction.labels, logits=prediction.log_probs[0])
 
 
 def predict_logits(logits: Logits, estimator: Estimator, keep_labels: bool = False) -> Prediction:
@@ -247,6 +198,5 @@ def merge_maps(outputs: Sequence[NetworkOutputs]) -> Maps:
     return {name: values for _, maps in reversed(outputs) for name, values in maps.items()}
 
 
-def select_maps(names: Iterable[str], prediction: Prediction, maps: Maps) -> Maps:
-    """The named maps, each from the prediction or from the scorers' `maps`."""
-    return {name: getattr(prediction, name) if name in PREDICTION_MAPS else maps[name] for name in names}
+def prediction_maps(prediction: Prediction) -> Maps:
+    return {name: getattr(prediction, name) for name in PREDICTION_MAPS}

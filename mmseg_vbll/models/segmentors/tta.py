@@ -10,9 +10,12 @@ from mmseg.structures import SegDataSample
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import Prediction, mix_predictions
-from mmseg_vbll.maps import MAPS
-from mmseg_vbll.models.samples import maps_of, set_fields
-from mmseg_vbll.models.segmentors.encoder_decoder import PREDICTION_MAPS, UncertaintyEncoderDecoder, select_maps
+from mmseg_vbll.models.blocks import TensorBlock, Tensors, set_fields
+from mmseg_vbll.models.segmentors.encoder_decoder import (
+    PREDICTION_MAPS,
+    UncertaintyEncoderDecoder,
+    prediction_maps,
+)
 
 
 @MODELS.register_module()
@@ -31,14 +34,14 @@ class UncertaintyTTAModel(BaseTTAModel):
         return [_merged(views) for views in data_samples_list]
 
 
-def _prediction(view: SegDataSample) -> Prediction:
-    maps = maps_of(view)
-    return Prediction(view.seg_logits.data[None], maps["total"], maps["aleatoric"], maps["epistemic"])
+def _prediction(view: Tensors) -> Prediction:
+    return Prediction(view["logits"][None], view["total"], view["aleatoric"], view["epistemic"])
 
 
-def _merged(views: Sequence[SegDataSample]) -> SegDataSample:
-    mixture, names = mix_predictions(map(_prediction, views)), list(maps_of(views[0]))
-    scored = [name for name in names if name not in PREDICTION_MAPS]
-    means = {name: torch.stack([maps_of(view)[name] for view in views]).mean(0) for name in scored}
-    fields = {MAPS[name].sample_field: values for name, values in select_maps(names, mixture, means).items()}
-    return set_fields(views[0], fields | dict(seg_logits=mixture.log_probs[0], pred_sem_seg=mixture.labels))
+def _merged(samples: Sequence[SegDataSample]) -> SegDataSample:
+    views = [TensorBlock.of_sample(sample) for sample in samples]
+    mixture = mix_predictions(_prediction(view.tensors) for view in views)
+    scored = (name for name in views[0].maps if name not in PREDICTION_MAPS)
+    means = {name: torch.stack([view.tensors[name] for view in views]).mean(0) for name in scored}
+    classes = dict(labels=mixture.labels, logits=mixture.log_probs[0])
+    return set_fields(samples[0], prediction_maps(mixture) | means | classes)

@@ -9,7 +9,8 @@ from mmengine import Config
 from PIL import Image
 
 from mmseg_vbll.inference.reading import read_checkpoint
-from mmseg_vbll.models.samples import arrays_of
+from mmseg_vbll.inference.arrays import to_arrays
+from mmseg_vbll.models.blocks import TensorBlock
 from mmseg_vbll.runs.drawing import map_scales
 from quality.networks import Network, load_image
 from quality.street_scenes import StreetScenes
@@ -50,7 +51,7 @@ def draw_comparison(stock: Network, image: Path, path: Path) -> None:
     cfg, models = Config.fromfile(stock.config), (stock.load(), bayesian.load())
     plain, ours = (model.predict(**load_image(model, cfg, image))[0] for model in models)
     palette = np.array(read_checkpoint(bayesian.checkpoint)["meta"]["dataset_meta"]["palette"], np.uint8)
-    maps = arrays_of(ours)
+    maps = to_arrays(TensorBlock.of_sample(ours), image)
     scales = map_scales(len(palette), dict(epistemic=float(np.quantile(maps["epistemic"], 0.999))))
     scales = {name: scale for name, scale in scales.items() if name in maps and scale.spec.in_panel}
     picture = np.asarray(Image.open(image).convert("RGB"))

@@ -3,15 +3,15 @@
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from mmseg_vbll.evaluation import UncertaintyMetric
 from mmseg_vbll.functional.numerics import fast_argmax
-from mmseg_vbll.models.tiling.bands import join_tiles
-from mmseg_vbll.models.tiling.windows import WindowPlan
+from mmseg_vbll.models.blocks import Coarse, Tensors, predict_blocks
+from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 from speed.measuring import Row, gibibytes, in_new_process, in_turns
 from speed.subjects import Subjects
 
@@ -28,24 +28,38 @@ def predict_one(model: Any, batch: dict[str, Any], **options: Any) -> Any:
     return model.predict(batch["inputs"], [copy.copy(batch["data_samples"][0])], **options)[0]
 
 
-@torch.no_grad()
+def _input_and_plan(batch: dict[str, Any]) -> tuple[NetworkInput, WindowPlan]:
+    return NetworkInput.of_tensor(batch["inputs"]), WindowPlan.of_sample(batch["inputs"], batch["data_samples"][0])
+
+
+class _MeanOnly:
+    """Our path with the mean alone: the same backbone, decoder and tiles."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.num_classes = model, model.num_classes
+
+    def networks(self) -> Sequence[Any]:
+        return [self._model]
+
+    def coarse(self, windows: torch.Tensor, network: Any, plan: WindowPlan) -> Coarse:
+        bands = network.decode_head.feature_bands(network.extract_feat(windows))
+        return torch.cat([network.decode_head.cls_seg(band) for band in bands], dim=2), lambda tile: tile
+
+    def pixels(self, outputs: Sequence[torch.Tensor]) -> Tensors:
+        return dict(labels=fast_argmax(outputs[0]))
+
+
 def labels_only(model: Any, batch: dict[str, Any]) -> torch.Tensor:
-    """Our path with the mean alone: the same backbone, decoder and bands."""
-    head, grid = model.decode_head, WindowPlan(batch["inputs"], batch["data_samples"][0], model.test_cfg)
-
-    def logits(views: torch.Tensor) -> torch.Tensor:
-        return torch.cat([head.cls_seg(band) for band in head.feature_bands(model.extract_feat(views))], dim=2)
-
-    tiles = grid.tiles(logits, model.num_classes, model.align_corners)
-    labels = ((rows, columns, dict(labels=fast_argmax(tile))) for rows, columns, tile in tiles)
-    return torch.cat([band["labels"][0] for _, band in join_tiles(labels, grid.columns.original)])
+    (block,) = predict_blocks(_MeanOnly(model), *_input_and_plan(batch))
+    return block.tensors["labels"][0]
 
 
 @torch.no_grad()
 def _backbone_only(model: Any, batch: dict[str, Any]) -> None:
-    grid = WindowPlan(batch["inputs"], batch["data_samples"][0], model.test_cfg)
-    for top, left in itertools.product(grid.rows.starts, grid.columns.starts):
-        model.extract_feat(grid.window(top, left))
+    image, plan = _input_and_plan(batch)
+    plan = plan.for_network(model)
+    for top, left in itertools.product(plan.rows.starts, plan.columns.starts):
+        model.extract_feat(plan.window(image, top, left))
 
 
 def inference_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:

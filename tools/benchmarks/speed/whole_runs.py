@@ -54,14 +54,14 @@ def _save_images(subjects: Subjects, folder: Path, size: tuple[int, int], count:
 def _folder_times(device: str, folder: Path, inputs: Path, rounds: int) -> dict[str, float]:
     """The network starts from decoded images in memory, and stops at the tensors of the labels and maps."""
     model = LoadedModel.load(folder / "config.py", folder / "model.pth", device)
-    packed = [model.pipeline(model.data.read(path)) for path in inputs.iterdir()]
+    prepared = [(source, *model.prepare(source)) for source in map(model.open_image, inputs.iterdir())]
 
-    def network(images: list[dict]) -> None:
+    def network(images: list[tuple]) -> None:
         for image in images:
-            model.predict(dict(image, data_samples=copy.copy(image["data_samples"])))
+            list(model.predict_blocks(*image))
 
-    network(packed[:1])
-    works = dict(ours=lambda: _predict(device, folder, inputs), network=lambda: network(packed))
+    network(prepared[:1])
+    works = dict(ours=lambda: _predict(device, folder, inputs), network=lambda: network(prepared))
     times = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds)]
     return {name: float(np.median([one[name] for one in times])) for name in works}
 

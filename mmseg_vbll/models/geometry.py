@@ -38,30 +38,30 @@ def _resized_shape(meta: Mapping[str, Any]) -> tuple[int, int]:
     return round(meta["ori_shape"][0] * down), round(meta["ori_shape"][1] * across)
 
 
-def pipeline_padding(image: Tensor, meta: Mapping[str, Any]) -> tuple[int, int]:
-    """The rows and columns that `Pad` added to a C×H×W image, given without the preprocessor's padding.
+def size_before_pad(image: Tensor, meta: Mapping[str, Any]) -> tuple[int, int]:
+    """The height and width of a C×H×W image before any `Pad`. It is given without the preprocessor's padding.
 
     mmcv records no amount, so it is inferred from the size, and confirmed by the border being constant.
     """
-    # With `unpadded_shape`, LoadedModel has already counted Pad's padding with the preprocessor's.
-    if meta.get("pad_shape") is None or "ori_shape" not in meta or "unpadded_shape" in meta:
-        return 0, 0
+    size = image.shape[1], image.shape[2]
+    if meta.get("pad_shape") is None or "ori_shape" not in meta:
+        return size
     height, width = _resized_shape(meta)
     added = image.shape[1] - height, image.shape[2] - width
     # Pad's `pad_shape` includes the channels, and ResizeToMultiple's does not. A preprocessor overwrites it.
     from_pipeline = "img_padding_size" not in meta and "padding_size" not in meta
     stretched = from_pipeline and len(meta["pad_shape"]) == 2 and len(image) > 1
     if added == (0, 0) or (stretched and min(added) >= 0):
-        return 0, 0
+        return size
     borders = image[:, height:], image[:, :, width:]
     if min(added) >= 0 and all((border == image[:, -1:, -1:]).all() for border in borders):
-        return added
+        return height, width
     if from_pipeline:
         raise ConfigError(
             f"The test pipeline crops {meta.get('img_path', 'the image')}, or pads it with other than a constant "
             f"at the right and bottom, which would misalign the maps. {_FIX}"
         )
-    return 0, 0
+    return size
 
 
 def check_not_padded(meta: Mapping[str, Any]) -> None:

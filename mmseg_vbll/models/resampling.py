@@ -6,17 +6,12 @@ separately. So one sparse matrix for each axis does them all. A tile takes a sma
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.nn.functional import embedding_bag
-
-from mmseg_vbll.models.tiling.bands import join_tiles
-
-_BAND_TILE_WIDTH = 256
 
 
 def bilinear(source: int, target: int, align_corners: bool) -> sparse.csr_array:
@@ -35,24 +30,6 @@ def bilinear(source: int, target: int, align_corners: bool) -> sparse.csr_array:
     return matrix
 
 
-class SparseMatrix:
-    """A sparse matrix, ready to multiply tensors on one device."""
-
-    def __init__(self, matrix: sparse.csr_array, like: Tensor) -> None:
-        self._bounds = matrix.indptr
-        self._index, self._offsets = (
-            like.new_tensor(part, dtype=torch.long) for part in (matrix.indices, matrix.indptr)
-        )
-        self._weights = like.new_tensor(matrix.data)
-
-    def __call__(self, table: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
-        """Rows `start` to `stop` of the product with a matrix."""
-        stop = len(self._bounds) - 1 if stop is None else min(stop, len(self._bounds) - 1)
-        taps = slice(self._bounds[start], self._bounds[stop])
-        offsets = self._offsets[start:stop] - taps.start
-        return embedding_bag(self._index[taps], table, offsets, mode="sum", per_sample_weights=self._weights[taps])
-
-
 @dataclass(frozen=True)
 class Axis:
     """How one axis of an image was resized, flipped, padded and cut into windows.
@@ -60,12 +37,12 @@ class Axis:
     Attributes:
         original: the length in the file.
         flipped: whether the pipeline mirrored it.
-        padding: the pixels added before and after.
-        starts: where each window begins. The last one ends at the edge.
+        padding: the pixels before and after the image, from the first window's start to the last one's end.
+        starts: where each window begins in the network's input. The last one ends at the edge.
         extent: the length of a window.
         blend: whether a window's weight falls towards its edges, so that overlaps leave no seam.
-        resized: if only a part of a longer axis is wanted: the whole's length after and before resizing, and where
-            the part starts in each. The other fields are then the part's.
+        resized: for a `part` of a longer axis: the whole's length after and before resizing, and where the part
+            starts in each.
     """
 
     original: int
@@ -79,17 +56,37 @@ class Axis:
     @property
     def length(self) -> int:
         """The length after resizing and padding."""
-        return self.starts[-1] + self.extent
+        return self.starts[-1] + self.extent - self.starts[0]
 
     def to_input(self, shares: Tensor) -> Tensor:
         """Convert positions from 0 to 1 in the original image to pixels of the network's input."""
         return self.padding[0] + (1 - shares if self.flipped else shares) * (self.length - sum(self.padding))
 
+    def part(self, span: slice) -> "Axis":
+        """Only the windows that cover `span` of the original pixels. They give there what all windows give."""
+        scaled, original = self.length - sum(self.padding), self.original
+        margin = 0 if scaled == original else 2 + scaled // original
+        low = max(span.start * scaled // original - margin, 0)
+        high = min(span.stop * scaled // original + margin, scaled)
+        start, stop = (
+            self.padding[0] + end for end in ((scaled - high, scaled - low) if self.flipped else (low, high))
+        )
+        starts = tuple(first for first in self.starts if start - self.extent < first < stop)
+        return replace(
+            self,
+            original=span.stop - span.start,
+            # The rest of those windows is dropped, as padding is.
+            padding=(start - starts[0], starts[-1] + self.extent - stop),
+            starts=starts,
+            resized=(scaled, original, low, span.start),
+        )
+
 
 def _resampling_matrix(axis: Axis, coarse: int, align_corners: bool) -> sparse.csr_array:
     """The matrix from the windows' outputs, each `coarse` long and concatenated, to the original pixels."""
     length = axis.length
-    placed = sparse.hstack([sparse.eye(length, axis.extent, -start) for start in axis.starts], format="csr")
+    shifts = (axis.starts[0] - start for start in axis.starts)
+    placed = sparse.hstack([sparse.eye(length, axis.extent, shift) for shift in shifts], format="csr")
     if axis.blend and len(axis.starts) > 1:
         centres = np.arange(axis.extent) + 0.5
         placed = placed @ sparse.diags(np.tile(np.minimum(centres, centres[::-1]), len(axis.starts)))
@@ -115,7 +112,7 @@ def _spans(axis: Axis, coarse: int, align_corners: bool, step: int) -> list[tupl
 def resampled_tiles(
     strip: Callable[[int], Tensor], rows: Axis, columns: Axis, align_corners: bool, size: tuple[int, int]
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield each tile's rows and columns in the image, and its 1×C×rows×columns values, in reading order.
+    """Yield each tile's rows and columns in the image, and its 1×C×h×w values, in reading order.
 
     `strip(top)` computes the windows that start at that row, side by side, as C×rows×columns. A strip is
     dropped once the tiles have passed it, so memory does not grow with the image's height.
@@ -135,26 +132,16 @@ def resampled_tiles(
             if owner not in strips:
                 strips[owner] = strip(rows.starts[owner])
             # Counted from the end, which stays in place when the top is cut off.
-            own = lines[owners == owner] - height
-            pieces.append(strips[owner][:, _index(own + strips[owner].shape[1], like.device)])
-            if not rows.flipped and owner + 1 < len(rows.starts) and -3 * own[0] < strips[owner].shape[1]:
-                strips[owner] = strips[owner][:, own[0] :].clone()
+            wanted, kept = lines[owners == owner] - height, strips[owner].shape[1]
+            pieces.append(strips[owner][:, _index(wanted + kept, like.device)])
+            # Free the top of a strip once the tiles have passed two thirds of it.
+            if not rows.flipped and owner + 1 < len(rows.starts) and -3 * wanted[0] < kept:
+                strips[owner] = strips[owner][:, wanted[0] :].clone()
         table, down = torch.cat(pieces, dim=1).flatten(0, 1), like.new_tensor(matrix).expand(channels, -1, -1)
         for tile_columns, index, across in spans_across:
             with torch.autocast(like.device.type, enabled=False):
                 tile = torch.bmm(down, (table[:, index] @ across).unflatten(0, (channels, -1)))
             yield tile_rows, tile_columns, tile[None]
-
-
-def resampled_bands(
-    strip: Callable[[int], Tensor], rows: Axis, columns: Axis, align_corners: bool, band_rows: int
-) -> Iterator[tuple[slice, Tensor]]:
-    """The same in bands of whole rows, as rows×C×columns, from strips of columns×rows×C."""
-    size = band_rows, _BAND_TILE_WIDTH
-    tiles = resampled_tiles(lambda top: strip(top).permute(2, 1, 0), rows, columns, align_corners, size)
-    named = ((down, across, dict(values=tile[0])) for down, across, tile in tiles)
-    for down, band in join_tiles(named, columns.original):
-        yield down, band["values"].transpose(0, 1)
 
 
 def _index(places: np.ndarray, device: torch.device) -> slice | Tensor:

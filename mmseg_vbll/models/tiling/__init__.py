@@ -1,1 +1,0 @@
-"""Sliding windows, and resampling their outputs to the image."""
