@@ -7,9 +7,9 @@ from helpers import save_image
 from mmengine import Config
 from mmseg.registry import DATASETS
 
-from mmseg_vbll.io.annotations import find_export
+from mmseg_vbll.io.annotations import find_annotations
 from mmseg_vbll.labels import ImageInfo, MaskSpec
-from mmseg_vbll.labels.by_name import export_spec
+from mmseg_vbll.labels.by_name import spec_by_name
 
 SIZE = (32, 48)
 #: Left, top, right and bottom. The window lies inside the wall, and comes first.
@@ -104,8 +104,8 @@ WRITERS = dict(coco=coco, yolo=yolo, labelme=labelme, voc=voc, roboflow=roboflow
 
 def labels_in(path, classes=CLASSES, size=SIZE):
     """The labels of each image, by split and stem."""
-    annotations = find_export(path)
-    spec = export_spec(annotations, MaskSpec.of_indices(dict(classes=classes, background=None)), {}, "")
+    annotations = find_annotations(path)
+    spec = spec_by_name(annotations, MaskSpec.of_indices(dict(classes=classes, background=None)), {}, "")
     return {
         f"{split}/{pair.image.stem}": spec.read_labels(ImageInfo(pair.image, size), pair.masks[0])
         for split, pairs in annotations.splits.items()

@@ -6,8 +6,8 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.models.blocks import TensorBlock
 from mmseg_vbll.inference.options import PredictOptions
+from mmseg_vbll.models.blocks import TensorBlock
 
 _HEADS = {"vbll": "VBLLSegformerHead", "t-vbll": "TVBLLSegformerHead", "het-vbll": "HetVBLLSegformerHead"}
 

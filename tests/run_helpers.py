@@ -8,7 +8,7 @@ from helpers import save_image
 from mmseg_vbll.runs.block import Block
 from mmseg_vbll.runs.continuing import claim
 from mmseg_vbll.runs.folder import RunFolder
-from mmseg_vbll.runs.image_writer import ImageInfo
+from mmseg_vbll.runs.image_writer import RunImage
 from mmseg_vbll.runs.spec import RunSpec
 
 CLASSES, PALETTE, SIZE = ["background", "disc"], [[0, 0, 0], [255, 0, 0]], (24, 32)
@@ -22,7 +22,7 @@ def new_run(root, classes, palette, **fields):
 
 def write_image(run, name, arrays, picture=None, grid=None, stamp=(), **block):
     """Writes the image as one block, and returns its record."""
-    with run.writer(name, ImageInfo(f"{name}.png", arrays["total"].shape, picture, grid, stamp)) as writer:
+    with run.writer(name, RunImage(f"{name}.png", arrays["total"].shape, picture, grid, stamp)) as writer:
         writer.add(Block(arrays, **block))
     return writer.record
 

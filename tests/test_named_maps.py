@@ -6,7 +6,7 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
-from helpers import predicted, CHROMIUM, labelled_samples, table_of, tiny_model
+from helpers import CHROMIUM, labelled_samples, predicted, table_of, tiny_model
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from PIL import Image

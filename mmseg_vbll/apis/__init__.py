@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from mmseg_vbll.apis.checking import CheckResult, check
     from mmseg_vbll.apis.conversion.command import ConvertResult, convert
     from mmseg_vbll.apis.deciding import DecideResult, decide
-    from mmseg_vbll.apis.demonstration.command import DemoResult, demo
+    from mmseg_vbll.apis.demonstration import DemoResult, demo
     from mmseg_vbll.apis.exporting.command import ExportResult, export
     from mmseg_vbll.apis.fitting import FitResult, fit
     from mmseg_vbll.apis.initialisation.command import InitResult, init
@@ -23,7 +23,7 @@ _MODULES = {
     **_WITHOUT_TORCH,
     "apis.checking": ("CheckResult", "check"),
     "apis.conversion.command": ("ConvertResult", "convert"),
-    "apis.demonstration.command": ("DemoResult", "demo"),
+    "apis.demonstration": ("DemoResult", "demo"),
     "apis.exporting.command": ("ExportResult", "export"),
     "apis.fitting": ("FitResult", "fit"),
     "apis.initialisation.command": ("InitResult", "init"),

@@ -12,7 +12,7 @@ from mmseg_vbll.datasets.checks import SplitReport, note_duplicates
 from mmseg_vbll.datasets.settings import plain_datasets, split_dataset
 from mmseg_vbll.datasets.validation import describe_dataset, report_datasets
 from mmseg_vbll.errors import ConfigError, VBLLError
-from mmseg_vbll.inference.reading import read_config
+from mmseg_vbll.inference.loading import read_config
 
 
 @dataclass(frozen=True)

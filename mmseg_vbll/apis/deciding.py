@@ -12,10 +12,9 @@ import numpy as np
 
 from mmseg_vbll.decisions import Shares, accept, acceptance_threshold, estimate_shares, more_labels_needed
 from mmseg_vbll.decisions.acceptance import check_risk
-from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.errors import ConfigError, format_list
 from mmseg_vbll.io.atomic import replace_together
 from mmseg_vbll.io.tables import as_cell, as_text, format_table
-from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.runs.audit import Picks, find_sample, names_in
 from mmseg_vbll.runs.folder import AREAS, RunFolder
 from mmseg_vbll.runs.page import refresh_page, write_decisions

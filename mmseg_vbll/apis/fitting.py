@@ -19,9 +19,9 @@ from mmseg_vbll.fitting.model_selection import Scores, Selection
 from mmseg_vbll.fitting.second_opinion import add_second_opinion, choose_weight, second_opinion_settings
 from mmseg_vbll.fitting.trained_network import fit_trained_network
 from mmseg_vbll.inference.class_names import plain_meta
+from mmseg_vbll.inference.loading import choose_device
 from mmseg_vbll.inference.model_folder import ModelFolder
 from mmseg_vbll.inference.pipeline import ImagePipeline
-from mmseg_vbll.inference.reading import choose_device
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.models.backbones.dinov2 import DEFAULT_SOURCE
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from mmseg_vbll.decisions import choose_for_training, draw_audit, training_candidates
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.io.annotations import Draft, write_drafts
 from mmseg_vbll.io.atomic import replace_together, write_text
-from mmseg_vbll.io.drafts import Draft, write_drafts
 from mmseg_vbll.io.duplicates import thumbnail_of
 from mmseg_vbll.io.listing import FOLDERS
 from mmseg_vbll.log import progress_bar

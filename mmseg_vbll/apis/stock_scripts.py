@@ -18,14 +18,13 @@ from mmengine.runner import Runner
 from mmseg.registry import RUNNERS
 from torch import nn
 
-from mmseg_vbll.compat.config_files import accepting_byte_order_marks
-from mmseg_vbll.compat.configs import parse_config_text
-from mmseg_vbll.compat.process_state import cpu_process_group, distribute_on_cpu, restore_process_state
+from mmseg_vbll.compat.configs import accepting_byte_order_marks, parse_config_text
+from mmseg_vbll.compat.runner import cpu_process_group, distribute_on_cpu, restore_process_state
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.engine.work_folder import claim_work_dir
 from mmseg_vbll.errors import ConfigError, VBLLError
+from mmseg_vbll.inference.loading import read_checkpoint, read_config
 from mmseg_vbll.inference.model_folder import CHECKPOINT, written_by
-from mmseg_vbll.inference.reading import read_checkpoint, read_config
 from mmseg_vbll.io.atomic import FULL_DISK, finish_replacing, write_text
 
 

@@ -1,10 +1,12 @@
 """Read configs, whose settings mmengine accepts in several forms, and the config text in checkpoints."""
 
 import ast
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any
 
 from mmengine import Config, Registry
+from mmengine.config import config as config_module
 
 
 def type_name(settings: Mapping[str, Any]) -> str:
@@ -63,3 +65,24 @@ def parse_config_text(text: object) -> dict[str, Any]:
     except (SyntaxError, ValueError, RecursionError):
         return {}
     return {getattr(node.targets[0], "id", ""): _literal(node.value) for node in assignments}
+
+
+def _open_without_mark(file: Any, mode: str = "r", **options: Any) -> IO[Any]:
+    if mode == "r":
+        options["encoding"] = "utf-8-sig"
+    return open(file, mode, **options)
+
+
+@contextmanager
+def accepting_byte_order_marks() -> Iterator[None]:
+    """Let `Config.fromfile` read files, `_base_` ones too, that start with a byte order mark, as Notepad's do.
+
+    It has no argument for the encoding.
+    """
+    nested = hasattr(config_module, "open")
+    config_module.open = _open_without_mark
+    try:
+        yield
+    finally:
+        if not nested:
+            vars(config_module).pop("open", None)

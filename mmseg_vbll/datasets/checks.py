@@ -7,15 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from mmseg_vbll.datasets.scan import PairStats
-from mmseg_vbll.errors import DataError
+from mmseg_vbll.errors import DataError, format_list
 from mmseg_vbll.io.duplicates import find_duplicates
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import Pairing
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
-from mmseg_vbll.labels.palettes import palette_problems
-from mmseg_vbll.labels.problems import format_list
-from mmseg_vbll.labels.reader import second_masks, shared_masks
-from mmseg_vbll.labels.void import hidden_foreground
+from mmseg_vbll.labels.checks import hidden_foreground, palette_problems, second_masks, shared_masks
 
 
 @dataclass(frozen=True)

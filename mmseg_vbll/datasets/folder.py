@@ -16,13 +16,13 @@ from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.settings import check_mask_options, is_mask_step
 from mmseg_vbll.datasets.transforms import LoadMask, image_format_of, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io.annotations import READERS, TITLES, find_export
-from mmseg_vbll.io.annotations.drawing import ShapeAnnotation
-from mmseg_vbll.io.annotations.names import is_background
+from mmseg_vbll.io.annotations import READERS, TITLES, find_annotations
+from mmseg_vbll.io.annotations.class_names import is_background
+from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
 from mmseg_vbll.io.listing import Pair, Pairing, pair_files, without_extension
-from mmseg_vbll.io.masks import ORIENTATIONS
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
-from mmseg_vbll.labels.drafts import drafts_among, export_spec, join_drafts
+from mmseg_vbll.labels.by_name import drafts_among, join_drafts, spec_by_name
+from mmseg_vbll.labels.mask_file import ORIENTATIONS
 from mmseg_vbll.labels.spec import background_in
 
 
@@ -234,7 +234,7 @@ class ExportDataset(FolderSegDataset):
 
     def _find_pairs(self) -> tuple[Pairing, MaskSpec]:
         if not self.data_root or not (
-            annotations := find_export(Path(self.data_root), [self.format], self.images)
+            annotations := find_annotations(Path(self.data_root), [self.format], self.images)
         ):
             raise DataError(
                 f"{self.data_root} holds no {TITLES[self.format]}. Put the export there, or set `data_root`."
@@ -249,5 +249,5 @@ class ExportDataset(FolderSegDataset):
             raise DataError(f"{self.data_root} names no classes. Add its labelmap.txt, or set `mask_values`.")
         void = dict.fromkeys(self.void, int(self.ignore_index))
         fix = "Run `mmseg-vbll init` again, or list each in the dataset's `export_names` or `void_values`."
-        spec = export_spec(annotations, replace(self.spec, assumed=True), void, fix)
+        spec = spec_by_name(annotations, replace(self.spec, assumed=True), void, fix)
         return annotations.pairing(self.split), spec.with_encoding(soft_edges=self.spec.encoding.soft_edges)

@@ -12,15 +12,14 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.configs import parse_config_text, segmentor_of
 from mmseg_vbll.datasets.settings import plain_datasets
-from mmseg_vbll.errors import CheckpointError, DataError
+from mmseg_vbll.errors import CheckpointError, DataError, format_list
 from mmseg_vbll.io.band_tags import RGB, Band, is_stored_alike, usual_tags
 from mmseg_vbll.io.decoding import decode, open_header
 from mmseg_vbll.io.image_format import ImageFormat
-from mmseg_vbll.io.images import is_deep, sample_of, usual_range
-from mmseg_vbll.io.masks import spelled
+from mmseg_vbll.io.mask_values import format_value
 from mmseg_vbll.io.pixel_size import scale_record
+from mmseg_vbll.io.pixel_values import is_deep, sample_of, usual_range
 from mmseg_vbll.labels import MaskEncoding
-from mmseg_vbll.labels.problems import format_list
 
 META_KEY = "vbll_data"
 # How many training images, and pixels in all, are decoded for their brightness.
@@ -85,7 +84,7 @@ def _raster_record(
     measured = images[:: len(images) // _MEASURED_IMAGES + 1]
     for image in measured if image_format.mean or image_format.value_range else measured[:1]:
         with suppress(DataError):
-            values, valid = image_format.own_values(decode(image), image)
+            values, valid = image_format.values_as_trained(decode(image), image)
             if (image_format.mean or is_deep(values)) and (sample := sample_of(values, valid)).size:
                 brightnesses.append(float(np.abs(usual_range(sample)).max()))
             if (pixels := pixels + values.shape[0] * values.shape[1]) > _MEASURED_PIXELS:
@@ -94,7 +93,7 @@ def _raster_record(
 
 
 def _labels(encoding: MaskEncoding | None) -> dict[str, int]:
-    return {spelled(value): label for value, label in encoding.labels.items()} if encoding else {}
+    return {format_value(value): label for value, label in encoding.labels.items()} if encoding else {}
 
 
 def data_record(

@@ -15,10 +15,10 @@ from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.duplicates import thumbnail_of
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import Pair
-from mmseg_vbll.io.masks import Value
+from mmseg_vbll.io.mask_values import Value
 from mmseg_vbll.labels import ImageInfo, MaskSpec, read_mask
+from mmseg_vbll.labels.checks import only_mask
 from mmseg_vbll.labels.mask_file import MaskContent
-from mmseg_vbll.labels.reader import only_mask
 from mmseg_vbll.log import progress_bar
 
 _MAX_THREADS = 8

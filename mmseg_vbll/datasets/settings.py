@@ -12,7 +12,7 @@ from mmseg.registry import TRANSFORMS
 
 from mmseg_vbll.compat.configs import registered_class, type_name
 from mmseg_vbll.errors import ConfigError
-from mmseg_vbll.io.annotations import is_export_mask
+from mmseg_vbll.io.annotations import is_annotation_mask
 from mmseg_vbll.io.listing import without_extension
 
 
@@ -82,7 +82,7 @@ class MaskNaming:
 
     def is_mask(self, file: Path, root: Path) -> bool:
         """Return whether a file that was found under `root` is a mask."""
-        if is_export_mask(file, root) or (self.ending and without_extension(file.name).endswith(self.ending)):
+        if is_annotation_mask(file, root) or (self.ending and without_extension(file.name).endswith(self.ending)):
             return True
         between = (folder for folder in file.parents if root in folder.parents)
         return any(

@@ -12,7 +12,7 @@ from mmseg_vbll.compat.configs import type_name
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.image_format import Bands, ImageFormat, Raster
-from mmseg_vbll.io.images import ValueRange
+from mmseg_vbll.io.pixel_values import ValueRange
 from mmseg_vbll.labels import ImageInfo, MaskSpec
 
 

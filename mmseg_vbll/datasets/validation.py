@@ -18,10 +18,10 @@ from mmseg_vbll.datasets.folder import FolderSegDataset
 from mmseg_vbll.datasets.scan import scan_pairs
 from mmseg_vbll.datasets.transforms import image_format_of, image_loader
 from mmseg_vbll.datasets.wrappers import unwrap_datasets
+from mmseg_vbll.errors import format_list, refuse
 from mmseg_vbll.io.listing import Pair, Pairing, list_images
-from mmseg_vbll.io.masks import Value
+from mmseg_vbll.io.mask_values import Value
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
-from mmseg_vbll.labels.problems import format_list, refuse
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 
 # No pipeline step of these packages changes labels once the mask is loaded.

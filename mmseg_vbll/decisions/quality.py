@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmseg_vbll.io.annotations.names import is_background
+from mmseg_vbll.io.annotations.class_names import is_background
 
 # Probability that is spread over this share of an image counts as one independent chance of an object.
 _OBJECT_SHARE = 0.01

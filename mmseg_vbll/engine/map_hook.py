@@ -15,18 +15,18 @@ from mmseg_vbll.datasets.transforms import image_format_of
 from mmseg_vbll.datasets.wrappers import unwrap_datasets
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.inference.arrays import to_block
-from mmseg_vbll.inference.mask_format import stored_mask_spec
+from mmseg_vbll.inference.config_masks import stored_mask_spec
 from mmseg_vbll.inference.sources import ImageSource, open_image
 from mmseg_vbll.io.geotiff import Grid
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.models import UncertaintyDepthEstimator
 from mmseg_vbll.models.blocks import TensorBlock
 from mmseg_vbll.models.geometry import check_geometry
-from mmseg_vbll.models.scorers.familiarity import held_out_of
+from mmseg_vbll.models.scorers import held_out_of
 from mmseg_vbll.runs.continuing import claim
 from mmseg_vbll.runs.folder import RunFolder
 from mmseg_vbll.runs.image_files import ImageRecord
-from mmseg_vbll.runs.image_writer import ImageInfo
+from mmseg_vbll.runs.image_writer import RunImage
 from mmseg_vbll.runs.names import keep_earlier_names, output_names
 from mmseg_vbll.runs.spec import RunSpec
 
@@ -123,7 +123,7 @@ class UncertaintyMapHook(Hook):
         picture, valid = (source.picture(), source.valid(block.rows, block.columns)) if source else (None, None)
         mask = sample.gt_sem_seg.data if "gt_sem_seg" in sample else None
         with self._folder.writer(
-            name, ImageInfo(path, (block.rows.stop, block.columns.stop), picture, grid)
+            name, RunImage(path, (block.rows.stop, block.columns.stop), picture, grid)
         ) as writer:
             writer.add(to_block(block, path, valid, self.probs, mask))
         self._records.append(writer.record)

@@ -10,9 +10,8 @@ from mmengine.hooks import EMAHook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmseg_vbll.compat.process_state import unwrapped_model
-from mmseg_vbll.datasets.seen_images import Entry, unseen
-from mmseg_vbll.datasets.wrappers import unique_images
+from mmseg_vbll.compat.runner import unwrapped_model
+from mmseg_vbll.datasets.wrappers import Entry, unique_images, unseen
 from mmseg_vbll.fitting.held_out import calibrate_unknown, reset_unknown, sample_outputs
 from mmseg_vbll.fitting.labelled_images import evenly_spaced, val_has_classes, void_unknown_objects
 from mmseg_vbll.fitting.sampling import NOVELTY_PIXELS, nearest_rows

@@ -13,22 +13,25 @@ from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmseg.models import SegTTAModel
 
-from mmseg_vbll.compat.process_state import unwrapped_model
+from mmseg_vbll.compat.runner import unwrapped_model
 from mmseg_vbll.datasets import provenance
 from mmseg_vbll.datasets.checks import Split
-from mmseg_vbll.datasets.seen_images import Entry, image_paths
 from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
-from mmseg_vbll.datasets.wrappers import unique_images, unwrap_datasets
+from mmseg_vbll.datasets.wrappers import Entry, image_paths, unique_images, unwrap_datasets
 from mmseg_vbll.engine.checkpoint_hook import CHECKPOINTS_KEPT
 from mmseg_vbll.engine.loops import sampler_of
-from mmseg_vbll.engine.novelty_update import NoveltyUpdate
 from mmseg_vbll.engine.optimizer import (
     apply_changed_schedule,
     clip_gradients_by_default,
     rebuild_with_parameter_groups,
     remove_weight_decay,
 )
-from mmseg_vbll.engine.unknown_scale import add_unknown_scale, forget_unknown_scale, held_out_images
+from mmseg_vbll.engine.scorer_updates import (
+    NoveltyUpdate,
+    add_unknown_scale,
+    forget_unknown_scale,
+    held_out_images,
+)
 from mmseg_vbll.engine.work_folder import START_KEY, check_work_dir, file_digest
 from mmseg_vbll.errors import ConfigError, TrainingError
 from mmseg_vbll.models.heads.base import HOOK_PRESENT, STOCK_TTA_ERROR, PosteriorHead

@@ -14,12 +14,12 @@ from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
 from mmseg_vbll.compat.configs import parse_config_text
-from mmseg_vbll.compat.process_state import unwrapped_model
+from mmseg_vbll.compat.runner import unwrapped_model
 from mmseg_vbll.errors import DataError, VBLLError
+from mmseg_vbll.inference.loading import read_checkpoint
 from mmseg_vbll.inference.model_folder import CHECKPOINT
-from mmseg_vbll.inference.reading import read_checkpoint
 from mmseg_vbll.io.atomic import lock_folder, write_text
-from mmseg_vbll.models.segmentors.checkpoint_checks import mismatched_keys
+from mmseg_vbll.models.checkpoint_checks import mismatched_keys
 
 #: In a checkpoint's meta, the digest of the `load_from` that its run started from.
 START_KEY = "vbll_started_from"

@@ -16,7 +16,7 @@ from mmseg_vbll.evaluation.blocks import probability_blocks
 from mmseg_vbll.evaluation.plots import save_plots
 from mmseg_vbll.evaluation.scores import calibration_scores, class_areas, map_scores
 from mmseg_vbll.evaluation.state import MetricAccumulator, MetricState, sum_states
-from mmseg_vbll.io.masks import is_sparse
+from mmseg_vbll.labels.checks import is_sparse
 from mmseg_vbll.models.geometry import check_not_padded
 
 
@@ -77,8 +77,6 @@ class UncertaintyMetric(IoUMetric):
         accumulator = MetricAccumulator()
         self._add(sample, accumulator)
         return accumulator.state()
-
-    tally_of = state_of
 
     def _add(self, sample: Mapping[str, Any], accumulator: MetricAccumulator) -> None:
         logits = sample["seg_logits"]["data"]

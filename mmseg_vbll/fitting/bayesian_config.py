@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from mmseg_vbll.compat.configs import import_plugin, metrics_of, registered_class
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.fitting.last_layer import NOISE_VARIANCE
-from mmseg_vbll.inference.reading import remove_downloads
-from mmseg_vbll.models.heads.added_layer import VBLLAddedLayerHead, needs_added_layer
+from mmseg_vbll.inference.loading import remove_downloads
 from mmseg_vbll.models.heads.losses import default_loss
 from mmseg_vbll.models.heads.segformer import LinearSegformerHead
+from mmseg_vbll.models.heads.wrapper import VBLLAddedLayerHead, needs_added_layer
 from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
 
 SEGFORMER_HEADS = {

@@ -18,9 +18,9 @@ from mmseg_vbll.fitting.bayesian_config import (
     copy_for_new_run,
     fitting_loss,
 )
-from mmseg_vbll.inference.reading import build_model, build_trained_model, read_checkpoint, read_config
+from mmseg_vbll.inference.loading import build_model, build_trained_model, read_checkpoint, read_config
 from mmseg_vbll.models import FrozenDinov2, SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder, VBLLDetailHead
-from mmseg_vbll.models.segmentors.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, mismatched_keys
+from mmseg_vbll.models.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, mismatched_keys
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ from mmseg.registry import DATASETS
 from torch import Tensor
 
 from mmseg_vbll.compat.configs import metrics_of
-from mmseg_vbll.datasets.seen_images import Entry, image_paths, unseen
 from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_steps
-from mmseg_vbll.datasets.wrappers import unique_images
+from mmseg_vbll.datasets.wrappers import Entry, image_paths, unique_images, unseen
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.masks import is_sparse
+from mmseg_vbll.labels.checks import is_sparse
 from mmseg_vbll.models.geometry import check_geometry
 
 # More add little to a sample of pixels, and the time grows with them.

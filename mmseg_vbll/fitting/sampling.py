@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.masks import is_sparse
+from mmseg_vbll.labels.checks import is_sparse
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 
@@ -177,7 +177,9 @@ def _windows(network: UncertaintyEncoderDecoder, image: SampledImage, batch: dic
         indices = ((local >= 0) & (local <= extent)).all(1).nonzero()[:, 0]
         if len(indices):
             fractions = (local - 0.5) / (extent - 1).clamp(min=1) if network.align_corners else local / extent
-            yield Window(network, image, inputs, plan, (top, left), indices, 2 * fractions[None, None, indices] - 1)
+            yield Window(
+                network, image, inputs, plan, (top, left), indices, 2 * fractions[None, None, indices] - 1
+            )
 
 
 def _average(windows: Iterator[Window], read: Callable[[Window], Tensor]) -> Tensor:

@@ -15,8 +15,8 @@ from mmseg_vbll.fitting.initial_model import FitOptions
 from mmseg_vbll.fitting.labelled_images import LabelledImages
 from mmseg_vbll.fitting.model_selection import Scores
 from mmseg_vbll.functional import predict
+from mmseg_vbll.inference.loading import build_model
 from mmseg_vbll.inference.pipeline import ImagePipeline
-from mmseg_vbll.inference.reading import build_model
 from mmseg_vbll.models import SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder
 from mmseg_vbll.models.backbones.frozen import frozen_model_settings
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mmseg_vbll.functional.information import epistemic_entropy, predictive_probabilities
 from mmseg_vbll.functional.logits import LogitDistribution
 from mmseg_vbll.functional.numerics import maybe_compile, quick_exp
+from mmseg_vbll.functional.quadrature import epistemic_entropy, predictive_probabilities
 
 # The series holds up to this logit variance, and up to this Var Σ / E[Σ]².
 _SERIES_VARIANCE = 0.5

@@ -1,6 +1,5 @@
 """Class names and colours, from a checkpoint's meta and a config."""
 
-import colorsys
 from collections.abc import Mapping, Sequence
 from typing import Any
 

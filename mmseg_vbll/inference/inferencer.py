@@ -9,7 +9,7 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.inference.arrays import to_arrays
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.options import PredictOptions
-from mmseg_vbll.io.decoded import Decoded, is_transparency
+from mmseg_vbll.io.decoded_image import DecodedImage, is_transparency
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.runs.block import mark_no_data
 
@@ -17,7 +17,7 @@ Picture = str | Path | np.ndarray
 Maps = dict[str, np.ndarray]
 
 
-def _as_file(image: object, image_format: ImageFormat) -> Decoded:
+def _as_file(image: object, image_format: ImageFormat) -> DecodedImage:
     if not isinstance(image, np.ndarray):
         raise DataError(f"A {type(image).__name__} is not an image. Give a path, or a NumPy array of RGB values.")
     has_bands = bool(image_format.band_numbers)
@@ -34,7 +34,7 @@ def _as_file(image: object, image_format: ImageFormat) -> Decoded:
     valid: Any = ~np.atleast_3d(np.ma.getmaskarray(image)).any(2) if np.ma.is_masked(image) else None
     if values.shape[2:] == (4,) and not has_bands and is_transparency(values[..., 3]):
         values = values[..., :3]
-    return Decoded(values, valid=valid)
+    return DecodedImage(values, valid=valid)
 
 
 class Inferencer:
@@ -67,12 +67,12 @@ class Inferencer:
         ]
         self._model.scaling.check(
             [source for source in sources if isinstance(source, Path)],
-            [source.values.shape[:2] for source in sources if isinstance(source, Decoded)],
+            [source.values.shape[:2] for source in sources if isinstance(source, DecodedImage)],
         )
         results = [self._predict(source, probs) for source in sources]
         return results if isinstance(images, list | tuple) else results[0]
 
-    def _predict(self, image: Path | Decoded, probs: bool) -> Maps:
+    def _predict(self, image: Path | DecodedImage, probs: bool) -> Maps:
         source = self._model.open_image(image)
         (block,) = self._model.predict_blocks(source, *self._model.prepare(source), keep_logits=probs)
         valid = source.valid(block.rows, block.columns)

@@ -15,16 +15,16 @@ from mmengine import Config
 from mmseg_vbll.datasets.provenance import META_KEY, trained_format
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.inference.class_names import dataset_meta_of
+from mmseg_vbll.inference.config_masks import mask_spec_of
 from mmseg_vbll.inference.failures import wrap_compile_errors, wrap_memory_errors
-from mmseg_vbll.inference.mask_format import mask_spec_of
+from mmseg_vbll.inference.loading import build_trained_model, choose_device, read_checkpoint, read_config
 from mmseg_vbll.inference.options import PredictOptions
 from mmseg_vbll.inference.pipeline import ImagePipeline, is_stock_preprocessor
 from mmseg_vbll.inference.plain import PlainModel
-from mmseg_vbll.inference.reading import build_trained_model, choose_device, read_checkpoint, read_config
 from mmseg_vbll.inference.scaling import Scaling
 from mmseg_vbll.inference.sources import ImageSource, open_image
 from mmseg_vbll.inference.tiling import Tiling
-from mmseg_vbll.io.decoded import Decoded
+from mmseg_vbll.io.decoded_image import DecodedImage
 from mmseg_vbll.labels import MaskSpec
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.models.blocks import BlockModel, TensorBlock, predict_blocks
@@ -133,7 +133,7 @@ class LoadedModel:
     def _runs_by_window(self) -> bool:
         return self.pipeline.only_loads and is_stock_preprocessor(self.model.data_preprocessor)
 
-    def open_image(self, image: Path | Decoded, by_window: bool = False) -> ImageSource:
+    def open_image(self, image: Path | DecodedImage, by_window: bool = False) -> ImageSource:
         """With `by_window`, a large TIFF is not decoded whole unless the test pipeline needs that."""
         by_window = by_window and self._runs_by_window
         most_decoded = self._most_small_pixels(image) if by_window and isinstance(image, Path) else math.inf

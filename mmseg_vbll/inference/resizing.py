@@ -42,7 +42,9 @@ def resized_part(
         down, top, bottom = _source_span(slice(start, start + shape[1]), size[0], target[0])
         bands = np.moveaxis(np.atleast_3d(read(down, across)), 2, 0)
         planes, box = (Image.fromarray(band.astype(np.float32)) for band in bands), (left, top, right, bottom)
-        strips.append(np.dstack([np.asarray(plane.resize(shape, Image.Resampling.BICUBIC, box)) for plane in planes]))
+        strips.append(
+            np.dstack([np.asarray(plane.resize(shape, Image.Resampling.BICUBIC, box)) for plane in planes])
+        )
     return np.concatenate(strips)
 
 

@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.decoding import Decoded, decode
+from mmseg_vbll.io.decoded_image import DecodedImage
+from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.geotiff import Grid, read_grid
 from mmseg_vbll.io.image_format import ImageFormat, Raster
 from mmseg_vbll.io.scene import Scene, SceneFile, blocks_of
@@ -28,14 +29,14 @@ class ImageSource(ExitStack):
     def __init__(
         self,
         path: Path | None,
-        content: Decoded | SceneFile,
+        content: DecodedImage | SceneFile,
         image_format: ImageFormat,
         raster: Raster | None = None,
     ) -> None:
         super().__init__()
         self.path, self.raster, self._format = path, raster, image_format
         self._scene_file = content if isinstance(content, SceneFile) else None
-        self.file = content if isinstance(content, Decoded) else None
+        self.file = content if isinstance(content, DecodedImage) else None
         header = content.header if isinstance(content, SceneFile) else content
         self.size = content.size if isinstance(content, SceneFile) else content.values.shape[:2]
         self._georeferenced, self._valid = header.georeferenced, raster and raster.valid
@@ -90,7 +91,10 @@ def _scene_picture(scene: Scene) -> np.ndarray:
 
 
 def open_image(
-    image: Path | Decoded, image_format: ImageFormat, custom_loader: bool = False, most_decoded: float = math.inf
+    image: Path | DecodedImage,
+    image_format: ImageFormat,
+    custom_loader: bool = False,
+    most_decoded: float = math.inf,
 ) -> ImageSource:
     """Open a file, or an array's values. A TIFF of more than `most_decoded` pixels is read by window.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.band_tags import Band, is_rgb_order
-from mmseg_vbll.io.decoded import Decoded
+from mmseg_vbll.io.decoded_image import DecodedImage
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.pixel_values import detail_range, is_deep, sample_of, usual_range
 
@@ -44,7 +44,7 @@ class BandSummary:
     detail: tuple[float, float] | None = None
 
 
-def summarise_bands(file: Decoded, image_format: ImageFormat) -> tuple[BandSummary, np.ndarray | None]:
+def summarise_bands(file: DecodedImage, image_format: ImageFormat) -> tuple[BandSummary, np.ndarray | None]:
     """The summary, and which pixels hold data. With `band_tags`, the values are converted first."""
     count, has_alpha = file.band_count, file.alpha is not None
     # The caller reports a band that the file lacks.
@@ -54,7 +54,7 @@ def summarise_bands(file: Decoded, image_format: ImageFormat) -> tuple[BandSumma
     values, valid = image_format.chosen_bands(file, numbers)
     if image_format.band_tags:
         with suppress(DataError):
-            values, valid = image_format.own_values(file, "")
+            values, valid = image_format.values_as_trained(file, "")
     missing = 0 if valid is None else valid.size - int(np.count_nonzero(valid))
     deep_range = moments = detail = None
     if (numbers or is_deep(values)) and (sample := sample_of(values, valid)).size:

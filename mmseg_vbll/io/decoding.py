@@ -25,7 +25,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffFi
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.band_tags import Band
-from mmseg_vbll.io.decoded import MAX_PIXELS, Decoded, check_size, is_transparency, upright
+from mmseg_vbll.io.decoded_image import MAX_PIXELS, DecodedImage, check_size, is_transparency, upright
 from mmseg_vbll.io.geotiff import gdal_mask, open_raster, raster_tags, sidecars_of
 
 # Tie points, a transformation, a CRS, GDAL's metadata and no-data, and rational polynomial coefficients.
@@ -69,15 +69,17 @@ def _raised_size_limit() -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = _saved_limits.pop()
 
 
-def _decode_deep_colour(path: Path, orientation: int) -> Decoded:
+def _decode_deep_colour(path: Path, orientation: int) -> DecodedImage:
     values = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     if values is None or values.ndim != 3:
         raise ValueError("it is cut short or damaged")
     values = upright(values, orientation)
-    return Decoded(values[..., 2::-1], values[..., 3] if values.shape[2] == 4 else None, orientation=orientation)
+    return DecodedImage(
+        values[..., 2::-1], values[..., 3] if values.shape[2] == 4 else None, orientation=orientation
+    )
 
 
-def _decode_with_pillow(path: Path, georeferenced: bool) -> Decoded:
+def _decode_with_pillow(path: Path, georeferenced: bool) -> DecodedImage:
     # Given a file name, Pillow would memory-map an uncompressed TIFF, which scrambles a rotated one.
     with _raised_size_limit(), path.open("rb") as file, Image.open(file) as image:
         # A phone's JPEG may carry a preview or a depth map as a second frame.
@@ -103,7 +105,7 @@ def _decode_with_pillow(path: Path, georeferenced: bool) -> Decoded:
         values = np.rint(values * (top / (255 if top < 255 else 65535))).astype(np.uint16)
     if palette is not None:
         palette = np.pad(palette, ((0, 256 - len(palette)), (0, 0)))
-    return Decoded(values, alpha, palette, orientation, lossy)
+    return DecodedImage(values, alpha, palette, orientation, lossy)
 
 
 @contextmanager
@@ -178,11 +180,11 @@ class Tiff:
         known = jpeg or getattr(page.compression, "name", "") in _GDAL_CODECS
         return known and page.bitspersample > 1 and not self.needs_pillow
 
-    def without_pixels(self) -> Decoded:
+    def without_pixels(self) -> DecodedImage:
         """What `decode` gives, with no pixels."""
         return self.interpret(np.empty((0, 0, self.page.samplesperpixel), self.page.dtype))
 
-    def interpret(self, values: np.ndarray) -> Decoded:
+    def interpret(self, values: np.ndarray) -> DecodedImage:
         """Tell colours, alpha and palette indices apart, in H×W×C stored values."""
         page, alpha, palette = self.page, None, None
         colours = 1 if page.photometric in (*_GREY, PHOTOMETRIC.PALETTE) else 3
@@ -196,7 +198,7 @@ class Tiff:
             # The standard asks for 16 bits a colour, and some writers store 8.
             palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
             values = values[..., :1].astype(np.uint8) if values.dtype == bool else values[..., :1]
-        return Decoded(
+        return DecodedImage(
             values[..., 0] if values.shape[2] == 1 else values,
             alpha,
             palette,
@@ -223,7 +225,7 @@ class Header:
     Attributes:
         tiff: its layout, if it is a TIFF.
         dataset: the file in rasterio, if it or a sidecar has anything for GDAL to read.
-        stated: the fields of Decoded that GDAL gives: `georeferenced`, `bands` and `band_no_data`.
+        stated: the fields of DecodedImage that GDAL gives: `georeferenced`, `bands` and `band_no_data`.
     """
 
     tiff: Tiff | None
@@ -249,7 +251,7 @@ def open_header(path: Path) -> Iterator[Header]:
             yield Header(tiff, None, dict(georeferenced=False, bands=(Band(),)))
 
 
-def _decode_picture(path: Path, header: Header) -> Decoded:
+def _decode_picture(path: Path, header: Header) -> DecodedImage:
     image = _decode_with_pillow(path, header.stated["georeferenced"])
     # Pillow stretches values of 2 and 4 bits to bytes.
     if (bits := header.stated["bands"][0].bits) in (2, 4) and image.palette is None:
@@ -257,7 +259,7 @@ def _decode_picture(path: Path, header: Header) -> Decoded:
     return image
 
 
-def _decode_tiff(path: Path, header: Header, tiff: Tiff) -> Decoded:
+def _decode_tiff(path: Path, header: Header, tiff: Tiff) -> DecodedImage:
     check_size(path, math.prod(tiff.size), tiff.page.samplesperpixel, tiff.pages)
     if not tiff.needs_pillow:
         values = upright(tiff.read_values(header.dataset), header.orientation)
@@ -270,7 +272,7 @@ def _decode_tiff(path: Path, header: Header, tiff: Tiff) -> Decoded:
     return replace(image, values=values, inverted=tiff.inverted, lossy=tiff.lossy)
 
 
-def decode(path: str | Path) -> Decoded:
+def decode(path: str | Path) -> DecodedImage:
     """Raises DataError for a file that is damaged, too large, or more than one picture."""
     path = Path(path)
     with open_header(path) as header:

@@ -89,7 +89,7 @@ def read_grid(path: Path) -> Grid:
 
 
 def raster_tags(file: Any) -> dict[str, Any]:
-    """The fields of Decoded that come from the header of an open raster."""
+    """The fields of DecodedImage that come from the header of an open raster."""
     bands, grid = [], _grid(file)
     tags = zip(
         file.indexes, file.descriptions, file.colorinterp, file.scales, file.offsets, file.units, strict=True

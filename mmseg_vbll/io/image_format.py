@@ -9,7 +9,7 @@ import numpy as np
 
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.band_tags import Band, bands_at, gains_and_shifts, matching_bands
-from mmseg_vbll.io.decoded import Decoded
+from mmseg_vbll.io.decoded_image import DecodedImage
 from mmseg_vbll.io.pixel_values import (
     ValueRange,
     as_bytes,
@@ -165,7 +165,7 @@ class ImageFormat:
             as_stored=self.as_stored or value_range is not None,
         )
 
-    def numbers_in(self, file: Decoded, source: object) -> list[int]:
+    def numbers_in(self, file: DecodedImage, source: object) -> list[int]:
         """Which of a file's bands the model reads, in its order. Empty for grey or RGB as it is stored."""
         wanted, usual = self._trained_bands, self.band_numbers or [1, 2, 3]
         is_grey = file.palette is not None or (file.band_count == 1 and not self.band_numbers)
@@ -176,7 +176,7 @@ class ImageFormat:
             self._check_band_count(file, source)
         return self.band_numbers if numbers == usual and (self.band_numbers or file.band_count <= 3) else numbers
 
-    def _check_band_count(self, file: Decoded, source: object) -> None:
+    def _check_band_count(self, file: DecodedImage, source: object) -> None:
         counts = (file.band_count, file.band_count + (file.alpha is not None))
         expected = self.band_count or (None if self.bands else len(self.mean))
         has_bands = f"{source} has {file.band_count + file.alpha_is_band} bands"
@@ -193,7 +193,7 @@ class ImageFormat:
                 "LoadScaledImage's `bands`. `mmseg-vbll init` writes a model that takes them all."
             )
 
-    def chosen_bands(self, file: Decoded, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray | None]:
+    def chosen_bands(self, file: DecodedImage, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray | None]:
         """The stored values of these bands, or with no `numbers` of all but alpha, and which pixels hold data."""
         values = file.values if file.palette is None else file.palette[file.values]
         if numbers:
@@ -211,7 +211,12 @@ class ImageFormat:
         return np.array(self.mean or (low + high) / 2), np.array(self.std or (high - low) / 6)
 
     def unit_conversion(
-        self, file: Decoded, numbers: Sequence[int], values: np.ndarray, valid: np.ndarray | None, source: object
+        self,
+        file: DecodedImage,
+        numbers: Sequence[int],
+        values: np.ndarray,
+        valid: np.ndarray | None,
+        source: object,
     ) -> UnitConversion | None:
         """What the file's scale and offset ask for, if anything. `values` may be a sample of `chosen_bands`."""
         if self.as_stored or not (self.band_tags and file.bands) or file.palette is not None:
@@ -253,7 +258,7 @@ class ImageFormat:
             "which is right. Store it as they were, or tag it in their units: `gdal_edit -scale S -offset O`."
         )
 
-    def own_values(self, file: Decoded, source: object) -> tuple[np.ndarray, np.ndarray | None]:
+    def values_as_trained(self, file: DecodedImage, source: object) -> tuple[np.ndarray, np.ndarray | None]:
         """The model's bands as a training image would store them, and which pixels hold data."""
         numbers = self.numbers_in(file, source)
         values, valid = self.chosen_bands(file, numbers)
@@ -313,9 +318,9 @@ class ImageFormat:
             check_range(values, valid, self.value_range, source)
         return with_mean_where_missing(self.scaled(values), valid)
 
-    def read(self, file: Decoded, source: object) -> Raster:
+    def read(self, file: DecodedImage, source: object) -> Raster:
         """Raises DataError, naming `source`, if its bands or its values do not suit."""
-        values, valid = self.own_values(file, source)
+        values, valid = self.values_as_trained(file, source)
         values = self.convert(values, valid, source)
         return Raster(~values if file.inverted and not self.mean else values, valid)
 

@@ -126,7 +126,7 @@ def _masks_named_like(name: str, image: Path, masks: dict[str, list[Path]]) -> t
     return tuple(masks.get(name + image.suffix) or masks.get(name, ()))
 
 
-def groups_of(images: Path, masks: Path) -> dict[str, tuple[Path, Path]]:
+def expand_groups(images: Path, masks: Path) -> dict[str, tuple[Path, Path]]:
     """Expand a `*` in both folders to each subfolder. The keys are prefixes for their files' names."""
     if "*" not in images.parts:
         return {"": (images, masks)}
@@ -142,7 +142,7 @@ def groups_of(images: Path, masks: Path) -> dict[str, tuple[Path, Path]]:
 def pair_files(images: Path, masks: Path, image_ending: str = "", mask_ending: str = "") -> Pairing:
     """Pair images and masks that have the same path below their folders, apart from endings and extensions."""
     pairing = Pairing()
-    for group, (image_root, mask_root) in groups_of(images, masks).items():
+    for group, (image_root, mask_root) in expand_groups(images, masks).items():
         (image_files, other_files), (mask_files, others_among_masks) = (
             list_images(root) if root.is_dir() else ([], 0) for root in (image_root, mask_root)
         )

@@ -31,12 +31,12 @@ def parse_value(text: str) -> Value | None:
     return REST if text == REST else None
 
 
-def spelled(value: Value) -> str:
+def format_value(value: Value) -> str:
     """Format a value as `7` or `128,64,0`."""
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def colour_of(value: Any) -> list[int]:
+def as_rgb(value: Any) -> list[int]:
     return list(value) if isinstance(value, tuple) else [value] * 3
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mmseg_vbll.io.decoded import Decoded, is_transparency
+from mmseg_vbll.io.decoded_image import DecodedImage, is_transparency
 from mmseg_vbll.io.decoding import open_header, wrap_decode_errors
 from mmseg_vbll.io.geotiff import gdal_mask, open_raster
 from mmseg_vbll.io.image_format import ImageFormat, Raster
@@ -35,7 +35,7 @@ class SceneFile:
     """A TIFF that can be read by window. `header` has no pixels."""
 
     path: Path
-    header: Decoded
+    header: DecodedImage
     size: tuple[int, int]
 
     @classmethod

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_vbll.errors import DataError, refuse
-from mmseg_vbll.io.annotations import AnnotationSet, DraftList, find_export
+from mmseg_vbll.io.annotations import AnnotationSet, DraftList, find_annotations
 from mmseg_vbll.io.annotations.class_names import is_background, match_names
 from mmseg_vbll.io.listing import Pairing
 from mmseg_vbll.io.mask_values import REST, as_value
@@ -134,7 +134,7 @@ def _refuse_stray_masks(annotations: AnnotationSet) -> None:
         )
 
 
-def export_spec(annotations: AnnotationSet, spec: MaskSpec, marked: Mapping[Any, int], fix: str) -> MaskSpec:
+def spec_by_name(annotations: AnnotationSet, spec: MaskSpec, marked: Mapping[Any, int], fix: str) -> MaskSpec:
     """The spec that reads the annotations as the classes of `spec`.
 
     `marked` has the labels of further class names or mask values. `fix` is the advice for a name that has none.
@@ -180,9 +180,9 @@ def join_drafts(pairing: Pairing, spec: MaskSpec, folders: Sequence[Path]) -> tu
         return pairing, spec
     pairing, by_file = without_drafts(pairing, folders), dict(spec.by_file)
     for folder in folders:
-        if not (DraftList.read(folder) and (annotations := find_export(folder))):
+        if not (DraftList.read(folder) and (annotations := find_annotations(folder))):
             raise DataError(f"{folder} holds no drafts. Put them there, or take it out of the dataset's `drafts`.")
-        named = export_spec(annotations, spec, {}, "Name the classes as the drafts do, with init's --classes.")
+        named = spec_by_name(annotations, spec, {}, "Name the classes as the drafts do, with init's --classes.")
         for pair in (pair for split in annotations.splits for pair in annotations.pairing(split).pairs):
             pairing.pairs.append(replace(pair, name=f"{folder.name}/{pair.name}"))
             by_file |= {os.path.abspath(mask): replace(named.for_file(mask), by_file={}) for mask in pair.masks}

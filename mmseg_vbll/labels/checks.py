@@ -11,7 +11,7 @@ import numpy as np
 from mmseg_vbll.errors import DataError, format_list
 from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
 from mmseg_vbll.io.listing import Pair
-from mmseg_vbll.io.mask_values import Value, as_value, spelled
+from mmseg_vbll.io.mask_values import Value, as_value, format_value
 from mmseg_vbll.labels.mask_file import MaskContent
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def check_palette_order(mask: MaskContent, labels: Sequence[int], palette: Seque
     if moved and set(shown.values()) <= set(class_colours):
         label, colour = moved[0]
         raise DataError(
-            f"{mask.path} shows class {label} as {spelled(colour)}, the colour of another. {_PALETTE_FIX}"
+            f"{mask.path} shows class {label} as {format_value(colour)}, the colour of another. {_PALETTE_FIX}"
         )
 
 

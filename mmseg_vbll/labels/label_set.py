@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.errors import ConfigError, DataError, refuse
-from mmseg_vbll.io.annotations import AnnotationSet, find_export
+from mmseg_vbll.io.annotations import AnnotationSet, find_annotations
 from mmseg_vbll.io.annotations.class_names import is_background, name_key
 from mmseg_vbll.io.annotations.drafts import file_checksum
-from mmseg_vbll.io.decoded import Decoded
+from mmseg_vbll.io.decoded_image import DecodedImage
 from mmseg_vbll.io.decoding import decode, is_georeferenced
 from mmseg_vbll.io.listing import Pair, PathIndex, pair_by_path_ending
 from mmseg_vbll.io.mask_values import REST, as_value, parse_value
-from mmseg_vbll.labels.by_name import class_labels, export_spec, is_placeholder, marked_values
+from mmseg_vbll.labels.by_name import class_labels, is_placeholder, marked_values, spec_by_name
 from mmseg_vbll.labels.checks import hidden_foreground, only_mask, palette_problems, shared_masks
 from mmseg_vbll.labels.mask_file import ImageInfo, Mask, MaskFiles
 from mmseg_vbll.labels.soft_edges import FAR
@@ -50,7 +50,7 @@ class LabelSet:
         return [pair for pair in self.pairs if pair.masks]
 
     def read(
-        self, pair: Pair, size: Sequence[int], valid: np.ndarray | None = None, image: Decoded | None = None
+        self, pair: Pair, size: Sequence[int], valid: np.ndarray | None = None, image: DecodedImage | None = None
     ) -> np.ndarray:
         """H×W labels, which are void where the image is not `valid`. Raises DataError if they are unusable."""
         source = only_mask(pair)
@@ -65,9 +65,9 @@ class LabelSet:
         return spec.encoding.apply(spec.read_checked(info, source, decoded))
 
 
-def export_at(path: Path) -> AnnotationSet | None:
+def annotations_at(path: Path) -> AnnotationSet | None:
     """The export that `--labels` names, or None for a folder of masks."""
-    annotations = find_export(path)
+    annotations = find_annotations(path)
     if not (annotations or path.is_dir()):
         raise DataError(f"{path} is not a folder, nor COCO's JSON or YOLO's YAML. Give --labels one of those.")
     if annotations and annotations.has_shapes and path.is_dir():
@@ -147,7 +147,7 @@ def _parse_marked(
 def _try_by_name(annotations: AnnotationSet, spec: MaskSpec, marked: Mapping[Any, int]) -> MaskSpec | None:
     """The spec by class names. None if they do not match because the model learned such masks by value."""
     try:
-        return export_spec(annotations, spec, marked, _FIX)
+        return spec_by_name(annotations, spec, marked, _FIX)
     except DataError:
         named = spec.export_names or not all(map(is_placeholder, spec.classes))
         if named or annotations.has_shapes or annotations.originals or any(isinstance(key, str) for key in marked):
@@ -231,7 +231,7 @@ def find_labels(
     void: Sequence[object] = (),
 ) -> LabelSet:
     """Pair the images with their labels. `unknown` and `void` are the flags' class names or mask values."""
-    annotations, count = export_at(path), len(spec.classes)
+    annotations, count = annotations_at(path), len(spec.classes)
     if annotations:
         pairs = pair_with_annotations(names, annotations)
     else:

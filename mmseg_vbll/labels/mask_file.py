@@ -10,7 +10,7 @@ import numpy as np
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
-from mmseg_vbll.io.decoded import Decoded, upright
+from mmseg_vbll.io.decoded_image import DecodedImage, upright
 from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.listing import Pair
 from mmseg_vbll.io.mask_values import Value, as_value, count_values
@@ -176,7 +176,7 @@ class ImageInfo:
     georeferenced: bool = False
 
     @classmethod
-    def of(cls, path: str | Path, image: Decoded, valid: np.ndarray | None) -> "ImageInfo":
+    def of(cls, path: str | Path, image: DecodedImage, valid: np.ndarray | None) -> "ImageInfo":
         return cls(path, image.values.shape[:2], image.orientation, valid, image.georeferenced)
 
 

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from mmseg_vbll.io.mask_values import Value, colour_of
+from mmseg_vbll.io.mask_values import Value, as_rgb
 from mmseg_vbll.labels.mask_file import Mask, MaskContent
 
 #: Values this far apart survive blurring and JPEG.
@@ -22,14 +22,14 @@ _MOST_CLASSES = 255
 
 def distances(values: Iterable[Value], others: Iterable[Value]) -> np.ndarray:
     """N×M root mean square differences of the channels. For numbers, that is their difference."""
-    rows, columns = (np.array(list(map(colour_of, some)), float).reshape(-1, 3) for some in (values, others))
+    rows, columns = (np.array(list(map(as_rgb, some)), float).reshape(-1, 3) for some in (values, others))
     return cdist(rows, columns) / 3**0.5
 
 
 def with_edges(mask: Mask) -> MaskContent:
     """The mask's content, with `solid` and `ramps` filled in."""
     values, codes = list(mask.content.counts), mask.codes
-    if len(values) < 3 or max(max(colour_of(value)) for value in values) < FAR:
+    if len(values) < 3 or max(max(as_rgb(value)) for value in values) < FAR:
         return replace(mask.content, solid=frozenset(values))
     across, down = codes[:, 1:] != codes[:, :-1], codes[1:] != codes[:-1]
     ramps, steps = np.zeros((2, *codes.shape), bool)

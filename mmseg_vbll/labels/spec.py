@@ -13,7 +13,7 @@ from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.annotations.class_names import is_background
 from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
 from mmseg_vbll.io.geotiff import check_same_grid
-from mmseg_vbll.io.mask_values import REST, Value, as_value, spelled
+from mmseg_vbll.io.mask_values import REST, Value, as_value, format_value
 from mmseg_vbll.labels.checks import check_palette_order
 from mmseg_vbll.labels.mask_file import ImageInfo, Mask, MaskContent, lossy_error, read_aligned
 from mmseg_vbll.labels.soft_edges import FAR, distances, with_edges
@@ -141,7 +141,7 @@ class MaskEncoding:
 
     def _explain(self, path: object, stray: list[tuple[int, Value]]) -> str:
         listed = ", ".join(
-            f"{'value' if isinstance(value, int) else 'colour'} {spelled(value)} ({count:,} pixels)"
+            f"{'value' if isinstance(value, int) else 'colour'} {format_value(value)} ({count:,} pixels)"
             for count, value in stray[:_SHOWN_VALUES]
         )
         more = f" and {len(stray) - _SHOWN_VALUES} more" if len(stray) > _SHOWN_VALUES else ""

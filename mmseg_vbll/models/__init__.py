@@ -1,7 +1,6 @@
 """Decode heads, losses, the segmentor and test-time augmentation, registered with mmseg."""
 
 from mmseg_vbll.models.backbones.frozen import FrozenDinov2
-from mmseg_vbll.models.heads.added_layer import VBLLAddedLayerHead
 from mmseg_vbll.models.heads.depth import VBLLDepthHead
 from mmseg_vbll.models.heads.detail import VBLLDetailHead
 from mmseg_vbll.models.heads.losses import (
@@ -16,7 +15,7 @@ from mmseg_vbll.models.heads.segformer import (
     TVBLLSegformerHead,
     VBLLSegformerHead,
 )
-from mmseg_vbll.models.heads.wrapper import VBLLWrapperHead
+from mmseg_vbll.models.heads.wrapper import VBLLAddedLayerHead, VBLLWrapperHead
 from mmseg_vbll.models.scorers import MaxLogitScorer, NoveltyScorer, PatchDistanceScorer, Scorer, UnknownScorer
 from mmseg_vbll.models.segmentors.depth import UncertaintyDepthEstimator
 from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mmseg_vbll.decisions import looks_random
-from mmseg_vbll.errors import DataError
+from mmseg_vbll.errors import DataError, format_list
 from mmseg_vbll.io.versioned import VersionedJson
-from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.runs.migrations import upgrade_audit
 from mmseg_vbll.runs.score_table import ScoreTable
 

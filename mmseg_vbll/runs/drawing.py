@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from mmseg_vbll.io.images import sample_of, usual_range
+from mmseg_vbll.io.pixel_values import sample_of, usual_range
 from mmseg_vbll.maps import MAPS, MapSpec
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from mmseg_vbll.runs.block import MetricState
 from mmseg_vbll.runs.drawing import run_limits
 from mmseg_vbll.runs.edits import Edits, checksum_of
 from mmseg_vbll.runs.image_files import TILES, ImageFiles, ImageRecord, has_only_tiffs
-from mmseg_vbll.runs.image_writer import ImageInfo, ImageWriter
+from mmseg_vbll.runs.image_writer import ImageWriter, RunImage
 from mmseg_vbll.runs.page import PAGE, describe_images, render_page, write_decisions
 from mmseg_vbll.runs.rule import Rule
 from mmseg_vbll.runs.score_table import (
@@ -77,7 +77,6 @@ class RunFolder:
         self.checksums: dict[str, int | None] = {}
         self.edits = Edits(root)
         self.rescored = False
-        self.draws, self.geotiffs = spec.draws, spec.writes_geotiffs
 
     def files(self, name: str) -> ImageFiles:
         return ImageFiles(self.root, name)
@@ -89,7 +88,7 @@ class RunFolder:
         self.stored |= entries | dict(checksums=self.checksums)
         write_text((folder or self.root) / "run.json", RUN_JSON.dumps(self.stored))
 
-    def writer(self, name: str, image: ImageInfo) -> ImageWriter:
+    def writer(self, name: str, image: RunImage) -> ImageWriter:
         """Use as `with run.writer(name, image) as writer:`, and `writer.add` each block."""
         return ImageWriter(self.spec, self.files(name), image)
 
@@ -256,6 +255,3 @@ def _check_is_run(root: Path) -> None:
     finish_replacing(root)
     if not read_run(root):
         raise DataError(f"{root} has no run.json of ours. Give the folder that `mmseg-vbll predict --out` wrote.")
-
-
-OutputFolder = RunFolder

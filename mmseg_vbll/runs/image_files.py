@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmseg_vbll.io import decoded
+from mmseg_vbll.io import decoded_image
 from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.runs.block import MetricState
 from mmseg_vbll.runs.edits import Edits, checksum_of
@@ -28,7 +28,7 @@ SUFFIXES = OUTPUTS | dict(panels=(".png", TILES), records=(".npz",))
 
 def has_only_tiffs(size: Sequence[int]) -> bool:
     """A PNG and an `.npz` can only be read whole, so an image that is too large for that gets neither."""
-    return math.prod(size) > decoded.MAX_PIXELS
+    return math.prod(size) > decoded_image.MAX_PIXELS
 
 
 @dataclass(frozen=True)

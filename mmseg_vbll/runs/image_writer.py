@@ -29,7 +29,7 @@ _Write = Callable[[int, int, Any], None]
 
 
 @dataclass(frozen=True)
-class ImageInfo:
+class RunImage:
     """What a run needs to know of an input, beside its prediction.
 
     Attributes:
@@ -56,7 +56,7 @@ class ImageWriter:
     #: Set when the `with` block has ended.
     record: ImageRecord
 
-    def __init__(self, spec: RunSpec, files: ImageFiles, image: ImageInfo) -> None:
+    def __init__(self, spec: RunSpec, files: ImageFiles, image: RunImage) -> None:
         self._spec, self._files, self._image, self.name = spec, files, image, files.name
         self._size = image.size[0], image.size[1]
         self._grid = image.grid or (Grid(self._size, None, None) if has_only_tiffs(image.size) else None)

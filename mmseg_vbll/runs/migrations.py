@@ -11,8 +11,7 @@ import numpy as np
 
 from mmseg_vbll.decisions import background_of
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.decoding import decode
-from mmseg_vbll.io.tiff import is_tiff
+from mmseg_vbll.io.decoding import decode, is_tiff
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.runs.block import MetricState
 from mmseg_vbll.runs.image_files import ImageFiles, ImageRecord

@@ -8,12 +8,11 @@ import cv2
 import numpy as np
 
 from mmseg_vbll.decisions import dice
-from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io.annotations.names import is_background
-from mmseg_vbll.io.masks import is_sparse
+from mmseg_vbll.errors import ConfigError, DataError, format_list, refuse
+from mmseg_vbll.io.annotations.class_names import is_background
 from mmseg_vbll.io.tables import Table
 from mmseg_vbll.labels import MaskSpec, find_labels
-from mmseg_vbll.labels.problems import format_list, refuse
+from mmseg_vbll.labels.checks import is_sparse
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.runs.audit import Picks, draft_checksum
 from mmseg_vbll.runs.folder import RunFolder

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import camvid_config, run, tiny_config
+from helpers import camvid_config, load_model, run, tiny_config
 from mmengine import Config
 from mmengine.dataset import Compose
 from mmseg.registry import MODELS
@@ -18,8 +18,7 @@ from mmseg_vbll.apis.conversion import hub_segformer
 from mmseg_vbll.cli import main
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError, InstallError
-from helpers import load_model
-from mmseg_vbll.inference.reading import build_model, read_checkpoint
+from mmseg_vbll.inference.loading import build_model, read_checkpoint
 
 TINY = dict(hidden_sizes=[8, 16, 40, 64], depths=[1, 1, 1, 1], decoder_hidden_size=16)
 B0 = {}

@@ -21,7 +21,7 @@ from mmseg_vbll import apis, decisions
 from mmseg_vbll.apis.picking import PURPOSES
 from mmseg_vbll.cli import main, pick
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io.drafts import FORMATS
+from mmseg_vbll.io.annotations import DRAFT_FORMATS
 from mmseg_vbll.io.geotiff import Grid
 
 NAMES = ["=1+1", "007", "café", "day 1/a,b", *(f"frame_{index:03}" for index in range(116))]
@@ -84,7 +84,7 @@ def test_an_audit_decides_every_other_image(original, run, tmp_path):
 
 
 def test_the_command_line_offers_every_purpose_and_format():
-    assert (pick._PURPOSES, pick._FORMATS) == (PURPOSES, FORMATS)
+    assert (pick._PURPOSES, pick._FORMATS) == (PURPOSES, DRAFT_FORMATS)
 
 
 def test_marks_decide_as_masks_do_and_replace_the_earlier_result(original, run, tmp_path):
@@ -96,7 +96,7 @@ def test_marks_decide_as_masks_do_and_replace_the_earlier_result(original, run, 
     assert len(apis.decide(run, tmp_path / "marks.csv", risk=0.3).accept) > len(by_marks.accept)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", DRAFT_FORMATS)
 def test_drafts_that_nobody_corrected_are_refused(format, run, tmp_path):
     apis.pick(run, 4, "audit", tmp_path / "drafts", format=format)
     with pytest.raises(DataError, match="drafts have not been corrected"):

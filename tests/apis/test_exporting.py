@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from graph_helpers import assert_same_as_torch, loaded, random_images, uncertain_model
-from helpers import REPO, perturb, run, save_image, tiny_config
+from helpers import REPO, load_model, perturb, run, save_image, tiny_config
 from mmengine import Config
 from mmseg.registry import MODELS
 from onnx import TensorProto, helper
@@ -19,7 +19,6 @@ from mmseg_vbll import apis
 from mmseg_vbll.apis.exporting import onnx_graph
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
-from helpers import load_model
 
 MAPS = ["total", "aleatoric", "epistemic", "confidence"]
 # The example must not import these, even where they are installed.
@@ -39,7 +38,11 @@ def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_r
     assert metadata["classes"] == list(model.dataset_meta["classes"])
     assert str(REPO).encode() not in graph.SerializeToString()
 
-    (example,) = re.findall(r"```python\n(.*?)```", (REPO / "docs/onnx.md").read_text(encoding="utf-8"), re.S)
+    (example,) = re.findall(
+        r"```python\n(.*?)```",
+        (REPO / "docs/python.md").read_text("utf-8").split("## ONNX")[1].split("\n## ")[0],
+        re.S,
+    )
     assert len(example.splitlines()) <= 10
     shutil.copy(data_root / "test/0.png", tmp_path / "street.png")
     run("-c", WITHOUT_TORCH + example + "np.savez('maps.npz', labels=labels, total=total)", cwd=tmp_path)

@@ -18,8 +18,8 @@ from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
 from mmseg_vbll.fitting import last_layer, trained_network
 from mmseg_vbll.fitting.initial_model import FitOptions, load_initial_model
+from mmseg_vbll.inference.loading import build_model, remove_downloads
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.inference.reading import build_model, remove_downloads
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.scorers import held_out_of
 

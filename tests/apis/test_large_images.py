@@ -14,10 +14,10 @@ from raster_helpers import TRANSFORM, write_geotiff
 from mmseg_vbll.apis import decide, pick, predict
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.inference import model, tiling
-from mmseg_vbll.io import decoded, geotiff, scene
+from mmseg_vbll.io import decoded_image, geotiff, scene
 from mmseg_vbll.runs import image_result
-from mmseg_vbll.runs.image_writer import ImageWriter
 from mmseg_vbll.runs.image_files import ImageFiles
+from mmseg_vbll.runs.image_writer import ImageWriter
 
 SIZE = 72, 104
 IMAGE, MASK = blocky_pair(np.random.default_rng(0), range(12), SIZE)
@@ -104,7 +104,7 @@ def test_blocks_give_the_files_and_the_scores_of_the_whole(
 
 def test_a_scene_too_large_to_decode_gets_tiffs_alone_and_its_run_continues(in_blocks, tmp_path, monkeypatch):
     in_blocks()
-    monkeypatch.setattr(decoded, "MAX_PIXELS", 6000)
+    monkeypatch.setattr(decoded_image, "MAX_PIXELS", 6000)
     files, images, out = sliding_model(tmp_path), tmp_path / "in", tmp_path / "out"
     write_geotiff(images / "a.tif", IMAGE, tiled=True, blockxsize=32, blockysize=32)
     tifffile.imwrite(images / "b.tif", IMAGE)

@@ -9,7 +9,7 @@ import torch
 from dinov2_helpers import short_fits
 from folder_helpers import init, train, write_pairs
 from graph_helpers import assert_same_as_torch, random_images
-from helpers import SHARED, table_of, tiny_config, unformatted_config
+from helpers import SHARED, load_model, table_of, tiny_config, unformatted_config
 from mmengine import Config
 from mmengine.runner import Runner
 from PIL import Image
@@ -18,8 +18,7 @@ from mmseg_vbll import apis
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import CheckpointError, ConfigError, DataError
 from mmseg_vbll.fitting import frozen_network
-from helpers import load_model
-from mmseg_vbll.inference.reading import build_model
+from mmseg_vbll.inference.loading import build_model
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 
 

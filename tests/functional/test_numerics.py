@@ -4,8 +4,8 @@ from scipy import stats
 from torch.distributions import InverseGamma, LogNormal
 
 from mmseg_vbll.functional import InverseGammaNoise, LogNormalNoise
-from mmseg_vbll.functional.information import SmoothedSigmoid
 from mmseg_vbll.functional.numerics import bounded_exp, fast_argmax, gamma_quantile, one_minus_exp, quick_exp
+from mmseg_vbll.functional.quadrature import SmoothedSigmoid
 
 
 def test_bounded_exp_is_exp_in_range_and_keeps_a_gradient_beyond():

@@ -13,11 +13,11 @@ from mmseg_vbll.inference import model as loading
 from mmseg_vbll.inference import tiling
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.options import PredictOptions
-from mmseg_vbll.io.decoded import Decoded
+from mmseg_vbll.io.decoded_image import DecodedImage
 
 META = dict(dataset_meta=dict(classes=list("abcdefghijk")))
 SLIDE = dict(mode="slide", crop_size=(48, 64), stride=(36, 48))
-IMAGE = Decoded(np.random.default_rng(0).integers(0, 256, (70, 170, 3), np.uint8))
+IMAGE = DecodedImage(np.random.default_rng(0).integers(0, 256, (70, 170, 3), np.uint8))
 
 
 def loaded(model, *steps, **options):
@@ -62,7 +62,7 @@ def test_which_images_slide(crop, size, steps, slides):
     model = tiny_model(None)
     model.data_preprocessor.size = crop
     model = loaded(model, *steps)
-    _, plan = model.prepare(model.open_image(Decoded(np.zeros((*size, 3), np.uint8))))
+    _, plan = model.prepare(model.open_image(DecodedImage(np.zeros((*size, 3), np.uint8))))
     assert plan.for_network(model.model).slides == slides
 
 

@@ -3,19 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from helpers import predicted
 from mmengine import Config
 from mmseg.utils import get_classes
 
-from helpers import predicted
-from mmseg_vbll.errors import CheckpointError
-from helpers import predicted
 from mmseg_vbll.fitting.bayesian_config import bayesian_config
-from helpers import predicted
 from mmseg_vbll.inference.class_names import dataset_meta_of
-from helpers import predicted
+from mmseg_vbll.inference.loading import read_checkpoint, read_config
 from mmseg_vbll.inference.model import LoadedModel
-from helpers import predicted
-from mmseg_vbll.inference.reading import read_checkpoint, read_config
 
 NAMES = tuple(f"thing {index}" for index in range(11))
 COLOURS = np.arange(33).reshape(11, 3)

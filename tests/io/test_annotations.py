@@ -25,7 +25,7 @@ from pycocotools import mask as coco_mask
 from rasterio.features import rasterize
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations import find_export
+from mmseg_vbll.io.annotations import find_annotations
 from mmseg_vbll.io.annotations.class_names import read_class_file
 from mmseg_vbll.labels.label_set import pair_with_annotations
 
@@ -33,7 +33,7 @@ from mmseg_vbll.labels.label_set import pair_with_annotations
 @pytest.mark.parametrize("kind", WRITERS)
 def test_every_format_gives_the_same_classes_splits_and_masks(kind, tmp_path):
     WRITERS[kind](tmp_path)
-    annotations, found = find_export(tmp_path), labels_in(tmp_path)
+    annotations, found = find_annotations(tmp_path), labels_in(tmp_path)
     assert (annotations.format, annotations.classes, sorted(found)) == (
         kind,
         CLASSES,
@@ -68,9 +68,9 @@ def test_cocos_own_layout_has_one_name_in_two_splits(tmp_path):
         photo(tmp_path / f"{split}2017/1.jpg")
         write(tmp_path / f"annotations/instances_{split}2017.json", coco_content(["1.jpg"]))
         write(tmp_path / f"annotations/captions_{split}2017.json", dict(images=[], annotations=[dict(id=1)]))
-    found = {split: pair.image.parent.name for split, (pair,) in find_export(tmp_path).splits.items()}
+    found = {split: pair.image.parent.name for split, (pair,) in find_annotations(tmp_path).splits.items()}
     assert found == dict(train="train2017", val="val2017")
-    (pair,) = find_export(tmp_path / "annotations/instances_val2017.json").pairs
+    (pair,) = find_annotations(tmp_path / "annotations/instances_val2017.json").pairs
     assert pair.image == tmp_path / "val2017/1.jpg"
 
 
@@ -157,7 +157,7 @@ def test_yolos_last_class_may_be_unused_if_a_tool_confirms_it(class_file, beside
     (tmp_path / "data.yaml").unlink()
     write(tmp_path / class_file, "wall\nwindow\nroof\n")
     write(tmp_path / beside, content)
-    assert bool(find_export(tmp_path).problems) == is_doubted
+    assert bool(find_annotations(tmp_path).problems) == is_doubted
 
 
 def test_labelmes_other_shapes_and_its_special_labels(tmp_path):
@@ -177,7 +177,7 @@ def test_labelmes_other_shapes_and_its_special_labels(tmp_path):
     write(tmp_path / "a.json", labelme_content("a.jpg", shapes))
     write(tmp_path / "labels.txt", "__ignore__\n_background_\nwindow\nwall\nroof\n")
     photo(tmp_path / "a.jpg"), photo(tmp_path / "unseen.jpg")
-    annotations = find_export(tmp_path)
+    annotations = find_annotations(tmp_path)
     assert annotations.classes == ["background", "window", "wall", "roof"]
     assert annotations.unlabelled == [tmp_path / "unseen.jpg"]
     labels = labels_in(tmp_path, [*CLASSES, "roof"])["train/a"]
@@ -193,7 +193,7 @@ def test_labelmes_other_shapes_and_its_special_labels(tmp_path):
 def test_cvats_colours_and_indices_and_a_shared_colour(tmp_path):
     WRITERS["voc"](tmp_path)
     save_image(TRUTH, tmp_path / "SegmentationClass/a.png")
-    assert find_export(tmp_path).colours["wall"] == (250, 50, 83)
+    assert find_annotations(tmp_path).colours["wall"] == (250, 50, 83)
     assert np.array_equal(labels_in(tmp_path / "SegmentationClass")["train/a"], TRUTH)
     # As Datumaro writes classes that have no colours.
     write(tmp_path / "labelmap.txt", "background:::\nwall:::\nwindow:::\n")
@@ -203,7 +203,7 @@ def test_cvats_colours_and_indices_and_a_shared_colour(tmp_path):
     assert np.array_equal(labels_in(tmp_path)["val/c"], np.where(TRUTH, TRUTH, 255))
     write(tmp_path / "labelmap.txt", "wall:1,2,3::\nwindow:1,2,3::\n")
     with pytest.raises(DataError, match="'wall' and 'window' the same value"):
-        find_export(tmp_path)
+        find_annotations(tmp_path)
 
 
 def test_copies_of_the_images_get_their_annotations_unless_that_is_ambiguous(tmp_path):
@@ -211,7 +211,9 @@ def test_copies_of_the_images_get_their_annotations_unless_that_is_ambiguous(tmp
     shutil.rmtree(tmp_path / "set/valid/images")
 
     def texts(*images):
-        pairs = pair_with_annotations({tmp_path / name: name for name in images}, find_export(tmp_path / "set"))
+        pairs = pair_with_annotations(
+            {tmp_path / name: name for name in images}, find_annotations(tmp_path / "set")
+        )
         return [[mask.path.name for mask in pair.masks] for pair in pairs]
 
     assert texts("new/a.png", "new/c.jpg", "new/d.jpg") == [["a.txt"], ["c.txt"], []]
@@ -299,7 +301,7 @@ def test_other_class_files_are_refused_by_name(text, tmp_path):
 @pytest.mark.skipif(not (SHARED / "exports").is_dir(), reason=f"no exports in {SHARED}")
 @pytest.mark.parametrize("kind", ["coco", "yolo"])
 def test_real_exports_agree_with_gdals_polygons(kind):
-    annotations, agreement = find_export(SHARED / "exports" / kind), []
+    annotations, agreement = find_annotations(SHARED / "exports" / kind), []
     content = json.loads(annotations.sources[0].read_text()) if kind == "coco" else {}
     for pair in annotations.pairs[::20]:
         size = Image.open(pair.image).size[::-1]

@@ -16,7 +16,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations import find_export
+from mmseg_vbll.io.annotations import find_annotations
 
 COCO, SPLITS = "train/_annotations.coco.json", "train: train/images\nval: valid/images\n"
 
@@ -70,7 +70,7 @@ def test_another_spelling_changes_nothing(kind, file, old, new, root):
     WRITERS[kind](root)
     edit(root / file, old, new)
     masks = labels_in(root)
-    assert find_export(root).classes == CLASSES and len(masks) == 3
+    assert find_annotations(root).classes == CLASSES and len(masks) == 3
     assert all(np.array_equal(mask, TRUTH) for mask in masks.values())
 
 

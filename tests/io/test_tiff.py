@@ -10,7 +10,7 @@ from raster_helpers import SIZE, TRANSFORM, VALID, read_image, write_geotiff
 
 from mmseg_vbll.datasets import RandomBandJitter
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io import decoded
+from mmseg_vbll.io import decoded_image
 from mmseg_vbll.io.band_summary import summarise_bands
 from mmseg_vbll.io.decoding import decode, is_georeferenced
 from mmseg_vbll.io.geotiff import check_same_grid, read_grid
@@ -110,7 +110,7 @@ def test_a_stack_behind_one_page_is_refused(options, path):
 
 
 def test_the_size_limit_counts_bands(path, monkeypatch):
-    monkeypatch.setattr(decoded, "MAX_PIXELS", GREY.size)
+    monkeypatch.setattr(decoded_image, "MAX_PIXELS", GREY.size)
     assert decode(write_geotiff(path, BANDS[..., :4])).values.shape[:2] == SIZE
     with pytest.raises(DataError, match="the limit for 5 bands"):
         decode(write_geotiff(path, BANDS[..., :5]))

@@ -18,7 +18,7 @@ from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import DataError, refuse
 from mmseg_vbll.inference.model import LoadedModel
-from mmseg_vbll.labels import export_at, read_mask
+from mmseg_vbll.labels import annotations_at, read_mask
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_masks_come_before_the_shapes_beside_them(root):
     content["images"][0]["file_name"] = "images/n0.png"
     write(root / "annotations.json", content)
     assert np.array_equal(labels_by_stem(init(root).config)["n0"], labels["n0"])
-    assert export_at(root) is None
+    assert annotations_at(root) is None
 
 
 def test_skip_bad_leaves_out_and_lists_each_kind_of_bad_pair(root):

@@ -1,8 +1,8 @@
 import pytest
 import torch
 from graph_helpers import assert_same_as_samples, assert_same_as_torch, loaded, random_images, uncertain_model
+from helpers import VARIANTS, predicted, save_image
 from mmseg.structures import SegDataSample
-from helpers import predicted, VARIANTS, save_image
 
 from mmseg_vbll.apis.exporting import graph_input
 from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage

@@ -55,13 +55,15 @@ def _name(parameter):
 
 
 def signature(value):
-    """For a class, this includes the keywords that **kwargs passes to our base classes."""
+    """This includes the keywords that **kwargs passes to our base classes, or to PredictOptions."""
     functions = [value]
     if inspect.isclass(value):
         functions = [
             vars(base)["__init__"] for base in filter(_is_from, value.__mro__) if "__init__" in vars(base)
         ]
     positional, keywords, takes_more = _function_signature(functions[0]) if functions else ([], [], False)
+    if functions and "options" in inspect.signature(functions[0]).parameters and "PredictOptions" in value.__doc__:
+        functions.append(importlib.import_module("mmseg_vbll.inference.options").PredictOptions.__init__)
     for function in functions[1:]:
         if takes_more:
             known = set(map(_name, positional + keywords))

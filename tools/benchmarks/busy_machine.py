@@ -27,7 +27,7 @@ def median_time(call: Callable[[], object], seconds: float) -> float:
 
 def measure(seconds: float, busy: int) -> list[float]:
     """The times of COLUMNS. OpenMP reads its settings once, so each candidate needs a process of its own."""
-    from mmseg_vbll.inference.reading import build_model, read_config  # isort: skip
+    from mmseg_vbll.inference.loading import build_model, read_config  # isort: skip
     import torch
     from mmengine.structures import PixelData
     from mmseg.structures import SegDataSample

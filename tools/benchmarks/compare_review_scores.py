@@ -15,10 +15,10 @@ from tqdm import tqdm
 
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import find_inputs
+from mmseg_vbll.inference.arrays import to_arrays
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.models.blocks import TensorBlock
 from mmseg_vbll.runs.block import Block
-from mmseg_vbll.inference.arrays import to_arrays
 from mmseg_vbll.runs.image_result import ImageResult, disagreements
 from mmseg_vbll.runs.score_table import mistake_scores, rankings
 from review.planting import plant

@@ -9,13 +9,13 @@ import torch
 from scipy.optimize import least_squares
 from torch import Tensor
 
-from mmseg_vbll.functional.information import (
+from mmseg_vbll.functional.portable import NDTRI_COEFFICIENTS, polynomial_ndtri
+from mmseg_vbll.functional.quadrature import (
     REST_CONSTANTS,
     SIGMOID_CONSTANTS,
     SmoothedSigmoid,
     log_sum_exp_variance,
 )
-from mmseg_vbll.functional.portable import NDTRI_COEFFICIENTS, polynomial_ndtri
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ from mmseg_vbll.compat.configs import import_plugin
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.fitting.bayesian_config import with_logit_for_each_class
 from mmseg_vbll.inference.class_names import default_palette
+from mmseg_vbll.inference.loading import build_model, read_config
 from mmseg_vbll.inference.model_folder import ModelFolder
-from mmseg_vbll.inference.reading import build_model, read_config
 
 # Relative to the largest output, or absolute if that is under 1.
 _TOLERANCE = 1e-4

@@ -10,7 +10,7 @@ from mmseg_vbll.apis.exporting.graph_input import loads_grey
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.sources import ImageSource
-from mmseg_vbll.io.decoded import Decoded
+from mmseg_vbll.io.decoded_image import DecodedImage
 from mmseg_vbll.io.image_format import ImageFormat, Raster
 
 # Batch, height and width. None is that of the tracing.
@@ -36,7 +36,7 @@ def _images(count: int, height: int, width: int, image_format: ImageFormat) -> T
 
 def _predicted(loaded: LoadedModel, image: np.ndarray) -> dict[str, Tensor]:
     # The graph's input holds only the chosen bands.
-    scaling, file = loaded.image_format, Decoded(image[..., 0] if loads_grey(loaded) else image)
+    scaling, file = loaded.image_format, DecodedImage(image[..., 0] if loads_grey(loaded) else image)
     image_format = ImageFormat(mean=scaling.mean, std=scaling.std)
     raster = image_format.read(file, "A test image") if scaling.mean else Raster(image)
     source = ImageSource(None, file, image_format, raster)

@@ -15,8 +15,8 @@ from mmseg.registry import MODELS
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import CheckpointError, ConfigError
-from mmseg_vbll.inference.reading import read_checkpoint, read_config
-from mmseg_vbll.models.backbones.published import read_architecture
+from mmseg_vbll.inference.loading import read_checkpoint, read_config
+from mmseg_vbll.models.backbones.dinov2 import read_architecture
 from mmseg_vbll.models.windows import LEAST_SIDE
 
 _MIT_URL = "https://download.openmmlab.com/mmsegmentation/v0.5/pretrain/segformer/mit_{}_20220624-{}.pth"

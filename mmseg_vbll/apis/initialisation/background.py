@@ -9,11 +9,10 @@ from mmseg_vbll.apis.initialisation.classes import UNNAMED_PAIR, MaskClasses
 from mmseg_vbll.apis.initialisation.exports import Classes, ExportClasses
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.datasets.scan import PairStats
-from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io.annotations.names import match_names, name_key
+from mmseg_vbll.errors import ConfigError, DataError, format_list
+from mmseg_vbll.io.annotations.class_names import match_names, name_key
 from mmseg_vbll.labels import MaskSpec
-from mmseg_vbll.labels.matching import is_placeholder
-from mmseg_vbll.labels.problems import format_list
+from mmseg_vbll.labels.by_name import is_placeholder
 
 # A class with this share of the images' outermost pixels surrounds the others.
 _SURROUNDS = 0.8

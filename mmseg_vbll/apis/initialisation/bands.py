@@ -10,12 +10,11 @@ import numpy as np
 
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.datasets.scan import PairStats
-from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.errors import ConfigError, DataError, format_list
 from mmseg_vbll.io.band_summary import BandSummary, summarise_bands
 from mmseg_vbll.io.band_tags import RGB, Band, is_rgb_order, is_stored_alike, usual_tags
 from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.image_format import Bands, ImageFormat
-from mmseg_vbll.labels.problems import format_list
 
 Summaries = dict[Path, BandSummary]
 
@@ -148,7 +147,7 @@ def choose_image_format(
         converter = _with_tags(_format_for(alike, alike, options), trained, options.picture_bands)
         for image in unlike:
             file = decode(image)
-            converter.own_values(file, image)  # Raises DataError if the file cannot be converted.
+            converter.values_as_trained(file, image)  # Raises DataError if the file cannot be converted.
             images[image] = summarise_bands(file, converter)[0]
     image_format = _format_for(images, {image: images[image] for image in trained}, options)
     return _with_tags(image_format, trained, options.picture_bands)

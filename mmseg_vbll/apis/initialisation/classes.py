@@ -10,18 +10,15 @@ from mmseg.datasets import PascalVOCDataset
 
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.datasets.public import CamVidDataset, CityscapesLabelIdsDataset, distinct_colours
-from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io.annotations.class_files import first_bad_name, parse_entry, parse_value, read_class_file
-from mmseg_vbll.io.annotations.names import is_background
-from mmseg_vbll.io.masks import REST, Value, as_value, colour_of, spelled
+from mmseg_vbll.errors import ConfigError, DataError, format_list
+from mmseg_vbll.io.annotations.class_names import first_bad_name, is_background, parse_entry, read_class_file
+from mmseg_vbll.io.mask_values import REST, Value, as_rgb, as_value, format_value, parse_value
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
-from mmseg_vbll.labels.encoding import USUAL_VOID
+from mmseg_vbll.labels.by_name import is_placeholder
+from mmseg_vbll.labels.checks import palette_clash
 from mmseg_vbll.labels.mask_file import MaskContent
-from mmseg_vbll.labels.matching import is_placeholder
-from mmseg_vbll.labels.palettes import palette_clash
-from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.labels.soft_edges import true_values, without_edges
-from mmseg_vbll.labels.spec import background_in
+from mmseg_vbll.labels.spec import USUAL_VOID, background_in
 
 #: The names of two classes that nobody has named, if the first is 0.
 UNNAMED_PAIR = ["background", "foreground"]
@@ -50,7 +47,7 @@ class MaskClasses:
     named_by_order: bool = False
 
     def _for_config(self, values: list[Value]) -> list[Any]:
-        return [colour_of(value) if self.by_colour and value != REST else value for value in values]
+        return [as_rgb(value) if self.by_colour and value != REST else value for value in values]
 
     def spec(self, orientation: str | None) -> MaskSpec:
         encoding = MaskEncoding.of(self._for_config(self.values), self.void, (), 255)
@@ -65,9 +62,9 @@ class MaskClasses:
         )
 
     def summary(self) -> dict[str, str]:
-        pairs = (f"{name}={spelled(value)}" for name, value in zip(self.names, self.values, strict=True))
+        pairs = (f"{name}={format_value(value)}" for name, value in zip(self.names, self.values, strict=True))
         lines = dict(classes=f"{' '.join(pairs)} (--classes). {self.remark}".strip())
-        lines["void"] = f"{format_list(map(spelled, self.void)) or 'none'} (--void)"
+        lines["void"] = f"{format_list(map(format_value, self.void)) or 'none'} (--void)"
         if self.soft_edges:
             fate = "thresholded halfway between the two" if self.spec(None).encoding.has_two_levels else "void"
             lines["edges"] = f"the masks are smoothed or JPEG, so other values are {fate} (`soft_edges`)"
@@ -148,14 +145,14 @@ class ClassFlags:
 
 
 def _listed(values: Sequence[Value]) -> str:
-    return "; ".join(map(spelled, values[:_MAX_UNNAMED]))
+    return "; ".join(map(format_value, values[:_MAX_UNNAMED]))
 
 
 def _choose_palette(values: Sequence[Value], shown: dict[Value, Value]) -> list[list[int]]:
     """Return the colours that the masks show the values in, if those are distinct and not all grey."""
     colours = [shown[value] for value in values if value != REST and value in shown]
     if len(set(colours)) == len(values) and any(isinstance(colour, tuple) for colour in colours):
-        return list(map(colour_of, colours))
+        return list(map(as_rgb, colours))
     return distinct_colours(len(values))
 
 
@@ -194,7 +191,7 @@ def _choose_void(
         for value in flags.void:
             if value not in seen and (by_colour or value not in USUAL_VOID):
                 raise DataError(
-                    f"No mask in {where} holds {spelled(value)}, only {_listed(seen)}. Correct --void."
+                    f"No mask in {where} holds {format_value(value)}, only {_listed(seen)}. Correct --void."
                 )
         more = [value for value in no_data if value not in flags.void]
         return flags.void + more if flags.void and len(seen) - len({*flags.void, *more}) >= needed else flags.void
@@ -267,7 +264,7 @@ def _from_exact_masks(
     shown = (
         mask.colours[value] if by_colour and mask.colours else value for mask in masks for value in mask.counts
     )
-    seen = sorted(dict.fromkeys(shown), key=colour_of)
+    seen = sorted(dict.fromkeys(shown), key=as_rgb)
     if resembles == "camvid" and seen == list(range(12)) and not flags.names and flags.void in (None, [11]):
         names, palette = (list(CamVidDataset.METAINFO[key]) for key in ("classes", "palette"))
         return MaskClasses(names, seen[:11], [11], palette, remark="The folders and values are CamVid's.")
@@ -283,10 +280,10 @@ def _from_exact_masks(
         values = _assign_values(values, void, len(flags.names), by_colour, where)
     if len(values) < 2:
         raise DataError(
-            f"The masks in {where} hold only {format_list(map(spelled, values)) or 'void'}, so there are fewer "
+            f"The masks in {where} hold only {format_list(map(format_value, values)) or 'void'}, so there are fewer "
             "than two classes. Check the masks, and --void."
         )
-    names, remark = flags.names or [f"class_{spelled(value).replace(',', '_')}" for value in values], ""
+    names, remark = flags.names or [f"class_{format_value(value).replace(',', '_')}" for value in values], ""
     if not flags.names and len(values) == 2 and values[0] == 0:
         names = list(UNNAMED_PAIR)
     if values in ([0, 255], [0, 65535]):

@@ -20,15 +20,14 @@ from mmseg_vbll.apis.initialisation.options import DEFAULT_VAL_SHARE, InitOption
 from mmseg_vbll.apis.initialisation.splitting import SplitData, check_no_test_folder, drop_copies, hold_out
 from mmseg_vbll.datasets.checks import Split, SplitReport, check_class_counts, note_duplicates, report_files
 from mmseg_vbll.datasets.scan import PairStats, scan_pairs
-from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.class_files import first_bad_name
-from mmseg_vbll.io.annotations.export import split_of
+from mmseg_vbll.errors import DataError, format_list, refuse
+from mmseg_vbll.io.annotations.annotation_set import split_of
+from mmseg_vbll.io.annotations.class_names import first_bad_name
 from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import CONTACT_SHEET, Pair
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
-from mmseg_vbll.labels.drafts import join_drafts, without_drafts
-from mmseg_vbll.labels.problems import format_list, refuse
+from mmseg_vbll.labels.by_name import join_drafts, without_drafts
 
 # Reads masks before their classes are known.
 _ANY_VALUES = MaskSpec([], MaskEncoding({}, False, 255, soft_edges=True))

@@ -15,7 +15,7 @@ from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.apis.initialisation.splitting import SplitData
 from mmseg_vbll.fitting.bayesian_config import SEGFORMER_HEADS
 from mmseg_vbll.io.image_format import ImageFormat
-from mmseg_vbll.models.frozen_settings import frozen_model_settings
+from mmseg_vbll.models.backbones.frozen import frozen_model_settings
 from mmseg_vbll.models.segmentors.base import CONFIG_VERSION
 from mmseg_vbll.models.windows import LEAST_SIDE
 

@@ -10,17 +10,14 @@ from mmseg_vbll.apis.initialisation.classes import MaskClasses, class_file_of, p
 from mmseg_vbll.apis.initialisation.layout import FolderLayout, find_layout
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.datasets.public import distinct_colours
-from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations import TITLES, find_export
-from mmseg_vbll.io.annotations.class_files import parse_value
-from mmseg_vbll.io.annotations.draft_list import FILE_NAME, DraftList
-from mmseg_vbll.io.annotations.export import AnnotationSet
-from mmseg_vbll.io.annotations.names import is_background, match_names
+from mmseg_vbll.errors import DataError, format_list, refuse
+from mmseg_vbll.io.annotations import TITLES, AnnotationSet, find_annotations
+from mmseg_vbll.io.annotations.class_names import is_background, match_names
+from mmseg_vbll.io.annotations.drafts import DRAFTS_FILE, DraftList
 from mmseg_vbll.io.listing import Pairing, list_files, list_images
-from mmseg_vbll.io.masks import as_value, spelled
+from mmseg_vbll.io.mask_values import as_value, format_value, parse_value
 from mmseg_vbll.labels import MaskSpec
-from mmseg_vbll.labels.drafts import drafts_among, export_spec
-from mmseg_vbll.labels.problems import format_list, refuse
+from mmseg_vbll.labels.by_name import drafts_among, spec_by_name
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def _layout_from_flags(options: InitOptions) -> Layout:
     except DataError:
         if images is not None and options.masks is None and options.mask_suffix is None:
             folder = Path(os.path.abspath(path / images if (path / images).is_dir() else images))
-            if folder.is_dir() and (annotations := find_export(path, images=folder)):
+            if folder.is_dir() and (annotations := find_annotations(path, images=folder)):
                 return ExportLayout.of(path, annotations)
         raise
 
@@ -99,15 +96,15 @@ def _detect_layout(path: Path, drafts: Sequence[Path]) -> Layout:
         images = list_images(Path(os.path.abspath(path)))[0]
         if all(any(map(image.is_relative_to, drafts)) for image in images):
             path = drafts[0]
-    if DraftList.read(path) and (annotations := find_export(path)):
+    if DraftList.read(path) and (annotations := find_annotations(path)):
         return ExportLayout.of(path, annotations)
-    annotations = find_export(path, ("voc", "roboflow"))
+    annotations = find_annotations(path, ("voc", "roboflow"))
     if annotations and any(pair.image.exists() for pair in annotations.pairs):
         return ExportLayout.of(path, annotations)
     try:
         return find_layout(path, None, None, None)
     except DataError:
-        if annotations := find_export(path, ("coco", "labelme", "yolo")) or annotations:
+        if annotations := find_annotations(path, ("coco", "labelme", "yolo")) or annotations:
             return ExportLayout.of(path, annotations)
         raise
 
@@ -116,7 +113,7 @@ def find_data(options: InitOptions) -> tuple[Layout, list[Path]]:
     """Return the data's layout, and the folders of corrected drafts that are to be joined to it."""
     root = Path(os.path.abspath(options.data))
     files = list_files(root) if root.is_dir() else []
-    drafts = drafts_among((file for file in files if file.name == FILE_NAME), root)
+    drafts = drafts_among((file for file in files if file.name == DRAFTS_FILE), root)
     has_flags = (options.images, options.masks, options.mask_suffix) != (None, None, None)
     layout = _layout_from_flags(options) if has_flags else _detect_layout(options.data, drafts)
     train = Path(os.path.abspath(layout.root))
@@ -140,7 +137,7 @@ class ExportClasses:
         background = self.export_names.index(name) if name in self.export_names else None
         spec = MaskSpec.of_indices(dict(classes=self.names, palette=self.palette, background=background))
         spec = replace(spec, orientation=orientation, export_names=self.export_names, assumed=True)
-        return export_spec(self.annotations, spec, dict.fromkeys(self.void, 255), "")
+        return spec_by_name(self.annotations, spec, dict.fromkeys(self.void, 255), "")
 
     def settings(self) -> dict[str, Any]:
         return dict(export_names=self.export_names, void_values=self.void)
@@ -149,7 +146,7 @@ class ExportClasses:
         pairs = zip(self.names, self.export_names, strict=True)
         names = ", ".join(new if new == old else f"{new} (was {old})" for new, old in pairs)
         origin = self.annotations.sources[0].name if self.annotations.sources else "the shapes' labels"
-        void = format_list(map(spelled, self.void)) or "only what the export marks as such"
+        void = format_list(map(format_value, self.void)) or "only what the export marks as such"
         return dict(classes=f"{names}, from {origin} (--classes)", void=f"{void} (--void)")
 
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.annotations.draft_list import DraftList
-from mmseg_vbll.io.listing import Pairing, groups_of, list_images, pair_files, without_extension
-from mmseg_vbll.labels.problems import format_list
+from mmseg_vbll.errors import DataError, format_list
+from mmseg_vbll.io.annotations.drafts import DraftList
+from mmseg_vbll.io.listing import Pairing, expand_groups, list_images, pair_files, without_extension
 
 _IMAGES = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "leftimg8bit")
 _MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclass", "gtfine", "gt")
@@ -83,7 +82,7 @@ class FolderLayout:
         used = [
             Path(os.path.abspath(folder))
             for split in self.splits.values()
-            for group in groups_of(self.root / split.images, self.root / split.masks).values()
+            for group in expand_groups(self.root / split.images, self.root / split.masks).values()
             for folder in group
         ]
         folders = sorted({file.parent for file in list_images(Path(os.path.abspath(self.root)))[0]})
@@ -153,7 +152,7 @@ def _endings(stems: Sequence[str]) -> list[str]:
 
 def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tuple[str, str]:
     """Return the image suffix and the mask suffix that pair the most files."""
-    groups = groups_of(root / folders.images, root / folders.masks)
+    groups = expand_groups(root / folders.images, root / folders.masks)
     groups = {group: pair for group, pair in groups.items() if not (group and DraftList.read(pair[0].parent))}
     image_stems, mask_stems = (
         [

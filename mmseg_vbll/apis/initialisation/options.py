@@ -8,7 +8,7 @@ import torch
 
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.image_format import ImageFormat
-from mmseg_vbll.io.masks import ORIENTATIONS
+from mmseg_vbll.labels.mask_file import ORIENTATIONS
 from mmseg_vbll.layers.posterior import VARIANTS
 from mmseg_vbll.models.windows import LEAST_SIDE
 

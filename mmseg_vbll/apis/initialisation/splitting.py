@@ -15,10 +15,9 @@ from mmengine import Config
 from mmseg_vbll.apis.initialisation.options import DEFAULT_VAL_SHARE, InitOptions
 from mmseg_vbll.datasets.folder import holdout_hashes
 from mmseg_vbll.datasets.scan import PairStats
-from mmseg_vbll.errors import DataError
+from mmseg_vbll.errors import DataError, format_list
 from mmseg_vbll.io.duplicates import group_copies
 from mmseg_vbll.io.listing import Pairing
-from mmseg_vbll.labels.problems import format_list
 
 # Roboflow names the augmented copies of a.jpg a_jpg.rf.HASH.jpg.
 _ROBOFLOW = ".rf."

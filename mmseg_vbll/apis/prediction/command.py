@@ -11,12 +11,11 @@ from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.inputs import check_outside_outputs, find_inputs, mask_test
 from mmseg_vbll.apis.prediction.processes import Processes, is_one_of_several, join_processes, use_own_gpu
 from mmseg_vbll.apis.prediction.run import PredictionRun
-from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.errors import ConfigError, DataError, format_list
+from mmseg_vbll.inference.loading import read_config
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.options import PredictOptions
-from mmseg_vbll.inference.reading import read_config
 from mmseg_vbll.io.atomic import lock_folder
-from mmseg_vbll.labels.problems import format_list
 from mmseg_vbll.log import logger
 from mmseg_vbll.runs.continuing import claim
 from mmseg_vbll.runs.folder import RunFolder

@@ -1,4 +1,4 @@
-"""Describe a run of `predict`, with the two hashes that say which rules apply to it and which runs it continues."""
+"""Describe a run of `predict`, with the hashes that say which rules apply and which runs it continues."""
 
 import hashlib
 import inspect
@@ -11,11 +11,11 @@ from typing import Any
 
 from mmseg_vbll.datasets.provenance import META_KEY
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.inference.mask_format import stored_mask_spec
+from mmseg_vbll.inference.config_masks import stored_mask_spec
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.io.listing import read_run
 from mmseg_vbll.models import Scorer
-from mmseg_vbll.models.scorers.familiarity import held_out_of
+from mmseg_vbll.models.scorers import held_out_of
 from mmseg_vbll.runs import migrations
 from mmseg_vbll.runs.rule import Rule
 from mmseg_vbll.runs.spec import RunSpec

@@ -11,17 +11,15 @@ from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
-from mmseg_vbll.errors import DataError
+from mmseg_vbll.errors import DataError, refuse
 from mmseg_vbll.evaluation import UncertaintyMetric
-from mmseg_vbll.evaluation.report import class_areas
-from mmseg_vbll.evaluation.scores import class_iou
-from mmseg_vbll.evaluation.tally import MetricState
+from mmseg_vbll.evaluation.scores import class_areas, class_iou
+from mmseg_vbll.evaluation.state import MetricState
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.sources import ImageSource
 from mmseg_vbll.io.band_summary import summarise_bands
 from mmseg_vbll.labels import find_labels
-from mmseg_vbll.labels.problems import refuse
-from mmseg_vbll.labels.reader import only_mask
+from mmseg_vbll.labels.checks import only_mask
 from mmseg_vbll.log import logger
 from mmseg_vbll.models.blocks import TensorBlock
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from mmengine import Config
 
-from mmseg_vbll.datasets.mask_naming import MaskNaming
+from mmseg_vbll.datasets.settings import MaskNaming
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.listing import FOLDERS, SUFFIXES, list_images
-from mmseg_vbll.labels import export_at
+from mmseg_vbll.labels import annotations_at
 
 
 @dataclass
@@ -45,8 +45,8 @@ def find_inputs(paths: Sequence[str | Path], is_mask: Callable[[Path, Path], boo
 
 
 def mask_test(cfg: Config, labels: Path | None) -> Callable[[Path, Path], bool]:
-    """The `is_mask` of `find_inputs`: files that lie among the `labels`, or are named as the config's masks are."""
-    naming, is_annotation_folder = MaskNaming.of(cfg), functools.cache(export_at)
+    """The `is_mask` of `find_inputs`: files among the `labels`, or named as the config's masks are."""
+    naming, is_annotation_folder = MaskNaming.of(cfg), functools.cache(annotations_at)
 
     def is_mask(file: Path, root: Path) -> bool:
         between = (folder for folder in file.parents if root in folder.parents)

@@ -1,8 +1,8 @@
 """The loop of `predict`: choose the images that are still to do, predict them, and write the summaries."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from mmseg_vbll.apis.prediction.background import Background
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.processes import Processes
 from mmseg_vbll.errors import DataError
@@ -29,10 +28,36 @@ from mmseg_vbll.runs.block import Block
 from mmseg_vbll.runs.continuing import select_pending, skip_on_error
 from mmseg_vbll.runs.folder import RunFolder, RunOutcome
 from mmseg_vbll.runs.image_files import ImageRecord
-from mmseg_vbll.runs.image_writer import ImageInfo
+from mmseg_vbll.runs.image_writer import RunImage
 from mmseg_vbll.runs.rule import Rule
 
 T = TypeVar("T")
+
+
+class _Background:
+    """Runs one call at a time in a background thread. A `with` block ends only when the last call has."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._running: Future[Any] | None = None
+
+    def start(self, work: Callable[..., Any], *arguments: Any) -> None:
+        """Wait for the last call, and start this one."""
+        self.wait()
+        self._running = self._thread.submit(work, *arguments)
+
+    def wait(self) -> Any:
+        """Return or raise what the last call did. None if that has been taken already."""
+        running, self._running = self._running, None
+        return running.result() if running else None
+
+    def __enter__(self) -> "_Background":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
+        self._thread.shutdown()
+        if failure is None:
+            self.wait()
 
 
 @dataclass(frozen=True)
@@ -99,11 +124,11 @@ class PredictionRun:
         bar = dict(unit="pixel", unit_scale=True, leave=False, disable=None if job.plan.block_size else True)
         with self._skip_on_error(job.path), job.source as source:
             picture = source.picture() if self._folder.spec.draws else None
-            info = ImageInfo(str(job.path), tuple(job.plan.size), picture, job.grid, self._stamps[job.path])
+            info = RunImage(str(job.path), tuple(job.plan.size), picture, job.grid, self._stamps[job.path])
             with (
                 progress_bar(desc=job.path.name, total=math.prod(job.plan.size), **bar) as progress,
                 self._folder.writer(job.name, info) as writer,
-                Background() as adding,
+                _Background() as adding,
             ):
                 for block in blocks:
                     adding.start(add, block, source.valid(block.rows, block.columns))
@@ -112,7 +137,7 @@ class PredictionRun:
     def _predict(self, paths: Sequence[Path], names: Mapping[Path, str]) -> None:
         """While the model works on one image, one thread reads the next and another writes the last."""
         keep_logits = self._folder.spec.probs or self._labels is not None
-        with Background() as reading, Background() as writing:
+        with _Background() as reading, _Background() as writing:
             for index, path in enumerate(self._progress(paths, "Predicting", "image")):
                 with self._skip_on_error(path):
                     job = reading.wait() or self._prepare(path, names[path])

@@ -2,8 +2,8 @@
 
 from mmseg_vbll.io.annotations.annotation_set import AnnotationSet
 from mmseg_vbll.io.annotations.drafts import Draft, DraftList
-from mmseg_vbll.io.annotations.formats import DRAFT_FORMATS, READERS, TITLES, find_export, write_drafts
-from mmseg_vbll.io.annotations.mask_folders import is_export_mask
+from mmseg_vbll.io.annotations.formats import DRAFT_FORMATS, READERS, TITLES, find_annotations, write_drafts
+from mmseg_vbll.io.annotations.mask_folders import is_annotation_mask
 from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
 
 __all__ = [
@@ -14,7 +14,7 @@ __all__ = [
     "Draft",
     "DraftList",
     "ShapeAnnotation",
-    "find_export",
-    "is_export_mask",
+    "find_annotations",
+    "is_annotation_mask",
     "write_drafts",
 ]

@@ -46,7 +46,7 @@ def _read_first(root: Path, files: Sequence[Path], formats: Sequence[str]) -> An
     return None
 
 
-def find_export(
+def find_annotations(
     path: Path, formats: Iterable[str] = tuple(READERS), images: Path | None = None
 ) -> AnnotationSet | None:
     """Read the annotations in a folder, or those that a JSON or YAML file describes. None if there are none.

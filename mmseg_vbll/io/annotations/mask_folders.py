@@ -25,7 +25,7 @@ from mmseg_vbll.io.annotations.drafts import (
 from mmseg_vbll.io.annotations.shapes import VOID, ShapeAnnotation, Size
 from mmseg_vbll.io.atomic import atomic_write, write_text
 from mmseg_vbll.io.listing import Pair, group_by_name, is_image, list_images, pair_files, without_extension
-from mmseg_vbll.io.mask_values import Value, as_value, spelled
+from mmseg_vbll.io.mask_values import Value, as_value, format_value
 from mmseg_vbll.io.text_files import MEBIBYTE, parsing, read_text
 
 _PNG_IMAGES, _PNG_MASKS = "images", "masks"
@@ -35,7 +35,7 @@ _VOC_IMAGES, _VOC_MASKS = "JPEGImages", "SegmentationClass"
 _DRAFT_TAG = "mmseg-vbll draft"
 
 
-def is_export_mask(file: Path, root: Path) -> bool:
+def is_annotation_mask(file: Path, root: Path) -> bool:
     """Whether a picture that was found under `root` is a mask of these formats, and so no image to predict on."""
     if file.name.endswith(_ROBOFLOW_ENDING) and file.with_name(_ROBOFLOW_CLASSES).is_file():
         return True
@@ -138,7 +138,7 @@ def write_cvat(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: Im
         _write_mask(folder / "SegmentationObject" / f"{name}.png", draft.labels, object_colours, "RGB")
         names.append(name)
     write_text(folder / "ImageSets/Segmentation/default.txt", "".join(f"{name}\n" for name in names))
-    lines = [f"{name}:{spelled(colour)}::\n" for name, colour in [(BACKGROUND, BLACK), *foreground.values()]]
+    lines = [f"{name}:{format_value(colour)}::\n" for name, colour in [(BACKGROUND, BLACK), *foreground.values()]]
     write_text(folder / "labelmap.txt", "".join(lines))
 
 
@@ -166,7 +166,7 @@ def _add_voc_classes(annotations: AnnotationSet, path: Path) -> None:
         value = index if given is None else as_value(given)
         if (other := values.setdefault(value, name)) != name:
             raise DataError(
-                f"{path} gives {other!r} and {name!r} the same value, {spelled(value)}, so the masks "
+                f"{path} gives {other!r} and {name!r} the same value, {format_value(value)}, so the masks "
                 "cannot tell them apart. Give each its own colour, and export again."
             )
     annotations.colours = {name: value for name, value in listed.items() if isinstance(value, tuple)}

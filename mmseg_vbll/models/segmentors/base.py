@@ -9,13 +9,13 @@ from mmseg.models import EncoderDecoder
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
-from mmseg_vbll.compat.downloads import explaining_downloads
+from mmseg_vbll.compat.extras import explaining_downloads
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional.numerics import maybe_compile
 from mmseg_vbll.models.backbones.fast_mit import is_stock_mit, mit_features
 from mmseg_vbll.models.backbones.stem import adapting_stem
 from mmseg_vbll.models.blocks import predict_blocks
-from mmseg_vbll.models.segmentors.checkpoint_checks import (
+from mmseg_vbll.models.checkpoint_checks import (
     check_can_predict,
     check_can_train,
     check_format_version,

@@ -17,14 +17,20 @@ from mmseg_vbll.functional.cell_summary import CellSummary, summarise
 from mmseg_vbll.functional.prediction import Estimator
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.models.blocks import Coarse, Tensors
-from mmseg_vbll.models.heads.bayesian import BayesianHead
-from mmseg_vbll.models.scorers import FittedScorer, Maps, NoveltyScorer, Scorer, UnknownScorer
-from mmseg_vbll.models.scorers.base import build_scorer_for
-from mmseg_vbll.models.scorers.familiarity import FamiliarityScorer
-from mmseg_vbll.models.segmentors.base import CheckedModel
-from mmseg_vbll.models.segmentors.checkpoint_checks import (
+from mmseg_vbll.models.checkpoint_checks import (
     check_can_freeze,
 )
+from mmseg_vbll.models.heads.bayesian import BayesianHead
+from mmseg_vbll.models.scorers import (
+    FamiliarityScorer,
+    FittedScorer,
+    Maps,
+    NoveltyScorer,
+    Scorer,
+    UnknownScorer,
+    build_scorer_for,
+)
+from mmseg_vbll.models.segmentors.base import CheckedModel
 from mmseg_vbll.models.segmentors.coarse_outputs import Logits, coarse_outputs
 from mmseg_vbll.models.windows import WindowPlan
 

@@ -12,7 +12,7 @@ from mmengine import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmseg_vbll.inference.reading import packaged_config
+from mmseg_vbll.inference.loading import packaged_config
 
 _HEIGHT, _WIDTH = 360, 480
 # Of the time limit, what is kept for the imports, for saving and for the test frames.

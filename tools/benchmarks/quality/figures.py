@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from mmengine import Config
 from PIL import Image
 
-from mmseg_vbll.inference.reading import read_checkpoint
 from mmseg_vbll.inference.arrays import to_arrays
+from mmseg_vbll.inference.loading import read_checkpoint
 from mmseg_vbll.models.blocks import TensorBlock
 from mmseg_vbll.runs.drawing import map_scales
 from quality.networks import Network, load_image

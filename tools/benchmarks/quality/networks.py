@@ -16,7 +16,7 @@ from mmengine.runner import Runner
 from mmseg_vbll import apis
 from mmseg_vbll.datasets import CamVidDataset
 from mmseg_vbll.datasets.settings import is_mask_step, testing_steps
-from mmseg_vbll.inference.reading import build_model, packaged_config, read_checkpoint
+from mmseg_vbll.inference.loading import build_model, packaged_config, read_checkpoint
 from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.models import VBLLSegformerHead
 

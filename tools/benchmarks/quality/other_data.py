@@ -7,7 +7,7 @@ import numpy as np
 from mmengine import Config
 from sklearn.metrics import roc_auc_score
 
-from mmseg_vbll.apis.demonstration.command import demo_config
+from mmseg_vbll.apis.demonstration import demo_config
 from mmseg_vbll.datasets.demo_scenes import write_scenes
 from quality.networks import Network, base_config, load_image, train
 

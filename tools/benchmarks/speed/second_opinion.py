@@ -6,9 +6,9 @@ import torch
 
 from mmseg_vbll.fitting.held_out import HeldOutSample, calibrate_unknown
 from mmseg_vbll.models import PatchDistanceScorer
-from mmseg_vbll.models.backbones.published import DEFAULT_SOURCE
-from mmseg_vbll.models.frozen_settings import frozen_model_settings
-from mmseg_vbll.models.scorers.patch_distance import PATCH_TERMS
+from mmseg_vbll.models.backbones.dinov2 import DEFAULT_SOURCE
+from mmseg_vbll.models.backbones.frozen import frozen_model_settings
+from mmseg_vbll.models.scorers import PATCH_TERMS
 from speed.inference import predict_one
 from speed.measuring import Row, in_turns
 from speed.subjects import Subjects

@@ -10,9 +10,9 @@ from mmengine import Config
 from mmengine.structures import PixelData
 from PIL import Image
 
-from mmseg_vbll.apis.demonstration.scenes import draw_scene
 from mmseg_vbll.apis.prediction.inputs import find_inputs
-from mmseg_vbll.inference.reading import build_model, packaged_config, read_checkpoint
+from mmseg_vbll.datasets.demo_scenes import draw_scene
+from mmseg_vbll.inference.loading import build_model, packaged_config, read_checkpoint
 from speed.trained import trained
 
 from mmseg.structures import SegDataSample  # isort: skip (mmseg cannot be imported before mmseg_vbll)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine import Config
 
-from mmseg_vbll.inference.reading import packaged_config
+from mmseg_vbll.inference.loading import packaged_config
 from quality.networks import Network, train
 
 _RESNET = dict(type="TIMMBackbone", model_name="resnet18.a1_in1k", pretrained=True, out_indices=(1, 2, 3, 4))

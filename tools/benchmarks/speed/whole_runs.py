@@ -1,6 +1,5 @@
 """`predict` from files to files, with every default output. Memory is the host's, even with a GPU."""
 
-import copy
 import functools
 import tempfile
 from collections.abc import Iterator

@@ -10,10 +10,9 @@ from mmseg.registry import DATASETS
 
 from mmseg_vbll.compat.configs import metrics_of
 from mmseg_vbll.datasets import ExportDataset, FolderSegDataset
-from mmseg_vbll.datasets.mask_naming import MaskNaming
 from mmseg_vbll.datasets.provenance import check_config
-from mmseg_vbll.datasets.settings import check_mask_options, is_mask_step
-from mmseg_vbll.datasets.stock import stock_encoding
+from mmseg_vbll.datasets.settings import MaskNaming, check_mask_options, is_mask_step
+from mmseg_vbll.datasets.validation import stock_encoding
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.inference.class_names import first_dataset
 from mmseg_vbll.labels import MaskSpec
@@ -41,7 +40,12 @@ def mask_spec_of(cfg: Config, dataset_meta: Mapping[str, Any], meta: Mapping[str
     if isinstance(dataset, FolderSegDataset):
         dataset_spec = dataset.spec
         background = dataset_meta.get("background", dataset_spec.background)
-        spec = replace(spec, background=background, orientation=dataset_spec.orientation, export_names=dataset_spec.export_names)
+        spec = replace(
+            spec,
+            background=background,
+            orientation=dataset_spec.orientation,
+            export_names=dataset_spec.export_names,
+        )
         encoding = dataset_spec.encoding
     else:
         spec = replace(spec, cityscapes=type(dataset) is CityscapesDataset and "labelTrainIds" in endings[1])

@@ -9,7 +9,7 @@ from PIL import Image
 
 from mmseg_vbll.apis import predict
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.inference.mask_format import mask_spec_of
+from mmseg_vbll.inference.config_masks import mask_spec_of
 
 RAW_IDS = [7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33]
 TWO = dict(type="FolderSegDataset", metainfo=dict(classes=["a", "b"]))

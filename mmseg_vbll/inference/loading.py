@@ -15,12 +15,12 @@ from mmengine.runner.checkpoint import load_state_dict
 from mmseg.models.segmentors import DepthEstimator, EncoderDecoder
 from mmseg.registry import MODELS
 
-from mmseg_vbll.compat.config_files import accepting_byte_order_marks
+from mmseg_vbll.compat.configs import accepting_byte_order_marks
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.inference.lazy_configs import as_text_config
 from mmseg_vbll.io.atomic import FULL_DISK, finish_replacing
 from mmseg_vbll.models import UncertaintyDepthEstimator
-from mmseg_vbll.models.segmentors.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, mismatched_keys
+from mmseg_vbll.models.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, mismatched_keys
 
 
 def packaged_config(name: str) -> Path:

@@ -1,4 +1,4 @@
-"""`Decoded`, an image file's stored values and tags, and the size limit that every format shares."""
+"""`DecodedImage`, an image file's stored values and tags, and the size limit that every format shares."""
 
 import functools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ MAX_PIXELS = 250_000_000
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedImage:
     """A file's content.
 
     Attributes:

@@ -11,11 +11,11 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmseg_vbll.apis.prediction.command import predict
-from mmseg_vbll.compat.process_state import restore_process_state
+from mmseg_vbll.compat.runner import restore_process_state
 from mmseg_vbll.datasets.demo_scenes import PALETTE, Scene, write_scenes
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.inference.loading import packaged_config
 from mmseg_vbll.inference.model_folder import ModelFolder
-from mmseg_vbll.inference.reading import packaged_config
 from mmseg_vbll.log import progress_bar
 
 _SCENES = dict(train=200, test=12)

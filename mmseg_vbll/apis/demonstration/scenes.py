@@ -1,3 +1,0 @@
-"""Moved."""
-
-from mmseg_vbll.datasets.demo_scenes import *  # noqa: F403

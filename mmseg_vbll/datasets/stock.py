@@ -1,3 +1,0 @@
-"""Moved to validation.py."""
-
-from mmseg_vbll.datasets.validation import stock_encoding  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from mmseg_vbll.engine.scorer_updates import *  # noqa: F403

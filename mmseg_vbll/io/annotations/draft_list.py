@@ -1,4 +1,0 @@
-"""Moved."""
-# ruff: noqa
-
-from mmseg_vbll.io.annotations.drafts import DraftList, DRAFTS_FILE as FILE_NAME

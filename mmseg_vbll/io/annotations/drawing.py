@@ -1,4 +1,0 @@
-"""Moved."""
-# ruff: noqa
-
-from mmseg_vbll.io.annotations.shapes import ShapeAnnotation, VOID

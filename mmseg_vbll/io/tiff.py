@@ -1,4 +1,0 @@
-"""Moved."""
-# ruff: noqa
-
-from mmseg_vbll.io.decoding import is_tiff

@@ -1,4 +1,0 @@
-"""Moved."""
-# ruff: noqa
-
-from mmseg_vbll.labels.spec import USUAL_VOID, MaskEncoding

@@ -1,4 +1,0 @@
-"""Moved."""
-# ruff: noqa
-
-from mmseg_vbll.errors import format_list, refuse

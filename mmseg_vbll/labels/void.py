@@ -1,4 +1,0 @@
-"""Moved."""
-# ruff: noqa
-
-from mmseg_vbll.labels.checks import hidden_foreground

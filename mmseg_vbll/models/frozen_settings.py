@@ -1,3 +1,0 @@
-"""Moved."""
-
-from mmseg_vbll.models.backbones.frozen import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from mmseg_vbll.models.scorers import *  # noqa: F403
