@@ -64,14 +64,6 @@ def run_snippets(text, **names):
     return names
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_configs():
-    # Formatting configs with yapf would take half of a tiny run's time.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mmengine.config.config.FormatCode", lambda text, **options: (text, False))
-        yield
-
-
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
