@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 from mmseg_vbll.apis import Inferencer, predict
 from mmseg_vbll.cli import main
-from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.maps import MAPS, MapSpec
 from mmseg_vbll.models import UncertaintyTTAModel
 from mmseg_vbll.models.scorers import Scorer
@@ -147,3 +147,11 @@ def test_a_plain_model_gives_its_largest_logit_and_refuses_other_maps(trained_st
     for files, name in ((trained_stock, "toy"), (trained, "nothing")):
         with pytest.raises(ConfigError, match=f"{name}.* Choose from .*max_logit"):
             predict(files.config, files.checkpoint, image, tmp_path, maps=[name])
+
+
+def test_a_run_is_not_continued_after_its_scorer_is_edited(trained, data_root, tmp_path, monkeypatch):
+    arguments = trained.config, trained.checkpoint, data_root / "test/0.png", tmp_path
+    assert [predict(*arguments, maps=["toy"], outputs=["maps"]).reused for _ in range(2)] == [0, 1]
+    monkeypatch.setattr("inspect.getsource", lambda module: "edited")
+    with pytest.raises(DataError, match="other settings"):
+        predict(*arguments, maps=["toy"], outputs=["maps"])

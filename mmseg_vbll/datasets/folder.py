@@ -169,7 +169,7 @@ class FolderSegDataset(BaseSegDataset):
         return list(map(self._data_info, pairs))
 
     def _data_info(self, pair: Pair) -> dict[str, Any]:
-        info = dict(
+        info: dict[str, Any] = dict(
             label_map=None, reduce_zero_label=self.reduce_zero_label, seg_fields=[], img_path=str(pair.image)
         )
         if len(pair.masks) == 1:

@@ -121,7 +121,7 @@ def train_decoder(
     with torch.no_grad():
         for layer, channels in zip(input_layers, (slice(filters), slice(filters, None)), strict=True):
             layer.weight *= scale[channels]
-            layer.bias -= layer.weight @ mean[channels]
+            layer.bias.sub_(layer.weight @ mean[channels])
 
 
 def _train_folds(

@@ -1,6 +1,7 @@
 """Sample a model's outputs on held-out images, and set the scales of `unknown` and `unfamiliar` on them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,9 @@ def sample_outputs(model: UncertaintyEncoderDecoder, images: PackedImages) -> He
     per_image = max(1, min(_PIXELS, _LOGITS // model.num_classes) // len(images))
     sample = sample_pixels(model, images, per_image, read, model.networks(), with_void=True)
     stacks = sample.features.split([width for _, width in layouts.values()], dim=1)
-    outputs = [channels.split(stack) for (channels, _), stack in zip(layouts.values(), stacks, strict=True)]
+    outputs: list[Any] = [
+        channels.split(stack) for (channels, _), stack in zip(layouts.values(), stacks, strict=True)
+    ]
     sparse_pixels = sparse.to(sample.images.device)[sample.images]
     return HeldOutSample(outputs, sample.labels, sample.weights, sample.images, sparse_pixels)
 

@@ -39,7 +39,7 @@ class ImageSource(ExitStack):
         self.file = content if isinstance(content, DecodedImage) else None
         header = content.header if isinstance(content, SceneFile) else content
         self.size = content.size if isinstance(content, SceneFile) else content.values.shape[:2]
-        self._georeferenced, self._valid = header.georeferenced, raster and raster.valid
+        self._georeferenced, self._valid = header.georeferenced, raster.valid if raster else None
         self._scene: Scene | None = None
         self._picture: np.ndarray | None = None
 

@@ -96,7 +96,9 @@ def _page_with(run: str) -> str:
 
 def write_decisions(folder: Path, **content: Any) -> None:
     """Write decisions.js. The entries that are not given are empty."""
-    empty = dict(version=1, promise=None, warnings=[], accept=[], review=[], audited=[], dice={}, audit=[])
+    empty: dict[str, Any] = dict(
+        version=1, promise=None, warnings=[], accept=[], review=[], audited=[], dice={}, audit=[]
+    )
     write_text(folder / DECISIONS, f"{_SCRIPT_START}{json.dumps(empty | content, separators=(',', ':'))};\n")
 
 

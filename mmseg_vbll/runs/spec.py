@@ -123,4 +123,5 @@ class RunSpec:
         """The inverse of `as_stored`. Other entries are ignored."""
         fields = {known.name: stored[known.name] for known in dataclasses.fields(cls) if known.name in stored}
         fields |= {name: stored["settings"][name] for name in ("outputs", "probs")}
-        return cls(**fields | dict(image_format=ImageFormat(**stored.get("image_format", {}))))
+        fields["image_format"] = ImageFormat(**stored.get("image_format", {}))
+        return cls(**fields)

@@ -27,9 +27,11 @@ WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, mmseg=None, mmengine
 
 @pytest.mark.slow
 @pytest.mark.onnx_export
-def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_root, tmp_path, capsys):
-    assert main(["export", str(trained.config), str(trained.checkpoint), "--out", f"{tmp_path}/model.onnx"]) == 0
-    assert "320×128, 160×192, 97×131, 45×19" in capsys.readouterr().out
+def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_root, tmp_path):
+    printed = run(
+        "-m", "mmseg_vbll", "export", trained.config, trained.checkpoint, "--out", tmp_path / "model.onnx"
+    )
+    assert "320×128, 160×192, 97×131, 45×19" in printed
     graph, model = onnx.load(tmp_path / "model.onnx"), load_model(trained.config, trained.checkpoint, "cpu")
     onnx.checker.check_model(graph)
     assert [value.name for value in graph.graph.output] == ["labels", *MAPS, "novelty", "unknown"]

@@ -248,10 +248,10 @@ def test_a_missing_compiler_ends_the_run_with_one_message(trained, data_root, tm
     def no_compiler(*arguments):
         raise RuntimeError("No working C++ compiler found\nSet TORCH_LOGS for more")
 
-    predict_bayesian = UncertaintyEncoderDecoder.predict
+    predict_bayesian = UncertaintyEncoderDecoder.coarse
     monkeypatch.setattr(
         UncertaintyEncoderDecoder,
-        "predict",
+        "coarse",
         lambda self, *batch, **more: no_compiler() if self.compiled else predict_bayesian(self, *batch, **more),
     )
     with pytest.raises(ConfigError, match=r"failed \(No working C\+\+ compiler found\).*leave out --compile"):

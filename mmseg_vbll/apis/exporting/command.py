@@ -8,15 +8,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmseg.models.segmentors import DepthEstimator
+from mmseg.registry import MODELS
 
+from mmseg_vbll.compat.configs import registered_class
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
 from mmseg_vbll.functional import AnalyticEstimator
+from mmseg_vbll.inference.loading import read_config
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.options import PredictOptions
 from mmseg_vbll.inference.pipeline import is_stock_preprocessor
 from mmseg_vbll.io.atomic import atomic_write
-from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
+from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.version import __version__
 
 # The lowest that was tried and passed. 2.6 fails.
@@ -45,10 +49,11 @@ class ExportResult:
 
 
 def _load(config: str | Path, checkpoint: str | Path, scale: float | None) -> LoadedModel:
-    loaded = LoadedModel.load(config, checkpoint, "cpu", PredictOptions(scale=scale))
-    model = loaded.model
-    if isinstance(model, UncertaintyDepthEstimator):
+    cfg = read_config(config)
+    if "type" in cfg.get("model", {}) and issubclass(registered_class(cfg.model, MODELS), DepthEstimator):
         raise ConfigError(f"{config} estimates depth, and `export` takes segmentation models. Use `predict`.")
+    loaded = LoadedModel.load(cfg, checkpoint, "cpu", PredictOptions(scale=scale))
+    model = loaded.model
     if not isinstance(model, UncertaintyEncoderDecoder):
         raise ConfigError(f"{config} is a plain model, which gives no uncertainty. Run `mmseg-vbll fit` on it.")
     if not isinstance(model.estimator, AnalyticEstimator):

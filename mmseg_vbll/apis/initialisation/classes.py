@@ -158,7 +158,7 @@ def _choose_palette(values: Sequence[Value], shown: dict[Value, Value]) -> list[
 
 def _guess_void(numbers: list[int], masks: Sequence[MaskContent], count: int | None, where: str) -> list[Value]:
     """Decide whether 255, or another usual void value, is void here. `count` is the number of named classes."""
-    usual = [value for value in numbers if value in USUAL_VOID]
+    usual: list[Value] = [value for value in numbers if value in USUAL_VOID]
     others = [value for value in numbers if value not in usual]
     if not usual or (len(others) < 2 and count in (None, 2)):
         return []
@@ -197,7 +197,7 @@ def _choose_void(
         return flags.void + more if flags.void and len(seen) - len({*flags.void, *more}) >= needed else flags.void
     if REST in flags.values:
         return []
-    usual = [value for value in seen if value in USUAL_VOID and value not in flags.values]
+    usual: list[Value] = [value for value in seen if value in USUAL_VOID and value not in flags.values]
     if no_data and len(seen) - len({*no_data, *usual}) >= needed:
         return [value for value in seen if value in no_data or value in usual]
     if by_colour:
@@ -280,8 +280,8 @@ def _from_exact_masks(
         values = _assign_values(values, void, len(flags.names), by_colour, where)
     if len(values) < 2:
         raise DataError(
-            f"The masks in {where} hold only {format_list(map(format_value, values)) or 'void'}, so there are fewer "
-            "than two classes. Check the masks, and --void."
+            f"The masks in {where} hold only {format_list(map(format_value, values)) or 'void'}, so there are "
+            "fewer than two classes. Check the masks, and --void."
         )
     names, remark = flags.names or [f"class_{format_value(value).replace(',', '_')}" for value in values], ""
     if not flags.names and len(values) == 2 and values[0] == 0:

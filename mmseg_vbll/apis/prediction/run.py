@@ -1,9 +1,9 @@
 """The loop of `predict`: choose the images that are still to do, predict them, and write the summaries."""
 
-import math
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -121,12 +121,13 @@ class PredictionRun:
             writer.add(self._to_block(job, block, valid))
             progress.update((block.rows.stop - block.rows.start) * (block.columns.stop - block.columns.start))
 
+        height, width = job.plan.size
         bar = dict(unit="pixel", unit_scale=True, leave=False, disable=None if job.plan.block_size else True)
         with self._skip_on_error(job.path), job.source as source:
             picture = source.picture() if self._folder.spec.draws else None
-            info = RunImage(str(job.path), tuple(job.plan.size), picture, job.grid, self._stamps[job.path])
+            info = RunImage(str(job.path), (height, width), picture, job.grid, self._stamps[job.path])
             with (
-                progress_bar(desc=job.path.name, total=math.prod(job.plan.size), **bar) as progress,
+                progress_bar(desc=job.path.name, total=height * width, **bar) as progress,
                 self._folder.writer(job.name, info) as writer,
                 _Background() as adding,
             ):
@@ -183,11 +184,10 @@ class PredictionRun:
             folder.save(limits=limits)
             waiting = [record.name for record in self.records if folder.files(record.name).awaits_panel()]
         limits, waiting = processes.from_main((limits, waiting))
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            names = processes.share_of(waiting)
-            drawn = threads.map(lambda name: folder.write_panel(name, limits), names)
-            for _ in self._progress(names, "Drawing", "panel"):
-                next(drawn)
+        with ExitStack() as stack:
+            threads = itertools.cycle([stack.enter_context(_Background()) for _ in range(torch.get_num_threads())])
+            for name in self._progress(processes.share_of(waiting), "Drawing", "panel"):
+                next(threads).start(folder.write_panel, name, limits)
         processes.gather(None)
         return limits
 

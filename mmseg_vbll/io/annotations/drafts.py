@@ -101,7 +101,7 @@ def _distinct_colours(names: Sequence[str], palette: Sequence[Sequence[int]]) ->
     """The palette, with another colour for each class that a mask could not tell from the others."""
     given = [tuple(map(int, colour)) for colour in palette]
     # A dark grey would be read as an index, and CVAT keeps black for the background.
-    taken = {VOID_COLOUR, *((index,) * 3 for index in range(len(names) + 1))}
+    taken: set[tuple[int, ...]] = {VOID_COLOUR, *((index,) * 3 for index in range(len(names) + 1))}
     spare = (colour for colour in map(voc_colour, range(1024)) if colour not in taken and colour not in given)
     colours = []
     for index, name in enumerate(names):
