@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mmseg_vbll.errors import ConfigError
 
@@ -61,14 +61,7 @@ def _max_entropy(classes: int) -> float:
 register_maps(
     MapSpec("total", "Total entropy", "nats", "magma", 0, _max_entropy, field="total_entropy"),
     MapSpec("aleatoric", "Aleatoric entropy", "nats", "magma", 0, _max_entropy, field="aleatoric_entropy"),
-    MapSpec(
-        "epistemic",
-        "Epistemic entropy",
-        "nats (square-root scale)",
-        bottom=0,
-        square_root=True,
-        field="epistemic_entropy",
-    ),
+    MapSpec("epistemic", "Epistemic entropy", "nats", bottom=0, field="epistemic_entropy"),
     MapSpec(
         "confidence",
         "Confidence",
@@ -84,3 +77,11 @@ register_maps(
     MapSpec("aleatoric_std", "Aleatoric std", "the depth's unit", "magma", 0),
     MapSpec("epistemic_std", "Epistemic std", "the depth's unit", bottom=0),
 )
+
+#: How the epistemic maps are shown for a model whose width was never set. They are then far too small.
+RAW_MAPS = {
+    "epistemic": replace(
+        MAPS["epistemic"], title="Raw posterior (not to scale)", unit="nats (square-root scale)", square_root=True
+    ),
+    "epistemic_std": replace(MAPS["epistemic_std"], title="Raw posterior (not to scale)"),
+}

@@ -1,5 +1,6 @@
 """Give a model calibrated uncertainty maps, without training its backbone."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,21 +12,24 @@ from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.fitting.bayesian_config import threshold_logit
-from mmseg_vbll.fitting.frozen_network import fit_frozen_network
+from mmseg_vbll.fitting.forecast import Forecast, forecast
+from mmseg_vbll.fitting.frozen_network import MAX_IMAGES, fit_frozen_network, sample_inputs
 from mmseg_vbll.fitting.held_out import calibrate_unknown, reset_unknown, sample_outputs
 from mmseg_vbll.fitting.initial_model import FitOptions, InitialModel, load_initial_model
 from mmseg_vbll.fitting.labelled_images import LabelledImages, val_has_classes
 from mmseg_vbll.fitting.model_selection import Scores, Selection
 from mmseg_vbll.fitting.second_opinion import add_second_opinion, choose_weight, second_opinion_settings
 from mmseg_vbll.fitting.trained_network import fit_trained_network
+from mmseg_vbll.fitting.width import set_width_by_gap, set_width_by_refits
 from mmseg_vbll.inference.class_names import plain_meta
 from mmseg_vbll.inference.loading import choose_device
 from mmseg_vbll.inference.model_folder import ModelFolder
 from mmseg_vbll.inference.pipeline import ImagePipeline
 from mmseg_vbll.log import progress_bar
+from mmseg_vbll.models import FrozenDinov2, SecondOpinionEncoderDecoder, VBLLDetailHead
 from mmseg_vbll.models.backbones.dinov2 import DEFAULT_SOURCE
 
-# The most images that the second opinion's weight and the scale of `unknown` are set on.
+# The most images that the second opinion's weight, the scale of `unknown` and the width are set on.
 _HELD_OUT_IMAGES = 128
 
 
@@ -45,6 +49,8 @@ class FitResult:
         second_weight: the second opinion's weight in the mixture, if there is one.
         warnings: what to know of the result.
         was_bayesian: whether the checkpoint had a Bayesian last layer, which was kept.
+        forecast: what more labels would buy. None with no held-out images, or only strokes.
+        plot: the forecast's picture.
     """
 
     config: Path
@@ -57,6 +63,8 @@ class FitResult:
     second_weight: float | None = None
     warnings: tuple[str, ...] = ()
     was_bayesian: bool = False
+    forecast: Forecast | None = None
+    plot: Path | None = None
 
 
 def _check_data(
@@ -109,17 +117,20 @@ def _fit(
     second_settings = second_opinion_settings(cfg, model, train, options) if options.second_opinion else None
 
     frozen_train, held_out = (train, val) if val else train.split_last_fifth()
+    held_out, train_pixels = held_out.subset(_HELD_OUT_IMAGES), None
+    is_frozen = isinstance(model.backbone, FrozenDinov2) and isinstance(model.decode_head, VBLLDetailHead)
     split = "cross-validation" if checkpoint is None else "val" if val else "train"
     selection: Selection | None = None
     if initial.stock_head is not None:
         selection = _record(initial, fit_trained_network(model, train, val, threshold_logit(initial.stock_head)))
     elif checkpoint is None:
-        selection = _record(initial, fit_frozen_network(model, model, frozen_train))
+        selection, train_pixels = fit_frozen_network(model, model, frozen_train)
+        _record(initial, selection)
     pooled = None
     if second_settings:
         model = pooled = add_second_opinion(cfg, model, second_settings, frozen_train, options.keep_labels)
 
-    with progress_bar(held_out.subset(_HELD_OUT_IMAGES), "Calibrating", unit="image") as images:
+    with progress_bar(held_out, "Calibrating", unit="image") as images:
         sample = sample_outputs(model, images)
     if pooled:
         before, after = choose_weight(cfg, pooled, sample, search=bool(val))
@@ -128,18 +139,36 @@ def _fit(
     else:
         before = after = sample.score(sample.predict(model))
     only_strokes = (held_out if split == "val" else train).are_sparse()
-    if val or checkpoint is None:
+    outlook = None
+    model.width.reset()
+    # A frozen model with no validation images has never learned from the last fifth.
+    if val or is_frozen:
         calibrate_unknown(model, sample)
+        if is_frozen and not isinstance(model, SecondOpinionEncoderDecoder):
+            set_width_by_refits(model, train_pixels or sample_inputs(model, frozen_train))
+        else:
+            with progress_bar(
+                train.subset(_HELD_OUT_IMAGES), "Measuring the fit to train", unit="image"
+            ) as images:
+                set_width_by_gap(model, images, sample)
+        if model.has_width and not only_strokes:
+            most_images = MAX_IMAGES if is_frozen else math.inf
+            outlook = forecast(model, sample, meta["dataset_meta"]["classes"], frozen_train.total, most_images)
+        elif not model.width.is_ready(None):
+            warnings.append("The epistemic map stays raw. Its size needs whole masks in both splits: add some.")
     else:
         # A trained network has learned every training image, so none of them can be held out afterwards.
         reset_unknown(model)
         warnings.append(
-            f"The model has no `unknown` map and no `unfamiliar` score, since {config} has no validation "
-            "images besides its training images. For both, add some to val_dataloader and fit again."
+            f"The model has no `unknown` map and no `unfamiliar` score, and its epistemic map is raw, since "
+            f"{config} has no validation images besides its training images. Add some to val_dataloader, and "
+            "fit again."
         )
 
     add_training_hooks(cfg)
-    folder.save(cfg, dict(meta=meta, state_dict=model.cpu().state_dict()))
+    folder.save(
+        cfg, dict(meta=meta, state_dict=model.cpu().state_dict()), plot=outlook.plot() if outlook else None
+    )
     return FitResult(
         config=folder.config,
         checkpoint=folder.checkpoint,
@@ -151,6 +180,8 @@ def _fit(
         second_weight=pooled.second_weight if pooled else None,
         warnings=tuple(warnings),
         was_bayesian=selection is None,
+        forecast=outlook,
+        plot=folder.plot if outlook else None,
     )
 
 

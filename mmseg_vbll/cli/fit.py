@@ -53,6 +53,8 @@ def _run(options: argparse.Namespace) -> int:
     )
     _print_choices(result, options.keep_labels)
     _print_scores(result)
+    if result.forecast:
+        print(f"\n{result.forecast} See {result.plot}.")
     for warning in result.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     files = shlex.join([str(result.config), str(result.checkpoint)])

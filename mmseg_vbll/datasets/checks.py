@@ -156,5 +156,5 @@ def note_duplicates(reports: Sequence[SplitReport]) -> None:
             listed = format_list(f"{image} (like {other})" for image, other in copies)
             report.warnings.append(
                 f"{len(copies):,} of the {report.name} images are also in train, or nearly, which inflates the "
-                f"scores: {listed}. `mmseg-vbll init` keeps copies in one split."
+                f"scores and shrinks the epistemic map: {listed}. `mmseg-vbll init` keeps copies in one split."
             )

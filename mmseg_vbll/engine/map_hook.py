@@ -98,6 +98,7 @@ class UncertaintyMapHook(Hook):
             settings=settings,
             image_format=_image_format_of(dataset),
             masks=stored_mask_spec(runner.cfg, meta, {}) if meta.get("classes") else {},
+            raw_posterior=not any(getattr(module, "has_width", False) for module in runner.model.modules()),
             held_out=held_out_of(runner.model),
         )
         self._folder = RunFolder(root, spec)

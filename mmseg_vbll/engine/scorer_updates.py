@@ -1,4 +1,4 @@
-"""Keep `novelty` and `unknown` true to the weights during training: refit one, and scale the other when saving."""
+"""Keep the maps true to the weights in training: refit `novelty`, and set `unknown` and the width when saving."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +12,16 @@ from torch import Tensor
 
 from mmseg_vbll.compat.runner import unwrapped_model
 from mmseg_vbll.datasets.wrappers import Entry, unique_images, unseen
-from mmseg_vbll.fitting.held_out import calibrate_unknown, reset_unknown, sample_outputs
-from mmseg_vbll.fitting.labelled_images import evenly_spaced, val_has_classes, void_unknown_objects
+from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.fitting.held_out import calibrate_unknown, sample_outputs
+from mmseg_vbll.fitting.labelled_images import LabelledImages, evenly_spaced, val_has_classes, void_unknown_objects
 from mmseg_vbll.fitting.sampling import NOVELTY_PIXELS, nearest_rows
+from mmseg_vbll.fitting.width import set_depth_width, set_width_by_gap
 from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models.scorers import FittedScorer
+from mmseg_vbll.models.segmentors.base import CheckedModel
 
-_MAX_INTERVAL, _HELD_OUT_IMAGES = 200, 16
+_MAX_INTERVAL, _HELD_OUT_IMAGES = 200, 32
 
 
 def _ema_models(runner: Runner) -> list[Any]:
@@ -69,15 +73,23 @@ class NoveltyUpdate:
 
 
 def _segmentors(runner: Runner) -> list[Any]:
-    """Return a Bayesian segmentor and any averaged copy of it. A checkpoint holds the weights of the last."""
+    """Return a Bayesian model and any averaged copy of it. A checkpoint holds the weights of the last."""
     model = unwrapped_model(runner)
-    return [model, *_ema_models(runner)] if isinstance(model, UncertaintyEncoderDecoder) else []
+    return [model, *_ema_models(runner)] if isinstance(model, CheckedModel) else []
 
 
-def forget_unknown_scale(runner: Runner) -> None:
-    """Drop a loaded scale, which stops being true once the weights change."""
+def _calibrated_parts(model: Any) -> dict[str, FittedScorer]:
+    """Return what held-out images set, by its prefix in a checkpoint."""
+    has_unknown = isinstance(model, UncertaintyEncoderDecoder)
+    scorers = (model.unknown_scorer, model.familiarity_scorer) if has_unknown else ()
+    return {"width.": model.width} | {f"scorers.{type(scorer).__name__}.": scorer for scorer in scorers}
+
+
+def forget_calibration(runner: Runner) -> None:
+    """Drop what a loaded checkpoint had of that, which stops being true once the weights change."""
     for model in _segmentors(runner):
-        reset_unknown(model)
+        for part in _calibrated_parts(model).values():
+            part.reset()
 
 
 def held_out_images(runner: Runner, train_paths: Sequence[Path]) -> list[Entry]:
@@ -87,25 +99,42 @@ def held_out_images(runner: Runner, train_paths: Sequence[Path]) -> list[Entry]:
     return evenly_spaced(unseen(list(unique_images(runner.val_dataloader.dataset)), train_paths), _HELD_OUT_IMAGES)
 
 
-def add_unknown_scale(runner: Runner, checkpoint: dict, held_out: Sequence[Entry]) -> None:
-    """Calibrate `unknown` on the held-out images, and store the result in the checkpoint alone."""
+def _calibrate(runner: Runner, model: Any, held_out: Sequence[Entry]) -> None:
+    images = [dataset[index] for dataset, index in held_out]
+    is_depth = not isinstance(model, UncertaintyEncoderDecoder)
+    images = [image for image in images if ("gt_depth_map" if is_depth else "gt_sem_seg") in image["data_samples"]]
+    if not images:
+        return
+    if not is_depth:
+        for image in images:
+            void_unknown_objects(image["data_samples"].gt_sem_seg.data, runner.cfg, model.decode_head.ignore_index)
+        calibrate_unknown(model, sample := sample_outputs(model, images))
+    if not runner.cfg.get("train_dataloader"):
+        raise ConfigError("The width needs the training images' settings. Build the Runner with `from_cfg`.")
+    train = LabelledImages(runner.cfg, "train").subset(_HELD_OUT_IMAGES)
+    if is_depth:
+        set_depth_width(model, train, images)
+    else:
+        set_width_by_gap(model, train, sample)
+
+
+def add_calibration(runner: Runner, checkpoint: dict, held_out: Sequence[Entry]) -> None:
+    """Set the scale of `unknown` and the posterior's width on held-out images, in the checkpoint alone."""
     if not (segmentors := _segmentors(runner)):
         return
     model = segmentors[-1]
     modes = {module: module.training for module in model.modules()}
     try:
-        images = [dataset[index] for dataset, index in held_out]
-        images = [image for image in images if "gt_sem_seg" in image["data_samples"]]
-        for image in images:
-            void_unknown_objects(image["data_samples"].gt_sem_seg.data, runner.cfg, model.decode_head.ignore_index)
-        if images:
-            calibrate_unknown(model.eval(), sample_outputs(model, images))
+        _calibrate(runner, model.eval(), held_out)
     except Exception as error:  # Whatever fails here, the checkpoint must still be saved.
-        runner.logger.warning(f"This checkpoint will have no `unknown` map: {error!r}")
+        runner.logger.warning(
+            f"This checkpoint's epistemic map stays raw, and it may have no `unknown` map: {error!r}"
+        )
     finally:
         for module, training in modes.items():
             module.training = training
-    for scorer in (model.unknown_scorer, model.familiarity_scorer):
-        state = scorer.state_dict(prefix=f"scorers.{type(scorer).__name__}.")
-        checkpoint["state_dict"].update({name: values.cpu() for name, values in state.items()})
-    reset_unknown(model)
+    for prefix, part in _calibrated_parts(model).items():
+        checkpoint["state_dict"].update(
+            {name: values.cpu() for name, values in part.state_dict(prefix=prefix).items()}
+        )
+        part.reset()

@@ -28,8 +28,8 @@ from mmseg_vbll.engine.optimizer import (
 )
 from mmseg_vbll.engine.scorer_updates import (
     NoveltyUpdate,
-    add_unknown_scale,
-    forget_unknown_scale,
+    add_calibration,
+    forget_calibration,
     held_out_images,
 )
 from mmseg_vbll.engine.work_folder import START_KEY, check_work_dir, file_digest
@@ -76,7 +76,7 @@ class VBLLHook(Hook):
     """Checks the data and the checkpoint before a run, and sets up any Bayesian head for training.
 
     For a Bayesian head it sets |D|, exempts the posterior from weight decay, clips gradients, refits novelty,
-    and sets the scale of `unknown` in each checkpoint.
+    and sets the scale of `unknown` and the posterior's width in each checkpoint.
     For any model it resumes from the latest checkpoint, and stops at a loss that is not finite.
 
     Args:
@@ -146,7 +146,7 @@ class VBLLHook(Hook):
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if heads := _bayesian_heads(runner):
             checkpoint["meta"][_SIZES_KEY] = {name: head.dataset_size for name, head in heads.items()}
-        add_unknown_scale(runner, checkpoint, self._held_out)
+        add_calibration(runner, checkpoint, self._held_out)
         checkpoint["meta"].update(self._meta)
         # On resuming, mmengine warns of each key that is listed as not resumed. This dict is the MessageHub's own.
         hub = checkpoint["message_hub"]
@@ -168,7 +168,7 @@ class VBLLHook(Hook):
                 record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images, others)
                 self._meta[provenance.META_KEY] = record
         self._held_out = held_out_images(runner, images)
-        forget_unknown_scale(runner)
+        forget_calibration(runner)
         _warn_if_finished(runner)
 
     def _set_dataset_size(self, runner: Runner, name: str, head: PosteriorHead) -> None:

@@ -25,7 +25,7 @@ class Regularisation:
 
 
 # The sample: images, pixels of one image, and the values kept for pixels (400 MiB) and for patches (100 MiB).
-_MAX_IMAGES, _MAX_IMAGE_PIXELS, _PIXEL_VALUES, _PATCH_VALUES = 512, 4096, 100 * 2**20, 25 * 2**20
+MAX_IMAGES, _MAX_IMAGE_PIXELS, _PIXEL_VALUES, _PATCH_VALUES = 512, 4096, 100 * 2**20, 25 * 2**20
 _TOO_FEW = "A frozen network needs at least two labelled training images besides the held-out ones. Label more."
 
 # The decoder's training.
@@ -37,7 +37,11 @@ _DROPOUT_MASKS = 32
 # Cross-validation. A fold's last layer is fitted and scored on at most `_FOLD_PIXELS` pixels each.
 _FOLDS, _FOLD_PIXELS = 4, 2**15
 _REGULARISATIONS = (Regularisation(0.2, 0.03), Regularisation(0.5, 0.3), Regularisation(0.7, 1.5))
+#: For refits on halves of the images, which get no cross-validation.
+REFIT_REGULARISATION = _REGULARISATIONS[1]
 _TEMPERATURES = (0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4)
+# NLLs within this share of each other are a tie. The stronger prior wins it, being safer under distribution shift.
+_NLL_TOLERANCE = 0.02
 # A last layer with so few features needs fewer steps than a stock head's.
 _SCHEDULE = dict(steps=150, batch_size=1024)
 
@@ -49,6 +53,20 @@ def _choose_patches(shares: Tensor, count: int) -> Tensor:
         return labelled
     labels = shares[labelled].argmax(1)
     return labelled[torch.multinomial(1 / torch.bincount(labels)[labels], count)]
+
+
+def _pixels_per_image(network: UncertaintyEncoderDecoder, images: int) -> int:
+    return min(_MAX_IMAGE_PIXELS, _PIXEL_VALUES // sum(network.decode_head.in_channels) // images)
+
+
+def sample_inputs(model: UncertaintyEncoderDecoder, train: LabelledImages) -> PixelSample:
+    """Return the training pixels of `fit_frozen_network`, for a model that is fitted already."""
+
+    def read(window: Window) -> Tensor:
+        return torch.cat(list(map(window.at_points, window.run_backbone())), dim=1)
+
+    with progress_bar(train.subset(MAX_IMAGES), "Reading train", unit="image") as images:
+        return sample_pixels(model, images, _pixels_per_image(model, len(images)), read).normalised()
 
 
 def _sample(
@@ -66,7 +84,7 @@ def _sample(
         patch_shares.append(shares[chosen].to(tokens))
         return torch.cat([window.at_points(filters), window.at_points(tokens)], dim=1)
 
-    per_image = min(_MAX_IMAGE_PIXELS, _PIXEL_VALUES // sum(network.decode_head.in_channels) // len(images))
+    per_image = _pixels_per_image(network, len(images))
     pixels = sample_pixels(model, images, per_image, read, [network])
     return pixels.normalised(), torch.cat(patch_tokens), torch.cat(patch_shares)
 
@@ -76,7 +94,7 @@ def _thinned(rows: Tensor, limit: int) -> Tensor:
     return rows[:: len(rows) // limit + 1]
 
 
-def _decode(head: VBLLDetailHead, inputs: Tensor) -> Tensor:
+def decode(head: VBLLDetailHead, inputs: Tensor) -> Tensor:
     """Return φ, from rows of filter responses and tokens."""
     filters, tokens = inputs.split(head.in_channels, dim=1)
     return head.decoder(filters, head.decoder.from_tokens(tokens))
@@ -85,7 +103,7 @@ def _decode(head: VBLLDetailHead, inputs: Tensor) -> Tensor:
 @torch.no_grad()
 def _decoded(head: VBLLDetailHead, sample: PixelSample) -> PixelSample:
     """Return the same pixels with φ as their features."""
-    return replace(sample, features=torch.cat([_decode(head, chunk) for chunk in sample.features.split(2**13)]))
+    return replace(sample, features=torch.cat([decode(head, chunk) for chunk in sample.features.split(2**13)]))
 
 
 def train_decoder(
@@ -111,7 +129,7 @@ def train_decoder(
         batch = sample[rows[torch.randint(len(rows), (_BATCH,), device=rows.device)]]
         kept = torch.rand(_DROPOUT_MASKS, len(dropout), device=dropout.device) >= dropout
         inputs = batch.features.sub_(mean).view(-1, *kept.shape).mul_(kept * (scale / (1 - dropout))).flatten(0, 1)
-        losses = cross_entropy(mean_logits(head, _decode(head, inputs)), batch.labels, reduction="none")
+        losses = cross_entropy(mean_logits(head, decode(head, inputs)), batch.labels, reduction="none")
         optimizer.zero_grad()
         (losses * batch.weights).mean().backward()
         optimizer.step()
@@ -148,12 +166,12 @@ def _calibrated_nll(folds: list[Fold]) -> float:
 
 def fit_frozen_network(
     model: UncertaintyEncoderDecoder, network: UncertaintyEncoderDecoder, train: LabelledImages
-) -> Selection:
-    """Fit `network` in place. It is `model`, or the second opinion of `model`."""
+) -> tuple[Selection, PixelSample]:
+    """Fit `network` in place. It is `model` or its second opinion. Also returns the training pixels."""
     head = network.decode_head
     if len(train) < 2:
         raise DataError(_TOO_FEW)
-    with progress_bar(train.subset(_MAX_IMAGES), "Reading train", unit="image") as images:
+    with progress_bar(train.subset(MAX_IMAGES), "Reading train", unit="image") as images:
         sample, patch_tokens, patch_shares = _sample(model, network, images)
     if len(sample.images.unique()) < 2 or not len(patch_tokens):
         raise DataError(_TOO_FEW)
@@ -161,7 +179,7 @@ def fit_frozen_network(
     candidates = progress_bar(_REGULARISATIONS, "Cross-validating", unit="setting")
     trials = ((_train_folds(head, sample, train.total, candidate), candidate) for candidate in candidates)
     folds, regularisation = min(trials, key=lambda trial: _calibrated_nll(trial[0]))
-    selection = GridSearch(folds, network.estimator, schedule=_SCHEDULE).select_best()
+    selection = GridSearch(folds, network.estimator, schedule=_SCHEDULE).select_best(_NLL_TOLERANCE)
 
     all_rows = torch.arange(len(sample), device=sample.labels.device)
     train_decoder(head, sample, all_rows, train.total, regularisation)
@@ -177,4 +195,4 @@ def fit_frozen_network(
     for scorer in network.scorers.values():
         if isinstance(scorer, PatchDistanceScorer):
             scorer.fit(patch_tokens, patch_shares)
-    return selection
+    return selection, sample

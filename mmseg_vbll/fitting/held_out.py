@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmseg_vbll.fitting.model_selection import Scores, score
+from mmseg_vbll.fitting.model_selection import Scores, best_temperature, score
 from mmseg_vbll.fitting.sampling import PackedImages, Window, sample_pixels
 from mmseg_vbll.functional import LogitDistribution, Prediction
 from mmseg_vbll.models.scorers import Maps
@@ -15,6 +15,8 @@ from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecod
 
 # The sample has this many pixels, or fewer where they would have more than this many logits.
 _PIXELS, _LOGITS = 2**17, 2**22
+# A probability can round to 0.
+_MOST_LOSS = 70
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,24 @@ class HeldOutSample:
     sparse: Tensor
 
     def predict(self, model: UncertaintyEncoderDecoder) -> Prediction:
+        """Return the prediction of the raw posterior."""
         return model.pool(self.outputs, model.estimator)
+
+    def known_weights(self, classes: int) -> Tensor:
+        """Return the weights of the pixels of known classes, and 0 for the others."""
+        # Strokes lie on the easiest pixels, and the void around them is of known classes too.
+        return self.weights * (self.sparse | (self.labels < classes))
+
+    def losses(self, log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each pixel's NLL under P×K log probabilities, and its weight, which is 0 for void."""
+        classes = log_probs.shape[1]
+        losses = -log_probs.gather(1, self.labels.clamp(max=classes - 1)[:, None].long())[:, 0]
+        return losses.clamp(max=_MOST_LOSS), self.weights * (self.labels < classes)
+
+    def best_temperature(self, log_probs: Tensor) -> float:
+        """Return the divisor of P×K log probabilities that gives the lowest NLL on whole masks, or 1 with none."""
+        rows = (self.labels < log_probs.shape[1]) & ~self.sparse
+        return best_temperature(log_probs[rows], self.labels[rows], self.weights[rows]) if rows.any() else 1.0
 
     def score(self, prediction: Prediction) -> Scores:
         """Score a prediction on the labelled pixels."""
@@ -73,9 +92,7 @@ def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
 def calibrate_unknown(model: UncertaintyEncoderDecoder, sample: HeldOutSample) -> None:
     """Fit the model's UnknownScorer and FamiliarityScorer, after which it predicts `unknown`."""
     logits, prediction, maps = sample.outputs[0][0], sample.predict(model), merge_maps(sample.outputs)
-    # Strokes lie on the easiest pixels, and the void around them is of known classes too.
-    known = sample.sparse | (sample.labels < model.num_classes)
-    model.unknown_scorer.fit(logits, prediction, maps, sample.weights * known)
+    model.unknown_scorer.fit(logits, prediction, maps, sample.known_weights(model.num_classes))
 
     unknown = model.unknown_scorer.score_pixels(logits, prediction, maps)["unknown"].cpu()
     labels, weights, images = sample.labels.cpu(), sample.weights.cpu(), sample.images.cpu()

@@ -1,6 +1,7 @@
 """Load a config's training or validation images through its test pipeline, with their masks."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -110,14 +111,16 @@ class LabelledImages:
     def _load(self, dataset: Any, index: int) -> dict[str, Any]:
         try:
             packed = dataset[index]
-            mask = packed["data_samples"].gt_sem_seg.data
+            sample = packed["data_samples"]
+            mask = None if "gt_depth_map" in sample else sample.gt_sem_seg.data
         except (OSError, AssertionError, AttributeError, KeyError) as error:
             files = dataset.get_data_info(index)
             name = files.get("seg_map_path", "which the config does not name")
             raise DataError(
                 f"{files['img_path']} or its mask, {name}, cannot be loaded ({error}). Replace or remove the pair."
             ) from error
-        void_unknown_objects(mask, self._cfg, self._ignore_index)
+        if mask is not None:
+            void_unknown_objects(mask, self._cfg, self._ignore_index)
         return packed
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -128,7 +131,7 @@ class LabelledImages:
             pending, ahead = deque(islice(started, 1)), _IMAGES_AHEAD
             while pending:
                 packed = pending.popleft().result()
-                pixels = packed["data_samples"].gt_sem_seg.data.numel()
+                pixels = math.prod(packed["data_samples"].ori_shape)
                 ahead = min(ahead, max(1, _PIXELS_AHEAD // pixels))
                 pending.extend(islice(started, max(0, ahead - len(pending))))
                 yield packed

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from mmseg_vbll.evaluation.scores import class_iou, sample_calibration_error
 from mmseg_vbll.fitting.last_layer import fit_last_layer, logit_distribution, mean_logits, set_mean
@@ -20,8 +22,6 @@ from mmseg_vbll.models.heads.bayesian import BayesianHead
 #: The candidates for |D|, per training image.
 EFFECTIVE_PIXELS_GRID = (1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000)
 _DEFAULT_INDEX = EFFECTIVE_PIXELS_GRID.index(1000)
-# NLLs within this share of each other are a tie. The stronger prior wins it, being safer under distribution shift.
-_NLL_TOLERANCE = 0.02
 _MIOU_TOLERANCE = 0.1
 _CHUNK_PIXELS = 2**14
 # Multiples of the plain layer to try where fitting did worse. A little over 1 offsets the posterior's variance.
@@ -54,6 +54,17 @@ def score(log_probs: Tensor, labels: Tensor, weights: Tensor, predicted: Tensor 
     ece = sample_calibration_error(correct.numpy(), confidence.numpy(), weights.numpy())
     nll = -weights @ log_probs.gather(1, labels[:, None])[:, 0].double()
     return Scores(float(np.nanmean(iou)), float(nll), ece)
+
+
+def best_temperature(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
+    """Return the divisor of P×K×… logits that gives P×… weighted labels the lowest NLL."""
+    # A probability of 0 would make every NLL infinite.
+    logits = logits.log_softmax(1).clamp(min=-70)
+
+    def nll(temperature: float) -> float:
+        return float((weights * cross_entropy(logits / temperature, labels.long(), reduction="none")).mean())
+
+    return round(float(minimize_scalar(nll, bounds=(0.25, 8), options=dict(xatol=1e-3)).x), 3)
 
 
 @dataclass(frozen=True)
@@ -131,8 +142,8 @@ class GridSearch:
         logits[:, -1] += threshold_logit
         self.before = score_held_out(folds, logits.log_softmax(1), predicted)
 
-    def select_best(self) -> Selection:
-        """Select by held-out NLL.
+    def select_best(self, tolerance: float | None = None) -> Selection:
+        """Select by held-out NLL. With a `tolerance`, take the strongest prior within that share of the lowest.
 
         A free mean must keep mIoU, which it may not after training with class weights, and must beat the rescaled
         plain layer. One that only ties on held-out images tends to lose on others.
@@ -143,7 +154,9 @@ class GridSearch:
                 free = self.lowest_nll_index(scale_only=False)
                 if self._keeps_miou(free, False) and self._nll(free, False) < self._nll(index, True):
                     index, scale_only = free, False
-            return self._select(self.strongest_prior_index(index, scale_only), scale_only)
+            if tolerance is None:
+                return self._select(index, scale_only, always_rescale=True)
+            return self._select(self.strongest_prior_index(index, scale_only, tolerance), scale_only)
 
     def select_default(self) -> Selection:
         """Select the default |D|, where the pixels to score are the training pixels."""
@@ -159,10 +172,10 @@ class GridSearch:
                 index += step
         return index
 
-    def strongest_prior_index(self, index: int, scale_only: bool) -> int:
+    def strongest_prior_index(self, index: int, scale_only: bool, tolerance: float) -> int:
         """Walk from `index` to smaller |D| while NLL and mIoU stay within their tolerances."""
         lowest = self._nll(index, scale_only)
-        limit = max(lowest, min((1 + _NLL_TOLERANCE) * lowest, self.before.nll))
+        limit = max(lowest, min((1 + tolerance) * lowest, self.before.nll))
         while self._nll(index - 1, scale_only) <= limit and self._keeps_miou(index - 1, scale_only):
             index -= 1
         return index
@@ -202,12 +215,15 @@ class GridSearch:
             set_mean(fold.head, plain, scale)
         return self._score_heads(keep_labels=True)
 
-    def _select(self, index: int, scale_only: bool) -> Selection:
-        """Load that fit into the heads. If it did worse than the plain layer, a multiple of that is its mean."""
+    def _select(self, index: int, scale_only: bool, always_rescale: bool = False) -> Selection:
+        """Load that fit into the heads. A multiple of the plain layer becomes its mean, if that does better.
+
+        Multiples are tried if the fit did worse than the plain layer, or with `always_rescale`.
+        """
         after, effective_pixels = self.scores(index, scale_only), EFFECTIVE_PIXELS_GRID[index]
         _, state = self._fits[index, scale_only]
         self._layers.load_state_dict(state)
-        if after.loses_miou(self.before) or after.nll > self.before.nll:
+        if always_rescale or after.loses_miou(self.before) or after.nll > self.before.nll:
             scale = min(_FALLBACK_SCALES, key=lambda scale: self._rescale_plain_layers(scale).nll)
             rescaled = self._rescale_plain_layers(scale)
             if after.loses_miou(self.before) or rescaled.nll < after.nll:

@@ -70,7 +70,7 @@ def add_second_opinion(
     model.second_opinion.backbone.init_weights()
     model.load_state_dict(model.state_dict() | trained.state_dict())
     model.to(trained.decode_head.conv_seg.weight.device)
-    selection = fit_frozen_network(model, model.second_opinion, train)
+    selection, _ = fit_frozen_network(model, model.second_opinion, train)
     cfg.model.second_opinion.decode_head.effective_pixels = selection.effective_pixels
     # The fitted checkpoint will hold these weights.
     del cfg.model.second_opinion.backbone["source"]
@@ -80,22 +80,26 @@ def add_second_opinion(
 def choose_weight(
     cfg: Config, model: SecondOpinionEncoderDecoder, sample: HeldOutSample, search: bool
 ) -> tuple[Scores, Scores]:
-    """Set the weight in the model and its config. Returns the trained network's scores and the mixture's.
+    """Set the weight and temperature, in the config too. Returns the first network's scores and the mixture's.
 
     The weight is 0.5, or with `search` that of the lowest NLL. It is lowered if the mixture would be worse.
     """
     first = predict(sample.outputs[0][0], model.estimator, model.keep_labels)
     second = predict(sample.outputs[1][0], model.estimator)
-    rows = (sample.labels < model.num_classes).nonzero()[:, 0]
-    first_probs, second_probs = (each.log_probs[rows, sample.labels[rows]].exp() for each in (first, second))
+    (first_losses, weights), (second_losses, _) = (sample.losses(each.log_probs) for each in (first, second))
 
     def nll(weight: float) -> float:
-        return -float(sample.weights[rows] @ torch.lerp(first_probs, second_probs, weight).clamp(min=1e-30).log())
+        return -float(weights @ torch.lerp((-first_losses).exp(), (-second_losses).exp(), weight).log())
 
     wanted = min(_WEIGHTS, key=nll) if search else 0.5
     harmless = [weight for weight in _SMALL_WEIGHTS + _WEIGHTS if weight <= wanted and nll(weight) <= nll(0)]
     model.second_weight = max(harmless, default=_SMALL_WEIGHTS[0])
+    if search:
+        # A mixture of two calibrated networks is less sure than it could be.
+        model.temperature = sample.best_temperature(model.mix(first, second).log_probs)
     before = sample.score(first)
     model.keep_first_labels |= sample.score(model.mix(first, second)).loses_miou(before)
-    cfg.model.update(second_weight=model.second_weight, keep_first_labels=model.keep_first_labels)
+    cfg.model.update(
+        second_weight=model.second_weight, keep_first_labels=model.keep_first_labels, temperature=model.temperature
+    )
     return before, sample.score(model.mix(first, second))

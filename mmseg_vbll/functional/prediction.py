@@ -54,6 +54,13 @@ def with_labels(prediction: Prediction, labels: Tensor) -> Prediction:
     return Prediction(log_probs, prediction.total, prediction.aleatoric, prediction.epistemic)
 
 
+def with_temperature(prediction: Prediction, temperature: float) -> Prediction:
+    """Divide the log probabilities by `temperature`. The same share of the entropy stays epistemic."""
+    log_probs = (prediction.log_probs / temperature).log_softmax(1)
+    share = prediction.epistemic / prediction.total.clamp(min=1e-20)
+    return _split_entropy(log_probs, share * entropy(log_probs))
+
+
 @torch.no_grad()
 def predict(
     logits: LogitDistribution, estimator: Estimator | None = None, keep_labels: bool = False

@@ -29,6 +29,7 @@ class ModelFolder:
     def __init__(self, path: str | Path, command: str) -> None:
         self.path, self._command = Path(path), command
         self.config, self.checkpoint = self.path / CONFIG, self.path / CHECKPOINT
+        self.plot = self.path / "vbll_forecast.png"
 
     @contextmanager
     def claim(self, overwrite: bool) -> Iterator[None]:
@@ -45,14 +46,24 @@ class ModelFolder:
                 )
             yield
 
-    def save(self, cfg: Config, saved: dict[str, Any] | None = None, load_from: bool = True) -> None:
-        """Write the config and any checkpoint as one change. With `load_from`, training starts from the latter."""
+    def save(
+        self, cfg: Config, saved: dict[str, Any] | None = None, load_from: bool = True, plot: bytes | None = None
+    ) -> None:
+        """Write the config, any checkpoint and any forecast's `plot` as one change.
+
+        With `load_from`, training starts from that checkpoint.
+        """
         if load_from:
             cfg.load_from = str(self.checkpoint.resolve())
         # mmengine fills in `{{…}}` even inside a string, and writes float("inf") as a bare name.
         source = cfg.pretty_text.replace("{{", r"{\x7b")
         prelude = 'inf = float("inf")\n' if re.search(r"[=\s-]inf\b", source) else ""
+        if saved is not None and plot is None:
+            self.plot.unlink(missing_ok=True)
         with replace_together(self.path) as new:
+            if plot is not None:
+                with atomic_write(new / self.plot.name) as file:
+                    file.write(plot)
             if saved is not None:
                 # torch would turn a full disk's OSError into a RuntimeError about a file position.
                 torch.save(saved, weights := io.BytesIO())

@@ -284,3 +284,10 @@ def held_out_of(model: nn.Module) -> HeldOut:
         if isinstance(module, FamiliarityScorer) and module.is_ready(None):
             return HeldOut(module.unfamiliarity.tolist(), module.absent.tolist())
     return HeldOut()
+
+
+class PosteriorWidth(FittedScorer):
+    """Holds the `factor` of `functional.width`, which gives the epistemic map its size."""
+
+    state = ("factor",)
+    factor: Tensor

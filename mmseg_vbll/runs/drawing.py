@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 
 from mmseg_vbll.io.pixel_values import sample_of, usual_range
-from mmseg_vbll.maps import MAPS, MapSpec
+from mmseg_vbll.maps import MAPS, RAW_MAPS, MapSpec
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,10 +84,10 @@ def run_limits(images: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return {key: round(value, 1 - math.floor(math.log10(spans[key]))) for key, value in limits.items()}
 
 
-def map_scales(classes: int, limits: Mapping[str, float]) -> dict[str, Scale]:
+def map_scales(classes: int, limits: Mapping[str, float], raw_posterior: bool = False) -> dict[str, Scale]:
     """The scale of every known map by name, in display order."""
     scales = {}
-    for spec in (*MAPS.values(), _SUSPECT):
+    for spec in (*(MAPS | RAW_MAPS if raw_posterior else MAPS).values(), _SUSPECT):
         bottom = limits.get(spec.name + _BOTTOM, 0) if spec.bottom is None else spec.bottom
         top = spec.top(classes) if callable(spec.top) else spec.top
         top = limits.get(spec.name, 1) if top is None else top

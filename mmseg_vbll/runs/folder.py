@@ -102,7 +102,9 @@ class RunFolder:
 
         path = self.files(name).path
         with np.load(path("panels", TILES)) as tiles:
-            panel = draw_panel(tiles["image"], tiles, self.spec.classes, self.spec.palette, limits)
+            panel = draw_panel(
+                tiles["image"], tiles, self.spec.classes, self.spec.palette, limits, self.spec.raw_posterior
+            )
         with atomic_write(path("panels")) as file:
             file.write(encode_png(panel))
         path("panels", TILES).unlink()
@@ -164,6 +166,7 @@ class RunFolder:
             # The marks stay through a rerun that gives the same predictions, such as one with labels.
             id=spec.model or spec.settings.get("checkpoint") or "",
             outputs=spec.outputs,
+            rawPosterior=spec.raw_posterior,
             warning=warning,
             failed=list(failed.values()),
             metrics=metrics,

@@ -67,7 +67,7 @@ def render_page(
     scales = {
         name: vars(scale.spec)
         | dict(bottom=scale.bottom, top=scale.top, colours=colour_table(scale.spec.colours).tolist())
-        for name, scale in map_scales(len(classes), limits).items()
+        for name, scale in map_scales(len(classes), limits, run.get("rawPosterior", False)).items()
     }
     content = json.loads(json.dumps(run), parse_float=_shortened)
     # The counts' edges differ in their last digits.

@@ -77,6 +77,7 @@ def draw_panel(
     classes: Sequence[str],
     palette: Sequence[Sequence[int]],
     limits: Mapping[str, float],
+    raw_posterior: bool = False,
 ) -> np.ndarray:
     """Draw the panel, and return it as an RGB array.
 
@@ -88,6 +89,7 @@ def draw_panel(
         palette: an RGB colour for each class.
         limits: the scale limits that a map's spec leaves open: the top under its name, the bottom under
             `NAME.bottom`.
+        raw_posterior: whether the model's width was never set.
     """
     zoom = TILE_SIDE / max(image.shape[:2])
     height, width = (max(1, round(side * zoom)) for side in image.shape[:2])
@@ -106,7 +108,7 @@ def draw_panel(
     legend = np.zeros((0, 0, 3), np.uint8)
     if labels is not None:
         legend = _legend(labels, classes, np.asarray(palette, np.uint8), column * len(tiles) - _GAP)
-    for name, scale in map_scales(len(classes), limits).items():
+    for name, scale in map_scales(len(classes), limits, raw_posterior).items():
         if name in maps and scale.spec.in_panel:
             values = fitted(maps[name].astype(np.float32, copy=False), True)
             with _FIGURE_LOCK:

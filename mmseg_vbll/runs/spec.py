@@ -38,6 +38,7 @@ class RunSpec:
         image_format: how the images are read.
         masks: what mask values mean, from `MaskSpec.as_stored`. None if the config does not say, and empty if
             that is not recorded.
+        raw_posterior: whether the model's width was never set, so that its epistemic map is far too small.
         held_out: what the model's held-out images were like. It is not stored.
     """
 
@@ -53,6 +54,7 @@ class RunSpec:
     fingerprint: str | None = None
     image_format: ImageFormat = field(default_factory=ImageFormat)
     masks: Mapping[str, Any] | None = field(default_factory=dict)
+    raw_posterior: bool = True
     held_out: HeldOut = field(default_factory=HeldOut)
 
     def __post_init__(self) -> None:
@@ -109,6 +111,7 @@ class RunSpec:
             palette=self.palette,
             background=self.background,
             background_is_stated=self.background_is_stated,
+            raw_posterior=self.raw_posterior,
             label_values=self.label_values or list(range(len(self.classes))),
             image_format=dataclasses.asdict(self.image_format),
         )

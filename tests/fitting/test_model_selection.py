@@ -15,4 +15,7 @@ def test_the_search_takes_the_strongest_prior_that_loses_nothing(nlls, before, e
     search = object.__new__(GridSearch)
     search.before = Scores(50, before, 0)
     search.scores = lambda index, _: Scores(50, nlls[EFFECTIVE_PIXELS_GRID[index]], 0)
-    assert EFFECTIVE_PIXELS_GRID[search.strongest_prior_index(search.lowest_nll_index(False), False)] == expected
+    assert (
+        EFFECTIVE_PIXELS_GRID[search.strongest_prior_index(search.lowest_nll_index(False), False, 0.02)]
+        == expected
+    )

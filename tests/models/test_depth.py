@@ -196,3 +196,48 @@ def test_intervals_cover_nine_pixels_in_ten_on_both_materials(tmp_path):
         assert 0.86 <= covered[noise == level].mean() <= 0.94
         # What the small network cannot fit, such as the box's edge, is noise to it too.
         assert 0.95 * level < found < level + 0.015
+
+
+def _trained_with_width(root, pool, steps, images=8):
+    """The checkpoint's model, from this pool of the training scenes, and the test scenes' maps."""
+    options = {
+        "train_dataloader.dataset.indices": list(range(pool * images, (pool + 1) * images)),
+        "train_dataloader.batch_size": 4,
+        "val_dataloader.dataset.indices": 8,
+        "train_cfg.max_iters": steps,
+        "optim_wrapper.optimizer.lr": 0.003,
+        "param_scheduler": [dict(type="PolyLR", power=1.0, end=steps, by_epoch=False)],
+        "randomness.seed": pool,
+        "log_level": "WARNING",
+    }
+    runner = Runner.from_cfg(tiny_depth_config(root, root / f"run{pool}", **options))
+    model = runner.train().eval()
+    model.load_state_dict(torch.load(root / f"run{pool}/iter_{steps}.pth", weights_only=True)["state_dict"])
+    batches = list(runner.test_dataloader)
+    return model, lambda: torch.stack([maps(s) for batch in batches for s in model.test_step(batch)], dim=1)
+
+
+def test_the_width_moves_variance_between_the_two_maps(tmp_path):
+    write_depth_scenes(tmp_path, train=8, test=8)
+    model, predict = _trained_with_width(tmp_path, 0, steps=2)
+    depth, aleatoric, epistemic = predict()
+    model.raw_posterior = True
+    raw_depth, raw_aleatoric, raw_epistemic = predict()
+    assert torch.equal(depth, raw_depth) and not torch.allclose(epistemic, raw_epistemic, rtol=0.05)
+    torch.testing.assert_close(aleatoric.hypot(epistemic), raw_aleatoric.hypot(raw_epistemic))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_epistemic_variance_is_that_of_models_from_other_scenes(tmp_path):
+    write_depth_scenes(tmp_path, train=24, test=40)
+    trained = [_trained_with_width(tmp_path, pool, steps=300) for pool in range(3)]
+    ratios = []
+    for raw in (False, True):
+        for model, _ in trained:
+            model.raw_posterior = raw
+        # The first eight scenes set the width.
+        depth, _, epistemic = torch.stack([predict()[:, 8:] for _, predict in trained], dim=1)
+        ratios.append(float((epistemic / depth).square().mean() / depth.log().var(0).mean()))
+    print(f"epistemic variance ÷ truth: {ratios[0]:.2f}, and {ratios[1]:.3f} for the raw posterior")
+    assert 1 / 3 < ratios[0] < 3

@@ -79,6 +79,7 @@ def _metadata(loaded: LoadedModel, resizes: bool) -> dict[str, Any]:
         band_tags=loader.get("band_tags"),
         scale=resizes and loaded.scaling.of(None)[0],
         training_scale=loaded.scaling.record,
+        has_width=loaded.model.has_width,
     )
     return dict(
         # The lowest version that describes the graph, so that older programs accept what they can run.

@@ -115,6 +115,13 @@ def predict(
         check_rule(saved_rule, Path(rule), model, folder.spec)
     if model.is_plain:
         logger.info(f"{config} is a plain model. `mmseg-vbll fit` adds the Bayesian maps.")
+    elif not (model.model.has_width or model.model.raw_posterior):
+        fix = (
+            "`mmseg-vbll fit` with validation images sets it"
+            if model.classes
+            else "Training with validation images sets it"
+        )
+        logger.info(f"{checkpoint} has no posterior width, so its epistemic map is far too small. {fix}.")
     names = output_names(found.images, found.folders)
     given = None if masks is None else GivenLabels(masks, names, model, unknown, void)
 

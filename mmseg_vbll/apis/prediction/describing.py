@@ -57,6 +57,7 @@ def describe_run(model: LoadedModel, out_dir: Path, settings: Mapping[str, Any],
         settings=dict(command="predict", **settings, **options),
         image_format=model.image_format,
         masks=stored_mask_spec(model.cfg, model.dataset_meta, model.meta),
+        raw_posterior=model.is_plain or not model.model.has_width,
         held_out=held_out_of(model.model),
         **fields,
     )

@@ -12,6 +12,7 @@ from torch import Tensor
 from mmseg_vbll.compat.extras import explaining_downloads
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional.numerics import maybe_compile
+from mmseg_vbll.functional.width import widened
 from mmseg_vbll.models.backbones.fast_mit import is_stock_mit, mit_features
 from mmseg_vbll.models.backbones.stem import adapting_stem
 from mmseg_vbll.models.blocks import predict_blocks
@@ -21,6 +22,7 @@ from mmseg_vbll.models.checkpoint_checks import (
     check_format_version,
     mismatched_keys,
 )
+from mmseg_vbll.models.scorers import FittedScorer, PosteriorWidth
 from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 
 #: The version of the settings that configs give this package's components.
@@ -34,6 +36,7 @@ class CheckedModel(EncoderDecoder):
         partial_checkpoint: let training start from a checkpoint that fits only in part.
         bfloat16: run the network in bfloat16 when predicting. Variances and maps stay float32.
         compiled: predict through `torch.compile`: any estimator, and on a GPU the backbone too.
+        raw_posterior: give the epistemic map of the paper's posterior, and ignore the width in the checkpoint.
         config_version: the version of this package's settings that the config was written for.
         **kwargs: the stock model's arguments.
     """
@@ -44,6 +47,7 @@ class CheckedModel(EncoderDecoder):
         bfloat16: bool = False,
         compiled: bool = False,
         config_version: int = 1,
+        raw_posterior: bool = False,
         **kwargs: Any,
     ) -> None:
         if config_version > CONFIG_VERSION:
@@ -55,6 +59,7 @@ class CheckedModel(EncoderDecoder):
             super().__init__(**kwargs)
         self._backbone_settings = kwargs["backbone"]
         self.partial_checkpoint, self.bfloat16, self.compiled = partial_checkpoint, bfloat16, compiled
+        self.raw_posterior, self.width = raw_posterior, PosteriorWidth()
         # What the last checkpoint left unset and no training has touched since; None before either.
         self._mismatched: list[str] | None = None
 
@@ -64,6 +69,10 @@ class CheckedModel(EncoderDecoder):
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
         check_format_version(state_dict)
+        # What these have now is not expected of the checkpoint.
+        for module in self.modules():
+            if isinstance(module, FittedScorer):
+                module.reset()
         # What may be missing depends on whether training or prediction follows.
         loaded = {name.removeprefix(prefix): value for name, value in state_dict.items()}
         self._mismatched = mismatched_keys(self.state_dict(), loaded)
@@ -80,6 +89,18 @@ class CheckedModel(EncoderDecoder):
         if getattr(getattr(self.backbone, "timm_model", None), "output_fmt", None) == "NHWC":
             levels = [level.permute(0, 3, 1, 2) for level in levels]
         return self.neck(levels) if self.with_neck else levels
+
+    @property
+    def has_width(self) -> bool:
+        """Whether the epistemic map has been given the size of the doubt that more labels would remove."""
+        return self.width.is_ready(None) and not self.raw_posterior
+
+    def _split(self, epistemic: Tensor, aleatoric: Tensor) -> tuple[Tensor, Tensor]:
+        """The same two parts of a total at the model's width."""
+        if not self.has_width:
+            return epistemic, aleatoric
+        wider = widened(epistemic, aleatoric, self.width.factor)
+        return wider, epistemic + aleatoric - wider
 
     def networks(self) -> Sequence[Any]:
         return [self]

@@ -64,9 +64,6 @@ class UncertaintyDepthEstimator(CheckedModel, DepthEstimator):
         log_depth = predict_regression(outputs[0], self.std_scale)
         # The median, and its spread to first order. Under t-VBLL, depth itself has no mean or variance.
         depth = bounded_exp(log_depth.mean)
-        maps = dict(
-            depth=depth,
-            aleatoric_std=depth * log_depth.aleatoric_variance.sqrt(),
-            epistemic_std=depth * log_depth.epistemic_variance.sqrt(),
-        )
+        epistemic, aleatoric = self._split(log_depth.epistemic_variance, log_depth.aleatoric_variance)
+        maps = dict(depth=depth, aleatoric_std=depth * aleatoric.sqrt(), epistemic_std=depth * epistemic.sqrt())
         return {name: values[0].float() for name, values in maps.items()}

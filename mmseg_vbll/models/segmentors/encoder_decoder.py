@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -23,7 +24,6 @@ from mmseg_vbll.models.checkpoint_checks import (
 from mmseg_vbll.models.heads.bayesian import BayesianHead
 from mmseg_vbll.models.scorers import (
     FamiliarityScorer,
-    FittedScorer,
     Maps,
     NoveltyScorer,
     Scorer,
@@ -105,13 +105,6 @@ class UncertaintyEncoderDecoder(CheckedModel):
     def familiarity_scorer(self) -> FamiliarityScorer:
         return cast(FamiliarityScorer, self.scorers["FamiliarityScorer"])
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        # What these have now is not expected of the checkpoint.
-        for module in self.modules():
-            if isinstance(module, FittedScorer):
-                module.reset()
-        super()._load_from_state_dict(*args)
-
     def add_maps(self, names: Iterable[str]) -> None:
         """Add the scorers that give these maps, unless the model has them."""
         for name in names:
@@ -148,14 +141,19 @@ class UncertaintyEncoderDecoder(CheckedModel):
         return add_prefix(self.decode_head.loss_by_features(features, data_samples, levels), "decode")
 
     def pool(self, outputs: Sequence[NetworkOutputs], estimator: Estimator) -> Prediction:
-        """The prediction from each network's outputs at the same pixels."""
+        """The raw posterior's prediction, from each network's outputs at the same pixels."""
         return predict_logits(outputs[0][0], estimator, self.keep_labels)
+
+    def with_width(self, prediction: Prediction) -> Prediction:
+        epistemic, aleatoric = self._split(prediction.epistemic, prediction.aleatoric)
+        return replace(prediction, epistemic=epistemic, aleatoric=aleatoric)
 
     def predict_pixels(
         self, outputs: Sequence[NetworkOutputs], scorers: Sequence[Scorer], estimator: Estimator
     ) -> tuple[Prediction, Maps]:
-        """That prediction, and the maps of `map_names`. The scorers get the first network's logits."""
-        logits, prediction, maps = outputs[0][0], self.pool(outputs, estimator), merge_maps(outputs)
+        """The prediction, and the maps of `map_names`. The scorers get the first network's logits."""
+        logits, maps = outputs[0][0], merge_maps(outputs)
+        prediction = self.with_width(self.pool(outputs, estimator))
         for scorer in scorers:
             maps = maps | scorer.score_pixels(cast(LogitDistribution, logits), prediction, maps)
         scored = {spec.name: maps[spec.name] for scorer in scorers for spec in scorer.maps}

@@ -7,18 +7,19 @@ from mmseg.registry import MODELS
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import Prediction, mix_predictions
-from mmseg_vbll.functional.prediction import Estimator, with_labels
+from mmseg_vbll.functional.prediction import Estimator, with_labels, with_temperature
 from mmseg_vbll.models.segmentors.encoder_decoder import NetworkOutputs, UncertaintyEncoderDecoder, predict_logits
 
 
 @MODELS.register_module()
 class SecondOpinionEncoderDecoder(UncertaintyEncoderDecoder):
-    """Predicts with a mixture of two networks, so that their disagreement counts as epistemic entropy.
+    """Predicts with a mixture of two networks, whose disagreement adds to the raw epistemic entropy.
 
     Args:
         second_opinion: the settings of an UncertaintyEncoderDecoder, which gets this model's preprocessed
             input and has a `test_cfg` of its own.
         second_weight: its weight in the mixture.
+        temperature: divides the mixture's log probabilities.
         keep_first_labels: predict the first network's labels. The entropies stay the mixture's.
         **kwargs: the arguments of UncertaintyEncoderDecoder, for the first network.
     """
@@ -28,11 +29,15 @@ class SecondOpinionEncoderDecoder(UncertaintyEncoderDecoder):
         second_opinion: Mapping[str, Any],
         second_weight: float = 0.5,
         keep_first_labels: bool = False,
+        temperature: float = 1.0,
         **kwargs: Any,
     ) -> None:
         if not 0 < second_weight < 1:
             raise ConfigError(f"second_weight={second_weight} leaves one network out. Choose one between 0 and 1.")
+        if not temperature > 0:
+            raise ConfigError(f"temperature={temperature} cannot scale probabilities. Choose a value above 0.")
         super().__init__(**kwargs)
+        self.temperature = temperature
         self.second_opinion = MODELS.build(dict(second_opinion))
         self.second_weight, self.keep_first_labels = second_weight, keep_first_labels
 
@@ -51,4 +56,5 @@ class SecondOpinionEncoderDecoder(UncertaintyEncoderDecoder):
 
     def mix(self, first: Prediction, second: Prediction) -> Prediction:
         mixture = mix_predictions([first, second], [1 - self.second_weight, self.second_weight])
+        mixture = mixture if self.temperature == 1 else with_temperature(mixture, self.temperature)
         return with_labels(mixture, first.labels) if self.keep_first_labels else mixture

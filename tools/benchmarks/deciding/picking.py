@@ -10,7 +10,7 @@ from scipy import stats
 from deciding.tasks import Task, fit_folder, scored_run
 from mmseg_vbll import apis
 
-_SEEDS, _START, _PICKED, _MORE, _VAL, _TEST = 5, 10, 21, 30, 5, 100
+_SEEDS, _START, _PICKED, _VAL, _TEST = 3, 10, 21, 5, 100
 
 
 def _copy(source: Path, names: Sequence[str], target: Path) -> Path:
@@ -41,7 +41,7 @@ def _dice_of_seed(task: Task, work: Path, seed: int) -> list[float]:
     run = scored_run(model_of("start", order[:_START]), unlabelled, None, root / f"{seed}/pool_run")
     shutil.rmtree(drafts := root / f"{seed}/drafts", ignore_errors=True)
     picked = apis.pick(run.root, _PICKED - _START, "training", drafts, seed=seed).names
-    arms = dict(picked=order[:_START] + picked, random=order[:_PICKED], more=order[:_MORE])
+    arms = dict(picked=order[:_START] + picked, random=order[:_PICKED])
     return [
         scored_run(model_of(arm, names), test / "images", test / "masks", root / f"{seed}/{arm}/run")
         .table.numbers("dice")
@@ -55,7 +55,6 @@ def gains(tasks: Sequence[Task], data: Path, work: Path) -> Iterator[list[str]]:
         "Mean Dice",
         f"Picked, {_PICKED}",
         f"Random, {_PICKED}",
-        f"Random, {_MORE}",
         f"Picked less random, {_PICKED}",
     ]
     for task in tasks:

@@ -59,11 +59,11 @@ class Task:
         with cached_tokens(self.work / "tokens"):
             return score(method(model), frames, self.classes, ignore_index=self.void)
 
-    def frozen(self, count: int) -> dict[str, Any]:
-        """The scores, and with 20 images also the fit's CPU time and the scores of the plain last layer."""
+    def frozen(self) -> dict[str, Any]:
+        """The fit's CPU time, its scores, and those of the plain last layer."""
 
         def compute() -> dict[str, Any]:
-            config, plain = self._init(count, "frozen", backbone="dinov2-small"), {}
+            config, plain = self._init(20, "frozen", backbone="dinov2-small"), {}
             fit_last_layer = frozen_network.fit_last_layer
 
             def keep_plain_layer(head: Any, *args: Any, **kwargs: Any) -> None:
@@ -73,7 +73,7 @@ class Task:
             start = time.process_time()
             with (
                 mock.patch.object(frozen_network, "fit_last_layer", keep_plain_layer),
-                cached_tokens(self.work / "tokens", read=count != 20),
+                cached_tokens(self.work / "tokens", read=False),
             ):
                 result = apis.fit(config, None, config.with_suffix(""), overwrite=True)
             seconds, network = time.process_time() - start, Network(result.config, result.checkpoint)
@@ -83,9 +83,9 @@ class Task:
                 return baselines.softmax(model)
 
             found = dict(seconds=seconds, effective_pixels=result.effective_pixels, bayesian=self._score(network))
-            return found | (dict(plain=self._score(network, plain_layer)) if count == 20 else {})
+            return found | dict(plain=self._score(network, plain_layer))
 
-        found: dict[str, Any] = cached(self.work / self.name / "scores" / f"few_{count}.json", compute)
+        found: dict[str, Any] = cached(self.work / self.name / "scores" / "few_20.json", compute)
         return found
 
     def _train(self, steps: int) -> tuple[Network, float]:
@@ -104,7 +104,7 @@ class Task:
 
     def resnet(self) -> dict[str, Any]:
         def compute() -> dict[str, Any]:
-            steps = round(_TRIAL_STEPS * self.frozen(20)["seconds"] / self._train(_TRIAL_STEPS)[1])
+            steps = round(_TRIAL_STEPS * self.frozen()["seconds"] / self._train(_TRIAL_STEPS)[1])
             network, seconds = self._train(steps)
             return dict(steps=steps, seconds=seconds, scores=self._score(network))
 
@@ -114,9 +114,8 @@ class Task:
 
 def few_image_tables(tasks: Sequence[Task]) -> list[Table]:
     quality = [["20 images of", "Model", "mIoU", "Dice", "NLL", "ECE", "Error AUROC", "CPU seconds"]]
-    falling = [["Mean epistemic entropy, mIoU", "5 images", "20", "60"]]
     for task in tasks:
-        frozen, resnet = task.frozen(20), task.resnet()
+        frozen, resnet = task.frozen(), task.resnet()
         for name, run, seconds in (
             (f"ResNet-18, {resnet['steps']} steps", resnet["scores"], f"{resnet['seconds']:.0f}"),
             ("Frozen, plain last layer", frozen["plain"], ""),
@@ -127,7 +126,4 @@ def few_image_tables(tasks: Sequence[Task]) -> list[Table]:
             quality.append(
                 [task.name * name.startswith("ResNet"), name, f"{run['mIoU']:.1f}", dice, *others, seconds]
             )
-        if len(task.train) >= 60:
-            runs = [task.frozen(count)["bayesian"] for count in (5, 20, 60)]
-            falling.append([task.name, *(f"{run['epistemic']:.5f}, {run['mIoU']:.1f}" for run in runs)])
-    return [quality, falling]
+    return [quality]

@@ -62,9 +62,9 @@ def camvid_config(data: Path, left_out: Sequence[str], steps: int, head: str = "
     return cfg
 
 
-def folder_config(root: Path, classes: Sequence[str], steps: int) -> Config:
+def folder_config(root: Path, classes: Sequence[str], steps: int, head: str = "") -> Config:
     """For a prepared data set: crops of 192 pixels, and a decoder half as wide."""
-    cfg = base_config(steps)
+    cfg = base_config(steps, head)
     cfg.model.decode_head.update(num_classes=len(classes), channels=128)
     cfg.model.data_preprocessor.size = (192, 192)
     load, masks, pack = (dict(type=name) for name in ("LoadImageFromFile", "LoadAnnotations", "PackSegInputs"))

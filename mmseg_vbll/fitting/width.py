@@ -1,0 +1,137 @@
+"""Estimate how much models from other training images would disagree, and give a model's maps that size.
+
+The image is the unit of evidence. A frozen backbone's decoder is refitted on halves of the images. A trained
+network cannot be refitted, and its estimate is half the gap between its held-out and its training loss.
+"""
+
+import copy
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from mmseg_vbll.fitting.frozen_network import REFIT_REGULARISATION, decode, train_decoder
+from mmseg_vbll.fitting.held_out import HeldOutSample, sample_outputs
+from mmseg_vbll.fitting.last_layer import logit_distribution, mean_logits
+from mmseg_vbll.fitting.model_selection import best_temperature
+from mmseg_vbll.fitting.sampling import PackedImages, PixelSample
+from mmseg_vbll.functional import Prediction, predict
+from mmseg_vbll.functional.numerics import entropy
+from mmseg_vbll.functional.width import fit_width
+from mmseg_vbll.log import progress_bar
+from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder, VBLLDetailHead
+
+# Halves are made of runs of consecutive images, since neighbours in a video or a tile are near copies.
+_RUNS, _SPLITS = 8, 3
+_PROBE_PIXELS, _DEPTH_PIXELS = 2**15, 2**12
+# However large the estimate, some doubt stays in the data. Otherwise the factor would grow without limit.
+_MOST_SHARE = 0.9
+
+
+def _mean(values: Tensor, weights: Tensor) -> float:
+    return float(weights @ values / weights.sum())
+
+
+def _set_width(
+    model: UncertaintyEncoderDecoder | UncertaintyDepthEstimator,
+    epistemic: Tensor,
+    aleatoric: Tensor,
+    weights: Tensor,
+    target: float,
+) -> None:
+    target = min(target, _MOST_SHARE * _mean(epistemic + aleatoric, weights))
+    model.width.set_state(factor=torch.tensor(fit_width(epistemic, aleatoric, weights, target)))
+
+
+def halves(images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Split the indices of two or more images at random into two sets of whole runs."""
+    runs = min(_RUNS, len(images))
+    run_of_image = torch.arange(len(images)) * runs // len(images)
+    in_first = (torch.randperm(runs, generator=generator)[run_of_image] < runs // 2).to(images.device)
+    return images[in_first], images[~in_first]
+
+
+def _unseen_logits(head: VBLLDetailHead, train: PixelSample, probes: PixelSample) -> Tensor:
+    """P×K×splits logits of the `probes`. Each split gives every image one refit that has not seen it."""
+    logits = probes.features.new_empty(len(probes), head.num_classes, _SPLITS)
+    generator = torch.Generator().manual_seed(0)
+    for split in progress_bar(range(_SPLITS), "Refitting on halves", unit="split"):
+        for seen, unseen in itertools.permutations(halves(train.images.unique(), generator)):
+            refit, rows = copy.deepcopy(head), probes.rows_from(unseen)
+            train_decoder(refit, train, train.rows_from(seen), len(seen), REFIT_REGULARISATION)
+            with torch.no_grad():
+                logits[rows, :, split] = mean_logits(refit, decode(refit, probes.features[rows]))
+    return logits
+
+
+def set_width_by_refits(model: UncertaintyEncoderDecoder, train: PixelSample) -> None:
+    """For a frozen backbone, with its training pixels from `sample_inputs`.
+
+    Fits on random halves of n images share half of them, and so disagree about as much as fits on n others would.
+    """
+    head, probes = model.decode_head, train[:: len(train) // _PROBE_PIXELS + 1]
+    logits = _unseen_logits(head, train, probes)
+    temperature = best_temperature(logits, probes.labels[:, None].expand(-1, _SPLITS), probes.weights[:, None])
+    log_probs = (logits / temperature).log_softmax(1)
+    information = entropy(log_probs.logsumexp(2) - math.log(_SPLITS)) - entropy(log_probs).mean(1)
+    with torch.no_grad():
+        raw = predict(logit_distribution(head, decode(head, probes.features)), model.estimator)
+    disagreement = _mean(information, probes.weights) * _SPLITS / (_SPLITS - 1)
+    _set_width(model, raw.epistemic, raw.aleatoric, probes.weights, disagreement)
+
+
+def half_the_gap(held_out: Tensor, train: Tensor) -> float:
+    """Half the gap between two sets of images' mean losses. A gap counts as no smaller than its standard error.
+
+    A few easy held-out images can hide the gap, and the map would then say that no label helps.
+    """
+    spread = torch.cat([held_out - held_out.mean(), train - train.mean()])
+    variance = spread.square().sum() / max(len(spread) - 2, 1)
+    standard_error = (variance * (1 / len(held_out) + 1 / len(train))).sqrt()
+    return float(torch.maximum(held_out.mean() - train.mean(), standard_error)) / 2
+
+
+def _image_losses(sample: HeldOutSample, prediction: Prediction, temperature: float) -> Tensor:
+    """The NLL of each image that has a whole mask. Strokes lie on the easiest pixels, and would hide the gap."""
+    losses, weights = sample.losses((prediction.log_probs / temperature).log_softmax(1))
+    weights = weights * ~sample.sparse
+    sums, totals = (torch.bincount(sample.images.cpu(), values.cpu()) for values in (losses * weights, weights))
+    return sums[totals > 0] / totals[totals > 0]
+
+
+def set_width_by_gap(model: UncertaintyEncoderDecoder, train: PackedImages, held_out: HeldOutSample) -> None:
+    """For a trained network, with some of the images that it learned from. Strokes alone leave the width unset."""
+    seen = sample_outputs(model, train)
+    predictions = held_out.predict(model), seen.predict(model)
+    # Overconfidence widens the gap too, and more labels are not its cure.
+    temperature = held_out.best_temperature(predictions[0].log_probs)
+    unseen_losses = _image_losses(held_out, predictions[0], temperature)
+    seen_losses = _image_losses(seen, predictions[1], temperature)
+    if not (len(unseen_losses) and len(seen_losses)):
+        return
+    raw, weights = predictions[0], held_out.known_weights(model.num_classes)
+    _set_width(model, raw.epistemic, raw.aleatoric, weights, half_the_gap(unseen_losses, seen_losses))
+
+
+@torch.no_grad()
+def _depth_pixels(model: UncertaintyDepthEstimator, images: PackedImages) -> list[Tensor]:
+    """For each image with a measured depth, 3×P: log depth's squared error, and its two variances."""
+    results, head = [], model.decode_head
+    for packed in images:
+        (sample,) = model.test_step({key: [value] for key, value in packed.items()})
+        truth, depth = sample.gt_depth_map.data, sample.pred_depth_map.data
+        measured = (truth > head.min_depth) & (truth < head.max_depth)
+        parts = (truth / depth).log(), sample.epistemic_std.data / depth, sample.aleatoric_std.data / depth
+        if count := int(measured.sum()):
+            results.append(torch.stack([part[measured][:: count // _DEPTH_PIXELS + 1] for part in parts]).square())
+    return results
+
+
+def set_depth_width(model: UncertaintyDepthEstimator, train: PackedImages, held_out: PackedImages) -> None:
+    """The same gap, in the squared error of log depth. The model's width must be unset."""
+    unseen, seen = _depth_pixels(model, held_out), _depth_pixels(model, train)
+    if unseen and seen:
+        gap = half_the_gap(*(torch.stack([pixels[0].mean() for pixels in images]) for images in (unseen, seen)))
+        _, epistemic, aleatoric = torch.cat(unseen, dim=1)
+        _set_width(model, epistemic, aleatoric, torch.ones_like(epistemic), gap)
