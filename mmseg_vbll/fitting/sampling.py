@@ -4,9 +4,9 @@ P counts pixels, C channels and K classes.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from mmseg.structures import SegDataSample
@@ -20,8 +20,14 @@ from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 
 #: The number of training pixels that the novelty score is fitted on.
 NOVELTY_PIXELS = 2**15
-#: Images as a test pipeline packs them, each with its mask.
-PackedImages = Collection[dict[str, Any]]
+
+
+class PackedImages(Protocol):
+    """Images as a test pipeline packs them, each with its mask."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[dict[str, Any]]: ...
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ _RUNS, _SPLITS = 8, 3
 _PROBE_PIXELS, _DEPTH_PIXELS = 2**15, 2**12
 # However large the estimate, some doubt stays in the data. Otherwise the factor would grow without limit.
 _MOST_SHARE = 0.9
+_MOST_OVER_TOTAL = 2
 
 
 def _mean(values: Tensor, weights: Tensor) -> float:
@@ -77,7 +78,9 @@ def set_width_by_refits(model: UncertaintyEncoderDecoder, train: PixelSample) ->
     information = entropy(log_probs.logsumexp(2) - math.log(_SPLITS)) - entropy(log_probs).mean(1)
     with torch.no_grad():
         raw = predict(logit_distribution(head, decode(head, probes.features)), model.estimator)
-    disagreement = _mean(information, probes.weights) * _SPLITS / (_SPLITS - 1)
+    # Without the limit, a few images of a rare kind, on which refits differ wildly, would set every image's map.
+    limited = torch.minimum(information * _SPLITS / (_SPLITS - 1), _MOST_OVER_TOTAL * raw.total)
+    disagreement = _mean(limited, probes.weights)
     _set_width(model, raw.epistemic, raw.aleatoric, probes.weights, disagreement)
 
 

@@ -23,8 +23,13 @@ def test_the_hook_and_predict_export_the_same_depth_maps(tmp_path):
     assert {name: values.shape for name, values in from_call.items()} == dict.fromkeys(
         ["depth", "aleatoric_std", "epistemic_std"], SIZE
     )
-    for folder in (tmp_path / "val/iter_4", tmp_path / "out"):
-        np.testing.assert_equal(dict(np.load(folder / "maps/room_0000.npz")), from_call)
+    # The width is in checkpoints alone, so a validation during training gives the raw maps.
+    cfg.model.raw_posterior = True
+    cfg.dump(tmp_path / "raw.py")
+    raw = Inferencer(tmp_path / "raw.py", model[1])(images / "room_0000.png")
+    for folder, expected in ((tmp_path / "val/iter_4", raw), (tmp_path / "out", from_call)):
+        np.testing.assert_equal(dict(np.load(folder / "maps/room_0000.npz")), expected)
+        assert json.loads((folder / "run.json").read_text())["raw_posterior"] == (expected is raw)
         assert json.loads((folder / "run.json").read_text())["classes"] == []
         assert (folder / "panels/room_0000.png").is_file() and not (folder / "labels").exists()
         assert float(table_of(folder)["room_0000"]["relative_std"]) > 0

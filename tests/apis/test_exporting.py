@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from graph_helpers import assert_same_as_torch, loaded, random_images, uncertain_model
-from helpers import REPO, load_model, perturb, run, save_image, tiny_config
+from helpers import REPO, perturb, run, save_image, tiny_config
 from mmengine import Config
 from mmseg.registry import MODELS
 from onnx import TensorProto, helper
@@ -32,12 +32,12 @@ def test_the_command_writes_a_graph_that_the_manual_example_runs(trained, data_r
         "-m", "mmseg_vbll", "export", trained.config, trained.checkpoint, "--out", tmp_path / "model.onnx"
     )
     assert "320×128, 160×192, 97×131, 45×19" in printed
-    graph, model = onnx.load(tmp_path / "model.onnx"), load_model(trained.config, trained.checkpoint, "cpu")
+    graph = onnx.load(tmp_path / "model.onnx")
     onnx.checker.check_model(graph)
     assert [value.name for value in graph.graph.output] == ["labels", *MAPS, "novelty", "unknown"]
     metadata = {entry.key: json.loads(entry.value) for entry in graph.metadata_props}
     assert (metadata["format_version"], metadata["left_out"]) == (1, [])
-    assert metadata["classes"] == list(model.dataset_meta["classes"])
+    assert metadata["classes"] == apis.Inferencer(trained.config, trained.checkpoint).classes
     assert str(REPO).encode() not in graph.SerializeToString()
 
     (example,) = re.findall(

@@ -57,7 +57,7 @@ def test_the_maps_are_those_of_the_mixture(pooled, slide):
     if slide:
         model.test_cfg = dict(mode="slide", crop_size=(40, 40), stride=(30, 30))
         model.second_opinion.test_cfg = dict(mode="slide", crop_size=(35, 56), stride=(20, 42))
-    model.second_weight = 0.3
+    model.second_weight, model.temperature, model.raw_posterior = 0.3, 1, True
     (mixture,), (first, second) = model.predict(images), members(model, images)
     probs = 0.7 * first.seg_logits.data.exp() + 0.3 * second.seg_logits.data.exp()
     aleatoric = 0.7 * first.aleatoric_entropy.data + 0.3 * second.aleatoric_entropy.data
@@ -65,6 +65,10 @@ def test_the_maps_are_those_of_the_mixture(pooled, slide):
     torch.testing.assert_close(mixture.aleatoric_entropy.data, aleatoric, atol=1e-4, rtol=0)
     torch.testing.assert_close(mixture.epistemic_entropy.data, entropy(probs) - aleatoric, atol=1e-4, rtol=0)
     assert torch.equal(mixture.novelty.data, first.novelty.data)
+
+    model.temperature = 0.5
+    torch.testing.assert_close(model.predict(images)[0].seg_logits.data.exp(), probs**2 / (probs**2).sum(0))
+    model.temperature = 1
 
     assert not torch.equal(mixture.pred_sem_seg.data, first.pred_sem_seg.data)
     model.keep_first_labels = True
@@ -119,7 +123,7 @@ def test_predict_takes_it_and_train_does_not(pooled, data_root, tmp_path):
 
 def test_its_checkpoint_does_not_load_as_one_network(pooled, tmp_path):
     cfg = unformatted_config(pooled.config)
-    cfg.model = {k: v for k, v in cfg.model.items() if not k.startswith(("second_", "keep_first"))}
+    cfg.model = {k: v for k, v in cfg.model.items() if not k.startswith(("second_", "keep_first", "temperature"))}
     cfg.model.type = "UncertaintyEncoderDecoder"
     cfg.dump(tmp_path / "one.py")
     with pytest.raises(CheckpointError, match="second_opinion"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quality import second_opinion
 from quality.data_sets import DUBAI, NUCLEI, POLYPS, RETINA, DataSet
+from quality.examples import draw_examples
 from quality.few_images import Task, few_image_tables
 from quality.figures import draw_comparison, draw_curves
 from quality.label_noise import label_noise_table
@@ -42,7 +43,9 @@ def _few_images(data: Path, work: Path) -> list[Table]:
             folder_files(data_set.prepared(data, work) / split) for split in ("train", "val", "test")
         )
         tasks.append(Task(data_set.name, data_set.classes, own if len(own) >= 20 else [*own, *val], test, work))
-    return few_image_tables(tasks)
+    tables = few_image_tables(tasks)
+    draw_examples(work, work / "examples.jpg")
+    return tables
 
 
 def _last_layers(data: Path, work: Path) -> list[Table]:

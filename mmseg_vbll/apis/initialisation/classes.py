@@ -222,7 +222,8 @@ def _assign_values(seen: list[Value], void: list[Value], count: int, by_colour: 
         raise DataError(
             f"The masks in {where} have the colours {listed}, in no order. Write each of --classes as NAME=R,G,B."
         )
-    indices: list[Value] = [value for value in range(count + len(void)) if value not in void][:count]
+    free: list[Value] = [value for value in range(count + len(void)) if value not in void]
+    indices = free[:count]
     if set(seen) <= set(indices):
         return indices
     if len(seen) == count:

@@ -10,7 +10,7 @@ from scipy import stats
 from deciding.tasks import Task, fit_folder, scored_run
 from mmseg_vbll import apis
 
-_SEEDS, _START, _PICKED, _VAL, _TEST = 3, 10, 21, 5, 100
+_SEEDS, _START, _PICKED, _VAL, _TEST = 5, 10, 21, 5, 100
 
 
 def _copy(source: Path, names: Sequence[str], target: Path) -> Path:

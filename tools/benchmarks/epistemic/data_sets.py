@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from pycocotools.coco import COCO
 
 from quality.data_sets import DUBAI, NUCLEI, POLYPS, binary_labels, dubai_labels, pairs_in
 
@@ -15,6 +16,7 @@ POOLS, TEST_IMAGES, VOID = 3, 24, 255
 CAMVID_CLASSES = tuple(
     ["sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "bicyclist"]
 )
+_FACADE_CLASSES = ("background", "facade", "window", "street", "vegetation", "car")
 _CHIP, _SIDE = 252, 256
 
 
@@ -33,7 +35,8 @@ Split = tuple[list[Example], list[Example]]
 
 
 def spread(examples: Sequence[Example], count: int) -> list[Example]:
-    return [examples[index * len(examples) // count] for index in range(min(count, len(examples)))]
+    count = min(count, len(examples))
+    return [examples[index * len(examples) // count] for index in range(count)]
 
 
 def _polyps(data: Path) -> Split:
@@ -78,21 +81,35 @@ def _nuclei(data: Path) -> Split:
             picture = Image.open(image).convert("RGB")
             labels = binary_labels(Image.open(mask), picture.size)[:_SIDE, :_SIDE]
             split[index % 5 == 0].append(
-                Example(kind, image.stem, picture.crop((0, 0, *labels.shape[::-1])), labels)
+                Example(kind, image.stem, picture.crop((0, 0, labels.shape[1], len(labels))), labels)
             )
     return split
 
 
+def _facades(data: Path) -> Split:
+    folder, examples = data / "exports/coco/test", []
+    coco = COCO(folder / "_annotations.coco.json")
+    for image in coco.imgs.values():
+        labels = np.zeros((image["height"], image["width"]), np.uint8)
+        for shape in sorted(coco.imgToAnns[image["id"]], key=lambda shape: -shape["area"]):
+            name = coco.cats[shape["category_id"]]["name"]
+            if shape["segmentation"]:
+                labels[coco.annToMask(shape) > 0] = _FACADE_CLASSES.index(name) if name in _FACADE_CLASSES else 0
+        picture = Image.open(folder / image["file_name"]).convert("RGB").reduce(2)
+        examples.append(Example("facades", f"{image['id']:03}", picture, labels[::2, ::2]))
+    return examples[TEST_IMAGES - 1 :], examples[: TEST_IMAGES - 1]
+
+
 @dataclass(frozen=True)
 class DataSet:
-    """`sizes` are the numbers of labelled images that it has enough for."""
+    """`sizes` are the numbers of labelled images to compare."""
 
     name: str
     classes: tuple[str, ...]
     read: Callable[[Path], Split]
     sizes: tuple[int, ...]
 
-    @functools.cache  # noqa: B019 (there are four, and they live as long as the process)
+    @functools.cache  # noqa: B019 (there are few, and they live as long as the process)
     def pools(self, data: Path) -> tuple[list[list[Example]], list[Example]]:
         """Each pool has its own stretch of every scene, so that neighbouring frames are not in two pools."""
         train, test = self.read(data)
@@ -122,5 +139,6 @@ DATA_SETS = {
         DataSet("camvid", CAMVID_CLASSES, _camvid, (5, 20, 40)),
         DataSet("dubai", DUBAI.classes, _dubai, (5, 20, 40)),
         DataSet("nuclei", NUCLEI.classes, _nuclei, (5, 20)),
+        DataSet("facades", _FACADE_CLASSES, _facades, ()),
     )
 }

@@ -7,7 +7,7 @@ import numpy as np
 from epistemic.data_sets import VOID, DataSet, Example, spread
 
 #: For each data set, the class whose labels are random, and the rare one.
-PLANTED = dict(camvid=("tree", "car"), dubai=("building", "water"))
+PLANTED = dict(camvid=("tree", "car"), dubai=("building", "water"), facades=("vegetation", "car"))
 _IMAGES, _VAL_IMAGES = 20, 4
 
 
