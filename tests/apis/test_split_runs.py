@@ -18,13 +18,13 @@ import os, sys
 from mmseg_vbll.cli import main
 from mmseg_vbll.inference.model import LoadedModel
 
-predict = LoadedModel.predict
+predict = LoadedModel.predict_blocks
 
-def noting(model, packed, *arguments):
-    print("rank", os.environ["RANK"], "takes", os.path.basename(packed["data_samples"].img_path) + "\\n", end="")
-    return predict(model, packed, *arguments)
+def noting(model, source, *arguments):
+    print("rank", os.environ["RANK"], "takes", source.path.name + "\\n", end="")
+    return predict(model, source, *arguments)
 
-LoadedModel.predict = noting
+LoadedModel.predict_blocks = noting
 sys.exit(main(sys.argv[1:]))
 """
 
