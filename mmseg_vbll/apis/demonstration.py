@@ -1,5 +1,6 @@
 """Train and run Het-VBLL SegFormer-B0 on generated scenes, with no download."""
 
+import copy
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +15,14 @@ from mmseg_vbll.apis.prediction.command import predict
 from mmseg_vbll.compat.runner import restore_process_state
 from mmseg_vbll.datasets.demo_scenes import PALETTE, Scene, write_scenes
 from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.fitting.held_out import sample_outputs
+from mmseg_vbll.fitting.labelled_images import LabelledImages
+from mmseg_vbll.fitting.width import set_width_by_gap
 from mmseg_vbll.inference.loading import packaged_config
 from mmseg_vbll.inference.model_folder import ModelFolder
 from mmseg_vbll.log import progress_bar
 
-_SCENES = dict(train=200, test=12)
+_SCENES = dict(val=24, train=200, test=12)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,14 @@ def demo_config(data_root: Path, steps: int) -> Config:
     return cfg
 
 
+def _set_width(model: Any, cfg: Config) -> None:
+    cfg = copy.deepcopy(cfg)
+    cfg.val_dataloader = copy.deepcopy(cfg.test_dataloader)
+    cfg.val_dataloader.dataset.data_prefix = dict(img_path="images/val", seg_map_path="masks/val")
+    held_out = sample_outputs(model.eval(), LabelledImages(cfg, "val"))
+    set_width_by_gap(model, LabelledImages(cfg, "train").subset(_SCENES["val"]), held_out)
+
+
 def _train(cfg: Config) -> tuple[dict[str, Any], float]:
     """Train, and return the checkpoint and the test mIoU."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work_dir, restore_process_state():
@@ -60,6 +72,7 @@ def _train(cfg: Config) -> tuple[dict[str, Any], float]:
         runner = Runner.from_cfg(cfg)
         runner.register_hook(_ProgressHook())
         model = runner.train()
+        _set_width(model, cfg)
         meta = dict(dataset_meta=runner.train_dataloader.dataset.metainfo)
         return dict(meta=meta, state_dict=model.state_dict()), float(runner.test()["mIoU"])
 
@@ -93,6 +106,7 @@ def demo(out_dir: str | Path = "demo", *, steps: int = 400) -> DemoResult:
             folder.save(cfg, load_from=False)
         write_scenes(data_root, "train", rng, _SCENES["train"])
         scenes = write_scenes(data_root, "test", rng, _SCENES["test"])
+        write_scenes(data_root, "val", rng, _SCENES["val"])
         saved, miou = _train(demo_config(data_root, steps))
         folder.save(cfg, saved, load_from=False)
     images = [data_root / "images/test" / f"{name}.png" for name in scenes]

@@ -17,6 +17,7 @@ def test_a_short_demo_learns_and_leaves_a_model_that_the_other_commands_take(tmp
     assert miou > 60 and gravel[0] > 1.5 * ordinary[0] and animal[1] > ordinary[1] + 1
     assert (tmp_path / printed.split("Open ")[1].strip()).is_file()
     assert len(list(tmp_path.glob("demo/panels/*.png"))) == 12
+    assert '"raw_posterior": false' in (tmp_path / "demo/run.json").read_text()
 
     few = ["--cfg-options", "default_hooks.uncertainty.test_images=2"]
     assert main(["test", "demo/config.py", "demo/model.pth", *few]) == 0
