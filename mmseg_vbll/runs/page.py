@@ -14,16 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-import imagecodecs
 import numpy as np
 from PIL import Image
 
 from mmseg_vbll.io.atomic import write_text
 from mmseg_vbll.io.text_files import parsing
-from mmseg_vbll.maps import MAPS
-from mmseg_vbll.runs.drawing import ERROR_COLOUR, colour_table, heat_map, map_scales, with_errors, with_outlines
+from mmseg_vbll.runs.drawing import ERROR_COLOUR, heat_map, with_errors, with_outlines
 from mmseg_vbll.runs.score_table import MEANINGS, Rows, columns_of
 from mmseg_vbll.runs.value_counts import merge_counts
+from mmseg_vbll.runs.viewer import assemble_page, describe_scales, pack_plane
 
 PAGE = "index.html"
 #: What the page shows of decisions. It is a file apart, so that `decide` need not build the page.
@@ -31,10 +30,9 @@ DECISIONS = "decisions.js"
 _SCRIPT_START = "document.currentScript.content = "
 _THUMBNAIL_WIDTH, _THUMBNAIL_HEIGHT = 200, 150
 _PARTS = Path(__file__).with_name("review")
-# They share one scope, and run in this order.
 _SCRIPTS = (
     *("common", "place", "decided", "marks", "marking", "selection", "summary", "filters", "gallery"),
-    *("planes", "stage", "threshold", "layers", "viewer", "main"),
+    *("loading", "threshold", "layers", "viewer", "main"),
 )
 
 
@@ -64,11 +62,7 @@ def render_page(
     run: Mapping[str, Any], classes: Sequence[str], palette: Sequence[Sequence[int]], limits: Mapping[str, float]
 ) -> str:
     """The page's HTML. Its scripts insert all of `run` as text, never as markup."""
-    scales = {
-        name: vars(scale.spec)
-        | dict(bottom=scale.bottom, top=scale.top, colours=colour_table(scale.spec.colours).tolist())
-        for name, scale in map_scales(len(classes), limits, run.get("rawPosterior", False)).items()
-    }
+    scales = describe_scales(len(classes), limits, run.get("rawPosterior", False))
     content = json.loads(json.dumps(run), parse_float=_shortened)
     # The counts' edges differ in their last digits.
     content |= dict(counts=run.get("counts"), classes=classes, palette=palette, scales=scales)
@@ -86,12 +80,7 @@ def refresh_page(root: Path, folder: Path) -> None:
 
 def _page_with(run: str) -> str:
     """The parts in review/ as one file, with this JSON inside."""
-    page, style, *scripts = (
-        (_PARTS / name).read_text(encoding="utf-8")
-        for name in ("index.html", "style.css", *(f"{script}.js" for script in _SCRIPTS))
-    )
-    page = page.replace("/* style */", style).replace("/* scripts */", "\n".join(scripts))
-    return page.replace("/* run */", run)
+    return assemble_page(_PARTS, _SCRIPTS).replace("/* run */", run)
 
 
 def write_decisions(folder: Path, **content: Any) -> None:
@@ -116,26 +105,6 @@ def _jpeg(picture: np.ndarray, quality: int) -> bytes:
     return file.getvalue()
 
 
-def _packed(name: str, values: np.ndarray) -> dict:
-    """Compress a plane. A map is quantised to bytes: value = first + (last − first)·(code/255)^power."""
-    if values.dtype.kind != "f":
-        codes, about = values.astype("<u2"), {}
-    else:
-        # The page leaves out NaN by the plane `valid`.
-        if (holes := np.isnan(values)).any():
-            values = np.where(holes, 0 if holes.all() else np.nanmin(values), values)
-        first, last = float(values.min()), float(values.max())
-        first, last = (last, first) if name in MAPS and MAPS[name].low_is_uncertain else (first, last)
-        shares = values - first
-        shares /= last - first or 1
-        # Most maps crowd at their certain end, where squaring gives finer steps.
-        power = 2 if shares.mean() < 1 / 3 else 1
-        codes = cv2.convertScaleAbs(shares if power == 1 else np.sqrt(shares, out=shares), alpha=255)
-        # Differences from the row above compress to about half.
-        codes, about = np.diff(codes, axis=0, prepend=np.uint8(0)), dict(first=first, last=last, power=power)
-    return about | dict(codes=base64.b64encode(imagecodecs.deflate_encode(codes.tobytes(), level=1)).decode())
-
-
 def planes_script(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> str:
     """The script that holds one image's RGB picture and its planes, which have the same size."""
     height, width = picture.shape[:2]
@@ -143,7 +112,7 @@ def planes_script(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> str:
         width=width,
         height=height,
         picture=base64.b64encode(_jpeg(picture, 90)).decode(),
-        planes={name: _packed(name, values) for name, values in planes.items()},
+        planes={name: pack_plane(name, values) for name, values in planes.items()},
     )
     return f"{_SCRIPT_START}{json.dumps(content)};\n"
 

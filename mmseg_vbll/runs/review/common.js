@@ -1,26 +1,8 @@
-// The run's images, and small helpers. Text enters the page only through `element`, so it is never markup.
+// The run's images and their files, and small helpers.
 
-const byId = (id) => document.getElementById(id);
-
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-const tableRow = (cells, tag = "td") => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const spoken = (name) => name.replaceAll("_", " ").replace(/\bdice\b/, "Dice").replace(/ m2$/, " in m²");
-const cssColour = (colour) => `rgb(${colour.join(" ")})`;
-const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 const setTexts = (selector, text) => document.querySelectorAll(selector).forEach((own) => (own.textContent = text));
 const warn = (text) => byId("warnings").append(element("p", { className: "warning" }, text));
-
-function figure(value) {
-  if (value == null) return "–";
-  if (typeof value === "boolean") return value ? "yes" : "no";
-  return Number.isInteger(value) || Math.abs(value) >= 999 ? value.toFixed(0) : value.toPrecision(3);
-}
 
 const run = JSON.parse(byId("run").textContent);
 byId("run").remove();

@@ -39,18 +39,15 @@ function showValues(x, y) {
 
 function showLegend(content, layer) {
   const scale = run.scales[layer];
-  const key = (colour, name) => element("span", {}, element("i", { style: `background:${cssColour(colour)}` }), name);
   let parts = [];
   if (scale) {
-    const stops = scale.colours.filter((_, index) => index % 15 === 0).map(cssColour);
-    const bar = element("span", { className: "scale", style: `background:linear-gradient(to right,${stops})` });
-    parts = [bar, ...[figure(scale.bottom), scale.unit, figure(scale.top)].map((text) => element("span", {}, text))];
+    parts = scaleLegend(scale);
   } else if (layer === "errors") {
-    parts = [key(run.errorColour, "The prediction differs from the mask")];
+    parts = [legendKey(run.errorColour, "The prediction differs from the mask")];
   } else if (layer !== "image") {
     const present = new Uint8Array(2 ** 16), { codes } = content.planes[layer];
     for (let pixel = 0; pixel < codes.length; pixel++) present[codes[pixel]] = 1;
-    parts = run.classes.flatMap((name, label) => (present[label] ? [key(run.palette[label], name)] : []));
+    parts = run.classes.flatMap((name, label) => (present[label] ? [legendKey(run.palette[label], name)] : []));
   }
   byId("legend").replaceChildren(...parts);
 }
@@ -74,7 +71,7 @@ const layerPictures = remembered(
     return {
       backdrop: layer === "errors" ? inGrey(content) : content.picture,
       overlay: plane && painted(content, plane.codes, coloursOf(layer, plane)),
-      outline: (layer === "labels" || layer === "truth") && outlined(content, plane.codes),
+      outline: (layer === "labels" || layer === "truth") && outlined(content, plane.codes, run.palette),
     };
   },
 );

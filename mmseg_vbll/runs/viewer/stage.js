@@ -10,24 +10,32 @@ class Stage {
     Object.assign(this, { canvas, onPoint, size: null, layers: [], zoom: 1, x: 0, y: 0, probe: {}, held: new Map(), travel: 0 });
     new ResizeObserver(() => this.draw()).observe(canvas);
     canvas.addEventListener("wheel", (event) => this.onWheel(event));
-    canvas.addEventListener("pointerdown", (event) => {
-      canvas.setPointerCapture(event.pointerId);
-      this.travel = this.held.size ? Infinity : 0;
-      this.held.set(event.pointerId, this.positionOf(event));
-    });
+    canvas.addEventListener("pointerdown", (event) => this.onDown(event));
     canvas.addEventListener("pointermove", (event) => this.onMove(event));
-    canvas.addEventListener("pointerup", (event) => {
-      if (event.pointerType === "mouse" || this.travel >= TAP || !this.size) return;
-      this.probe = { tapped: this.toImage(...this.positionOf(event)) };
-      this.draw();
-    });
-    for (const type of ["pointerup", "pointercancel"]) canvas.addEventListener(type, (event) => this.held.delete(event.pointerId));
-    canvas.addEventListener("dblclick", () => this.fit());
+    for (const type of ["pointerup", "pointercancel"]) canvas.addEventListener(type, (event) => this.onUp(event));
+    canvas.addEventListener("dblclick", () => this.onDoubleClick());
   }
 
   positionOf({ clientX, clientY }) {
     const { left, top } = this.canvas.getBoundingClientRect();
     return [clientX - left, clientY - top];
+  }
+
+  onDown(event) {
+    this.canvas.setPointerCapture(event.pointerId);
+    this.travel = this.held.size ? Infinity : 0;
+    this.held.set(event.pointerId, this.positionOf(event));
+  }
+
+  onUp(event) {
+    this.held.delete(event.pointerId);
+    if (event.type === "pointercancel" || event.pointerType === "mouse" || this.travel >= TAP || !this.size) return;
+    this.probe = { tapped: this.toImage(...this.positionOf(event)) };
+    this.draw();
+  }
+
+  onDoubleClick() {
+    this.fit();
   }
 
   // A wheel sends a few large steps, and a trackpad many small ones. Its pinch comes with Ctrl, and smaller still.
@@ -66,7 +74,7 @@ class Stage {
     return [this.x + (left - clientWidth / 2) / this.scale, this.y + (top - clientHeight / 2) / this.scale];
   }
 
-  // Each layer is a picture and its opacity. The view stays while images have one size, for comparing them.
+  // Each layer is a picture, which is stretched to `size`, and its opacity. The view stays while images have one size, for comparing them.
   show(size, layers) {
     const resized = size?.width !== this.size?.width || size?.height !== this.size?.height;
     Object.assign(this, { size, layers });
@@ -105,21 +113,41 @@ class Stage {
 
   draw() {
     const { clientWidth: width, clientHeight: height } = this.canvas;
-    Object.assign(this.canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+    const pixels = { width: Math.floor(width * devicePixelRatio), height: Math.floor(height * devicePixelRatio) };
+    // Setting a canvas's size allocates it again.
+    if (pixels.width !== this.canvas.width || pixels.height !== this.canvas.height) Object.assign(this.canvas, pixels);
+    const context = this.canvas.getContext("2d");
+    context.clearRect(0, 0, pixels.width, pixels.height);
     if (!this.size) return;
-    const context = this.canvas.getContext("2d"), { scale, mark } = this;
+    const { scale } = this;
+    context.save();
     context.scale(devicePixelRatio, devicePixelRatio);
     context.translate(width / 2 - this.x * scale, height / 2 - this.y * scale);
     context.imageSmoothingEnabled = scale < 1;
     for (const [picture, opacity] of this.layers) {
       context.globalAlpha = opacity;
-      context.drawImage(picture, 0, 0, picture.width * scale, picture.height * scale);
+      context.drawImage(picture, 0, 0, this.size.width * scale, this.size.height * scale);
     }
     context.globalAlpha = 1;
+    this.decorate(context, scale);
+    context.restore();
+    this.report();
+  }
+
+  // Draws over the layers. The origin is the image's corner, and the unit is a pixel of the screen.
+  decorate(context, scale) {
+    const { mark } = this;
     for (const [colour, side] of mark ? [["#000", 12], ["#fff", 10]] : []) {
       context.strokeStyle = colour;
       context.strokeRect(mark[0] * scale - side / 2, mark[1] * scale - side / 2, side, side);
     }
-    this.report();
   }
 }
+
+// By `event.key` in lower case.
+const zoomKeys = (stage) => ({
+  "+": () => stage.zoomBy(1.5),
+  "=": () => stage.zoomBy(1.5),
+  "-": () => stage.zoomBy(1 / 1.5),
+  f: () => stage.fit(),
+});

@@ -1,9 +1,8 @@
-// An image's labels and maps: loading them, and turning them into colours.
+// Unpacking an image's labels and maps, and turning them into colours.
 
-const LABEL_LAYERS = { labels: "Prediction", truth: "Mask", errors: "Errors" };
-const titleOf = (layer) => LABEL_LAYERS[layer] ?? run.scales[layer]?.title ?? "Image";
 const bytesOf = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
 
+// The inverse of `pack_plane`: a code for each pixel and, for a map, the value of each code.
 async function unpacked({ codes, first, last, power }, width) {
   const stream = new Blob([bytesOf(codes)]).stream().pipeThrough(new DecompressionStream("deflate"));
   const buffer = await new Response(stream).arrayBuffer();
@@ -14,25 +13,19 @@ async function unpacked({ codes, first, last, power }, width) {
   return { codes: sums, values };
 }
 
-async function loadPlanes(image) {
-  const { width, height, picture, planes } = await contentOf(fileOf(image, "review", ".js"));
-  for (const name in planes) planes[name] = await unpacked(planes[name], width);
-  if (planes.truth) {
-    const { labels, truth } = planes, ignored = run.classes.length;
-    planes.errors = { codes: truth.codes.map((label, pixel) => label !== ignored && label !== labels.codes[pixel]) };
-  }
-  return { width, height, planes, picture: await createImageBitmap(new Blob([bytesOf(picture)])) };
-}
-
 // A value's position on a colour scale, from 0 to 1, and the inverse.
 const shareOf = ({ bottom, top, square_root }, value) => clamp((value - bottom) / (top - bottom), 0, 1) ** (square_root ? 0.5 : 1);
 const valueAt = ({ bottom, top, square_root }, share) => bottom + (top - bottom) * share ** (square_root ? 2 : 1);
 
-function coloursOf(layer, plane) {
-  if (layer === "errors") return [null, run.errorColour];
-  if (layer in LABEL_LAYERS) return run.palette;
-  const scale = run.scales[layer];
-  return plane.values.map((value) => scale.colours[Math.round(255 * shareOf(scale, value))]);
+const mapColours = (scale, { values }) => values.map((value) => scale.colours[Math.round(255 * shareOf(scale, value))]);
+
+// The parts of a `.legend`: one class, or a whole colour scale.
+const legendKey = (colour, name) => element("span", {}, element("i", { style: `background:${cssColour(colour)}` }), name);
+
+function scaleLegend({ colours, bottom, top, unit }) {
+  const stops = colours.filter((_, index) => index % 15 === 0).map(cssColour);
+  const bar = element("span", { className: "scale", style: `background:linear-gradient(to right,${stops})` });
+  return [bar, ...[figure(bottom), unit, figure(top)].map((text) => element("span", {}, text))];
 }
 
 // A canvas in which each pixel has the colour of its code. A code with no colour is clear, as is a pixel with no data.
@@ -40,7 +33,7 @@ function painted({ width, height, planes }, codes, colours) {
   const table = new Uint32Array(2 ** 16), bytes = new Uint8Array(table.buffer);
   colours.forEach((colour, code) => colour && bytes.set([...colour, 255], 4 * code));
   const pixels = new ImageData(width, height), words = new Uint32Array(pixels.data.buffer);
-  const valid = planes.valid?.codes;
+  const valid = planes?.valid?.codes;
   for (let pixel = 0; pixel < words.length; pixel++) words[pixel] = valid && !valid[pixel] ? 0 : table[codes[pixel]];
   const canvas = element("canvas", { width, height });
   canvas.getContext("2d").putImageData(pixels, 0, 0);
@@ -48,7 +41,7 @@ function painted({ width, height, planes }, codes, colours) {
 }
 
 // The edge of each class's regions, in its colour. It lets a faint overlay be judged against the image.
-function outlined(content, codes) {
+function outlined(content, codes, palette) {
   const { width, height } = content, edges = new Uint16Array(codes.length).fill(2 ** 16 - 1);
   const reach = Math.ceil(Math.max(width, height) / 400), down = reach * width;
   const compare = (pixel, other) => {
@@ -60,14 +53,5 @@ function outlined(content, codes) {
     if (pixel % width < width - reach) compare(pixel, pixel + reach);
     if (pixel + down < codes.length) compare(pixel, pixel + down);
   }
-  return painted(content, edges, run.palette);
-}
-
-// Red errors are lost on a red photograph.
-function inGrey({ width, height, picture }) {
-  const canvas = element("canvas", { width, height }), context = canvas.getContext("2d");
-  context.drawImage(picture, 0, 0);
-  context.globalCompositeOperation = "saturation";
-  context.fillRect(0, 0, width, height);
-  return canvas;
+  return painted(content, edges, palette);
 }

@@ -1,0 +1,28 @@
+// Loading an image's picture, labels and maps, and choosing their colours.
+
+const LABEL_LAYERS = { labels: "Prediction", truth: "Mask", errors: "Errors" };
+const titleOf = (layer) => LABEL_LAYERS[layer] ?? run.scales[layer]?.title ?? "Image";
+
+async function loadPlanes(image) {
+  const { width, height, picture, planes } = await contentOf(fileOf(image, "review", ".js"));
+  for (const name in planes) planes[name] = await unpacked(planes[name], width);
+  if (planes.truth) {
+    const { labels, truth } = planes, ignored = run.classes.length;
+    planes.errors = { codes: truth.codes.map((label, pixel) => label !== ignored && label !== labels.codes[pixel]) };
+  }
+  return { width, height, planes, picture: await createImageBitmap(new Blob([bytesOf(picture)])) };
+}
+
+function coloursOf(layer, plane) {
+  if (layer === "errors") return [null, run.errorColour];
+  return layer in LABEL_LAYERS ? run.palette : mapColours(run.scales[layer], plane);
+}
+
+// Red errors are lost on a red photograph.
+function inGrey({ width, height, picture }) {
+  const canvas = element("canvas", { width, height }), context = canvas.getContext("2d");
+  context.drawImage(picture, 0, 0);
+  context.globalCompositeOperation = "saturation";
+  context.fillRect(0, 0, width, height);
+  return canvas;
+}
