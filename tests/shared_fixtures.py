@@ -41,6 +41,13 @@ def _quick_runners():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _own_feature_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MMSEG_VBLL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _distinct_timestamps():
     """Runners that start in the same second would share a log folder, a logger and a MessageHub."""
     setup_env, numbers = Runner.setup_env, itertools.count()

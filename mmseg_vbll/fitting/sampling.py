@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.fitting.feature_cache import cached_features
 from mmseg_vbll.labels.checks import is_sparse
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.windows import NetworkInput, WindowPlan
@@ -200,6 +201,7 @@ def _average(windows: Iterator[Window], read: Callable[[Window], Tensor]) -> Ten
 
 
 @torch.no_grad()
+@cached_features()
 def sample_pixels(
     model: UncertaintyEncoderDecoder,
     images: PackedImages,

@@ -14,7 +14,7 @@ import torch
 from deciding import audits, large_run, picking
 from deciding.tasks import AERIAL, CAMVID, CELLS, KVASIR, road_scenes, scored_run
 from mmseg_vbll.decisions import is_unfamiliar_run
-from quality.feature_cache import cached_tokens
+from mmseg_vbll.fitting.feature_cache import cached_features
 
 
 def _runs(data: Path, work: Path) -> audits.Runs:
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=_TABLES, default=list(_TABLES))
     options = parser.parse_args()
     for name in options.only:
-        with cached_tokens(options.work / "tokens"), redirect_stdout(sys.stderr):
+        with cached_features(options.work / "tokens"), redirect_stdout(sys.stderr):
             header, *rows = _TABLES[name](options.data, options.work.absolute())
         print(f"| {' | '.join(header)} |\n|---|" + "---:|" * (len(header) - 1))
         print("".join(f"| {' | '.join(row)} |\n" for row in rows), flush=True)

@@ -11,8 +11,8 @@ from epistemic import models
 from epistemic.data_sets import DATA_SETS, DataSet, save, spread
 from epistemic.measure import HEADER, Outputs, comparison, outputs_of
 from epistemic.planted import PLANTED, planted_splits
+from mmseg_vbll.fitting.feature_cache import cached_features
 from mmseg_vbll.fitting.forecast import LearningCurve
-from quality.feature_cache import cached_tokens
 
 Rows = Iterator[list[str]]
 
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=list(DATA_SETS), default=list(DATA_SETS))
     options = parser.parse_args()
     work, data_sets = options.work.resolve(), [DATA_SETS[name] for name in options.sets]
-    with cached_tokens(work / "tokens"):
+    with cached_features(work / "tokens"):
         tables = [list(_PARTS[part](data_sets, options.data, work)) for part in options.only]
     for header, *rows in tables:
         lines = [header, ["---"] * len(header), *rows]

@@ -42,6 +42,9 @@ class _Block(nn.Module):
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.fc1, self.fc2 = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}"
+
     def forward(self, tokens: Tensor) -> Tensor:
         query, key, value = self.qkv(self.norm1(tokens)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         tokens = tokens + self.proj(scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))

@@ -1,7 +1,8 @@
 """FrozenDinov2, which is DINOv2 beside fixed image filters, and the settings of a model that is built on it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ _PATCHES = 900
 _WINDOW = 48
 # The decoder gets 64 channels for every this many classes.
 _CLASSES_PER_WIDTH = 24
+
+#: Where set, it gives the tokens of a network and its input, in place of a call. `fit` sets its cache here.
+token_source: ContextVar[Callable[[Dinov2, Tensor], Tensor] | None] = ContextVar("token_source", default=None)
 
 
 def filter_channels(bands: int = 3) -> int:
@@ -122,7 +126,9 @@ class FrozenDinov2(nn.Module):
             images = colours = (inputs if self.input_is_rgb else inputs.flip(1)) * self.gain + self.offset
         span, patch, sides = self.pixels_per_patch, self.network.patch, images.shape[2:]
         size: list[Any] = [torch.sym_max((side + span // 2) // span, 2) * patch for side in sides]
-        tokens = self.network(interpolate(colours, size, mode="bicubic" if span <= patch else "bilinear"))
+        colours = interpolate(colours, size, mode="bicubic" if span <= patch else "bilinear")
+        source = None if torch.compiler.is_compiling() else token_source.get()
+        tokens = source(self.network, colours) if source else self.network(colours)
         if span >= _COARSE_PATCH:
             images = interpolate(images, [(side + 1) // 2 for side in sides], mode="bilinear")
         # Differences of neighbouring pixels are lost in half precision.

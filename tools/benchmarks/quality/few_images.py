@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,8 @@ from mmengine.runner import Runner
 
 from mmseg_vbll import apis
 from mmseg_vbll.fitting import frozen_network
+from mmseg_vbll.fitting.feature_cache import cached_features
 from quality import baselines
-from quality.feature_cache import cached_tokens
 from quality.networks import Network, cached
 from quality.scoring import Files, Table, load_frames, predicted_by, score
 
@@ -56,7 +57,7 @@ class Task:
     def _score(self, network: Network, method: Any = predicted_by) -> dict[str, float]:
         model = network.load()
         frames = load_frames(model, Config.fromfile(network.config), self.test)
-        with cached_tokens(self.work / "tokens"):
+        with cached_features(self.work / "tokens"):
             return score(method(model), frames, self.classes, ignore_index=self.void)
 
     def frozen(self) -> dict[str, Any]:
@@ -73,7 +74,9 @@ class Task:
             start = time.process_time()
             with (
                 mock.patch.object(frozen_network, "fit_last_layer", keep_plain_layer),
-                cached_tokens(self.work / "tokens", read=False),
+                # A timed fit starts with no features.
+                tempfile.TemporaryDirectory() as empty,
+                cached_features(Path(empty)),
             ):
                 result = apis.fit(config, None, config.with_suffix(""), overwrite=True)
             seconds, network = time.process_time() - start, Network(result.config, result.checkpoint)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from mmengine import Config
 
+from mmseg_vbll.fitting.feature_cache import cached_features
 from quality import baselines
 from quality.baselines import Frame, Method
 from quality.data_sets import DataSet
-from quality.feature_cache import cached_tokens
 from quality.networks import CLASSES, Network, cached, camvid_config, camvid_files, folder_config, train
 from quality.scoring import Files, Table, folder_files, load_frames, milliseconds, predicted_by, score
 from quality.street_scenes import LEFT_OUT
@@ -46,7 +46,7 @@ class Comparison:
 
     def pooled(self) -> Network:
         first = self._network(0).fitted()
-        with cached_tokens(self.tokens):
+        with cached_features(self.tokens):
             return first.fitted("second-opinion", second_opinion=True)
 
     def frames(self, files: Files, size: tuple[int, int] | None = None) -> list[Frame]:
@@ -78,7 +78,7 @@ class Comparison:
     ) -> dict[str, float]:
         def compute() -> dict[str, float]:
             predict = self.method(method)
-            with cached_tokens(self.tokens):
+            with cached_features(self.tokens):
                 return score(predict, frames(), self._classes, **settings)
 
         result: dict[str, float] = cached(self._work / "scores" / f"{split}_{method}.json", compute)
