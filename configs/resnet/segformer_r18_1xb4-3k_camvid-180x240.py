@@ -7,6 +7,8 @@ model = dict(
         type="TIMMBackbone",
         model_name="resnet18.a1_in1k",
         pretrained=True,
+        # The revision of those weights. Change or remove this line with `model_name`.
+        pretrained_cfg_overlay=dict(hf_hub_id="timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf"),
         out_indices=(1, 2, 3, 4),
     ),
     decode_head=dict(in_channels=[64, 128, 256, 512]),
