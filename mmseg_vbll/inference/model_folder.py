@@ -1,4 +1,4 @@
-"""The folder with `config.py` and `model.pth` that `fit`, `convert` and the demo write."""
+"""The folder with `config.py` and `model.pth` that `fit`, `teach`, `convert` and the demo write."""
 
 import io
 import re
@@ -19,7 +19,7 @@ CONFIG, CHECKPOINT = "config.py", "model.pth"
 def written_by(config: Path) -> str | None:
     """Return the command that wrote this file as a model folder's config, if one did."""
     text = config.read_bytes() if config.name == CONFIG and config.is_file() else b""
-    header = re.search(rb"^\W*Written by `mmseg-vbll (fit|convert|demo)`", text, re.MULTILINE)
+    header = re.search(rb"^\W*Written by `mmseg-vbll (fit|convert|demo|teach)`", text, re.MULTILINE)
     return header[1].decode() if header else None
 
 

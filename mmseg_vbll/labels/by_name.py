@@ -142,7 +142,8 @@ def spec_by_name(annotations: AnnotationSet, spec: MaskSpec, marked: Mapping[Any
     dataset, void = spec.encoding, spec.encoding.ignore_index
     encoding = _encoding_by_name(annotations, spec, dict.fromkeys(spec.void_names, void) | dict(marked), fix)
     # Drafts are made for the upright image. labelme and Ultralytics rotate a photo before they draw on it.
-    is_upright = annotations.originals or (not spec.orientation and annotations.format in ("labelme", "yolo"))
+    is_upright = annotations.originals or annotations.format == "answers"
+    is_upright = is_upright or (not spec.orientation and annotations.format in ("labelme", "yolo"))
     named = replace(spec, encoding=encoding, orientation="upright" if is_upright else spec.orientation, by_file={})
     loses_a_class = dataset.labels.get(255, void) != void and encoding.labels.get(255) == void
     if annotations.has_shapes or not (annotations.originals or loses_a_class):

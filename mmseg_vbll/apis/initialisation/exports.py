@@ -45,7 +45,11 @@ class ExportLayout:
 
     @property
     def may_hide_test_set(self) -> bool:
-        return self.splits["train"] == "train" and not self.annotations.originals
+        return (
+            self.splits["train"] == "train"
+            and not self.annotations.originals
+            and self.annotations.format != "answers"
+        )
 
     def pairing(self, split: str) -> Pairing:
         return self.annotations.pairing(self.splits[split])
@@ -59,7 +63,7 @@ class ExportLayout:
 
     def summary(self) -> dict[str, str]:
         lines = dict(format=TITLES[self.annotations.format])
-        if self.annotations.has_shapes:
+        if self.annotations.has_shapes and self.annotations.format != "answers":
             lines["format"] += ". Where shapes overlap, the smaller is on top, and the rest is background"
         if len(self.splits) == 1:
             return lines | dict(train="the whole export")
@@ -91,7 +95,9 @@ def _layout_from_flags(options: InitOptions) -> Layout:
 
 
 def _detect_layout(path: Path, drafts: Sequence[Path]) -> Layout:
-    """Try drafts, exports of masks, plain masks and exports of shapes, in that order."""
+    """Try answers, drafts, exports of masks, plain masks and exports of shapes, in that order."""
+    if annotations := find_annotations(path, ["answers"]):
+        return ExportLayout.of(path, annotations)
     if drafts and not DraftList.read(path):
         images = list_images(Path(os.path.abspath(path)))[0]
         if all(any(map(image.is_relative_to, drafts)) for image in images):

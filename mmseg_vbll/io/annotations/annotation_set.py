@@ -67,7 +67,7 @@ class AnnotationSet:
 
     @property
     def has_shapes(self) -> bool:
-        return self.format in ("coco", "labelme", "yolo")
+        return self.format in ("answers", "coco", "labelme", "yolo")
 
     @property
     def source(self) -> Path:

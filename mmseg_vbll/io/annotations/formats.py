@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io.annotations import coco, labelme, mask_folders, yolo
+from mmseg_vbll.io.annotations import answers, coco, labelme, mask_folders, yolo
 from mmseg_vbll.io.annotations.annotation_set import AnnotationSet
 from mmseg_vbll.io.annotations.drafts import DRAFTS_FILE, Draft, DraftList, ImageCopies, Legend
 from mmseg_vbll.io.atomic import WRITING, atomic_folder, finish_replacing
@@ -13,6 +13,7 @@ from mmseg_vbll.io.listing import list_files
 
 #: A reader gets a folder's absolute path and its files, and returns None if they are not of its format.
 READERS: dict[str, Callable[[Path, Sequence[Path]], AnnotationSet | None]] = dict(
+    answers=answers.read,
     png=mask_folders.read_png,
     voc=mask_folders.read_voc,
     roboflow=mask_folders.read_roboflow,
@@ -21,6 +22,7 @@ READERS: dict[str, Callable[[Path, Sequence[Path]], AnnotationSet | None]] = dic
     yolo=yolo.read,
 )
 TITLES = dict(
+    answers="answers from `teach`",
     png="drafts as PNG masks",
     voc="VOC's layout, as CVAT exports masks",
     roboflow="Roboflow's PNG masks",
