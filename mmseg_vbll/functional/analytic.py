@@ -11,8 +11,8 @@ from mmseg_vbll.functional.numerics import maybe_compile, quick_exp
 from mmseg_vbll.functional.quadrature import epistemic_entropy, predictive_probabilities
 
 # The series holds up to this logit variance, and up to this Var Σ / E[Σ]².
-_SERIES_VARIANCE = 0.5
-_SERIES_RELATIVE_VARIANCE = 0.15
+SERIES_VARIANCE = 0.5
+SERIES_RELATIVE_VARIANCE = 0.15
 # Quadrature stores about 60 values for each logit. Chunks of this many logits roughly fit in the cache.
 _QUADRATURE_LOGITS = {"cpu": 2**13, "other": 2**19}
 
@@ -49,7 +49,7 @@ def _series(logits: LogitDistribution) -> _Series:
 
 def _error_ratio(variance: Tensor, from_weights: Tensor, relative_variance: Tensor) -> Tensor:
     """The series' estimated error for each logit, relative to what is allowed: above 1, it fails."""
-    ratio = torch.maximum(variance / _SERIES_VARIANCE, relative_variance / _SERIES_RELATIVE_VARIANCE).square_()
+    ratio = torch.maximum(variance / SERIES_VARIANCE, relative_variance / SERIES_RELATIVE_VARIANCE).square_()
     # The term for the variance of Σ has a relative error of about v, which matters where that term dominates.
     return torch.maximum(ratio, (variance**3).mul_(2 * relative_variance).div_(from_weights.clamp(min=1e-30)))
 

@@ -17,13 +17,13 @@ from mmseg_vbll.functional.prediction import Estimator, Prediction, with_labels
 # Logarithms are in base 2 here, for the reason that `quick_exp` gives.
 _BITS = LOG2_E
 # The series gets a variance, and a Var Σ / E[Σ]², of at most this. The corrections stand for the rest.
-_MAX_VARIANCE, _MAX_RELATIVE_VARIANCE = 0.5, 1.0
+MAX_VARIANCE, MAX_RELATIVE_VARIANCE = 0.5, 1.0
 # The estimator's log probabilities stop a little below this.
-_LEAST_LOG_PROB = -80.0
+LEAST_LOG_PROB = -80.0
 
 
 @dataclass(frozen=True)
-class _LabelledPrediction(Prediction):
+class LabelledPrediction(Prediction):
     """A Prediction that stores its labels and their probability, to save searching the classes again."""
 
     winners: Tensor
@@ -71,7 +71,7 @@ class CellSummary:
     def predict(self, keep_labels: bool = False, compiled: bool = False) -> Prediction:
         """Return the probabilities and entropies, as `predict` does for a logit distribution."""
         with torch.autocast(self.mean.device.type, enabled=False):
-            prediction = _LabelledPrediction(*maybe_compile(_pixels, compiled)(self))
+            prediction = LabelledPrediction(*maybe_compile(_pixels, compiled)(self))
             return with_labels(prediction, fast_argmax(self.mean)) if keep_labels else prediction
 
 
@@ -100,16 +100,16 @@ def summarise(logits: LogitDistribution, estimator: Estimator) -> CellSummary:
         log_probs, epistemic = estimator(flat)
         noise = flat.noise.mean()
         from_weights = flat.variance_from_weights(noise)
-        variance = (from_weights + noise).clamp_(max=_MAX_VARIANCE).mul_(_BITS)
+        variance = (from_weights + noise).clamp_(max=MAX_VARIANCE).mul_(_BITS)
         shift = flat.mean.softmax(1).sub_(0.5).mul_(variance)
         # Windows and cells must agree on the constant that a softmax ignores, so the series sets it.
         offset = torch.sub(flat.mean, shift, alpha=1 / _BITS).logsumexp(1, keepdim=True)
         corrected = torch.add(shift, log_probs + offset, alpha=_BITS)
-        corrected = torch.where(log_probs > _LEAST_LOG_PROB, corrected, flat.mean * _BITS)
+        corrected = torch.where(log_probs > LEAST_LOG_PROB, corrected, flat.mean * _BITS)
 
         powers = quick_exp(log_probs - log_probs.amax(1, keepdim=True))
         normaliser = powers.sum(1, keepdim=True)
-        relative = flat.noise.relative_variance().clamp(max=_MAX_RELATIVE_VARIANCE)
+        relative = flat.noise.relative_variance().clamp(max=MAX_RELATIVE_VARIANCE)
         typical = [(powers * values).sum(1, keepdim=True) / normaliser for values in (variance, relative)]
         series, epistemic = (
             _series_epistemic(powers, normaliser, shift, from_weights, *typical),
@@ -123,7 +123,7 @@ def summarise(logits: LogitDistribution, estimator: Estimator) -> CellSummary:
 
 
 def _pixels(summary: CellSummary) -> tuple[Tensor, ...]:
-    """Return the fields of a `_LabelledPrediction`, from a summary that is resampled to the pixels."""
+    """Return the fields of a `LabelledPrediction`, from a summary that is resampled to the pixels."""
     # This runs on every logit of an image, so it works in place and makes as few passes as it can.
     mean, classes = summary.mean, summary.mean.shape[1]
     shift = torch.add(mean.amax(1, keepdim=True).mul_(-_BITS), mean, alpha=_BITS).exp2_()

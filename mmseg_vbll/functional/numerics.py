@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-_EXP_LIMIT = 20.0
+EXP_LIMIT = 20.0
 LOG2_E = math.log2(math.e)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -27,6 +27,17 @@ def maybe_compile(function: _Function, enabled: bool) -> _Function:
     # Wrapping takes a millisecond, but a cached method or closure would keep its model alive.
     can_cache = inspect.isfunction(function) and function.__closure__ is None
     return (_compile_once if can_cache else _compile_once.__wrapped__)(function)
+
+
+@functools.lru_cache(maxsize=64)
+def _on_device(values: tuple, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def constant(values: tuple, like: Tensor) -> Tensor:
+    """Numbers as a tensor that must not be changed. A GPU keeps it, since the host would wait for each copy."""
+    # An ONNX export traces CPU tensors, and its stand-ins must not be kept.
+    return like.new_tensor(values) if like.is_cpu else _on_device(values, like.dtype, like.device)
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -59,7 +70,7 @@ def bounded_exp(x: Tensor) -> Tensor:
 
     exp(89) overflows float32. A plain clamp would stay finite too, but with no gradient to pull x back.
     """
-    capped = x.clamp(max=_EXP_LIMIT)
+    capped = x.clamp(max=EXP_LIMIT)
     power = quick_exp(capped)
     return torch.addcmul(power, power, x - capped)
 
@@ -76,8 +87,9 @@ def normal_quantile(probability: Tensor) -> Tensor:
 
 def gamma_quantile(shape: Tensor, score: Tensor) -> Tensor:
     """The quantile of Gamma(shape, 1) at probability Φ(score), for shape ≥ 1. torch has none."""
-    # This needs float64, which MPS lacks. There are only a few values for each class.
-    like, shape, score = shape, shape.cpu().double(), score.cpu().double().clamp(-12, 6)
+    # This needs float64, which MPS lacks. CUDA keeps the values, since the host would wait for a copy.
+    like, device = shape, shape.device if shape.is_cuda else "cpu"
+    shape, score = shape.to(device).double(), score.to(device).double().clamp(-12, 6)
     log_probability = torch.special.log_ndtr(score)
     cube_root_guess = shape * (1 - 1 / (9 * shape) + score / (3 * shape.sqrt())).clamp(min=0) ** 3
     log_x = torch.maximum(cube_root_guess.log(), (log_probability + torch.lgamma(shape + 1)) / shape)
@@ -90,13 +102,14 @@ def gamma_quantile(shape: Tensor, score: Tensor) -> Tensor:
 
 
 @functools.cache
-def _hermite_rule(count: int) -> tuple[list[float], list[float]]:
+def hermite_rule(count: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Gauss–Hermite nodes and weights for a standard normal."""
     beside_diagonal = torch.arange(1, count, dtype=torch.float64).sqrt()
     nodes, vectors = torch.linalg.eigh(beside_diagonal.diag(1) + beside_diagonal.diag(-1))
-    return nodes.tolist(), vectors[0].square().tolist()
+    return tuple(nodes.tolist()), tuple(vectors[0].square().tolist())
 
 
 def normal_quadrature(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss–Hermite nodes and weights for a standard normal, along a new first dimension of `like`."""
-    nodes, weights = like.new_tensor(_hermite_rule(count)).view(2, count, *[1] * like.ndim)
+    """The nodes and weights of `hermite_rule`, along a new first dimension of `like`."""
+    nodes, weights = constant(hermite_rule(count), like).view(2, count, *[1] * like.ndim)
     return nodes, weights

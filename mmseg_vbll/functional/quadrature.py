@@ -11,45 +11,52 @@ from torch.nn.functional import grid_sample, pad
 from mmseg_vbll.functional.logits import LogitDistribution
 from mmseg_vbll.functional.numerics import normal_quadrature, normal_quantile, one_minus_exp, quick_exp
 
-_THRESHOLDS = 12
-_PROBABILITY_NODES = 5
-_GUMBEL_STD = math.pi / math.sqrt(6)
-# The table's columns are (μ − t)/s and its rows _GUMBEL_STD/s, where s is the sum's standard deviation.
-_LOW, _HIGH, _COLUMNS, _ROWS = -10.0, 3.0, 192, 48
+THRESHOLDS = 12
+PROBABILITY_NODES = 5
+GUMBEL_STD = math.pi / math.sqrt(6)
+# The table's columns are (μ − t)/s and its rows GUMBEL_STD/s, where s is the sum's standard deviation.
+LOW, HIGH, COLUMNS, ROWS = -10.0, 3.0, 192, 48
 
 # A least-squares fit to quadrature. tools/benchmarks/derive_constants.py gets each within 15%, at the same error.
 SIGMOID_CONSTANTS = (0.122, 5.45, 0.118, 1.07)
 # The rest are hand-chosen, and tools/benchmarks/estimator_accuracy.py measures their joint effect. For equal
 # logits these two are up to 25% off, and derive_constants.py prints a closer pair, which would change the maps.
 REST_CONSTANTS = (0.45, 1.5)
-_INFORMATION_NODES = 9
-_NEWTON_STEPS = 2
+INFORMATION_NODES = 9
+NEWTON_STEPS = 2
 # The other classes' two values of Σ lie at ± this normal score. At 1, the widest logits come out 13% low.
-_REST_SCORE = 0.75
-_SMALLEST = 1e-15
+REST_SCORE = 0.75
+SMALLEST = 1e-15
 
 
 @functools.cache
 def _log_hazard_table() -> Tensor:
-    margin = torch.linspace(_LOW, _HIGH, _COLUMNS, dtype=torch.float64)[:, None]
+    margin = torch.linspace(LOW, HIGH, COLUMNS, dtype=torch.float64)[:, None]
     score = torch.linspace(-13, 13, 801, dtype=torch.float64)
     density = (-score.square() / 2).softmax(0)
     rows = []
-    for row in range(1, _ROWS + 1):
-        std = _GUMBEL_STD * _ROWS / row
-        logit = margin * std + math.sqrt(max(std**2 - _GUMBEL_STD**2, 0)) * score
+    for row in range(1, ROWS + 1):
+        std = GUMBEL_STD * ROWS / row
+        logit = margin * std + math.sqrt(max(std**2 - GUMBEL_STD**2, 0)) * score
         above = -torch.expm1(-logit.exp()) @ density
         rows.append((-torch.log1p(-above.clamp(max=1 - 1e-15))).log())
     return torch.stack(rows)[None, None]
 
 
+@functools.cache
+def log_hazard_table(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The 1×1×ROWS×COLUMNS table of log Λ, which a GPU keeps."""
+    return _log_hazard_table().to(dtype).to(device)
+
+
 def _hazard(margin: Tensor, variance: Tensor) -> Tensor:
     """Λ(t) of a normal logit, where margin = μ − t."""
-    std = (variance + _GUMBEL_STD**2).sqrt()
-    beyond_low = margin / std - _LOW
-    row = (_ROWS * _GUMBEL_STD / std - 1) / (_ROWS - 1)
-    where = torch.stack([beyond_low * (2 / (_HIGH - _LOW)) - 1, (2 * row - 1).expand_as(beyond_low)], dim=-1)
-    table = _log_hazard_table().to(margin)
+    std = (variance + GUMBEL_STD**2).sqrt()
+    beyond_low = margin / std - LOW
+    row = (ROWS * GUMBEL_STD / std - 1) / (ROWS - 1)
+    where = torch.stack([beyond_low * (2 / (HIGH - LOW)) - 1, (2 * row - 1).expand_as(beyond_low)], dim=-1)
+    # An ONNX export traces CPU tensors, and its stand-ins must not be kept.
+    table = _log_hazard_table().to(margin) if margin.is_cpu else log_hazard_table(margin.device, margin.dtype)
     inside = grid_sample(table, where.reshape(1, 1, -1, 2), padding_mode="border", align_corners=True)
     # Left of the table, log Λ falls one for one with the margin.
     return quick_exp(torch.addcmul(inside.view_as(beyond_low), beyond_low.clamp(max=0), std))
@@ -62,7 +69,7 @@ def predictive_probabilities(logits: LogitDistribution) -> Tensor:
     exp(−Λᵢ(t)) for the CDF of that sum, so that the CDF of the maximum is exp(−ΣΛ(t)). The maximum's mass between
     two thresholds is shared among the classes in proportion to the change in Λᵢ. At zero variance this is exact.
     """
-    score, weight = normal_quadrature(_PROBABILITY_NODES if logits.noise.is_random else 1, logits.mean)
+    score, weight = normal_quadrature(PROBABILITY_NODES if logits.noise.is_random else 1, logits.mean)
     variance = logits.variance(logits.noise.quantile(score))
     reach = 2 * (weight * variance.sqrt()).sum(0)
     mean = logits.mean - logits.mean.amax(1, keepdim=True)
@@ -70,7 +77,7 @@ def predictive_probabilities(logits: LogitDistribution) -> Tensor:
     high = (mean + reach).logsumexp(1, keepdim=True) + 2
 
     # Closer together at the low end, where the distribution of a maximum is steep.
-    steps = torch.linspace(0, 1, _THRESHOLDS).to(mean).view(-1, 1, 1, 1) ** 1.3
+    steps = torch.linspace(0, 1, THRESHOLDS, device=mean.device).to(mean).view(-1, 1, 1, 1) ** 1.3
     margin = mean - torch.lerp(low, high, steps)
     above = (weight * one_minus_exp(_hazard(margin[:, None], variance))).sum(1)
     hazard = -torch.log1p(-above.clamp(max=1 - 1e-7))
@@ -101,7 +108,7 @@ class SmoothedSigmoid:
         x = (self._rate * margin).clamp(-10, 10)
         bend = self._cubic * x.square()
         shift = torch.tanh(x * (1 + bend))
-        probability = torch.sigmoid(margin - self._half_variance * shift).clamp(_SMALLEST**2, 1 - 1e-6)
+        probability = torch.sigmoid(margin - self._half_variance * shift).clamp(SMALLEST**2, 1 - 1e-6)
         logit_slope = 1 - self._half_variance * self._rate * (1 + 3 * bend) * (1 - shift.square())
         return probability, logit_slope.clamp(min=1e-6) * probability * (1 - probability)
 
@@ -144,16 +151,16 @@ def epistemic_entropy(logits: LogitDistribution, probs: Tensor) -> Tensor:
     binary model for each class: its own logit, with Σ at quadrature nodes, against a single logit that stands for
     all other classes. The margin between the two is solved for, so that the class gets its predictive probability.
     """
-    score, weight = normal_quadrature(_INFORMATION_NODES if logits.noise.is_random else 1, probs)
+    score, weight = normal_quadrature(INFORMATION_NODES if logits.noise.is_random else 1, probs)
     noise_variance = logits.noise.quantile(score)
     variance, from_weights = logits.variance(noise_variance), logits.variance_from_weights(noise_variance)
 
-    probs = probs.clamp(min=_SMALLEST)
+    probs = probs.clamp(min=SMALLEST)
     is_top = torch.zeros_like(probs, dtype=torch.bool).scatter(1, probs.argmax(1, keepdim=True), True)
     rest = _sum_of_others(probs, is_top)
     # The other classes get a low and a high Σ, since one value would miss how often their noise is near 0.
     rest_scores, _ = normal_quadrature(2 if logits.noise.is_random else 1, probs)
-    coarse = logits.variance(logits.noise.quantile(_REST_SCORE * rest_scores))
+    coarse = logits.variance(logits.noise.quantile(REST_SCORE * rest_scores))
     rest_variances = torch.stack([_variance_of_rest(probs, rest, values, is_top) for values in coarse])
     rest_variance = rest_variances.mean(0)
     sigmoid = SmoothedSigmoid(variance + rest_variances[:, None])
@@ -163,7 +170,7 @@ def epistemic_entropy(logits: LogitDistribution, probs: Tensor) -> Tensor:
     both = coarse.mean(0) + rest_variance
     # A starting point for Newton's method. 0.4 is the π/8 of the probit approximation, and 4 is hand-chosen.
     margin = target + both / 2 * torch.tanh(2 * target * (1 + 0.4 * both).sqrt() / (both + 4))
-    for _ in range(_NEWTON_STEPS + 1):
+    for _ in range(NEWTON_STEPS + 1):
         smaller, slope = (values.mean(0) for values in sigmoid(margin))
         centre = (weight * smaller).sum(0)
         margin = margin - (centre.logit() - target) * centre * (1 - centre) / (weight * slope).sum(0)

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +83,23 @@ class Novelty(nn.Module):
         self.register_buffer("fitted", torch.tensor(False))
         self.register_buffer("weights", torch.zeros(len(widths) + 1))
         self.register_buffer("offset", torch.zeros(()))
+        self._is_fitted: bool | None = None
+
+    @property
+    def is_fitted(self) -> bool:
+        """`fitted`, read once, since each read waits for the device."""
+        if self._is_fitted is None:
+            self._is_fitted = bool(self.fitted)
+        return self._is_fitted
+
+    def train(self, mode: bool = True) -> "Novelty":
+        # In training, another process may have written to the buffers.
+        self._is_fitted = None
+        return super().train(mode)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._is_fitted = None
+        super()._load_from_state_dict(*args)
 
     @torch.no_grad()
     def fit(self, rows: Tensor, logits: Tensor, weights: Tensor) -> None:
@@ -99,6 +117,7 @@ class Novelty(nn.Module):
         self.weights.copy_(shares / std)
         self.offset.copy_(-mean / std)
         self.fitted.fill_(True)
+        self._is_fitted = True
 
     def of_last_layer(self, features: Tensor, logits: Tensor) -> Tensor:
         """The last layer's N×1×h×w term of the score, from its N×C×h×w features and its logits."""

@@ -4,10 +4,11 @@ A tile is the few thousand pixels that are computed at once. A block is what the
 or some rows and columns of a large one.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
 from mmengine.structures import PixelData
@@ -15,11 +16,14 @@ from mmseg.structures import SegDataSample
 from torch import Tensor
 
 from mmseg_vbll.maps import MAPS
-from mmseg_vbll.models.resampling import resampled_tiles
+from mmseg_vbll.models.kernel_check import kernels_pass
+from mmseg_vbll.models.resampling import resampled_tiles, sparse_tiles
 from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 
 # Logits in one tile: near the cache on a CPU, and enough to keep a GPU busy.
 _TILE_LOGITS = {"cpu": 2**18, "other": 2**24}
+# Pixels in one tile of the kernels, where they store no value for each class.
+_FUSED_PIXELS = 2**21
 # Pixels in one batch of windows. A CPU is no faster for more than one.
 _BATCH_PIXELS = {"cpu": 0, "other": 2**22}
 # Expected Dice takes every class's probability at about this many evenly spaced pixels.
@@ -28,7 +32,7 @@ _SAMPLED_PIXELS = 2**15
 #: C×h×w tensors by name: each map, and for segmentation `labels` and `logits`. C is 1, but for the logits.
 Tensors = dict[str, Tensor]
 #: An N×C×h×w stack, and the function that takes those channels apart again once they are resampled.
-Coarse = tuple[Tensor, Callable[[Tensor], Any]]
+Coarse = tuple[Tensor, Callable[[Any], Any]]
 
 
 class BlockModel(Protocol):
@@ -44,6 +48,20 @@ class BlockModel(Protocol):
 
     def pixels(self, outputs: Sequence[Any]) -> Tensors:
         """The labels and maps of a tile, from each network's outputs at its pixels."""
+
+
+@runtime_checkable
+class FusedModel(Protocol):
+    """What a BlockModel adds to use the Triton kernels. With `plan.fused`, its `coarse` gets sparse tiles."""
+
+    def kernel_setting(self, plan: WindowPlan) -> Hashable | None:
+        """All that chooses among the kernels' variants, or None if they do not apply."""
+
+    def kernel_gives_all_maps(self) -> bool:
+        """Whether `fused_pixels` needs no tensor with a value for each class and pixel."""
+
+    def fused_pixels(self, outputs: Sequence[Any], step: int) -> Tensors:
+        """As `pixels`. In place of `logits` it may give `sampled`, of every `step` rows and columns."""
 
 
 def class_logits(seg_logits: Tensor) -> Tensor:
@@ -104,41 +122,57 @@ def set_fields(sample: SegDataSample, tensors: Tensors) -> SegDataSample:
 
 
 def _resampled_outputs(
-    model: BlockModel, network: Any, image: NetworkInput, plan: WindowPlan
+    model: BlockModel, network: Any, image: NetworkInput, plan: WindowPlan, tile_size: tuple[int, int]
 ) -> Iterator[tuple[slice, slice, Any]]:
     """One network's outputs at the original pixels, a tile at a time."""
-    device = "cpu" if image.device.type == "cpu" else "other"
     lefts, split = plan.columns.starts, None
-    batch = max(1, _BATCH_PIXELS[device] // (plan.rows.extent * plan.columns.extent))
+    batch = max(1, _BATCH_PIXELS[_kind(image)] // (plan.rows.extent * plan.columns.extent))
 
     def strip(top: int) -> Tensor:
-        """The outputs of the windows that start at that row, side by side, as C×h×w."""
+        """The outputs of the windows that start at that row, side by side: C×h×w, or if fused 1×h×w×C."""
         nonlocal split
         for first in range(0, len(lefts), batch):
             windows = [plan.window(image, top, left) for left in lefts[first : first + batch]]
             stack, split = model.coarse(torch.cat(windows) if len(windows) > 1 else windows[0], network, plan)
+            stack = stack.movedim(1, -1)[:, None] if plan.fused else stack
             if len(lefts) == 1:
                 return stack[0].contiguous()
             if not first:
                 # One large tensor goes back to the system when it is freed. One for each window would not.
-                joined = stack.new_empty(*stack.shape[1:3], len(lefts), stack.shape[3])
-            joined[:, :, first : first + batch] = stack.permute(1, 2, 0, 3)
-        return joined.flatten(2)
+                joined = stack.new_empty(*stack.shape[1:3], len(lefts), *stack.shape[3:])
+            joined[:, :, first : first + batch] = stack.movedim(0, 2)
+        return joined.flatten(2, 3)
 
-    # A tile's height costs four times what its width does, since the columns are resampled first.
-    pixels = max(1, _TILE_LOGITS[device] // model.num_classes)
-    width = min(16 * math.ceil(math.sqrt(pixels) / 8), plan.columns.original)
-    tile_size = max(1, pixels // width), width
-    for rows, columns, tile in resampled_tiles(strip, plan.rows, plan.columns, network.align_corners, tile_size):
+    layout = strip, plan.rows, plan.columns, network.align_corners
+    tiles = sparse_tiles(*layout, tile_size[0]) if plan.fused else resampled_tiles(*layout, tile_size)
+    for rows, columns, tile in tiles:
         assert split is not None
         yield rows, columns, split(tile)
 
 
-def _tiles(model: BlockModel, image: NetworkInput, plan: WindowPlan) -> Iterator[tuple[slice, slice, Tensors]]:
-    streams = [_resampled_outputs(model, net, image, plan.for_network(net)) for net in model.networks()]
+def _kind(image: NetworkInput) -> str:
+    return "cpu" if image.device.type == "cpu" else "other"
+
+
+def _tiles(
+    model: BlockModel, image: NetworkInput, plan: WindowPlan, keep_logits: bool
+) -> Iterator[tuple[slice, slice, Tensors]]:
+    pixels, width = max(1, _TILE_LOGITS[_kind(image)] // model.num_classes), plan.columns.original
+    step, predict = 1, model.pixels
+    if plan.fused:
+        fused = cast(FusedModel, model)
+        if fused.kernel_gives_all_maps() and not keep_logits:
+            pixels, step = _FUSED_PIXELS, _sampling_step(plan.size[0], width)
+        predict = functools.partial(fused.fused_pixels, step=step)
+    else:
+        # A tile's height costs four times what its width does, since the columns are resampled first.
+        width = min(16 * math.ceil(math.sqrt(pixels) / 8), width)
+    # Each tile starts on a sampled row.
+    size = step * math.ceil(max(1, pixels // width) / step), width
+    streams = [_resampled_outputs(model, net, image, plan.for_network(net), size) for net in model.networks()]
     for tiles in zip(*streams, strict=True):
         rows, columns, _ = tiles[0]
-        yield rows, columns, model.pixels([outputs for _, _, outputs in tiles])
+        yield rows, columns, predict([outputs for _, _, outputs in tiles])
 
 
 def _joined_tiles(
@@ -153,11 +187,13 @@ def _joined_tiles(
         return slice(math.ceil(lines.start / step), math.ceil(lines.stop / step))
 
     for rows, columns, tensors in tiles:
+        taken = tensors.pop("sampled", None)
         if "logits" in tensors:
             logits = tensors["logits"] if keep_logits else tensors.pop("logits")
-            if sampled is None:
-                sampled = logits.new_empty(len(logits), math.ceil(height / step), math.ceil(width / step))
             taken = logits[:, -rows.start % step :: step, -columns.start % step :: step]
+        if taken is not None:
+            if sampled is None:
+                sampled = taken.new_empty(len(taken), math.ceil(height / step), math.ceil(width / step))
             sampled[:, sampled_part(rows), sampled_part(columns)] = taken
             # Stock metrics expect int64, and that would be a third of a block without logits.
             tensors["labels"] = tensors["labels"] if keep_logits else tensors["labels"].short()
@@ -176,6 +212,14 @@ def _joined_tiles(
                 yield TensorBlock(lines, span, unfinished.pop(top), sampled_at, sampled_logits)
 
 
+def _blocks(model: BlockModel, image: NetworkInput, plan: WindowPlan, keep_logits: bool) -> Iterator[TensorBlock]:
+    (height, width), (block_rows, block_columns) = plan.size, plan.block_size or plan.size
+    for left in range(0, width, block_columns):
+        span = slice(left, min(left + block_columns, width))
+        part = replace(plan, only_columns=span) if block_columns < width else plan
+        yield from _joined_tiles(_tiles(model, image, part, keep_logits), height, span, block_rows, keep_logits)
+
+
 @torch.no_grad()
 def predict_blocks(
     model: BlockModel, image: NetworkInput, plan: WindowPlan, keep_logits: bool = False
@@ -183,10 +227,13 @@ def predict_blocks(
     """Predict an image in blocks of `plan.block_size`, down each span of columns in turn.
 
     Overlaps are averaged, and the padding, flip and resizing undone, as mmseg does for plain logits. Without
-    `keep_logits`, no tensor has a value for each class and pixel.
+    `keep_logits`, no tensor has a value for each class and pixel. On CUDA, the Triton kernels do the work.
     """
-    (height, width), (block_rows, block_columns) = plan.size, plan.block_size or plan.size
-    for left in range(0, width, block_columns):
-        span = slice(left, min(left + block_columns, width))
-        tiles = _tiles(model, image, replace(plan, only_columns=span) if block_columns < width else plan)
-        yield from _joined_tiles(tiles, height, span, block_rows, keep_logits)
+
+    def first_block(fused: bool) -> Tensors:
+        block = next(_blocks(model, image, replace(plan, fused=fused), keep_logits))
+        return block.tensors | dict(logits=cast(Tensor, block.sampled_logits))
+
+    setting = model.kernel_setting(plan) if isinstance(model, FusedModel) else None
+    fused = setting is not None and kernels_pass((setting, keep_logits), first_block)
+    yield from _blocks(model, image, replace(plan, fused=fused), keep_logits)

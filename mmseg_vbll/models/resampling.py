@@ -1,12 +1,14 @@
 """Resample the windows' low-resolution outputs to the original image, a tile at a time.
 
 Upsampling, averaging overlaps, unpadding, unflipping and resizing are all linear, and act on rows and columns
-separately. So one sparse matrix for each axis does them all. A tile takes a small dense block of each.
+separately. So one sparse matrix for each axis does them all. A tile takes a small dense block of each,
+or for the GPU kernels the non-zero entries. Both stay on the device for later images of the same size.
 """
 
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -98,15 +100,73 @@ def _resampling_matrix(axis: Axis, coarse: int, align_corners: bool) -> sparse.c
     return sparse.csr_array(resizing @ (averaged @ upsampled).tocsr()[kept])
 
 
-@functools.lru_cache(maxsize=32)
-def _spans(axis: Axis, coarse: int, align_corners: bool, step: int) -> list[tuple[slice, np.ndarray, np.ndarray]]:
-    """Each `step` pixels of the original axis, the coarse lines that they use, and the dense matrix from those."""
-    matrix, spans = _resampling_matrix(axis, coarse, align_corners), []
+def _parts(
+    axis: Axis, coarse: int, align_corners: bool, step: int
+) -> Iterator[tuple[slice, np.ndarray, sparse.csr_array]]:
+    """Each `step` pixels of the original axis, the coarse lines that they use, and the matrix from those."""
+    matrix = _resampling_matrix(axis, coarse, align_corners)
     for start in range(0, axis.original, step):
         part = matrix[start : start + step]
         used = np.unique(part.indices)
-        spans.append((slice(start, start + part.shape[0]), used, part[:, used].toarray()))
-    return spans
+        yield slice(start, start + part.shape[0]), used, part[:, used]
+
+
+@functools.lru_cache(maxsize=32)
+def _dense_parts(
+    axis: Axis, coarse: int, align_corners: bool, step: int, dtype: torch.dtype, device: torch.device
+) -> list[tuple[slice, np.ndarray, Tensor]]:
+    return [
+        (span, used, torch.tensor(part.toarray(), dtype=dtype, device=device))
+        for span, used, part in _parts(axis, coarse, align_corners, step)
+    ]
+
+
+def _taps(matrix: sparse.csr_array, device: torch.device) -> Tensor:
+    """The column and value of each row's entries, as rows×taps×2. A row with fewer ends in zeros."""
+    counts = np.diff(matrix.indptr)
+    taps = np.zeros((len(counts), counts.max(), 2), np.float32)
+    taps[np.arange(counts.max()) < counts[:, None]] = np.c_[matrix.indices, matrix.data]
+    return torch.as_tensor(taps, device=device)
+
+
+@functools.lru_cache(maxsize=32)
+def _row_taps(
+    axis: Axis, coarse: int, align_corners: bool, step: int, device: torch.device
+) -> list[tuple[slice, np.ndarray, Tensor]]:
+    return [(span, used, _taps(part, device)) for span, used, part in _parts(axis, coarse, align_corners, step)]
+
+
+@functools.lru_cache(maxsize=32)
+def _column_taps(axis: Axis, coarse: int, align_corners: bool, device: torch.device) -> Tensor:
+    return _taps(_resampling_matrix(axis, coarse, align_corners), device)
+
+
+class _Strips:
+    """Computes strips as the tiles reach them and drops them after, so memory does not grow with the height.
+
+    `strip(top)` gives the outputs of the windows that start at that row, with their rows in dimension 1.
+    """
+
+    def __init__(self, strip: Callable[[int], Tensor], rows: Axis) -> None:
+        self._strip, self._rows, self._strips = strip, rows, {0: strip(0)}
+        self.shape, self.dtype, self.device = self._strips[0].shape, self._strips[0].dtype, self._strips[0].device
+
+    def read(self, used: np.ndarray) -> Tensor:
+        """These coarse rows, which are counted through all the strips."""
+        rows, height = self._rows, self.shape[1]
+        owners, lines = np.divmod(used, height)
+        strips = self._strips = {owner: values for owner, values in self._strips.items() if owner in owners}
+        pieces = []
+        for owner in np.unique(owners).tolist():
+            if owner not in strips:
+                strips[owner] = self._strip(rows.starts[owner])
+            # Counted from the end, which stays in place when the top is cut off.
+            wanted, kept = lines[owners == owner] - height, strips[owner].shape[1]
+            pieces.append(strips[owner][:, _index(wanted + kept, self.device)])
+            # Free the top of a strip once the tiles have passed two thirds of it.
+            if not rows.flipped and owner + 1 < len(rows.starts) and -3 * wanted[0] < kept:
+                strips[owner] = strips[owner][:, wanted[0] :].clone()
+        return torch.cat(pieces, dim=1) if len(pieces) > 1 else pieces[0].contiguous()
 
 
 def resampled_tiles(
@@ -114,38 +174,47 @@ def resampled_tiles(
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield each tile's rows and columns in the image, and its 1×C×h×w values, in reading order.
 
-    `strip(top)` computes the windows that start at that row, side by side, as C×rows×columns. A strip is
-    dropped once the tiles have passed it, so memory does not grow with the image's height.
+    `strip(top)` computes the windows that start at that row, side by side, as C×rows×columns.
     """
-    strips = {0: strip(0)}
-    channels, height, width = strips[0].shape
-    like = strips[0].new_empty(0)
+    strips = _Strips(strip, rows)
+    (channels, height, width), like = strips.shape, (strips.dtype, strips.device)
     spans_across = [
-        (span, _index(used, like.device), like.new_tensor(matrix.T))
-        for span, used, matrix in _spans(columns, width // len(columns.starts), align_corners, size[1])
+        (span, _index(used, strips.device), matrix.T)
+        for span, used, matrix in _dense_parts(columns, width // len(columns.starts), align_corners, size[1], *like)
     ]
-    for tile_rows, used, matrix in _spans(rows, height, align_corners, size[0]):
-        owners, lines = np.divmod(used, height)
-        strips = {owner: strips[owner] for owner in strips if owner in owners}
-        pieces = []
-        for owner in np.unique(owners).tolist():
-            if owner not in strips:
-                strips[owner] = strip(rows.starts[owner])
-            # Counted from the end, which stays in place when the top is cut off.
-            wanted, kept = lines[owners == owner] - height, strips[owner].shape[1]
-            pieces.append(strips[owner][:, _index(wanted + kept, like.device)])
-            # Free the top of a strip once the tiles have passed two thirds of it.
-            if not rows.flipped and owner + 1 < len(rows.starts) and -3 * wanted[0] < kept:
-                strips[owner] = strips[owner][:, wanted[0] :].clone()
-        table, down = torch.cat(pieces, dim=1).flatten(0, 1), like.new_tensor(matrix).expand(channels, -1, -1)
+    for tile_rows, used, matrix in _dense_parts(rows, height, align_corners, size[0], *like):
+        table, down = strips.read(used).flatten(0, 1), matrix.expand(channels, -1, -1)
         for tile_columns, index, across in spans_across:
-            with torch.autocast(like.device.type, enabled=False):
+            with torch.autocast(strips.device.type, enabled=False):
                 tile = torch.bmm(down, (table[:, index] @ across).unflatten(0, (channels, -1)))
             yield tile_rows, tile_columns, tile[None]
+
+
+class SparseTile(NamedTuple):
+    """A tile that is yet to be resampled: h×w×C cells, and the `_taps` from those to its rows and columns."""
+
+    cells: Tensor
+    rows: Tensor
+    columns: Tensor
+
+
+def sparse_tiles(
+    strip: Callable[[int], Tensor], rows: Axis, columns: Axis, align_corners: bool, height: int
+) -> Iterator[tuple[slice, slice, SparseTile]]:
+    """`resampled_tiles` for the kernels. A tile has the image's width, and a strip is 1×rows×columns×C."""
+    strips = _Strips(strip, rows)
+    across = _column_taps(columns, strips.shape[2] // len(columns.starts), align_corners, strips.device)
+    for tile_rows, used, down in _row_taps(rows, strips.shape[1], align_corners, height, strips.device):
+        yield tile_rows, slice(0, columns.original), SparseTile(strips.read(used)[0], down, across)
 
 
 def _index(places: np.ndarray, device: torch.device) -> slice | Tensor:
     """For ascending places. A slice spares a copy."""
     if places[-1] - places[0] + 1 == len(places):
         return slice(int(places[0]), int(places[-1]) + 1)
-    return torch.as_tensor(places, dtype=torch.long, device=device)
+    return _index_tensor(tuple(places.tolist()), device)
+
+
+@functools.lru_cache(maxsize=256)
+def _index_tensor(places: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(places, device=device)

@@ -63,6 +63,7 @@ class WindowPlan:
         block_size: of the blocks that the results come in. None gives one block.
         only_columns: the columns of the original image that are wanted, if not all.
         metainfo: the sample's, which some stock networks read.
+        fused: whether the Triton kernels compute the cells and pixels. `predict_blocks` sets it.
     """
 
     size: Sequence[int]
@@ -75,6 +76,7 @@ class WindowPlan:
     block_size: Sequence[int] | None = None
     only_columns: slice | None = None
     metainfo: Mapping[str, Any] = field(default_factory=dict)
+    fused: bool = False
 
     @classmethod
     def of_sample(

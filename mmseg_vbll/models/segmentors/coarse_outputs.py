@@ -38,10 +38,12 @@ def coarse_outputs(
     scorers: Sequence[Scorer],
     levels: Sequence[Tensor],
     reduce: Callable[[LogitDistribution], Logits] = lambda logits: logits,
+    channels_last: bool = False,
 ) -> tuple[Tensor, Channels]:
     """Run the head and the scorers on the backbone's outputs. Returns an N×C×h×w stack and its channels.
 
-    `reduce` gets the distribution some rows at a time, and may summarise it.
+    `reduce` gets the distribution some rows at a time, and may summarise it. `channels_last` is the stack's
+    order in memory.
     """
     moments, scores = [], []
     for features in head.feature_bands(levels):
@@ -49,7 +51,7 @@ def coarse_outputs(
         scores.append({k: v for s in scorers for k, v in s.score_features(head, features, distribution).items()})
         logits = reduce(distribution)
         moments.append(logits.moments())
-    joined = [torch.cat(bands, dim=2) for bands in zip(*moments, strict=True)]
+    joined = [torch.cat(bands, dim=2) if len(bands) > 1 else bands[0] for bands in zip(*moments, strict=True)]
     logits = logits.with_moments(joined)
     maps = {name: torch.cat([band[name] for band in scores], dim=1) for name in scores[0]}
     for scorer in scorers:
@@ -59,6 +61,10 @@ def coarse_outputs(
             raise ConfigError(
                 f"A scorer gave `{name}` the shape {tuple(values.shape)}. Return N×h×w: {tuple(size)}."
             )
-    stack = torch.cat([*joined, *(values[:, None].to(joined[0].dtype) for values in maps.values())], dim=1)
+    parts = [*joined, *(values[:, None].to(joined[0].dtype) for values in maps.values())]
+    if channels_last:
+        stack = torch.cat([part.movedim(1, -1) for part in parts], dim=-1).movedim(-1, 1)
+    else:
+        stack = torch.cat(parts, dim=1)
     no_pixels = logits.with_moments([moment.new_empty(0, moment.shape[1]) for moment in joined])
     return stack, Channels(no_pixels, tuple(maps))

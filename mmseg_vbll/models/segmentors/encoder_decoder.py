@@ -1,7 +1,7 @@
 """The segmentor that turns a Bayesian head's logit distribution into labels and entropy maps."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -22,6 +22,7 @@ from mmseg_vbll.models.checkpoint_checks import (
     check_can_freeze,
 )
 from mmseg_vbll.models.heads.bayesian import BayesianHead
+from mmseg_vbll.models.kernel_check import can_run_kernels
 from mmseg_vbll.models.scorers import (
     FamiliarityScorer,
     Maps,
@@ -30,6 +31,7 @@ from mmseg_vbll.models.scorers import (
     UnknownScorer,
     build_scorer_for,
 )
+from mmseg_vbll.models.segmentors import fused
 from mmseg_vbll.models.segmentors.base import CheckedModel
 from mmseg_vbll.models.segmentors.coarse_outputs import Logits, coarse_outputs
 from mmseg_vbll.models.windows import WindowPlan
@@ -142,7 +144,13 @@ class UncertaintyEncoderDecoder(CheckedModel):
 
     def pool(self, outputs: Sequence[NetworkOutputs], estimator: Estimator) -> Prediction:
         """The raw posterior's prediction, from each network's outputs at the same pixels."""
-        return predict_logits(outputs[0][0], estimator, self.keep_labels)
+        (first, _), *others = outputs
+        opinions = [predict_logits(logits, estimator) for logits, _ in others]
+        return self.mix(predict_logits(first, estimator, self.keep_labels), *opinions)
+
+    def mix(self, *predictions: Prediction) -> Prediction:
+        """Combine the predictions of `networks`."""
+        return predictions[0]
 
     def with_width(self, prediction: Prediction) -> Prediction:
         epistemic, aleatoric = self._split(prediction.epistemic, prediction.aleatoric)
@@ -152,8 +160,13 @@ class UncertaintyEncoderDecoder(CheckedModel):
         self, outputs: Sequence[NetworkOutputs], scorers: Sequence[Scorer], estimator: Estimator
     ) -> tuple[Prediction, Maps]:
         """The prediction, and the maps of `map_names`. The scorers get the first network's logits."""
-        logits, maps = outputs[0][0], merge_maps(outputs)
-        prediction = self.with_width(self.pool(outputs, estimator))
+        return self.score(self.pool(outputs, estimator), outputs, scorers)
+
+    def score(
+        self, raw: Prediction, outputs: Sequence[NetworkOutputs], scorers: Sequence[Scorer]
+    ) -> tuple[Prediction, Maps]:
+        """What `predict_pixels` adds to the result of `pool`: the width, and the scorers' maps."""
+        logits, maps, prediction = outputs[0][0], merge_maps(outputs), self.with_width(raw)
         for scorer in scorers:
             maps = maps | scorer.score_pixels(cast(LogitDistribution, logits), prediction, maps)
         scored = {spec.name: maps[spec.name] for scorer in scorers for spec in scorer.maps}
@@ -175,17 +188,29 @@ class UncertaintyEncoderDecoder(CheckedModel):
 
     def coarse(self, windows: Tensor, network: "UncertaintyEncoderDecoder", plan: WindowPlan) -> Coarse:
         def reduce(logits: LogitDistribution) -> Logits:
-            summarises = self._summarises(plan, logits.mean.shape[3])
-            return summarise(logits, self._running_estimator()) if summarises else logits
+            if not self._summarises(plan, logits.mean.shape[3]):
+                return logits
+            return fused.summarise(logits) if plan.fused else summarise(logits, self._running_estimator())
 
         with self._autocast(windows):
             levels = self._extract_for_prediction(network, windows)
-            stack, channels = coarse_outputs(network.decode_head, network.ready_scorers(), levels, reduce)
-        return stack, channels.split
+            stack, channels = coarse_outputs(network.decode_head, network.ready_scorers(), levels, reduce, plan.fused)
+        return stack, (lambda tile: (tile, channels)) if plan.fused else channels.split
 
     def pixels(self, outputs: Sequence[NetworkOutputs]) -> Tensors:
         prediction, maps = self.predict_pixels(outputs, self.ready_scorers(), self._running_estimator())
         return maps | dict(labels=prediction.labels, logits=prediction.log_probs[0])
+
+    def kernel_setting(self, plan: WindowPlan) -> Hashable | None:
+        if not (isinstance(self.estimator, AnalyticEstimator) and can_run_kernels(self.decode_head.conv_seg.weight)):
+            return None
+        networks = ((net.decode_head.variant, *map(type, net.ready_scorers())) for net in self.networks())
+        # The feature map's width is not known yet. Most heads have a cell for every four pixels.
+        summarises = self._summarises(plan, max(1, plan.columns.extent // 4))
+        return type(self), self.num_classes, self.keep_labels, self.has_width, summarises, *networks
+
+    kernel_gives_all_maps = fused.kernel_gives_all_maps
+    fused_pixels = fused.fused_pixels
 
 
 def predict_logits(logits: Logits, estimator: Estimator, keep_labels: bool = False) -> Prediction:

@@ -1,14 +1,14 @@
 """A segmentor that pools its own prediction with that of a second network."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from mmseg.registry import MODELS
 
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.functional import Prediction, mix_predictions
-from mmseg_vbll.functional.prediction import Estimator, with_labels, with_temperature
-from mmseg_vbll.models.segmentors.encoder_decoder import NetworkOutputs, UncertaintyEncoderDecoder, predict_logits
+from mmseg_vbll.functional.prediction import with_labels, with_temperature
+from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder
 
 
 @MODELS.register_module()
@@ -50,11 +50,7 @@ class SecondOpinionEncoderDecoder(UncertaintyEncoderDecoder):
             "and then run `mmseg-vbll fit --second-opinion` again."
         )
 
-    def pool(self, outputs: Sequence[NetworkOutputs], estimator: Estimator) -> Prediction:
-        first, second = super().pool(outputs, estimator), predict_logits(outputs[1][0], estimator)
-        return self.mix(first, second)
-
-    def mix(self, first: Prediction, second: Prediction) -> Prediction:
-        mixture = mix_predictions([first, second], [1 - self.second_weight, self.second_weight])
+    def mix(self, *predictions: Prediction) -> Prediction:
+        mixture = mix_predictions(predictions, [1 - self.second_weight, self.second_weight])
         mixture = mixture if self.temperature == 1 else with_temperature(mixture, self.temperature)
-        return with_labels(mixture, first.labels) if self.keep_first_labels else mixture
+        return with_labels(mixture, predictions[0].labels) if self.keep_first_labels else mixture
