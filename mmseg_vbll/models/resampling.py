@@ -180,7 +180,9 @@ def resampled_tiles(
     (channels, height, width), like = strips.shape, (strips.dtype, strips.device)
     spans_across = [
         (span, _index(used, strips.device), matrix.T)
-        for span, used, matrix in _dense_parts(columns, width // len(columns.starts), align_corners, size[1], *like)
+        for span, used, matrix in _dense_parts(
+            columns, width // len(columns.starts), align_corners, size[1], *like
+        )
     ]
     for tile_rows, used, matrix in _dense_parts(rows, height, align_corners, size[0], *like):
         table, down = strips.read(used).flatten(0, 1), matrix.expand(channels, -1, -1)

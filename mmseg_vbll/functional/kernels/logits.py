@@ -35,7 +35,9 @@ def at_node(logits, rule, node, real, NOISE: tl.constexpr):
     """A quadrature node's weight, and `variances` with Σ at that node. `rule` holds each one's score and weight."""
     _, _, log_mean, log_variance, table = logits
     if NOISE == PER_PIXEL:
-        noise_variance = bounded_exp(log_mean + tl.sqrt(tl.maximum(log_variance, 1e-12)) * tl.load(rule + 2 * node))
+        noise_variance = bounded_exp(
+            log_mean + tl.sqrt(tl.maximum(log_variance, 1e-12)) * tl.load(rule + 2 * node)
+        )
     else:
         noise_variance = tl.load(table + 2 + node, real, 0.0)
     variance, from_weights = variances(logits, noise_variance, NOISE)

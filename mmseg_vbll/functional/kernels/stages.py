@@ -15,7 +15,6 @@ from mmseg_vbll.functional.kernels.numerics import (
     class_index,
     class_max,
     class_sum,
-    log_softmax,
     logsumexp,
     softmax,
 )
@@ -86,7 +85,9 @@ def _from_summary(mean, corrected, variance, from_weights, others, real):
     gaps -= class_max(gaps, real)
     powers = tl.exp2(gaps)
     normaliser = class_sum(powers, real)
-    series = _series_epistemic(powers, normaliser, shift, from_weights, _column(others, 0), _column(others, 1), real)
+    series = _series_epistemic(
+        powers, normaliser, shift, from_weights, _column(others, 0), _column(others, 1), real
+    )
     return gaps / _BITS - tl.log(normaliser), _column(others, 3) + series * tl.exp(_column(others, 2))
 
 
@@ -103,11 +104,15 @@ def _unknown(score, segments, SEGMENTS: tl.constexpr):
     unknown = tl.zeros_like(score)
     for index in tl.static_range(SEGMENTS):
         segment = segments + 3 * index
-        unknown += tl.clamp(score - tl.load(segment), 0.0, tl.load(segment + 1), tl.PropagateNan.ALL) * tl.load(segment + 2)
+        unknown += tl.clamp(score - tl.load(segment), 0.0, tl.load(segment + 1), tl.PropagateNan.ALL) * tl.load(
+            segment + 2
+        )
     return unknown
 
 
-@triton.jit(do_not_specialize=["cells", "rows", "height", "width", "cells_across", "row_taps", "column_taps", "step"])
+@triton.jit(
+    do_not_specialize=["cells", "rows", "height", "width", "cells_across", "row_taps", "column_taps", "step"]
+)
 def predict_pixels(
     cells, rows, columns, noise, rule, log_hazards, factor, terms, segments, stack, maps, labels, log_probs_out,
     height, width, cells_across, row_taps, column_taps, step,

@@ -194,7 +194,9 @@ class UncertaintyEncoderDecoder(CheckedModel):
 
         with self._autocast(windows):
             levels = self._extract_for_prediction(network, windows)
-            stack, channels = coarse_outputs(network.decode_head, network.ready_scorers(), levels, reduce, plan.fused)
+            stack, channels = coarse_outputs(
+                network.decode_head, network.ready_scorers(), levels, reduce, plan.fused
+            )
         return stack, (lambda tile: (tile, channels)) if plan.fused else channels.split
 
     def pixels(self, outputs: Sequence[NetworkOutputs]) -> Tensors:
@@ -202,7 +204,9 @@ class UncertaintyEncoderDecoder(CheckedModel):
         return maps | dict(labels=prediction.labels, logits=prediction.log_probs[0])
 
     def kernel_setting(self, plan: WindowPlan) -> Hashable | None:
-        if not (isinstance(self.estimator, AnalyticEstimator) and can_run_kernels(self.decode_head.conv_seg.weight)):
+        if not (
+            isinstance(self.estimator, AnalyticEstimator) and can_run_kernels(self.decode_head.conv_seg.weight)
+        ):
             return None
         networks = ((net.decode_head.variant, *map(type, net.ready_scorers())) for net in self.networks())
         # The feature map's width is not known yet. Most heads have a cell for every four pixels.

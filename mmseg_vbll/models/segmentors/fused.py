@@ -51,7 +51,9 @@ def fused_pixels(
 
     predictions, resampled = [], []
     for index, (tile, channels) in enumerate(outputs):
-        result = predict_tile(*tile, channels.logits, keep_labels=model.keep_labels and not index, keep_moments=True)
+        result = predict_tile(
+            *tile, channels.logits, keep_labels=model.keep_labels and not index, keep_moments=True
+        )
         entropies = (result.maps[name] for name in ("total", "aleatoric", "epistemic"))
         predictions.append(
             LabelledPrediction(result.log_probs[None], *entropies, result.labels, result.maps["confidence"])
