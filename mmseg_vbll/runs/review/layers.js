@@ -71,7 +71,7 @@ const layerPictures = remembered(
     return {
       backdrop: layer === "errors" ? inGrey(content) : content.picture,
       overlay: plane && painted(content, plane.codes, coloursOf(layer, plane)),
-      outline: (layer === "labels" || layer === "truth") && outlined(content, plane.codes, run.palette),
+      outline: (layer === "labels" || layer === "truth") && outlined(content, plane.codes),
     };
   },
 );

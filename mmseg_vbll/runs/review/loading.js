@@ -18,6 +18,22 @@ function coloursOf(layer, plane) {
   return layer in LABEL_LAYERS ? run.palette : mapColours(run.scales[layer], plane);
 }
 
+// The edge of each class's regions, in its colour. It lets a faint overlay be judged against the image.
+function outlined(content, codes) {
+  const { width, height } = content, edges = new Uint16Array(codes.length).fill(2 ** 16 - 1);
+  const reach = Math.ceil(Math.max(width, height) / 400), down = reach * width;
+  const compare = (pixel, other) => {
+    if (codes[pixel] === codes[other]) return;
+    edges[pixel] = codes[pixel];
+    edges[other] = codes[other];
+  };
+  for (let pixel = 0; pixel < codes.length; pixel++) {
+    if (pixel % width < width - reach) compare(pixel, pixel + reach);
+    if (pixel + down < codes.length) compare(pixel, pixel + down);
+  }
+  return painted(content, edges, run.palette);
+}
+
 // Red errors are lost on a red photograph.
 function inGrey({ width, height, picture }) {
   const canvas = element("canvas", { width, height }), context = canvas.getContext("2d");

@@ -39,19 +39,3 @@ function painted({ width, height, planes }, codes, colours) {
   canvas.getContext("2d").putImageData(pixels, 0, 0);
   return canvas;
 }
-
-// The edge of each class's regions, in its colour. It lets a faint overlay be judged against the image.
-function outlined(content, codes, palette) {
-  const { width, height } = content, edges = new Uint16Array(codes.length).fill(2 ** 16 - 1);
-  const reach = Math.ceil(Math.max(width, height) / 400), down = reach * width;
-  const compare = (pixel, other) => {
-    if (codes[pixel] === codes[other]) return;
-    edges[pixel] = codes[pixel];
-    edges[other] = codes[other];
-  };
-  for (let pixel = 0; pixel < codes.length; pixel++) {
-    if (pixel % width < width - reach) compare(pixel, pixel + reach);
-    if (pixel + down < codes.length) compare(pixel, pixel + down);
-  }
-  return painted(content, edges, palette);
-}

@@ -4,6 +4,9 @@
 const TAP = 8;
 
 class Stage {
+  // From this scale on, the image's pixels are drawn as squares.
+  smoothBelow = 1;
+
   // `onPoint` gets a pixel's column and row, which may lie outside the image, whenever the view or the probe changes.
   constructor(canvas, onPoint) {
     // The probe is `{mouse}` on the screen, `{tapped}` on the image, `{middle}` for the keyboard, or empty.
@@ -123,7 +126,7 @@ class Stage {
     context.save();
     context.scale(devicePixelRatio, devicePixelRatio);
     context.translate(width / 2 - this.x * scale, height / 2 - this.y * scale);
-    context.imageSmoothingEnabled = scale < 1;
+    context.imageSmoothingEnabled = scale < this.smoothBelow;
     for (const [picture, opacity] of this.layers) {
       context.globalAlpha = opacity;
       context.drawImage(picture, 0, 0, this.size.width * scale, this.size.height * scale);
