@@ -126,6 +126,10 @@ class LoadedModel:
         # As floats, since the command line gives 4095.0 where a program gives 4095.
         return self.hash_with_weights(json.loads(settings, parse_int=float))
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
     def _most_small_pixels(self, path: Path | None) -> float:
         return _LARGE_PIXELS / max(math.prod(self.scaling.of(path)), 1)
 

@@ -1,9 +1,7 @@
 """The loop of `predict`: choose the images that are still to do, predict them, and write the summaries."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from mmseg_vbll.apis.prediction.background import Background
 from mmseg_vbll.apis.prediction.given_labels import GivenLabels
 from mmseg_vbll.apis.prediction.processes import Processes
 from mmseg_vbll.errors import DataError
@@ -33,31 +32,8 @@ from mmseg_vbll.runs.rule import Rule
 
 T = TypeVar("T")
 
-
-class _Background:
-    """Runs one call at a time in a background thread. A `with` block ends only when the last call has."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)
-        self._running: Future[Any] | None = None
-
-    def start(self, work: Callable[..., Any], *arguments: Any) -> None:
-        """Wait for the last call, and start this one."""
-        self.wait()
-        self._running = self._thread.submit(work, *arguments)
-
-    def wait(self) -> Any:
-        """Return or raise what the last call did. None if that has been taken already."""
-        running, self._running = self._running, None
-        return running.result() if running else None
-
-    def __enter__(self) -> "_Background":
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
-        self._thread.shutdown()
-        if failure is None:
-            self.wait()
+# A GPU predicts an image in far less time than a core writes it. Each writer holds an image's maps.
+_GPU_WRITERS = 4
 
 
 @dataclass(frozen=True)
@@ -80,6 +56,7 @@ class PredictionRun:
         self, model: LoadedModel, folder: RunFolder, labels: GivenLabels | None, processes: Processes
     ) -> None:
         self._model, self._folder, self._labels, self._processes = model, folder, labels, processes
+        self._keep_logits = folder.spec.probs or labels is not None
         self._stamps: dict[Path, list[int]] = {}
         self.records: list[ImageRecord] = []
         self.failed: dict[str, str] = {}
@@ -115,7 +92,7 @@ class PredictionRun:
         return replace(to_block(block, job.path, valid, self._folder.spec.probs, mask), metric_state=state)
 
     def _write(self, job: _Job, blocks: Iterable[TensorBlock]) -> None:
-        """Write an image's outputs. Each block is written in the background while the next is fetched."""
+        """Write an image's outputs. Each block is written in the background while the next is predicted."""
 
         def add(block: TensorBlock, valid: np.ndarray | None) -> None:
             writer.add(self._to_block(job, block, valid))
@@ -129,20 +106,24 @@ class PredictionRun:
             with (
                 progress_bar(desc=job.path.name, total=height * width, **bar) as progress,
                 self._folder.writer(job.name, info) as writer,
-                _Background() as adding,
+                Background() as adding,
             ):
                 for block in blocks:
                     adding.start(add, block, source.valid(block.rows, block.columns))
+                    del block  # or it would be held while the network runs
             self.records.append(writer.record)
 
+    def _writer_count(self) -> int:
+        """On a CPU, more would only take its cores. A block with logits holds too much of a GPU's memory."""
+        return 1 if self._model.device.type != "cuda" or self._keep_logits else _GPU_WRITERS
+
     def _predict(self, paths: Sequence[Path], names: Mapping[Path, str]) -> None:
-        """While the model works on one image, one thread reads the next and another writes the last."""
-        keep_logits = self._folder.spec.probs or self._labels is not None
-        with _Background() as reading, _Background() as writing:
+        """While the model works on one image, one thread reads the next and others write the last ones."""
+        with Background() as reading, Background(self._writer_count()) as writing:
             for index, path in enumerate(self._progress(paths, "Predicting", "image")):
                 with self._skip_on_error(path):
                     job = reading.wait() or self._prepare(path, names[path])
-                    blocks = self._model.predict_blocks(job.source, job.image, job.plan, keep_logits)
+                    blocks = self._model.predict_blocks(job.source, job.image, job.plan, self._keep_logits)
                     if job.plan.block_size:
                         # A large image has the memory to itself, and its blocks are written as they come.
                         writing.wait()
@@ -170,6 +151,9 @@ class PredictionRun:
         for records, failed in everyone[1:] if processes.is_main else ():
             self.records += records
             self.failed |= failed
+        # Threads finish in any order, which must not show in the summaries.
+        self.records.sort(key=lambda record: record.name)
+        self.failed = dict(sorted(self.failed.items()))
 
     def _progress(self, work: Sequence[T], title: str, unit: str) -> Iterable[T]:
         processes = self._processes
@@ -184,10 +168,9 @@ class PredictionRun:
             folder.save(limits=limits)
             waiting = [record.name for record in self.records if folder.files(record.name).awaits_panel()]
         limits, waiting = processes.from_main((limits, waiting))
-        with ExitStack() as stack:
-            threads = itertools.cycle([stack.enter_context(_Background()) for _ in range(torch.get_num_threads())])
+        with Background(torch.get_num_threads()) as drawing:
             for name in self._progress(processes.share_of(waiting), "Drawing", "panel"):
-                next(threads).start(folder.write_panel, name, limits)
+                drawing.start(folder.write_panel, name, limits)
         processes.gather(None)
         return limits
 
