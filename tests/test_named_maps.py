@@ -105,7 +105,7 @@ def test_the_metric(run, data_root):
 def test_the_panel(run):
     out, expected = run
     limits = json.loads((out / "run.json").read_text())["limits"]
-    panel = np.asarray(Image.open(out / "panels/0.png")).astype(int)
+    panel = np.asarray(Image.open(out / "panels/0.png").convert("RGB")).astype(int)
     # The last tile. In `spring`, red is 255, green rises with the value, and blue falls.
     tile = panel[: -round(0.75 * 150), -round(2.54 * 150) :]
     green = tile[(tile[..., 0] == 255) & (abs(tile[..., 1] + tile[..., 2] - 255) <= 2), 1]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import mmcv
 from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -156,8 +157,9 @@ class UncertaintyMapHook(Hook):
         limits = self._folder.limits_for(everyone)
         shown = _spread(len(self._records), self._backend_images)
         for index, record in enumerate(self._records):
-            panel = self._folder.write_panel(record.name, limits)
+            self._folder.write_panel(record.name, limits)
             if index in shown:
+                panel = mmcv.imread(self._folder.files(record.name).path("panels"), channel_order="rgb")
                 # The local backend uses the name as a file name.
                 tag = f"{mode}_uncertainty_{record.name.replace('/', '_')}"
                 runner.visualizer.add_image(tag, panel, step=runner.iter if mode == "val" else 0)

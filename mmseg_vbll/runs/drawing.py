@@ -112,9 +112,14 @@ def heat_map(shares: np.ndarray, colours: str, picture: np.ndarray) -> np.ndarra
     return np.where(holes[..., None], picture, drawn) if holes.any() else drawn
 
 
+def is_tiny(size: Sequence[int]) -> bool:
+    """Whether a panel enlarges an image of this height and width at least three times."""
+    return 3 * max(size[:2]) <= TILE_SIDE
+
+
 def for_display(picture: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
     """Stretch an RGB picture that uses under half of its range, and draw a chequerboard where there is no data."""
-    sample = sample_of(picture, valid)
+    sample = sample_of(picture[::2, ::2], None if valid is None else valid[::2, ::2])
     low, high = usual_range(sample) if sample.size else (0, 0)
     if 0 < (span := high - low) < 128:
         gain = min(255 / span, _MAX_GAIN)

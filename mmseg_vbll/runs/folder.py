@@ -18,7 +18,7 @@ from mmseg_vbll.io.listing import read_run
 from mmseg_vbll.runs import migrations
 from mmseg_vbll.runs.audit import Picks, names_in
 from mmseg_vbll.runs.block import MetricState
-from mmseg_vbll.runs.drawing import run_limits
+from mmseg_vbll.runs.drawing import is_tiny, run_limits
 from mmseg_vbll.runs.edits import Edits, checksum_of
 from mmseg_vbll.runs.image_files import TILES, ImageFiles, ImageRecord, has_only_tiffs
 from mmseg_vbll.runs.image_writer import ImageWriter, RunImage
@@ -96,19 +96,18 @@ class RunFolder:
         """The limits of the colour scales. A continued run keeps those that its panels were drawn with."""
         return run_limits(record.peaks for record in records) | self.stored.get("limits", {})
 
-    def write_panel(self, name: str, limits: Mapping[str, float]) -> np.ndarray:
-        """Draw the panel of an image that `awaits_panel`, and return it as RGB. Safe in several threads."""
-        from mmseg_vbll.runs.panel import draw_panel, encode_png  # matplotlib is slow to import
+    def write_panel(self, name: str, limits: Mapping[str, float]) -> None:
+        """Draw the panel of an image that `awaits_panel`. Safe in several threads."""
+        from mmseg_vbll.runs.panel import draw_panel, encode_png, with_palette  # matplotlib is slow to import
 
         path = self.files(name).path
         with np.load(path("panels", TILES)) as tiles:
-            panel = draw_panel(
-                tiles["image"], tiles, self.spec.classes, self.spec.palette, limits, self.spec.raw_posterior
-            )
+            image, spec = tiles["image"], self.spec
+            panel = draw_panel(image, tiles, spec.classes, spec.palette, limits, spec.raw_posterior)
+        pixels, palette = with_palette(panel) if is_tiny(image.shape) else (panel, None)
         with atomic_write(path("panels")) as file:
-            file.write(encode_png(panel))
+            file.write(encode_png(pixels, palette))
         path("panels", TILES).unlink()
-        return panel
 
     def metric_state(self, records: Sequence[ImageRecord]) -> MetricState:
         """The sum of these images' stored metric states."""

@@ -1,6 +1,5 @@
 """One image's files in a run's folder, and its record, which marks it as done."""
 
-import dataclasses
 import json
 import math
 import os
@@ -122,7 +121,8 @@ class ImageFiles:
 
     def write_record(self, record: ImageRecord, metric_state: MetricState) -> None:
         """Mark the image as done. The metric state is stored sparsely, since it is nearly all zeros."""
-        arrays: dict[str, Any] = dict(record=json.dumps(dataclasses.asdict(record)))
+        # As bytes, since NumPy takes four for each character of a string.
+        arrays: dict[str, Any] = dict(record=json.dumps(vars(record)).encode())
         for (map_name, statistic), values in metric_state.items():
             used = np.flatnonzero(values != 0).astype(np.int32)
             parts = dict(shape=np.array(values.shape, int), places=used, values=values.ravel()[used])

@@ -17,7 +17,7 @@ from mmseg_vbll.io.geotiff import Grid, geotiff_writer
 from mmseg_vbll.io.pixel_size import pixel_area
 from mmseg_vbll.maps import MAPS
 from mmseg_vbll.runs.block import Block, MetricState, mark_no_data, no_data_label
-from mmseg_vbll.runs.drawing import for_display, panel_tiles
+from mmseg_vbll.runs.drawing import for_display, is_tiny, panel_tiles
 from mmseg_vbll.runs.edits import checksum_of
 from mmseg_vbll.runs.image_files import GEOTIFF, TILES, ImageFiles, ImageRecord, has_only_tiffs
 from mmseg_vbll.runs.image_result import ImageResult, view_picture
@@ -205,7 +205,8 @@ def _npz_writer(path: Path, size: tuple[int, int]) -> Iterator[_Write]:
 
     def write(top: int, left: int, arrays: Mapping[str, Any]) -> None:
         if all(values.shape[-2:] == size for values in arrays.values()):
-            np.savez(file, **arrays)
+            # Compression saves only an eighth, which is worth its time for a tiny image alone.
+            (np.savez_compressed if is_tiny(size) else np.savez)(file, **arrays)
             return
         for name, values in arrays.items():
             if name not in waiting:

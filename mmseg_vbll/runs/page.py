@@ -123,22 +123,22 @@ def thumbnail(picture: np.ndarray, planes: Mapping[str, np.ndarray], palette: Se
     scale = min(_THUMBNAIL_WIDTH / width, _THUMBNAIL_HEIGHT / height)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
 
-    def shrunk(values: np.ndarray) -> np.ndarray:
-        return cv2.resize(values, size, interpolation=cv2.INTER_AREA)
+    def fitted(values: np.ndarray) -> np.ndarray:
+        return cv2.resize(values, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
 
-    backdrop = shrunk(picture)
+    backdrop = fitted(picture)
     if "depth" in planes:
         depth, spread = planes["depth"], np.hypot(planes["aleatoric_std"], planes["epistemic_std"])
         others = [
-            heat_map(shrunk(values / np.fmax.reduce(values, None)), colours, backdrop)
+            heat_map(fitted(values / np.fmax.reduce(values, None)), colours, backdrop)
             for values, colours in ((depth, "turbo"), (spread, "magma"))
         ]
     else:
         labels = cv2.resize(planes["labels"].astype(np.uint16), size, interpolation=cv2.INTER_NEAREST_EXACT)
         others = [with_outlines(backdrop, labels, palette)]
         if "truth" in planes:
-            others.append(shrunk(with_errors(picture, planes["labels"], planes["truth"], len(palette))))
+            others.append(fitted(with_errors(picture, planes["labels"], planes["truth"], len(palette))))
         else:
             doubt = (1 - planes["confidence"]) / min(1 - 1 / len(palette), 0.7)
-            others.append(heat_map(shrunk(doubt), "magma", backdrop))
+            others.append(heat_map(fitted(doubt), "magma", backdrop))
     return _jpeg(np.hstack([backdrop, *others]), 80)

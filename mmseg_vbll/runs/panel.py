@@ -17,7 +17,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
-from mmseg_vbll.runs.drawing import TILE_SIDE, Scale, heat_map, map_scales, with_errors, with_outlines
+from mmseg_vbll.runs.drawing import TILE_SIDE, Scale, heat_map, is_tiny, map_scales, with_errors, with_outlines
 
 # Pixels: the least width of a tile's column, and the room around a tile.
 _LEAST_COLUMN, _GAP, _TITLE, _FOOT = 300, 20, 45, 112
@@ -96,6 +96,8 @@ def draw_panel(
 
     def fitted(values: np.ndarray, smooth: bool) -> np.ndarray:
         between = cv2.INTER_AREA if values.shape[1] > width else cv2.INTER_LINEAR
+        # A tiny image's pixels stay squares. Blurred, they would take eight times the bytes.
+        smooth = smooth and not is_tiny(image.shape)
         return cv2.resize(values, (width, height), interpolation=between if smooth else cv2.INTER_NEAREST)
 
     column, picture = max(width, _LEAST_COLUMN) + _GAP, fitted(image, True)
@@ -128,15 +130,30 @@ def draw_panel(
     return panel
 
 
-def encode_png(picture: np.ndarray) -> bytes:
-    """Encode H×W×3 bytes with libdeflate. The PNG libraries use zlib, and take twice as long or more."""
+def with_palette(panel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Reduce a tiny image's panel to H×W indices and at most 256×3 colours."""
+    # Maximum coverage spreads the colours evenly, so a rare class or a small peak keeps its own.
+    chosen = Image.fromarray(panel[::3, ::3]).quantize(256, Image.Quantize.MAXCOVERAGE)
+    indices = np.asarray(Image.fromarray(panel).quantize(palette=chosen, dither=Image.Dither.NONE))
+    palette = np.array(chosen.getpalette(), np.uint8).reshape(-1, 3)
+    palette[indices[0, 0]] = panel[0, 0]  # the paper stays white
+    return indices, palette
+
+
+def encode_png(picture: np.ndarray, palette: np.ndarray | None = None) -> bytes:
+    """Encode H×W×3 bytes, or H×W indices, with libdeflate. The PNG libraries' zlib takes twice as long or more."""
 
     def chunk(kind: bytes, content: bytes) -> bytes:
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
-    height, width, _ = picture.shape
+    height, width = picture.shape[:2]
     # Each row starts with its filter's number. With none, a colour map's few colours compress best.
-    rows = np.pad(picture.reshape(height, 3 * width), ((0, 0), (1, 0)))
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-    pixels = chunk(b"IDAT", bytes(imagecodecs.deflate_encode(rows.tobytes(), level=1)))
-    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
+    rows = np.pad(picture.reshape(height, -1), ((0, 0), (1, 0)))
+    colour_type, level = (2, 1) if palette is None else (3, 9)
+    chunks = [
+        chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, colour_type, 0, 0, 0)),
+        b"" if palette is None else chunk(b"PLTE", palette.tobytes()),
+        chunk(b"IDAT", bytes(imagecodecs.deflate_encode(rows.ravel(), level=level))),
+        chunk(b"IEND", b""),
+    ]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)

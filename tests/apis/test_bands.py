@@ -376,7 +376,7 @@ def test_the_graph_takes_bands_in_their_own_units(root, tmp_path):
 
 def test_a_bright_scene_is_shown_in_its_own_contrast(fitted, tmp_path):
     # From 3 to 9 deviations above the training images, rising to the right.
-    image = (1000 * np.arange(1, 7) + np.linspace(150, 450, 96)[:, None] * np.ones((48, 1, 1))).astype("i2")
+    image = (1000 * np.arange(1, 7) + np.linspace(150, 450, 128)[:, None] * np.ones((48, 1, 1))).astype("i2")
     path = write_geotiff(tmp_path / "a.tif", image, BAND_NAMES, nodata=NO_DATA)
     apis.predict(*fitted.files, path, tmp_path / "out", outputs=["panels"])
     # The panel's first tile.

@@ -178,7 +178,7 @@ def test_a_failed_write_leaves_no_broken_file(trained, images, tmp_path, monkeyp
         file.write(b"PK")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(np, "savez", fill_the_disk)
+    monkeypatch.setattr(np, "savez_compressed", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         predict(trained.config, trained.checkpoint, images, tmp_path / "out")
     assert not list(tmp_path.glob("out/*/*"))

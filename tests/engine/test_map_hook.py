@@ -35,7 +35,7 @@ def test_a_test_run_writes_what_predict_writes(trained, data_root, tmp_path, mon
     assert len(pick(hook_dir, 2, "training", tmp_path / "drafts").names) == 2
     sent = sorted((tmp_path / runner.timestamp / "vis_data/vis_image").iterdir())
     assert [path.name for path in sent] == ["test_uncertainty_0_0.png", "test_uncertainty_1_0.png"]
-    assert np.array_equal(Image.open(sent[0]), Image.open(hook_dir / "panels/0.png"))
+    assert np.array_equal(Image.open(sent[0]), Image.open(hook_dir / "panels/0.png").convert("RGB"))
 
 
 def test_each_validation_gets_a_folder_with_a_few_images(data_root, tmp_path):

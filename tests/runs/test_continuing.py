@@ -21,7 +21,7 @@ import os, signal, sys
 import numpy as np
 from mmseg_vbll.cli import main
 
-savez = np.savez
+savez = np.savez_compressed
 
 def save_half(file, **arrays):
     savez(file, **arrays)
@@ -29,7 +29,7 @@ def save_half(file, **arrays):
         file.truncate(500)
         os.kill(os.getpid(), signal.SIGKILL)
 
-np.savez = save_half
+np.savez_compressed = save_half
 main(sys.argv[1:])
 """
 

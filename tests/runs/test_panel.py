@@ -41,7 +41,31 @@ def test_a_dim_or_pale_image_is_stretched_and_an_ordinary_one_is_not(low, high, 
     picture = np.dstack([np.array([low, high, 0], np.uint8)[columns // 120]] * 3)
     arrays = dict(labels=0 * columns, total=zeros, confidence=1 - zeros)
     write_image(folder, "scene", arrays, picture, valid=columns < 240)
-    assert folder.write_panel("scene", {})[90, [80, 200], 0] == pytest.approx(shown, abs=1)
+    folder.write_panel("scene", {})
+    assert np.asarray(Image.open(tmp_path / "panels/scene.png"))[90, [80, 200], 0] == pytest.approx(shown, abs=1)
+
+
+def test_a_tiny_image_takes_under_150_kb_and_its_panel_keeps_its_colours(tmp_path):
+    rng = np.random.default_rng(0)
+
+    def field(*channels):
+        return cv2.resize(rng.random((12, 16, *channels), np.float32), (64, 48), interpolation=cv2.INTER_CUBIC)
+
+    picture, palette = (255 * field(3).clip(0, 1)).astype(np.uint8), rng.integers(256, size=(12, 3)).tolist()
+    arrays = {name: field() for name in ("total", "aleatoric", "epistemic", "confidence", "novelty")}
+    arrays["labels"] = (np.arange(48)[:, None] // 16 * 4 + np.arange(64) // 16).astype(np.int16)
+    folder = new_run(tmp_path, list("abcdefghijkl"), palette)
+    write_image(folder, "a", arrays, picture)
+    folder.write_panel("a", {})
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/a.*")) < 150_000
+    np.testing.assert_equal(np.load(tmp_path / "maps/a.npz")["total"], arrays["total"])
+
+    exact, path = draw_panel(picture, arrays, folder.spec.classes, palette, {}, True), tmp_path / "panels/a.png"
+    stored = np.asarray(Image.open(path).convert("RGB"))
+    np.testing.assert_equal(cv2.imread(str(path))[..., ::-1], stored)
+    # A picture with colours from all over the RGB cube is the worst case.
+    errors = np.abs(stored.astype(int) - exact).max(2)
+    assert errors[0, 0] == 0 and errors.mean() < 12 and np.quantile(errors, 0.999) < 40
 
 
 @pytest.mark.parametrize("size", [(1, 1), (7, 301)])
