@@ -1,29 +1,33 @@
 """Give a model calibrated uncertainty maps, without training its backbone."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mmseg_vbll.apis.initialisation.sources import as_paths
+from mmseg_vbll.apis.rounds import Round, next_round
 from mmseg_vbll.datasets.provenance import META_KEY, check_class_order, check_config, data_record
 from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.fitting.bayesian_config import threshold_logit
+from mmseg_vbll.fitting.comparison import Comparison, compare
 from mmseg_vbll.fitting.forecast import Forecast, forecast
 from mmseg_vbll.fitting.frozen_network import MAX_IMAGES, fit_frozen_network, sample_inputs
 from mmseg_vbll.fitting.held_out import calibrate_unknown, reset_unknown, sample_outputs
 from mmseg_vbll.fitting.initial_model import FitOptions, InitialModel, load_initial_model
 from mmseg_vbll.fitting.labelled_images import LabelledImages, val_has_classes
-from mmseg_vbll.fitting.model_selection import Scores, Selection
+from mmseg_vbll.fitting.model_selection import Scores, Selection, score
 from mmseg_vbll.fitting.second_opinion import add_second_opinion, choose_weight, second_opinion_settings
 from mmseg_vbll.fitting.trained_network import fit_trained_network
 from mmseg_vbll.fitting.width import set_width_by_gap, set_width_by_refits
 from mmseg_vbll.inference.class_names import plain_meta
 from mmseg_vbll.inference.loading import choose_device
-from mmseg_vbll.inference.model_folder import ModelFolder
+from mmseg_vbll.inference.model_folder import ModelFolder, model_files
 from mmseg_vbll.inference.pipeline import ImagePipeline
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.models import FrozenDinov2, SecondOpinionEncoderDecoder, VBLLDetailHead
@@ -42,15 +46,18 @@ class FitResult:
         checkpoint: its weights.
         effective_pixels: |D| for each training image. A second opinion has its own.
         scale_only: whether its mean is just a multiple of the plain last layer.
-        split: what the scores are on: 'val', 'cross-validation', or 'train' if no image is held out.
-        before: the given model's scores on a sample of pixels; with a second opinion, those of its Bayesian form.
-            None if the masks hold only strokes, which cannot score a model.
-        after: those of the written model, on the same sample, or None likewise.
+        split: what chose the settings: 'val', 'cross-validation', or 'train' if no image is held out.
+        before: the given model's scores on a sample of that split's pixels; with a second opinion, those of its
+            Bayesian form. None if some of the masks are partial, since those cannot score a model.
+        after: those of the written model, on the same sample. With partial masks, its scores on the whole
+            held-out masks, or None if there are none. After `add`, both are the comparison's.
         second_weight: the second opinion's weight in the mixture, if there is one.
         warnings: what to know of the result.
         was_bayesian: whether the checkpoint had a Bayesian last layer, which was kept.
         forecast: what more labels would buy. None with no held-out images, or only strokes.
         plot: the forecast's picture.
+        comparison: after `add`, the given and the written model on the same held-out images, with whole masks.
+        sources: after `add`, a sentence on each source of labels and on the classes.
     """
 
     config: Path
@@ -65,6 +72,8 @@ class FitResult:
     was_bayesian: bool = False
     forecast: Forecast | None = None
     plot: Path | None = None
+    comparison: Comparison | None = None
+    sources: dict[str, str] = field(default_factory=dict)
 
 
 def _check_data(
@@ -100,15 +109,22 @@ def _record(initial: InitialModel, selection: Selection) -> Selection:
     return selection
 
 
+def _compared(previous: Round, held_out: LabelledImages, device: torch.device) -> Comparison | None:
+    if not (images := held_out.without(previous.learned).with_whole_masks()):
+        return None
+    names, background = (previous.data.metainfo[key] for key in ("classes", "background"))
+    return compare(previous.earlier.to(device), previous.initial.model, images, names, background)
+
+
 def _fit(
-    config: str | Path,
+    initial: InitialModel,
     checkpoint: str | Path | None,
     options: FitOptions,
     folder: ModelFolder,
     device: torch.device,
+    previous: Round | None = None,
 ) -> FitResult:
-    """Do the work of `fit`, in a folder that is already locked."""
-    initial = load_initial_model(config, checkpoint, options)
+    """Do the work of `fit`, in a locked folder. With no `checkpoint`, the decoder is fitted too."""
     cfg, model = initial.cfg, initial.model.to(device)
     train = LabelledImages(cfg, "train")
     val = LabelledImages(cfg, "val", train.paths) if cfg.get("val_dataloader") and val_has_classes(cfg) else None
@@ -138,7 +154,15 @@ def _fit(
         before, after = selection.before, selection.after
     else:
         before = after = sample.score(sample.predict(model))
-    only_strokes = (held_out if split == "val" else train).are_sparse()
+    scores: Sequence[Scores | None] = before, after
+    whole, comparison = (sample.labels < model.num_classes) & ~sample.sparse, None
+    if previous:
+        comparison = _compared(previous, held_out, device)
+        scores = (comparison.before, comparison.after) if comparison else (None, None)
+        warnings[:0] = previous.data.warnings
+    elif (val if val and split == "val" else train).has_partial_masks():
+        log_probs, can_score = sample.predict(model).log_probs, (val or is_frozen) and whole.any()
+        scores = None, score(log_probs[whole], sample.labels[whole], sample.weights[whole]) if can_score else None
     outlook = None
     model.width.reset()
     # A frozen model with no validation images has never learned from the last fifth.
@@ -151,7 +175,7 @@ def _fit(
                 train.subset(_HELD_OUT_IMAGES), "Measuring the fit to train", unit="image"
             ) as images:
                 set_width_by_gap(model, images, sample)
-        if model.has_width and not only_strokes:
+        if model.has_width and whole.any():
             most_images = MAX_IMAGES if is_frozen else math.inf
             outlook = forecast(model, sample, meta["dataset_meta"]["classes"], frozen_train.total, most_images)
         elif not model.width.is_ready(None):
@@ -161,8 +185,8 @@ def _fit(
         reset_unknown(model)
         warnings.append(
             f"The model has no `unknown` map and no `unfamiliar` score, and its epistemic map is raw, since "
-            f"{config} has no validation images besides its training images. Add some to val_dataloader, and "
-            "fit again."
+            f"{cfg.filename} has no validation images besides its training images. Add some to val_dataloader, "
+            "and fit again."
         )
 
     add_training_hooks(cfg)
@@ -175,13 +199,15 @@ def _fit(
         effective_pixels=selection.effective_pixels if selection else round(model.decode_head.effective_pixels),
         scale_only=selection is not None and selection.scale_only,
         split=split,
-        before=None if only_strokes else before,
-        after=None if only_strokes else after,
+        before=scores[0],
+        after=scores[1],
         second_weight=pooled.second_weight if pooled else None,
         warnings=tuple(warnings),
         was_bayesian=selection is None,
         forecast=outlook,
         plot=folder.plot if outlook else None,
+        comparison=comparison,
+        sources=previous.data.summary if previous else {},
     )
 
 
@@ -196,11 +222,13 @@ def fit(
     device: str | None = None,
     overwrite: bool = False,
     second_opinion: str | Path | bool = False,
+    add: str | Path | Sequence[str | Path] = (),
+    confirm: bool = False,
 ) -> FitResult:
     """Fit the model's last layer and scorers, and write `config.py` and `model.pth` to `out_dir`.
 
     Args:
-        config: a stock or Bayesian config, whose training and validation images are at hand.
+        config: a stock or Bayesian config, whose training and validation images are at hand, or a model's folder.
         checkpoint: its trained weights, or None if its backbone is FrozenDinov2.
         out_dir: where to write.
         variant: 'vbll', 't-vbll' or 'het-vbll', for the last layers that this adds.
@@ -209,6 +237,8 @@ def fit(
         device: by default a GPU, if there is one.
         overwrite: replace an earlier fit in `out_dir`.
         second_opinion: add a frozen DINOv2: its Hugging Face name, its folder, or True for the small one.
+        add: more labels, of any kinds that `init` reads, for a model on a frozen backbone. It is fitted again.
+        confirm: the drafts among them that are unchanged are right.
     """
     if second_opinion is True:
         second_opinion = DEFAULT_SOURCE
@@ -216,4 +246,8 @@ def fit(
     folder, torch_device = ModelFolder(out_dir, "fit"), choose_device(device)
     with folder.claim(overwrite), torch.random.fork_rng([torch_device] if torch_device.type == "cuda" else []):
         torch.manual_seed(0)
-        return _fit(config, checkpoint, options, folder, torch_device)
+        config, checkpoint = model_files(config, checkpoint)
+        if not add:
+            return _fit(load_initial_model(config, checkpoint, options), checkpoint, options, folder, torch_device)
+        previous = next_round(config, checkpoint, as_paths(add, "--add"), options, confirm)
+        return _fit(previous.initial, None, options, folder, torch_device, previous)

@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from mmseg_vbll import apis
@@ -28,15 +29,33 @@ def _print_choices(result: "apis.FitResult", keep_labels: bool) -> None:
             print("The plain last layer was only rescaled, since fitting all of it did no better.")
 
 
+def _row(title: str, cells: Iterable[object], digits: int = 2) -> None:
+    shown = (f"{cell:.{digits}f}" if isinstance(cell, float) else str(cell or "–") for cell in cells)
+    print(f"{title:<32}" + "".join(f"{cell:>9}" for cell in shown))
+
+
 def _print_scores(result: "apis.FitResult") -> None:
-    if result.before is None or result.after is None:
-        print("\nThe masks hold only strokes, which cannot score a model. Run `mmseg-vbll test` on whole masks.")
-    else:
-        pixels = "held-out" if result.split == "cross-validation" else result.split
-        print(f"\n{f'On a sample of {pixels} pixels':<32}{'before':>9}{'after':>9}")
-        for name, digits in (("mIoU", 2), ("NLL", 4), ("ECE", 4)):
-            before, after = (getattr(scores, name.lower()) for scores in (result.before, result.after))
-            print(f"{name:<32}{before:>9.{digits}f}{after:>9.{digits}f}")
+    if result.after is None:
+        print("\nNo score: only strokes or partial masks are held out, and those cannot score a model.")
+        print("For one, add five or more whole masks with --add, or run `mmseg-vbll test` on some.")
+        return
+    columns = {name: scores for name in ("before", "after") if (scores := getattr(result, name))}
+    pixels = "held-out" if result.split == "cross-validation" else result.split
+    title = f"On a sample of {pixels} pixels" if result.before else "On whole held-out masks"
+    if comparison := result.comparison:
+        title = f"On the same {comparison.images} held-out image{'s' * (comparison.images > 1)}"
+    print()
+    _row(title, columns if result.before else [" "])
+    for name, digits in (("mIoU", 2), ("NLL", 4), ("ECE", 4)):
+        _row(name, (getattr(scores, name.lower()) for scores in columns.values()), digits)
+    if comparison:
+        for name, iou in comparison.iou.items():
+            _row(f"IoU of {name}"[:31], iou)
+        print(f"Fewer pixels are wrong on {comparison.improved} of the images, and more on {comparison.worsened}.")
+        if any(before is None for before, _ in comparison.iou.values()):
+            print(
+                "– means that the model or the masks lack the class. The first three rows leave out new classes."
+            )
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -50,7 +69,11 @@ def _run(options: argparse.Namespace) -> int:
         device=options.device,
         overwrite=options.overwrite,
         second_opinion=options.second_opinion,
+        add=options.add,
+        confirm=options.confirm,
     )
+    for subject, sentence in result.sources.items():
+        print(f"{subject:<12}{sentence}")
     _print_choices(result, options.keep_labels)
     _print_scores(result)
     if result.forecast:
@@ -64,9 +87,17 @@ def _run(options: argparse.Namespace) -> int:
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("fit", help="give a model uncertainty maps, without training its backbone")
-    parser.add_argument("config", metavar="CONFIG", help="a config, whose data is at hand")
+    parser.add_argument("config", metavar="CONFIG", help="a config, whose data is at hand; or a model's folder")
     parser.add_argument("checkpoint", metavar="CHECKPOINT", nargs="?", help="none is needed for a frozen backbone")
     parser.add_argument("--out", required=True, metavar="DIR", help="where to write config.py and model.pth")
+    parser.add_argument(
+        "--add",
+        nargs="+",
+        default=(),
+        metavar="LABELS",
+        help="new labels or corrected drafts, from which a model on a frozen backbone learns too",
+    )
+    parser.add_argument("--confirm", action="store_true", help="the drafts that you left unchanged are right")
     parser.add_argument(
         "--second-opinion",
         nargs="?",

@@ -26,7 +26,14 @@ def _run(options: argparse.Namespace) -> int:
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("init", help="write a config for images and masks, or a labelling tool's export")
-    parser.add_argument("data", metavar="DATA", help="the folder, or COCO's or YOLO's file; it is never changed")
+    parser.add_argument(
+        "data",
+        nargs="+",
+        metavar="DATA",
+        help="a folder, COCO's or YOLO's file, or a config from init; never changed. Several are joined by "
+        "class name, and later ones correct earlier ones",
+    )
+    parser.add_argument("--confirm", action="store_true", help="the drafts that you left unchanged are right")
     parser.add_argument("--out", required=True, metavar="CONFIG", help="the .py file to write")
     parser.add_argument("--overwrite", action="store_true", help="replace CONFIG")
     parser.add_argument("--skip-bad", action="store_true", help="leave out, and list, images that have a problem")
@@ -46,6 +53,11 @@ def add_parser(commands: Any) -> None:
         help="mask values, or an export's classes, that mean no label; or `none`",
     )
     data.add_argument("--background", metavar="NAME", help="the class that Dice leaves out, or `none`")
+    data.add_argument(
+        "--undrawn",
+        choices=("background", "void", "void-beside-strokes"),
+        help="what lies where an export has no shape",
+    )
     data.add_argument(
         "--train-on",
         nargs="+",

@@ -1,6 +1,7 @@
 """Datasets and pipeline steps, registered with mmseg."""
 
-from mmseg_vbll.datasets.folder import ExportDataset, FolderSegDataset
+from mmseg_vbll.datasets.export import ExportDataset
+from mmseg_vbll.datasets.folder import FolderSegDataset
 from mmseg_vbll.datasets.public import CamVidDataset, CityscapesLabelIdsDataset, SegmentMeIfYouCanDataset
 from mmseg_vbll.datasets.transforms import LoadScaledImage, RandomBandJitter
 

@@ -1,4 +1,4 @@
-"""Datasets that read a user's files in place: folders of images and masks, or a labelling tool's export."""
+"""A dataset that reads a user's folders of images and masks in place."""
 
 import hashlib
 import os
@@ -13,15 +13,15 @@ from mmseg.datasets import BaseSegDataset
 from mmseg.registry import DATASETS
 
 from mmseg_vbll.datasets.checks import Split
+from mmseg_vbll.datasets.joined import group_by_image
 from mmseg_vbll.datasets.settings import check_mask_options, is_mask_step
 from mmseg_vbll.datasets.transforms import LoadMask, image_format_of, with_our_loaders
 from mmseg_vbll.errors import ConfigError, DataError
-from mmseg_vbll.io.annotations import READERS, TITLES, find_annotations
 from mmseg_vbll.io.annotations.class_names import is_background
 from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
 from mmseg_vbll.io.listing import Pair, Pairing, pair_files, without_extension
 from mmseg_vbll.labels import MaskEncoding, MaskSpec
-from mmseg_vbll.labels.by_name import drafts_among, join_drafts, spec_by_name
+from mmseg_vbll.labels.by_name import drafts_among, join_drafts
 from mmseg_vbll.labels.mask_file import ORIENTATIONS
 from mmseg_vbll.labels.spec import background_in
 
@@ -47,7 +47,8 @@ class FolderSegDataset(BaseSegDataset):
     """Pairs files by name, whatever their extensions, and checks them all before a run.
 
     Args:
-        mask_values: each class's number or RGB colour in the masks, or 'rest'. By default its index.
+        mask_values: each class's number or RGB colour in the masks, 'rest', or None if they cannot hold it. By
+            default its index.
         void_values: the numbers or colours that mean "no label". By default `ignore_index`, in masks of numbers.
         unknown_values: numbers that stay as they are, for UncertaintyMetric's `unknown_ids`.
         mask_orientation: whether the mask of a photo with an EXIF rotation is 'upright', or lies as 'stored'.
@@ -61,6 +62,9 @@ class FolderSegDataset(BaseSegDataset):
         exclude: images to leave out, as paths below their folder.
         drafts: folders of corrected drafts, relative to `data_root`, to join by class name.
         export_names: each class's name in those drafts. By default its name in `metainfo`.
+        only: the images to keep, named as in `exclude`. By default all.
+        joined: the settings of further such datasets, which get this one's `metainfo` and pipeline. Where an image
+            file has the bytes of an earlier one, its mask corrects that one's.
         **kwargs: BaseSegDataset's arguments.
     """
 
@@ -80,6 +84,8 @@ class FolderSegDataset(BaseSegDataset):
         exclude: Sequence[str] = (),
         drafts: Sequence[str] = (),
         export_names: Sequence[str] = (),
+        only: Sequence[str] | None = None,
+        joined: Sequence[Mapping[str, Any]] = (),
         **kwargs: Any,
     ) -> None:
         if mask_orientation not in (None, *ORIENTATIONS):
@@ -92,6 +98,7 @@ class FolderSegDataset(BaseSegDataset):
             raise ConfigError("FolderSegDataset has no class names. Set metainfo=dict(classes=[…]).")
         super().__init__(img_suffix=img_suffix, seg_map_suffix=seg_map_suffix, lazy_init=True, **kwargs)
         self.holdout, self.check, self.exclude, self.drafts = holdout, check, set(exclude), drafts
+        self.only, self.joined = None if only is None else set(only), joined
         classes = list(self.metainfo["classes"])
         if len(export_names) not in (0, len(classes)):
             raise ConfigError(
@@ -135,7 +142,7 @@ class FolderSegDataset(BaseSegDataset):
         return replace(encoding, labels=labels, void_is_stated=stated)
 
     def _select(self, pairs: list[Pair]) -> list[Pair]:
-        """Keep the pairs that `ann_file`, `holdout` and `exclude` leave in this split."""
+        """Keep the pairs that `ann_file`, `holdout`, `only` and `exclude` leave in this split."""
         if self.ann_file and not Path(self.ann_file).is_dir():
             lines = Path(self.ann_file).read_text(encoding="utf-8-sig").splitlines()
             names = {without_extension(line.strip().replace("\\", "/")) for line in lines} - {""}
@@ -148,6 +155,7 @@ class FolderSegDataset(BaseSegDataset):
             share, held = self.holdout["share"], self.holdout["part"] == "val"
             hashes = holdout_hashes((pair.name for pair in pairs), self.holdout)
             pairs = [pair for pair in pairs if (hashes[pair.name] < share) == held]
+        pairs = [pair for pair in pairs if self.only is None or pair.file_name in self.only]
         return [pair for pair in pairs if pair.file_name not in self.exclude]
 
     def _find_pairs(self) -> tuple[Pairing, MaskSpec]:
@@ -155,20 +163,35 @@ class FolderSegDataset(BaseSegDataset):
         masks = Path(self.data_prefix.get("seg_map_path") or os.devnull)
         return pair_files(images, masks, self.img_suffix, self.seg_map_suffix), self.spec
 
-    def load_data_list(self) -> list[dict[str, Any]]:
+    def own_pairs(self) -> tuple[Pairing, MaskSpec]:
+        """Return this split's pairs and how to read them, without those of the `joined` datasets."""
         pairing, spec = self._find_pairs()
         root = Path(os.path.abspath(self.data_prefix["img_path"]).partition(f"{os.sep}*")[0])
         drafts = {Path(os.path.abspath(Path(self.data_root or "", folder))) for folder in self.drafts}
         drafts.update(drafts_among((Path(os.path.abspath(pair.image)) for pair in pairing.pairs), root))
-        self._pairing, self.load_mask.spec = join_drafts(pairing, spec, sorted(drafts))
-        pairs = self._select(self._pairing.pairs)
-        if not pairs:
-            images = Path(self.data_prefix["img_path"])
-            state = "holds no images of this split" if images.exists() else "does not exist"
-            raise DataError(f"{images} {state}. Put the data there, or set the dataset's `data_root`.")
-        return list(map(self._data_info, pairs))
+        pairing, spec = join_drafts(pairing, spec, sorted(drafts))
+        if not (pairing.pairs or root.exists()):
+            raise DataError(f"{root} does not exist. Put the data there, or set the dataset's `data_root`.")
+        return replace(pairing, pairs=self._select(pairing.pairs)), spec
 
-    def _data_info(self, pair: Pair) -> dict[str, Any]:
+    def load_data_list(self) -> list[dict[str, Any]]:
+        self._pairing, spec = self.own_pairs()
+        parts, by_file = [self._pairing.pairs], dict(spec.by_file)
+        shared = dict(metainfo=self.metainfo, ignore_index=self.ignore_index, lazy_init=True)
+        for settings in self.joined:
+            pairing, own_spec = DATASETS.build({**settings, **shared}).own_pairs()
+            parts.append(pairing.pairs)
+            masks = (mask for pair in pairing.pairs for mask in pair.masks)
+            by_file |= {os.path.abspath(mask): replace(own_spec.for_file(mask), by_file={}) for mask in masks}
+        self.load_mask.spec, self._groups = replace(spec, by_file=by_file), group_by_image(parts)
+        if not self._groups:
+            images = self.data_prefix["img_path"]
+            raise DataError(
+                f"{images} holds no images of this split. Put the data there, or set the dataset's `data_root`."
+            )
+        return [self._data_info(*group) for group in self._groups]
+
+    def _data_info(self, pair: Pair, *later: Pair) -> dict[str, Any]:
         info: dict[str, Any] = dict(
             label_map=None, reduce_zero_label=self.reduce_zero_label, seg_fields=[], img_path=str(pair.image)
         )
@@ -176,12 +199,12 @@ class FolderSegDataset(BaseSegDataset):
             info["seg_map_path"] = os.fspath(pair.masks[0])
             if isinstance(pair.masks[0], ShapeAnnotation):
                 info["drawing"] = pair.masks[0]
-        return info
+        return info | (dict(corrections=[mask for other in later for mask in other.masks]) if later else {})
 
     def as_split(self, name: str) -> Split:
         """Describe the files and how they are read, for a check."""
         used = {self.get_data_info(index)["img_path"] for index in range(len(self))}
-        pairs = [pair for pair in self._pairing.pairs if str(pair.image) in used]
+        pairs = [pair for group in self._groups if str(group[0].image) in used for pair in group]
         return Split(
             name,
             replace(self._pairing, pairs=pairs),
@@ -196,58 +219,3 @@ def _loads_mask(step: Any) -> bool:
     if isinstance(step, Mapping):
         return is_mask_step(step) or _loads_mask(step.get("transforms", ()))
     return isinstance(step, list | tuple) and any(map(_loads_mask, step))
-
-
-@DATASETS.register_module()
-class ExportDataset(FolderSegDataset):
-    """One split of the export at `data_root`. Classes are matched by name, so a new export may reorder them.
-
-    Args:
-        format: 'coco', 'yolo', 'labelme', 'voc', 'roboflow', or 'png' for drafts as PNG masks.
-        split: the export's 'train', 'val' or 'test'. Images of no stated split are in 'train'.
-        export_names: each class's name in the export. By default its name in `metainfo`.
-        mask_values: given these, masks are read by value, as FolderSegDataset reads them.
-        void_values: the export's classes, by name, and any other mask values, that mean "no label".
-        images: a folder in which to find the images that the export lacks.
-        **kwargs: FolderSegDataset's arguments.
-    """
-
-    def __init__(
-        self,
-        format: str,
-        split: str = "train",
-        export_names: Sequence[str] = (),
-        mask_values: Sequence[Any] | None = None,
-        void_values: Sequence[Any] | None = None,
-        images: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        if format not in READERS:
-            raise ConfigError(f"format={format!r} is unknown. Choose from {', '.join(READERS)}.")
-        self.format, self.split, self.images = format, split, Path(images).absolute() if images else None
-        self.by_name = mask_values is None
-        self.void: list[Any] = []
-        if self.by_name:
-            export_names = export_names or (kwargs.get("metainfo") or {}).get("classes") or ()
-            self.void = [tuple(value) if isinstance(value, list) else value for value in void_values or ()]
-        super().__init__(mask_values, None if self.by_name else void_values, export_names=export_names, **kwargs)
-
-    def _find_pairs(self) -> tuple[Pairing, MaskSpec]:
-        if not self.data_root or not (
-            annotations := find_annotations(Path(self.data_root), [self.format], self.images)
-        ):
-            raise DataError(
-                f"{self.data_root} holds no {TITLES[self.format]}. Put the export there, or set `data_root`."
-            )
-        if self.split not in annotations.splits:
-            raise DataError(
-                f"{self.data_root} has no {self.split} split. Choose from {', '.join(annotations.splits)}."
-            )
-        if not self.by_name:
-            return annotations.pairing(self.split), self.spec
-        if not annotations.classes:
-            raise DataError(f"{self.data_root} names no classes. Add its labelmap.txt, or set `mask_values`.")
-        void = dict.fromkeys(self.void, int(self.ignore_index))
-        fix = "Run `mmseg-vbll init` again, or list each in the dataset's `export_names` or `void_values`."
-        spec = spec_by_name(annotations, replace(self.spec, assumed=True), void, fix)
-        return annotations.pairing(self.split), spec.with_encoding(soft_edges=self.spec.encoding.soft_edges)

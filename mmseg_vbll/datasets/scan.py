@@ -57,6 +57,10 @@ class PairStats:
             pixels[label] += counts.get(value, 0)
         return pixels
 
+    def read_labels(self, spec: MaskSpec) -> np.ndarray:
+        """Read the files again, for the H×W labels. Pixels with no data keep theirs."""
+        return spec.read_labels(ImageInfo.of(self.pair.image, decode(self.pair.image), None), self.pair.masks[0])
+
 
 def _scan_pair(pair: Pair, masks: MaskSpec | None, image_format: ImageFormat, check_format: bool) -> PairStats:
     stats, image = PairStats(pair), None

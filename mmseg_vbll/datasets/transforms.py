@@ -14,6 +14,7 @@ from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.image_format import Bands, ImageFormat, Raster
 from mmseg_vbll.io.pixel_values import ValueRange
 from mmseg_vbll.labels import ImageInfo, MaskSpec
+from mmseg_vbll.labels.layers import combine_masks
 
 
 def as_loaded(raster: Raster, to_float32: bool = False) -> dict[str, Any]:
@@ -39,7 +40,7 @@ class LoadScaledImage(BaseTransform):
         std: each band's standard deviation.
         picture_bands: the three of `bands` that pictures show as red, green and blue. By default the first.
         no_data: the value that marks missing pixels, in place of each file's own.
-        band_tags: what the training images state for_the_mask each band. Files that state otherwise are converted.
+        band_tags: what the training images state of each band. Files that state otherwise are converted.
     """
 
     def __init__(
@@ -75,8 +76,10 @@ class LoadMask:
             raise DataError(f"{results['img_path']} has no mask, or several. Give it one, or remove it.")
         orientation, valid = results.get("exif_orientation", 1), results.get("valid_pixels")
         image = ImageInfo(results["img_path"], results["ori_shape"], orientation, valid)
-        labels = self.spec.read_labels(image, results.get("drawing") or results["seg_map_path"])
-        return results | dict(gt_seg_map=labels, seg_fields=["gt_seg_map"])
+        masks = [results.get("drawing") or results["seg_map_path"], *results.get("corrections", ())]
+        combined = combine_masks(self.spec, image, masks)
+        for_fit = dict(stroke_pixels=combined.strokes, unlisted_classes=combined.unlisted)
+        return results | dict(gt_seg_map=combined.labels, seg_fields=["gt_seg_map"]) | for_fit
 
 
 def with_our_loaders(steps: Any, load_mask: Callable[[dict], dict] | None = None) -> Any:

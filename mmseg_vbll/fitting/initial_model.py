@@ -1,6 +1,6 @@
 """Load the model that `fit` starts from: a stock one, a Bayesian one, or a frozen backbone with no checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from mmseg.registry import MODELS
 from torch import Tensor
 
 from mmseg_vbll.compat.configs import registered_class
+from mmseg_vbll.datasets.joined import join_parts, parts_of, relabelled
+from mmseg_vbll.datasets.settings import split_dataset
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.fitting.bayesian_config import (
     HeadSettings,
@@ -67,9 +69,40 @@ def _convert_stock(stock: Config, checkpoint: str, options: FitOptions) -> Initi
     return InitialModel(cfg, model, saved["meta"], stock_head)
 
 
+def set_classes(cfg: Config, names: Sequence[str], palette: Sequence[Sequence[int]]) -> None:
+    """Rename, recolour, add or drop the last classes of a frozen backbone's config, in place."""
+    names, palette, plain = list(names), [list(map(int, colour)) for colour in palette], cfg.to_dict()
+    for split in ("train", "val", "test"):
+        if dataset := split_dataset(plain, split):
+            own = dataset["metainfo"]["classes"]
+            labels = [label if label < len(names) else None for label in range(len(own))]
+            # Answers are read under the classes' present names.
+            parts = [
+                part
+                if part.get("format") == "answers" and "export_names" not in part
+                else relabelled(part, own, labels, names)
+                for part in parts_of(dataset)
+            ]
+            metainfo = dataset["metainfo"] | dict(classes=names, palette=palette)
+            cfg[f"{split}_dataloader"].dataset = dataset | join_parts(parts) | dict(metainfo=metainfo)
+    size_for_classes(cfg, len(names))
+
+
+def size_for_classes(cfg: Config, count: int) -> None:
+    """Size a frozen backbone's head, and drop the variables of `init` that would show other classes."""
+    cfg.model.decode_head.num_classes = count
+    for name in ("classes", "palette", "dataset"):
+        cfg.pop(name, None)
+
+
+def has_frozen_backbone(cfg: Config) -> bool:
+    model = cfg.get("model") or {}
+    return _builds(model.get("backbone"), FrozenDinov2) and _builds(model.get("decode_head"), VBLLDetailHead)
+
+
 def _build_frozen(cfg: Config) -> InitialModel:
     backbone, head = cfg.model.get("backbone"), cfg.model.get("decode_head")
-    if not (_builds(backbone, FrozenDinov2) and backbone.get("source") and _builds(head, VBLLDetailHead)):
+    if not (has_frozen_backbone(cfg) and backbone.get("source")):
         raise ConfigError(
             f"{cfg.filename} needs a checkpoint. Give its trained weights, or write a config that needs none with "
             "`mmseg-vbll init DATA --backbone dinov2-small`."

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine import Config
+from mmseg.datasets import PackSegInputs
 from mmseg.registry import DATASETS
 from torch import Tensor
 
@@ -48,6 +49,9 @@ def _build_datasets(cfg: Config, split: str) -> list[Any]:
             raise DataError(f"{error.filename} does not exist. {advice}") from error
         except ValueError as error:  # mmengine's way to report an empty folder
             raise DataError(f"The {split} images cannot be listed ({error}). {advice}") from error
+        for step in getattr(getattr(datasets[-1], "pipeline", None), "transforms", ()):
+            if isinstance(step, PackSegInputs):
+                step.meta_keys = (*step.meta_keys, "stroke_pixels", "unlisted_classes")
     return datasets
 
 
@@ -83,6 +87,8 @@ class LabelledImages:
         entries = list(unique_images(self.datasets))
         self.paths, entries = image_paths(entries), unseen(entries, excluded)
         self.total, self._entries = len(entries), evenly_spaced(entries, _MAX_IMAGES)
+        # Whether each mask that has been read is whole, or None if it is blank. Subsets share it.
+        self._is_whole: dict[Entry, bool | None] = {}
 
     def _with(self, entries: list[Entry], total: int) -> "LabelledImages":
         part = copy.copy(self)
@@ -99,11 +105,20 @@ class LabelledImages:
         rest, held_out = self._entries[:count], self._entries[count:]
         return self._with(rest, self.total * count // len(self)), self._with(held_out, len(held_out))
 
-    def are_sparse(self) -> bool:
-        """Return whether most masks hold only strokes, judging by 16 of them."""
-        masks = (packed["data_samples"].gt_sem_seg.data[0].numpy() for packed in self.subset(16))
-        votes = [is_sparse(mask, self._ignore_index) for mask in masks if (mask != self._ignore_index).any()]
-        return 2 * sum(votes) > len(votes)
+    def has_partial_masks(self) -> bool:
+        """Return whether any mask that has been read so far holds only points, strokes or patches."""
+        return any(self._is_whole.get(entry) is False for entry in self._entries)
+
+    def with_whole_masks(self) -> "LabelledImages":
+        for entry in self._entries:
+            if entry not in self._is_whole:
+                self._load(*entry)
+        entries = [entry for entry in self._entries if self._is_whole[entry]]
+        return self._with(entries, len(entries))
+
+    def without(self, learned: Sequence[Path]) -> "LabelledImages":
+        """Return the images that are no copies of these files."""
+        return self._with(entries := unseen(self._entries, learned), len(entries))
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -121,6 +136,10 @@ class LabelledImages:
             ) from error
         if mask is not None:
             void_unknown_objects(mask, self._cfg, self._ignore_index)
+            is_blank = bool((mask == self._ignore_index).all())
+            self._is_whole[dataset, index] = (
+                None if is_blank else not is_sparse(mask[0].numpy(), self._ignore_index)
+            )
         return packed
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

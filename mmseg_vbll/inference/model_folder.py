@@ -23,6 +23,14 @@ def written_by(config: Path) -> str | None:
     return header[1].decode() if header else None
 
 
+def model_files(config: str | Path, checkpoint: str | Path | None) -> tuple[Path, Path | None]:
+    """Return a model's config and checkpoint. A model folder, or its config alone, stands for both its files."""
+    config = Path(config) / CONFIG if Path(config).is_dir() else Path(config)
+    if checkpoint is None and written_by(config) in ("fit", "teach") and config.with_name(CHECKPOINT).is_file():
+        checkpoint = config.with_name(CHECKPOINT)
+    return config, None if checkpoint is None else Path(checkpoint)
+
+
 class ModelFolder:
     """Writes the folder at `path` for one command, whose name goes into the config's first line."""
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 
 from mmseg_vbll.errors import DataError, format_list
@@ -21,8 +22,11 @@ _PALETTE_FIX = (
     "Save all masks with one palette. Or read them by colour: give each class's in FolderSegDataset's "
     "`mask_values`, or as NAME=R,G,B in init's --classes."
 )
-# A mask with this share of its pixels labelled is never sparse.
-_DENSE_SHARE = 0.4
+# Above the first share of labelled pixels, a mask is sparse only if it avoids nearly all boundaries. Above the
+# second it never is, since VOC's and others have a void line along each boundary.
+_MUCH_LABELLED, MOSTLY_LABELLED = 0.4, 0.75
+# A tool that turns a draft into polygons changes up to this share of its objects, along their edges.
+_RETRACED = 0.05
 
 
 def only_mask(pair: Pair) -> Path | ShapeAnnotation:
@@ -125,14 +129,23 @@ def hidden_foreground(
 
 
 def is_sparse(mask: np.ndarray, void: int) -> bool:
-    """Whether most of an H×W mask is void, and its labels stop short of the boundaries between classes.
+    """Whether much of an H×W mask is void, and its labels stop short of the boundaries between classes.
 
     Boundaries are where a model errs. A whole mask beside a region with no data still has them.
     """
     labelled, at_void, between_classes = mask != void, 0, 0
-    if labelled.mean() >= _DENSE_SHARE:
+    if (share := labelled.mean()) >= MOSTLY_LABELLED:
         return False
     for labels, known in ((mask, labelled), (mask.T, labelled.T)):
         at_void += int(np.count_nonzero(known[1:] != known[:-1]))
         between_classes += int(np.count_nonzero((labels[1:] != labels[:-1]) & known[1:] & known[:-1]))
-    return at_void > between_classes
+    if share < _MUCH_LABELLED:
+        return at_void > between_classes
+    return at_void > 10 * between_classes and bool(np.ptp(mask[labelled]))
+
+
+def is_retraced(labels: np.ndarray, truth: np.ndarray, known: np.ndarray, background: int | None) -> bool:
+    """Whether `truth` differs from the draft `labels` only slightly, and only along their edges."""
+    edges = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)) > 0
+    changed = known & (labels != truth)
+    return bool(edges[changed].all() and changed.sum() <= _RETRACED * np.count_nonzero(labels != background))

@@ -58,8 +58,9 @@ class MaskEncoding:
     def of(
         cls, values: Sequence[Any], void: Iterable[Any], unknown: Iterable[int], ignore_index: int
     ) -> "MaskEncoding":
-        """`values` has one for each class. `unknown` values stay as they are."""
-        meanings = [*zip(values, range(len(values)), strict=True), *((value, ignore_index) for value in void)]
+        """`values` has one for each class, or None. `unknown` values stay as they are."""
+        meanings = [(value, label) for label, value in enumerate(values) if value is not None]
+        meanings += [(value, ignore_index) for value in void]
         labels: dict[Value, int] = {}
         for given, label in [*meanings, *((value, value) for value in unknown)]:
             if labels.setdefault(as_value(given), label) != label:

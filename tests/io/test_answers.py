@@ -41,6 +41,11 @@ def test_a_click_labels_one_pixel_and_a_brush_its_disc(journal):
     assert (drawn[distance <= 3.5] == 1).all() and (drawn[distance > 5] != 1).all()
 
 
+def test_a_brush_stops_at_its_box(journal):
+    journal.add(Stroke("a.png", SIZE, 1, [(10, 10)], radius=9, box=(8, 9, 11, 14)))
+    assert (_drawn(journal) == 1).sum() == (_drawn(journal)[8:11, 9:14] == 1).sum() == 15
+
+
 def test_random_edits_read_back_the_same_and_a_window_is_part_of_the_whole(journal):
     random = np.random.default_rng(0)
     journal.add(Stroke("a.png", SIZE, 0, [(0, 0)]))

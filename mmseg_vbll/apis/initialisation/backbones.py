@@ -14,6 +14,7 @@ from mmseg.registry import MODELS
 
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.compat.extras import require
+from mmseg_vbll.compat.revisions import HUB_REVISIONS
 from mmseg_vbll.errors import CheckpointError, ConfigError
 from mmseg_vbll.inference.loading import read_checkpoint, read_config
 from mmseg_vbll.models.backbones.dinov2 import read_architecture
@@ -145,6 +146,8 @@ def _timm(name: str, weights: Path | None, crop: int | None) -> Backbone:
     if weights is not None:
         chosen["pretrained_cfg_overlay"] = dict(file=str(weights.resolve()))
         _check_loads(chosen, settings, weights, name)
+    elif revision := HUB_REVISIONS.get(published.get("hf_hub_id")):
+        chosen["pretrained_cfg_overlay"] = dict(hf_hub_id=f"{published['hf_hub_id']}@{revision}")
     elif not any(published.get(key) for key in ("url", "hf_hub_id")):
         raise ConfigError(f"timm has no trained weights for {name}. Give a file with --weights, or another model.")
     mean, std = ([round(255 * value, 3) for value in published[key]] for key in ("mean", "std"))

@@ -96,7 +96,8 @@ def choose_background(
     if options.background is not None:
         return classes, _from_flag(options.background, classes.names), "as asked"
     if isinstance(classes, ExportClasses) and (classes.annotations.has_shapes or classes.annotations.originals):
-        return classes, spec.background, "by what is left undrawn"
+        drawn = classes.annotations.format == "answers" or spec.background is None
+        return classes, spec.background, "by the classes' names" if drawn else "by what is left undrawn"
     if isinstance(classes, MaskClasses) and options.classes is None and classes.names == UNNAMED_PAIR:
         index, reason = _from_masks(replace(spec, background=None), scanned, named_by_order=False)
         return replace(classes, names=classes.names[::-1]) if index else classes, index, reason

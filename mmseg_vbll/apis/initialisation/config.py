@@ -1,5 +1,6 @@
 """Turn `init`'s choices into a config's text, and into a summary for the user."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,7 @@ import numpy as np
 
 from mmseg_vbll.apis.initialisation.backbones import Backbone
 from mmseg_vbll.apis.initialisation.bands import MAX_RESIZED_BANDS, summarise_format
-from mmseg_vbll.apis.initialisation.exports import Classes, ExportLayout, Layout
 from mmseg_vbll.apis.initialisation.options import InitOptions
-from mmseg_vbll.apis.initialisation.splitting import SplitData
 from mmseg_vbll.fitting.bayesian_config import SEGFORMER_HEADS
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.models.backbones.frozen import frozen_model_settings
@@ -21,6 +20,7 @@ from mmseg_vbll.models.windows import LEAST_SIDE
 
 _LINE_WIDTH = 110
 _MIN_WINDOW = 512
+_OF_ONE_SPLIT = ("data_prefix", "split", "drafts", "exclude", "only", "holdout", "joined")
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,18 @@ def _as_source(value: Any, indent: int = 0) -> str:
 
 @dataclass(frozen=True)
 class Plan:
-    """All of `init`'s choices. `holdout` is empty unless 'val' is held out of the training folder."""
+    """All of `init`'s choices.
+
+    Attributes:
+        metainfo: the `classes`, `palette` and `background`.
+        datasets: the settings of 'train', and of 'val' and 'test' if there are those, without `metainfo`.
+        sizes: the training images' heights and widths.
+    """
 
     options: InitOptions
-    layout: Layout
-    splits: dict[str, SplitData]
-    holdout: dict[str, Any]
-    classes: Classes
-    background: int | None
+    metainfo: dict[str, Any]
+    datasets: dict[str, dict[str, Any]]
+    sizes: Sequence[Sequence[int]]
     image_format: ImageFormat
     backbone: Backbone
 
@@ -101,7 +105,7 @@ class Plan:
     @cached_property
     def _sizes(self) -> list[list[float]]:
         """The training images' heights and widths, after --scale."""
-        return [[self.options.scale * side for side in stats.size or ()] for stats in self.splits["train"].scanned]
+        return [[self.options.scale * side for side in size] for size in self.sizes]
 
     @cached_property
     def crop(self) -> tuple[int, int]:
@@ -119,34 +123,25 @@ class Plan:
         enough = round(hardware.epochs * crops_per_epoch / hardware.batch_size, -2)
         return self.options.steps or int(np.clip(enough, hardware.min_steps, hardware.max_steps))
 
-    def _shared_dataset(self) -> dict[str, Any]:
-        """Return the dataset settings that all splits have."""
-        settings = self.layout.settings()
-        settings["metainfo"] = dict(classes=_Code("classes"), palette=_Code("palette"), background=self.background)
-        # Drafts are joined by these names, so that `classes` can still be renamed.
-        if any(split.drafts for split in self.splits.values()):
-            settings["export_names"] = self.classes.names
-        settings |= self.classes.settings()
-        values, indices = settings.get("mask_values"), list(range(len(self.classes.names)))
-        if values == self.classes.palette:
-            settings["mask_values"] = _Code("palette")
-        # Indices are the default, except for an export, whose dataset would go by names.
-        elif values == indices and not isinstance(self.layout, ExportLayout):
-            del settings["mask_values"]
-        if self.options.mask_orientation:
-            settings["mask_orientation"] = self.options.mask_orientation
-        return settings
-
-    def _dataset(self, name: str) -> dict[str, Any]:
-        source = name if name in self.layout.splits else "train"
-        settings: dict[str, Any] = {_Code("dataset"): None, **self.layout.split_settings(source)}
-        if drafts := self.splits[source].drafts:
-            settings["drafts"] = drafts
-        if excluded := self.splits[source].excluded:
-            settings["exclude"] = excluded
-        if self.holdout and name != "test":
-            settings["holdout"] = dict(part=name) | self.holdout
-        return settings | dict(pipeline=_Code("train_pipeline" if name == "train" else "test_pipeline"))
+    def _dataset_values(self) -> dict[str, Any]:
+        """Return `dataset`, with the settings that all splits have, and each split's own."""
+        train, palette = self.datasets["train"], self.metainfo["palette"]
+        shared = {
+            key: value
+            for key, value in train.items()
+            if key not in _OF_ONE_SPLIT and all(own.get(key) == value for own in self.datasets.values())
+        }
+        values: dict[str, Any] = {}
+        for name, own in self.datasets.items():
+            pipeline = _Code("train_pipeline" if name == "train" else "test_pipeline")
+            rest = {key: value for key, value in own.items() if key not in shared}
+            values[name] = {_Code("dataset"): None, **rest, "pipeline": pipeline}
+        val = _Code("val_dataloader")
+        values["test"] = {val: None, "dataset": values["test"]} if "test" in values else val
+        if shared.get("mask_values") == palette:
+            shared["mask_values"] = _Code("palette")
+        metainfo = self.metainfo | dict(classes=_Code("classes"), palette=_Code("palette"))
+        return dict(val=None) | values | dict(dataset=shared | dict(metainfo=metainfo))
 
     def _pipeline_values(self) -> dict[str, Any]:
         image_format, scale = self.image_format, self.options.scale
@@ -184,7 +179,7 @@ class Plan:
         effective_pixels = int(min(max(round(3e6 / len(self._sizes), -3), 1000), 10_000))
         common = dict(num_classes=_Code("len(classes)"), effective_pixels=effective_pixels)
         if backbone.frozen_source:
-            count = len(self.classes.names)
+            count = len(self.metainfo["classes"])
             settings = frozen_model_settings(backbone.frozen_source, self._sizes, count, self.image_format)
             return settings | dict(head=settings["decode_head"] | dict(variant=variant, **common))
         head = dict(
@@ -202,21 +197,15 @@ class Plan:
 
     def config_source(self) -> str:
         """Fill in config.py.in."""
-        test: object = _Code("val_dataloader")
-        if "test" in self.layout.splits:
-            test = {test: None, "dataset": self._dataset("test")}
         values = dict(
             crop=self.crop,
             steps=self.steps,
-            classes=self.classes.names,
-            palette=self.classes.palette,
-            dataset=self._shared_dataset(),
+            classes=self.metainfo["classes"],
+            palette=self.metainfo["palette"],
+            **self._dataset_values(),
             **self._pipeline_values(),
             batch_size=self._hardware.batch_size,
             workers=self._hardware.workers,
-            train=self._dataset("train"),
-            val=self._dataset("val"),
-            test=test,
             config_version=CONFIG_VERSION,
             preprocessor=self._preprocessor(),
             **self._model_values(),
@@ -233,17 +222,9 @@ class Plan:
             lines.append(Template(line).substitute(sources))
         return "".join(lines)
 
-    def summary(self, notes: dict[str, str]) -> dict[str, str]:
-        """Describe each choice by subject, with the flags that change it. `notes` follow the classes."""
-        options, (height, width) = self.options, self.crop
-        lines = dict(val="held out of train, by name (--val-share, --seed)", test="the same as val")
-        lines |= self.layout.summary()
-        lines = {key: lines[key] for key in ("format", "train", "val", "test") if key in lines}
-        if self.holdout.get("copies") or "cut_at" in self.holdout:
-            lines["val"] += ". Copies of an image stay together"
-        if folders := [f"{folder} ({name})" for name, split in self.splits.items() for folder in split.drafts]:
-            lines["drafts"] = f"{', '.join(folders)}, joined by class name"
-        lines |= self.classes.summary() | notes | summarise_format(self.image_format)
+    def summary(self) -> dict[str, str]:
+        """Describe the choices for the images and the model by subject, with the flags that change them."""
+        options, (height, width), lines = self.options, self.crop, summarise_format(self.image_format)
         lines["model"] = f"{options.head} (--head) on {self.backbone.description} (--backbone)"
         if self.backbone.frozen_source:
             return lines | dict(scale=f"{options.scale:g} (--scale). `fit` chooses the rest by cross-validation")

@@ -27,6 +27,7 @@ class ExportLayout:
     root: Path
     annotations: AnnotationSet
     splits: dict[str, str]
+    undrawn: str = "background"
     # Masks that name no classes, with 21 values, are PASCAL VOC's.
     resembles = "voc"
 
@@ -56,6 +57,7 @@ class ExportLayout:
 
     def settings(self) -> dict[str, Any]:
         settings = dict(type="ExportDataset", data_root=str(self.root.resolve()), format=self.annotations.format)
+        settings |= {} if self.undrawn == "background" else dict(undrawn=self.undrawn)
         return settings | (dict(images=str(self.annotations.images)) if self.annotations.images else {})
 
     def split_settings(self, split: str) -> dict[str, Any]:
@@ -64,7 +66,8 @@ class ExportLayout:
     def summary(self) -> dict[str, str]:
         lines = dict(format=TITLES[self.annotations.format])
         if self.annotations.has_shapes and self.annotations.format != "answers":
-            lines["format"] += ". Where shapes overlap, the smaller is on top, and the rest is background"
+            rest = self.undrawn.replace("-beside-strokes", " in images with points or lines")
+            lines["format"] += f". Where shapes overlap, the smaller is on top, and the rest is {rest} (--undrawn)"
         if len(self.splits) == 1:
             return lines | dict(train="the whole export")
         return lines | {split: f"the export's {source} split" for split, source in self.splits.items()}
@@ -199,8 +202,11 @@ def _palette(annotations: AnnotationSet, names: list[str]) -> list[list[int]]:
     return list(map(list, colours)) if are_distinct else distinct_colours(len(names))
 
 
-def export_classes(annotations: AnnotationSet, options: InitOptions) -> ExportClasses | None:
-    """Returns None where the masks are to be read by value: the export has no names, or --classes has values."""
+def export_classes(annotations: AnnotationSet, options: InitOptions, alone: bool) -> ExportClasses | None:
+    """Returns None where the masks are to be read by value: the export has no names, or --classes has values.
+
+    Unless it is used `alone`, one class is enough.
+    """
     file = class_file_of(options.classes)
     is_exports_file = file is not None and any(map(file.samefile, annotations.sources))
     named = {} if options.classes is None or is_exports_file else parse_classes(options.classes)
@@ -209,7 +215,7 @@ def export_classes(annotations: AnnotationSet, options: InitOptions) -> ExportCl
         return None
     ignored = _void(annotations, options.void or ())
     export_names = [name for name in annotations.classes if name not in ignored]
-    if len(export_names) < 2:
+    if len(export_names) < 1 + alone:
         raise DataError(
             f"{annotations.source} has fewer than two classes: {format_list(export_names)}. "
             "Label some, and check --void."

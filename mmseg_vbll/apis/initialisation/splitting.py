@@ -4,9 +4,9 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from mmengine import Config
 
 from mmseg_vbll.apis.initialisation.options import DEFAULT_VAL_SHARE, InitOptions
 from mmseg_vbll.datasets.folder import holdout_hashes
+from mmseg_vbll.datasets.joined import parts_of
 from mmseg_vbll.datasets.scan import PairStats
 from mmseg_vbll.errors import DataError, format_list
 from mmseg_vbll.io.duplicates import group_copies
-from mmseg_vbll.io.listing import Pairing
+from mmseg_vbll.io.listing import Pair, Pairing
 
 # Roboflow names the augmented copies of a.jpg a_jpg.rf.HASH.jpg.
 _ROBOFLOW = ".rf."
@@ -28,26 +29,31 @@ _HELD_OUT = (
 )
 
 
+SPLITS = ("train", "val", "test")
+
+
 @dataclass
-class SplitData:
-    """The files of 'train', 'val' or 'test'.
+class Part:
+    """The images that one source gives to one split: a dataset's settings, and the pairs that they select."""
 
-    Attributes:
-        pairing: all of them, excluded ones too.
-        scanned: the pairs that are used.
-        excluded: the others, as the dataset's `exclude` names them.
-        drafts: the folders of drafts among them, relative to the data's.
-    """
-
-    pairing: Pairing
+    split: str
+    settings: dict[str, Any]
     scanned: list[PairStats]
-    excluded: list[str] = field(default_factory=list)
-    drafts: list[str] = field(default_factory=list)
 
-    def exclude(self, names: Sequence[str]) -> None:
-        self.excluded += names
-        unwanted = set(names)
-        self.scanned = [stats for stats in self.scanned if stats.pair.file_name not in unwanted]
+    def exclude(self, unwanted: Sequence[PairStats]) -> None:
+        if names := {stats.pair.file_name for stats in unwanted}:
+            self.settings = self.settings | dict(exclude=sorted({*self.settings.get("exclude", ()), *names}))
+            self.scanned = [stats for stats in self.scanned if stats.pair.file_name not in names]
+
+    def give_up(self, moved: Sequence[PairStats], split: str) -> "Part":
+        """Move some images to a new part, of another split."""
+        settings = {key: value for key, value in self.settings.items() if key not in ("holdout", "exclude")}
+        self.exclude(moved)
+        return Part(split, settings | dict(only=sorted(stats.pair.file_name for stats in moved)), list(moved))
+
+
+def scanned_in(parts: Iterable[Part], *splits: str) -> list[PairStats]:
+    return [stats for part in parts if part.split in splits for stats in part.scanned]
 
 
 def check_no_test_folder(root: Path, train: Pairing, allowed: Sequence[str]) -> None:
@@ -63,20 +69,19 @@ def check_no_test_folder(root: Path, train: Pairing, allowed: Sequence[str]) -> 
         )
 
 
-def _first_copies(scanned: Sequence[PairStats], keys: Sequence[str] = ()) -> list[int]:
+def first_copies(scanned: Sequence[PairStats], keys: Sequence[str] = ()) -> list[int]:
     return group_copies([stats.thumbnail for stats in scanned], [stats.digest for stats in scanned], keys)
 
 
-def drop_copies(splits: dict[str, SplitData]) -> list[str]:
-    """Exclude the training images that are also scored on, and return their names."""
-    train = splits["train"].scanned
-    scored = [stats for name in ("val", "test") if name in splits for stats in splits[name].scanned]
-    firsts = _first_copies([*scored, *train])[len(scored) :]
-    copies = [stats.pair.file_name for stats, first in zip(train, firsts, strict=True) if first < len(scored)]
+def drop_copies(parts: Sequence[Part]) -> list[str]:
+    """Exclude one source's training images that are also scored on, and return their names."""
+    train, scored = parts[0], scanned_in(parts, "val", "test")
+    firsts = first_copies([*scored, *train.scanned])[len(scored) :]
+    copies = [stats for stats, first in zip(train.scanned, firsts, strict=True) if first < len(scored)]
     # No one scores on all of the training images by accident.
-    names = sorted(set(copies)) if len(copies) < len(train) else []
-    splits["train"].exclude(names)
-    return names
+    copies = copies if len(copies) < len(train.scanned) else []
+    train.exclude(copies)
+    return sorted({stats.pair.file_name for stats in copies})
 
 
 def _earlier_holdout(root: Path, options: InitOptions) -> dict[str, Any]:
@@ -84,8 +89,9 @@ def _earlier_holdout(root: Path, options: InitOptions) -> dict[str, Any]:
     with suppress(Exception):  # It may be any file at all.
         cfg = Config.fromfile(options.out, import_custom_modules=False).to_dict()
         dataset = cfg["val_dataloader"]["dataset"]
-        holdout = {key: value for key, value in dataset["holdout"].items() if key != "part"}
-        if root.samefile(dataset["data_root"]) and holdout["seed"] == options.seed:
+        part = next(part for part in parts_of(dataset) if "holdout" in part and root.samefile(part["data_root"]))
+        holdout = {key: value for key, value in part["holdout"].items() if key != "part"}
+        if holdout["seed"] == options.seed:
             # Configs with no `background` have a share that was fitted to their images.
             is_fitted = options.val_share == DEFAULT_VAL_SHARE and "background" not in dataset["metainfo"]
             return holdout if is_fitted else holdout | dict(share=options.val_share)
@@ -104,7 +110,7 @@ def _with_copies(holdout: dict[str, Any], scanned: Sequence[PairStats]) -> tuple
     # A group follows its oldest image, which a copy that comes later cannot be.
     ordered = sorted(scanned, key=age)
     names = [stats.pair.name for stats in ordered]
-    firsts = _first_copies(ordered, [name.split(_ROBOFLOW)[0] for name in names])
+    firsts = first_copies(ordered, [name.split(_ROBOFLOW)[0] for name in names])
     hashes, groups = holdout_hashes([*names, *originals.values()], holdout), defaultdict(list)
     for name, first in zip(names, firsts, strict=True):
         original = originals.get(names[first], names[first])
@@ -115,30 +121,56 @@ def _with_copies(holdout: dict[str, Any], scanned: Sequence[PairStats]) -> tuple
     return holdout, ordered
 
 
-def hold_out(splits: dict[str, SplitData], root: Path, options: InitOptions) -> dict[str, Any]:
-    """Move some training images to a new 'val' split. Returns FolderSegDataset's `holdout`, without its `part`."""
-    train = splits["train"]
+def _nearest_count(groups: Sequence[list[str]], wanted: int) -> list[list[str]]:
+    """Take each group in turn if that brings the number of names nearer to the `wanted` one."""
+    taken, count = [], 0
+    for group in groups:
+        if abs(count + len(group) - wanted) < abs(count - wanted):
+            taken.append(group)
+            count += len(group)
+    return taken
+
+
+def hold_out(train: Part, partial: Collection[Pair], options: InitOptions, exact: bool) -> Part:
+    """Move some of a part's images to a new 'val' part. Those with `partial` labels go only if all have those.
+
+    A hash holds out anything from 1 to 8 of 20 images. With `exact`, names are pinned to make it the share.
+    """
     new: dict[str, Any] = dict(share=options.val_share, seed=options.seed)
     if any(_ROBOFLOW in stats.pair.name for stats in train.scanned):
         new["cut_at"] = _ROBOFLOW
-    holdout, ordered = _with_copies(_earlier_holdout(root, options) or new, train.scanned)
+    earlier = _earlier_holdout(Path(train.settings["data_root"]), options)
+    holdout, ordered = _with_copies(earlier or new, train.scanned)
 
     names = [stats.pair.name for stats in ordered]
-    hashes = holdout_hashes(names, holdout)
-    lowest, highest = min(names, key=hashes.__getitem__), max(names, key=hashes.__getitem__)
-    if hashes[lowest] == hashes[highest]:
+    # Pinned names all hash alike, so groups are told apart without the pins.
+    unpinned = holdout_hashes(names, holdout | dict(val=(), train=()))
+    hashes, by_hash = holdout_hashes(names, holdout), defaultdict(list)
+    for name in sorted(names, key=hashes.__getitem__):
+        by_hash[unpinned[name]].append(name)
+    groups = list(by_hash.values())
+    if len(groups) == 1:
         copies = " and its copies" if len(names) > 1 else ""
         raise DataError(
             f"{ordered[0].pair.image}{copies} cannot serve for both training and validation. Add images."
         )
+    whole = {stats.pair.name for stats in ordered if stats.pair not in partial}
+    candidates = [group for group in groups if whole.intersection(group)] or groups
+    held = [group for group in candidates if hashes[group[0]] < holdout["share"]]
+    if exact and not earlier:
+        held = _nearest_count(candidates, round(holdout["share"] * sum(map(len, candidates))))
     # With so few images that one side would be empty, it gets one. Another share would hold for later images too.
-    if hashes[lowest] >= holdout["share"]:
-        holdout["val"] = [lowest]
-    elif hashes[highest] < holdout["share"]:
-        holdout["train"] = [highest]
+    held = held[: len(groups) - 1] or candidates[:1]
+    held_names = {name for group in held for name in group}
+    for name in (group[0] for group in groups):
+        if (name in held_names) != (hashes[name] < holdout["share"]):
+            side, other = ("val", "train") if name in held_names else ("train", "val")
+            holdout[side] = [*holdout.get(side, ()), name]
+            if name in holdout.get(other, ()):
+                holdout[other] = [pinned for pinned in holdout[other] if pinned != name]
 
-    held = {name for name, value in holdout_hashes(names, holdout).items() if value < holdout["share"]}
-    pairing = replace(train.pairing, unused=[], skipped=0)
-    splits["val"] = SplitData(pairing, [stats for stats in train.scanned if stats.pair.name in held])
-    train.scanned = [stats for stats in train.scanned if stats.pair.name not in held]
-    return holdout
+    scanned = [stats for stats in train.scanned if stats.pair.name in held_names]
+    val = Part("val", train.settings | dict(holdout=dict(part="val") | holdout), scanned)
+    train.settings = train.settings | dict(holdout=dict(part="train") | holdout)
+    train.scanned = [stats for stats in train.scanned if stats.pair.name not in held_names]
+    return val

@@ -1,6 +1,6 @@
 """The formats of labelling tools. Every reader gives an `AnnotationSet`, and every writer takes `Draft`s."""
 
-from mmseg_vbll.io.annotations.annotation_set import AnnotationSet
+from mmseg_vbll.io.annotations.annotation_set import UNDRAWN, AnnotationSet
 from mmseg_vbll.io.annotations.drafts import Draft, DraftList
 from mmseg_vbll.io.annotations.formats import DRAFT_FORMATS, READERS, TITLES, find_annotations, write_drafts
 from mmseg_vbll.io.annotations.mask_folders import is_annotation_mask
@@ -10,6 +10,7 @@ __all__ = [
     "DRAFT_FORMATS",
     "READERS",
     "TITLES",
+    "UNDRAWN",
     "AnnotationSet",
     "Draft",
     "DraftList",

@@ -18,6 +18,9 @@ _SPLITS = dict(train="train(ing)?", val="e?val(id|idation|uation|set)?|dev", tes
 # Files of these kinds hold nothing that an 8-bit picture of them lacks.
 _PICTURES = (".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif")
 
+#: What may lie where no shape does. The last is void in the images with a point or a line, and else background.
+UNDRAWN = ("background", "void", "void-beside-strokes")
+
 
 @dataclass
 class AnnotationSet:
@@ -39,6 +42,8 @@ class AnnotationSet:
         originals: for a folder of drafts, what each image was made from.
         background: the class that is the background, if any.
         images: a further folder of its images, if the user has named one.
+        stroked: the `name_key`s of the points and lines, in each annotation file that has some.
+        filled: those of the other shapes, in a format that has points and lines.
     """
 
     format: str
@@ -56,6 +61,8 @@ class AnnotationSet:
     originals: dict[Path, Original] = field(default_factory=dict)
     background: str | None = None
     images: Path | None = None
+    stroked: dict[Path, set[str]] = field(default_factory=dict)
+    filled: set[str] = field(default_factory=set)
 
     @property
     def classes(self) -> list[str]:
@@ -87,7 +94,7 @@ class AnnotationSet:
     def pairing(self, split: str) -> Pairing:
         """The pairs to train on."""
         pairs = list(map(self._training_pair, self.splits[split]))
-        if not any(pair.image.exists() for pair in (*pairs, *self.pairs)):
+        if pairs and not any(pair.image.exists() for pair in (*pairs, *self.pairs)):
             raise DataError(f"{self.root} lacks its images. Export them too, or name their folder with --images.")
         return Pairing(pairs, [Path(mask) for pair in self.orphans for mask in pair.masks])
 
@@ -136,6 +143,27 @@ class AnnotationSet:
                 self.orphans.remove(orphan)
         used = {pair.image for pair in self.pairs}
         self.unlabelled = [image for image in self.unlabelled if image not in used]
+
+    def likely_undrawn(self, alone: bool) -> str:
+        """The one of `UNDRAWN` that the shapes suggest. `alone`, lines of one class are things like cracks."""
+        stroked = set[str]().union(*self.stroked.values()) - {name_key(IGNORED)}
+        if self.originals or not stroked:
+            return "background"
+        if not self.filled - {name_key(IGNORED)}:
+            return "background" if alone and len(stroked) == 1 else "void"
+        return "void-beside-strokes" if stroked & {BACKGROUND, *self.filled} else "background"
+
+    def set_undrawn(self, undrawn: str) -> None:
+        """Apply one of `UNDRAWN` to the shapes."""
+
+        def marked(mask: Path | ShapeAnnotation) -> Path | ShapeAnnotation:
+            if isinstance(mask, Path):
+                return mask
+            return replace(mask, partial=undrawn == "void" or mask.path in self.stroked)
+
+        if undrawn != "background":
+            for pairs in self.splits.values():
+                pairs[:] = [replace(pair, masks=tuple(map(marked, pair.masks))) for pair in pairs]
 
     def merge_spellings(self, distinct: Collection[str]) -> None:
         """Make one class of `weed` and `Weed`, under the first, unless both are among the `distinct` names."""

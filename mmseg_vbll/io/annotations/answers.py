@@ -38,6 +38,7 @@ class Stroke:
         radius: of the brush, in pixels. Up to 0.5, a point labels one pixel.
         notes: whatever else `teach` keeps, such as how the question was drawn. They change no label.
         key: unique in its journal.
+        box: top, left, bottom and right. If given, the brush marks nothing outside it.
     """
 
     image: str
@@ -47,6 +48,7 @@ class Stroke:
     radius: float = 0
     notes: Mapping[str, Any] = field(default_factory=dict)
     key: str = field(default_factory=lambda: secrets.token_hex(8))
+    box: Sequence[int] | None = None
 
     def patch(self) -> Patch:
         """The pixels under the brush."""
@@ -56,6 +58,11 @@ class Stroke:
         # OpenCV draws nothing for a single point, so the last is repeated.
         path = (np.vstack([points, points[-1]]) - (left, top)).astype(np.int32)
         cv2.polylines(inside, [path], False, 1, max(1, 2 * radius))
+        if self.box:
+            rows, columns = np.ogrid[top:bottom, left:right]
+            inside &= (
+                (rows >= self.box[0]) & (rows < self.box[2]) & (columns >= self.box[1]) & (columns < self.box[3])
+            )
         return Patch(top, left, inside.view(bool))
 
 
@@ -139,6 +146,8 @@ class Journal:
                 raise ValueError(f"there is no class {event['label']}")
             if self.images is None or event["key"] in self.strokes or event["key"] in self.undone:
                 raise ValueError("strokes follow the folder of the images, and each has a key of its own")
+            if event.get("box") is not None and np.array(event["box"], int).shape != (4,):
+                raise ValueError("a stroke's box needs a top, left, bottom and right")
             check_outlines([points], (height, width))
             label = None if event["label"] is None else int(event["label"])
             return event | dict(image=os.fspath(event["image"]), size=(height, width), label=label)
@@ -228,7 +237,7 @@ class PaintedStrokes(ShapeAnnotation):
         return f"{self.path} ({self.image})"
 
     def read_bytes(self) -> bytes:
-        return repr([(stroke.label, stroke.points, stroke.radius) for stroke in self.strokes]).encode()
+        return repr([(stroke.label, stroke.points, stroke.radius, stroke.box) for stroke in self.strokes]).encode()
 
     def draw(self, size: Size) -> np.ndarray:
         for stroke in self.strokes:
@@ -242,7 +251,8 @@ def read(root: Path, files: Iterable[Path]) -> AnnotationSet | None:
     journal = Journal(root)
     values: dict[Any, str | None] = {**dict(enumerate(journal.classes)), VOID: None}
     colours = dict(zip(journal.classes, map(tuple, journal.palette), strict=True))
-    annotations = AnnotationSet("answers", journal.images or root, values, [journal.path], colours=colours)
+    annotations = AnnotationSet("answers", journal.images or root, values, [journal.path], dict(train=[]))
+    annotations.colours = colours
     for image, strokes in sorted(journal.by_image().items()):
         if any(stroke.label not in (None, CANT_TELL) for stroke in strokes):
             painted = PaintedStrokes(journal.path, strokes, image)

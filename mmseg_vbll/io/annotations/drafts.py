@@ -3,6 +3,7 @@
 A draft is an image with its predicted labels, for a person to correct in a labelling tool.
 """
 
+import base64
 import os
 import re
 import shutil
@@ -10,9 +11,10 @@ import unicodedata
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -20,7 +22,7 @@ from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.annotations.class_names import BACKGROUND, IGNORED, first_bad_name, is_background, tidy_name
 from mmseg_vbll.io.annotations.shapes import VOID
 from mmseg_vbll.io.atomic import atomic_write, write_text
-from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key
+from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing
 from mmseg_vbll.io.versioned import VersionedJson
 
 Colour = tuple[int, ...]
@@ -68,12 +70,24 @@ class DraftList:
         classes: the model's classes in order, with their colours.
         originals: by each image's name in the folder.
         background: its index in `classes`. None stands for the class that is named so, if there is one.
+        drafted: each draft's labels as they were written, as a PNG in base64. Older lists lack them.
     """
 
     reader: str
     classes: dict[str, Colour]
     originals: dict[str, Original]
     background: int | None = None
+    drafted: dict[str, str] = field(default_factory=dict)
+
+    def drafted_labels(self, name: str) -> np.ndarray | None:
+        """H×W indices of `classes`, to tell a corrected draft from an untouched one."""
+        if name not in self.drafted:
+            return None
+        with parsing(DRAFTS_FILE, _JSON.kind):
+            labels = cv2.imdecode(
+                np.frombuffer(base64.b64decode(self.drafted[name]), np.uint8), cv2.IMREAD_GRAYSCALE
+            )
+            return labels.astype(np.uint8)
 
     def write(self, folder: Path) -> None:
         write_text(folder / DRAFTS_FILE, _JSON.dumps(asdict(self), indent=1))
@@ -86,7 +100,9 @@ class DraftList:
         with _JSON.reading(path) as content:
             classes = {name: tuple(colour) for name, colour in content["classes"].items()}
             originals = {name: Original(**entry) for name, entry in content["originals"].items()}
-            return cls(content["reader"], classes, originals, content.get("background"))
+            return cls(
+                content["reader"], classes, originals, content.get("background"), content.get("drafted", {})
+            )
 
 
 def voc_colour(index: int) -> Colour:
@@ -174,11 +190,12 @@ def _check_size(draft: Draft, size: tuple[int, ...]) -> None:
 class ImageCopies:
     """Copies each draft's image, in a form that every labelling tool shows as the model saw it.
 
-    `originals` has the original of each image written so far, by the copy's name.
+    `originals` has the original of each image written so far, by the copy's name, and `drafted` its labels.
     """
 
     def __init__(self) -> None:
         self.originals: dict[str, Original] = {}
+        self.drafted: dict[str, str] = {}
         self._taken = {Path(DRAFTS_FILE).stem}
 
     def _free_name(self, name: str) -> str:
@@ -206,4 +223,6 @@ class ImageCopies:
                 _check_size(draft, picture.shape[:2])
                 Image.fromarray(picture).save(file, "PNG" if suffix == ".png" else "JPEG", quality=95)
         self.originals[name] = Original(os.path.abspath(draft.source), file_checksum(draft.source), bool(size))
+        _, png = cv2.imencode(".png", draft.labels.astype(np.uint8), [cv2.IMWRITE_PNG_COMPRESSION, 6])
+        self.drafted[name] = base64.b64encode(png.tobytes()).decode()
         return name, suffix

@@ -98,6 +98,6 @@ def write_drafts(
     try:
         with atomic_folder(folder.resolve()) as hidden:
             _WRITERS[format](hidden, drafts, legend, copies)
-            DraftList(reader, colours, copies.originals, legend.background).write(hidden)
+            DraftList(reader, colours, copies.originals, legend.background, copies.drafted).write(hidden)
     except OSError as error:
         raise DataError(f"{folder} could not be written ({error}). Correct that, or choose another.") from error

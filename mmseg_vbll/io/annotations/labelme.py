@@ -38,19 +38,25 @@ from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing, read_text
 _MAX_BYTES = 256 * MEBIBYTE
 # The width that labelme's own converters give to lines and points.
 _STROKE = 10
+_STROKE_KINDS = ("point", "line", "linestrip")
 # The version of labelme whose files ours are like.
 _VERSION = "5.0.0"
 _LABELME_BACKGROUND = "_background_"
 
 
-def _rasterise(shape: Mapping[str, Any], corners: np.ndarray, canvas: Image.Image) -> Patch:
-    """Drawn with Pillow, as labelme does, so that a shape includes its outline. `canvas` is left blank."""
+def _rasterise(shape: Mapping[str, Any], corners: np.ndarray, canvas: Image.Image, thin: bool) -> Patch:
+    """Drawn with Pillow, as labelme does, so that a shape includes its outline. `canvas` is left blank.
+
+    `thin` points and lines label only the pixels that they lie on.
+    """
     kind, size = shape.get("shape_type") or "polygon", (canvas.height, canvas.width)
     points, pen = [(x, y) for x, y in corners.tolist()], ImageDraw.Draw(canvas)
     if kind in ("polygon", "oriented_rectangle"):
         pen.polygon(points, fill=1, outline=1)
     elif kind == "rectangle":
         pen.rectangle([*corners.min(0), *corners.max(0)], fill=1)
+    elif thin and kind in _STROKE_KINDS:
+        pen.line([*points, points[-1]], fill=1)
     elif kind in ("circle", "point"):
         radius = math.dist(*points) if kind == "circle" else _STROKE / 2
         if radius > 4 * max(size):
@@ -91,7 +97,7 @@ class LabelmeShapes(ShapeAnnotation):
         for shape, corners in zip(content["shapes"], outlines, strict=True):
             if (name := checked_name(shape["label"], self)) not in self.values:
                 raise DataError(f"{self} has the label {name!r}, which labels.txt lacks. Correct either.")
-            yield self.values[name], _rasterise(shape, corners, canvas)
+            yield self.values[name], _rasterise(shape, corners, canvas, thin=self.partial)
 
 
 def _find_image(path: Path, stated: str, index: PathIndex) -> Path:
@@ -125,6 +131,8 @@ def read(root: Path, files: Sequence[Path]) -> AnnotationSet | None:
     paths |= {path for path in candidates if index.find(path.stem)}
     shape_counts: Counter[str] = Counter()
     paths_by_image: dict[Path, list[Path]] = {}
+    stroked: dict[Path, set[str]] = {}
+    filled: set[str] = set()
     for path in sorted(paths):
         stated = f"{path.stem}.jpg"
         # A broken file is reported when it is drawn, so that the others can still be used.
@@ -132,6 +140,11 @@ def read(root: Path, files: Sequence[Path]) -> AnnotationSet | None:
             content = _load(path)
             stated = (content.get("imagePath") or stated).strip().replace("\\", "/")
             shape_counts.update(checked_name(shape["label"], path) for shape in content["shapes"])
+            for shape in content["shapes"]:
+                names_of_kind = (
+                    stroked.setdefault(path, set()) if shape.get("shape_type") in _STROKE_KINDS else filled
+                )
+                names_of_kind.add(name_key(str(shape["label"])))
         paths_by_image.setdefault(_find_image(path, stated, index), []).append(path)
 
     class_files = [file for file in files if file.name == "labels.txt"][:1]
@@ -143,7 +156,7 @@ def read(root: Path, files: Sequence[Path]) -> AnnotationSet | None:
     value_by_name = {
         name: by_key[name_key(name)] for name in shape_counts if name_key(name) in by_key
     } | value_by_name
-    annotations = AnnotationSet("labelme", root, values, class_files)
+    annotations = AnnotationSet("labelme", root, values, class_files, stroked=stroked, filled=filled)
     for image, json_files in paths_by_image.items():
         shapes = (LabelmeShapes(path, value_by_name) for path in json_files)
         annotations.add(split_of(json_files[0].parent.relative_to(root)), annotations.make_pair(image, *shapes))

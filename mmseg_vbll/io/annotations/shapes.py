@@ -1,7 +1,7 @@
-"""Rasterise one image's shapes. Where they overlap, the smaller is on top; the rest is background."""
+"""Rasterise one image's shapes. Where they overlap, the smaller is on top; the rest is background, or void."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,9 +52,13 @@ def box_around(points: np.ndarray, size: Size, margin: float = 0) -> list[int]:
 
 @dataclass(frozen=True)
 class ShapeAnnotation:
-    """An image's shapes in the annotation file `path`. It stands where a mask file would."""
+    """An image's shapes in the annotation file `path`. It stands where a mask file would.
+
+    If it is `partial`, what no shape covers is void.
+    """
 
     path: Path
+    partial: bool = field(default=False, kw_only=True)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -82,7 +86,7 @@ class ShapeAnnotation:
 
     def draw(self, size: Size) -> np.ndarray:
         """H×W mask values."""
-        values, total = np.zeros(size, np.uint8), size[0] * size[1]
+        values, total = np.full(size, VOID if self.partial else 0, np.uint8), size[0] * size[1]
         # For each pixel, the area outside its top shape. With this, only one shape is held at a time.
         top_uncovered = np.zeros(size, np.min_scalar_type(total))
         with parsing(self, "shapes"):

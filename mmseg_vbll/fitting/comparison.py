@@ -1,0 +1,109 @@
+"""Score a model and its successor on the same held-out images."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmseg_vbll.evaluation.scores import class_iou
+from mmseg_vbll.fitting.held_out import sample_outputs
+from mmseg_vbll.fitting.labelled_images import LabelledImages
+from mmseg_vbll.fitting.model_selection import Scores, score
+from mmseg_vbll.models import UncertaintyEncoderDecoder
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two models' results, from a sample of pixels. `before` and `after` cover the earlier model's classes.
+
+    Attributes:
+        images: the number of held-out images.
+        improved: on how many of them fewer pixels are wrong.
+        worsened: on how many more are.
+        iou: each class's percentage, before and after. None where a model or the masks lack the class.
+    """
+
+    images: int
+    improved: int
+    worsened: int
+    before: Scores
+    after: Scores
+    iou: dict[str, tuple[float | None, float | None]]
+
+
+class _ForModel:
+    """The images, with void for the classes that a model lacks. `unlisted` fills as they are read."""
+
+    def __init__(self, images: LabelledImages, model: UncertaintyEncoderDecoder) -> None:
+        self._images, self._model = images, model
+        self.unlisted: list[Sequence[int]] = []
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for packed in self._images:
+            mask, count = packed["data_samples"].gt_sem_seg.data, self._model.num_classes
+            mask[mask >= count] = self._model.decode_head.ignore_index
+            self.unlisted.append(
+                [label for label in packed["data_samples"].get("unlisted_classes", ()) if label < count]
+            )
+            yield packed
+
+
+def _predictions(
+    model: UncertaintyEncoderDecoder, images: LabelledImages, background: int | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return P labelled pixels' P×K log probabilities, labels, weights and images."""
+    sample = sample_outputs(model, own := _ForModel(images, model))
+    probs, labels, indices = sample.predict(model).log_probs.exp().cpu(), sample.labels.cpu(), sample.images.cpu()
+    # Where a mask could not show a class, to predict it on the background is no error.
+    for index, unlisted in enumerate(own.unlisted):
+        rows = ((indices == index) & (labels == background)).nonzero() if unlisted else None
+        if rows is not None:
+            probs[rows[:, 0], background] += probs[rows, unlisted].sum(1)
+            probs[rows, unlisted] = 0
+    known = labels < model.num_classes
+    return probs[known].clamp(min=1e-30).log(), labels[known], sample.weights.cpu()[known], indices[known]
+
+
+def _results(
+    model: UncertaintyEncoderDecoder, images: LabelledImages, background: int | None, shared: int
+) -> tuple[Scores, list[float | None], np.ndarray]:
+    """Return the scores on the first `shared` classes, each class's IoU, and each image's wrong pixels."""
+    log_probs, labels, weights, indices = _predictions(model, images, background)
+    predicted, count = log_probs.argmax(1), model.num_classes
+
+    def ious(rows: Tensor) -> np.ndarray:
+        hits, areas = weights * rows * (predicted == labels), weights * rows
+        return class_iou(
+            *(np.bincount(*pair, count) for pair in ((labels, hits), (predicted, areas), (labels, areas)))
+        )
+
+    rows = labels < shared
+    iou = np.concatenate([ious(rows)[:shared], ious(torch.ones_like(rows))[shared:]])
+    scores = replace(score(log_probs[rows], labels[rows], weights[rows]), miou=float(np.nanmean(iou[:shared])))
+    scored = [
+        np.isfinite(value) and (label < shared or (labels == label).any()) for label, value in enumerate(iou)
+    ]
+    wrong = np.bincount(indices, weights * rows * (predicted != labels), len(images))
+    return scores, [float(value) if ok else None for value, ok in zip(iou, scored, strict=True)], wrong
+
+
+def compare(
+    earlier: UncertaintyEncoderDecoder,
+    later: UncertaintyEncoderDecoder,
+    images: LabelledImages,
+    names: Sequence[str],
+    background: int | None,
+) -> Comparison:
+    """`images` have whole masks of the classes `names`, of which the `earlier` model has the first."""
+    before, iou_before, wrong_before = _results(earlier, images, background, earlier.num_classes)
+    after, iou_after, wrong_after = _results(later, images, background, earlier.num_classes)
+    iou_before += [None] * (len(names) - len(iou_before))
+    iou = dict(zip(names, zip(iou_before, iou_after, strict=True), strict=True))
+    improved, worsened = int((wrong_after < wrong_before).sum()), int((wrong_after > wrong_before).sum())
+    return Comparison(len(images), improved, worsened, before, after, iou)
