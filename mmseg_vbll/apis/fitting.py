@@ -112,8 +112,8 @@ def _record(initial: InitialModel, selection: Selection) -> Selection:
 def _compared(previous: Round, held_out: LabelledImages, device: torch.device) -> Comparison | None:
     if not (images := held_out.without(previous.learned).with_whole_masks()):
         return None
-    names, background = (previous.data.metainfo[key] for key in ("classes", "background"))
-    return compare(previous.earlier.to(device), previous.initial.model, images, names, background)
+    names = previous.data.metainfo["classes"]
+    return compare(previous.earlier.to(device), previous.initial.model, images, names)
 
 
 def _fit(

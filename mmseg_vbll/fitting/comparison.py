@@ -34,47 +34,44 @@ class Comparison:
     iou: dict[str, tuple[float | None, float | None]]
 
 
+@dataclass(frozen=True)
 class _ForModel:
-    """The images, with void for the classes that a model lacks. `unlisted` fills as they are read."""
+    """The images, with void for the classes that a model lacks."""
 
-    def __init__(self, images: LabelledImages, model: UncertaintyEncoderDecoder) -> None:
-        self._images, self._model = images, model
-        self.unlisted: list[Sequence[int]] = []
+    images: LabelledImages
+    model: UncertaintyEncoderDecoder
 
     def __len__(self) -> int:
-        return len(self._images)
+        return len(self.images)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for packed in self._images:
-            mask, count = packed["data_samples"].gt_sem_seg.data, self._model.num_classes
-            mask[mask >= count] = self._model.decode_head.ignore_index
-            self.unlisted.append(
-                [label for label in packed["data_samples"].get("unlisted_classes", ()) if label < count]
-            )
+        for packed in self.images:
+            mask = packed["data_samples"].gt_sem_seg.data
+            mask[mask >= self.model.num_classes] = self.model.decode_head.ignore_index
             yield packed
 
 
 def _predictions(
-    model: UncertaintyEncoderDecoder, images: LabelledImages, background: int | None
+    model: UncertaintyEncoderDecoder, images: LabelledImages
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return P labelled pixels' P×K log probabilities, labels, weights and images."""
-    sample = sample_outputs(model, own := _ForModel(images, model))
+    sample = sample_outputs(model, _ForModel(images, model))
     probs, labels, indices = sample.predict(model).log_probs.exp().cpu(), sample.labels.cpu(), sample.images.cpu()
     # Where a mask could not show a class, to predict it on the background is no error.
-    for index, unlisted in enumerate(own.unlisted):
-        rows = ((indices == index) & (labels == background)).nonzero() if unlisted else None
-        if rows is not None:
-            probs[rows[:, 0], background] += probs[rows, unlisted].sum(1)
-            probs[rows, unlisted] = 0
+    for index, unlisted in enumerate(images.unlisted_classes()):
+        for label in (label for label in unlisted if label < model.num_classes):
+            rows = (indices == index) & (labels == images.background)
+            probs[rows, images.background] += probs[rows, label]
+            probs[rows, label] = 0
     known = labels < model.num_classes
     return probs[known].clamp(min=1e-30).log(), labels[known], sample.weights.cpu()[known], indices[known]
 
 
 def _results(
-    model: UncertaintyEncoderDecoder, images: LabelledImages, background: int | None, shared: int
+    model: UncertaintyEncoderDecoder, images: LabelledImages, shared: int
 ) -> tuple[Scores, list[float | None], np.ndarray]:
     """Return the scores on the first `shared` classes, each class's IoU, and each image's wrong pixels."""
-    log_probs, labels, weights, indices = _predictions(model, images, background)
+    log_probs, labels, weights, indices = _predictions(model, images)
     predicted, count = log_probs.argmax(1), model.num_classes
 
     def ious(rows: Tensor) -> np.ndarray:
@@ -98,11 +95,10 @@ def compare(
     later: UncertaintyEncoderDecoder,
     images: LabelledImages,
     names: Sequence[str],
-    background: int | None,
 ) -> Comparison:
     """`images` have whole masks of the classes `names`, of which the `earlier` model has the first."""
-    before, iou_before, wrong_before = _results(earlier, images, background, earlier.num_classes)
-    after, iou_after, wrong_after = _results(later, images, background, earlier.num_classes)
+    before, iou_before, wrong_before = _results(earlier, images, earlier.num_classes)
+    after, iou_after, wrong_after = _results(later, images, earlier.num_classes)
     iou_before += [None] * (len(names) - len(iou_before))
     iou = dict(zip(names, zip(iou_before, iou_after, strict=True), strict=True))
     improved, worsened = int((wrong_after < wrong_before).sum()), int((wrong_after > wrong_before).sum())

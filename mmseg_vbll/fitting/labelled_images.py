@@ -19,6 +19,7 @@ from mmseg_vbll.datasets.settings import is_mask_step, plain_datasets, testing_s
 from mmseg_vbll.datasets.wrappers import Entry, image_paths, unique_images, unseen
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.labels.checks import is_sparse
+from mmseg_vbll.labels.spec import background_in
 from mmseg_vbll.models.geometry import check_geometry
 
 # More add little to a sample of pixels, and the time grows with them.
@@ -89,6 +90,7 @@ class LabelledImages:
         self.total, self._entries = len(entries), evenly_spaced(entries, _MAX_IMAGES)
         # Whether each mask that has been read is whole, or None if it is blank. Subsets share it.
         self._is_whole: dict[Entry, bool | None] = {}
+        self._unlisted: dict[Entry, Sequence[int]] = {}
 
     def _with(self, entries: list[Entry], total: int) -> "LabelledImages":
         part = copy.copy(self)
@@ -108,6 +110,14 @@ class LabelledImages:
     def has_partial_masks(self) -> bool:
         """Return whether any mask that has been read so far holds only points, strokes or patches."""
         return any(self._is_whole.get(entry) is False for entry in self._entries)
+
+    def unlisted_classes(self) -> list[Sequence[int]]:
+        """Return, for each image that has been read, the classes that its mask's background may hide."""
+        return [self._unlisted.get(entry, ()) for entry in self._entries]
+
+    @property
+    def background(self) -> int | None:
+        return background_in(self.datasets[0].metainfo)
 
     def with_whole_masks(self) -> "LabelledImages":
         for entry in self._entries:
@@ -136,6 +146,7 @@ class LabelledImages:
             ) from error
         if mask is not None:
             void_unknown_objects(mask, self._cfg, self._ignore_index)
+            self._unlisted[dataset, index] = sample.get("unlisted_classes", ())
             is_blank = bool((mask == self._ignore_index).all())
             self._is_whole[dataset, index] = (
                 None if is_blank else not is_sparse(mask[0].numpy(), self._ignore_index)
