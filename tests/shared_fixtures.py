@@ -84,8 +84,6 @@ def pytest_fixture_setup(fixturedef):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     if item.get_closest_marker("onnx_export") and torch.__version__ < "2.13":
         pytest.skip("exporting needs torch 2.13")
 
