@@ -23,9 +23,10 @@ _CHUNK_FEATURES = 2**18
 
 def project(features: Tensor, weight: Tensor) -> Tensor:
     """Multiply N×C rows or N×C×H×W maps, and a constant 1, by a K×D matrix."""
-    if features.ndim == 2:
-        return linear(features, weight[:, :-1], weight[:, -1])
-    return conv2d(features, weight[:, :-1, None, None], weight[:, -1].contiguous())
+    if features.ndim == 4 and features.is_cpu:
+        return conv2d(features, weight[:, :-1, None, None], weight[:, -1].contiguous())
+    # By default cuDNN rounds a convolution's inputs to TF32, with three digits. A matrix product keeps float32.
+    return linear(features.movedim(1, -1), weight[:, :-1], weight[:, -1]).movedim(-1, 1)
 
 
 def project_in_chunks(

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import conv2d
 
 from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.layers.posterior import Posterior, classification_posterior, regression_posterior
@@ -15,9 +14,7 @@ class _LastLayer(nn.Module):
 
     def forward(self, features: Tensor) -> LogitDistribution:
         """Return the distribution of the outputs for N×C rows or N×C×H×W maps."""
-        if features.ndim == 2:
-            return self.posterior(features, self.mean(features))
-        return self.posterior(features, conv2d(features, self.mean.weight[:, :, None, None], self.mean.bias))
+        return self.posterior(features, self.mean(features.movedim(1, -1)).movedim(-1, 1))
 
     def kl_terms(self, logits: LogitDistribution, mask: Tensor | None = None) -> dict[str, Tensor]:
         """The KL terms, given this batch's logits and a mask of the labelled ones. Divide them by |D|."""
