@@ -26,7 +26,7 @@ def _loss_and_gradient(model: Any, batch: dict[str, Any], dtype: torch.dtype) ->
     return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients]).double() / scale
 
 
-def _training(subjects: Subjects, side: int, rounds: int) -> Iterator[tuple[str, str, bool]]:
+def _training(subjects: Subjects, side: int) -> Iterator[tuple[str, str, bool]]:
     model = subjects.model(19).train()
     for module in model.modules():
         # Their random numbers may depend on the type.
@@ -34,18 +34,13 @@ def _training(subjects: Subjects, side: int, rounds: int) -> Iterator[tuple[str,
             module.eval()
     model.data_preprocessor.size = (side, side)
     batch = model.data_preprocessor(subjects.batch(2, side, side, 19), training=True)
-    works = {
-        name: functools.partial(_loss_and_gradient, model, batch, getattr(torch, name))
-        for name in ("float32", "float16", "bfloat16")
-    }
-    times, (exact_loss, exact) = in_turns(works, rounds), works["float32"]()
+    exact_loss, exact = _loss_and_gradient(model, batch, torch.float32)
     for name in ("float16", "bfloat16"):
-        loss, gradient = works[name]()
+        loss, gradient = _loss_and_gradient(model, batch, getattr(torch, name))
         change, cosine = float((loss / exact_loss - 1).abs()), float(torch.cosine_similarity(gradient, exact, 0))
         yield (
             f"Loss and gradient in {name}, 2×{side}×{side}",
-            f"{times[name] / times['float32']:.2f}× float32's time; the loss differs by {change:.2%}, "
-            f"and the gradients' cosine is {cosine:.4f}",
+            f"the loss differs from float32's by {change:.2%}, and the gradients' cosine is {cosine:.4f}",
             change < _LOSS_CHANGE and cosine > _LEAST_COSINE,
         )
 
@@ -71,7 +66,7 @@ def _prediction(subjects: Subjects, side: int, rounds: int) -> Iterator[tuple[st
 def precision_rows(subjects: Subjects) -> Iterator[tuple[str, str]]:
     side, rounds = (_CPU_SIDE, 1) if subjects.device == "cpu" else (512, 5)
     wrong = []
-    for part in (_training(subjects, side, rounds), _prediction(subjects, 2 * side, rounds)):
+    for part in (_training(subjects, side), _prediction(subjects, 2 * side, rounds)):
         for work, result, is_close in part:
             wrong += [] if is_close else [work]
             yield work, result
