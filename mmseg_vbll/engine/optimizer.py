@@ -64,6 +64,13 @@ def clip_gradients_by_default(runner: Runner) -> None:
         wrapper.clip_grad_kwargs = dict(max_norm=_MAX_GRAD_NORM)
 
 
+def move_step_counts_to_cpu(checkpoint: Mapping[str, Any]) -> None:
+    """mmengine resumes onto the GPU, and Adam would then wait twice for each parameter's count in every step."""
+    for state in checkpoint.get("optimizer", {}).get("state", {}).values():
+        if isinstance(state.get("step"), torch.Tensor):
+            state["step"] = state["step"].cpu()
+
+
 def _base_rates(optimizer_state: Mapping[str, Any]) -> list[float]:
     return [group.get("initial_lr", group["lr"]) for group in optimizer_state.get("param_groups", ())]
 

@@ -1,7 +1,6 @@
 """The hook that connects a Bayesian head and the data checks to the Runner."""
 
 import itertools
-import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,22 @@ from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmseg.models import SegTTAModel
 
+from mmseg_vbll.compat.deferred_log import defer_logging
 from mmseg_vbll.compat.runner import unwrapped_model
 from mmseg_vbll.datasets import provenance
 from mmseg_vbll.datasets.checks import Split
 from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
 from mmseg_vbll.datasets.wrappers import Entry, image_paths, unique_images, unwrap_datasets
-from mmseg_vbll.engine.checkpoint_hook import CHECKPOINTS_KEPT
+from mmseg_vbll.engine.divergence import DivergenceGuard
 from mmseg_vbll.engine.loops import sampler_of
 from mmseg_vbll.engine.optimizer import (
     apply_changed_schedule,
     clip_gradients_by_default,
+    move_step_counts_to_cpu,
     rebuild_with_parameter_groups,
     remove_weight_decay,
 )
+from mmseg_vbll.engine.parameter_groups import LAYOUT_KEY, merge_groups, split_groups
 from mmseg_vbll.engine.scorer_updates import (
     NoveltyUpdate,
     add_calibration,
@@ -33,7 +35,7 @@ from mmseg_vbll.engine.scorer_updates import (
     held_out_images,
 )
 from mmseg_vbll.engine.work_folder import START_KEY, check_work_dir, file_digest
-from mmseg_vbll.errors import ConfigError, TrainingError
+from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.heads.base import HOOK_PRESENT, STOCK_TTA_ERROR, PosteriorHead
 from mmseg_vbll.models.heads.bayesian import BayesianHead
 
@@ -75,9 +77,9 @@ def _warn_if_finished(runner: Runner) -> None:
 class VBLLHook(Hook):
     """Checks the data and the checkpoint before a run, and sets up any Bayesian head for training.
 
-    For a Bayesian head it sets |D|, exempts the posterior from weight decay, clips gradients, refits novelty,
-    and sets the scale of `unknown` and the posterior's width in each checkpoint.
-    For any model it resumes from the latest checkpoint, and stops at a loss that is not finite.
+    For a Bayesian head it sets |D|, exempts the posterior from weight decay, clips gradients, merges the
+    optimiser's groups, refits novelty, and sets the scale of `unknown` and the width in each checkpoint.
+    For any model it resumes from the latest checkpoint, logs without waiting for a GPU, and stops a diverged run.
 
     Args:
         check_data: whether to read every image and mask before the run.
@@ -94,6 +96,8 @@ class VBLLHook(Hook):
         self._held_out: list[Entry] = []
         self._saved_sizes: dict[str, float] = {}
         self._novelty: list[NoveltyUpdate] = []
+        self._layout: dict[str, Any] | None = None
+        self._guard: DivergenceGuard | None = None
 
     def before_run(self, runner: Runner) -> None:
         runner.message_hub.update_info(HOOK_PRESENT, True, resumed=False)
@@ -128,6 +132,10 @@ class VBLLHook(Hook):
         meta = checkpoint.get("meta") or {}
         self._saved_sizes = meta.get(_SIZES_KEY, {})
         self._meta[START_KEY] = meta.get(START_KEY) if runner._resume else file_digest(runner._load_from)
+        # A Runner that has trained before has merged its groups already.
+        if not self._layout:
+            split_groups(checkpoint)
+        move_step_counts_to_cpu(checkpoint)
         if runner._resume:
             apply_changed_schedule(runner, checkpoint)
         elif self._seen_splits <= {"train", "val"} and "train" in self._seen_splits:
@@ -146,6 +154,8 @@ class VBLLHook(Hook):
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if heads := _bayesian_heads(runner):
             checkpoint["meta"][_SIZES_KEY] = {name: head.dataset_size for name, head in heads.items()}
+        if self._layout:
+            checkpoint[LAYOUT_KEY] = self._layout
         add_calibration(runner, checkpoint, self._held_out)
         checkpoint["meta"].update(self._meta)
         # On resuming, mmengine warns of each key that is listed as not resumed. This dict is the MessageHub's own.
@@ -158,6 +168,11 @@ class VBLLHook(Hook):
             self._set_dataset_size(runner, name, head)
             remove_weight_decay(runner.optim_wrapper.optimizer, head.posterior_parameters())
             clip_gradients_by_default(runner)
+        # A stock model keeps its groups, so that mmseg alone can resume it.
+        if heads and not self._layout:
+            self._layout = merge_groups(runner)
+        defer_logging(runner)
+        self._guard = DivergenceGuard(runner)
         self._novelty = [
             NoveltyUpdate(runner, name, head) for name, head in heads.items() if isinstance(head, BayesianHead)
         ]
@@ -186,16 +201,16 @@ class VBLLHook(Hook):
         runner.logger.info(f"{name}: the KL terms are divided by |D| = {head.dataset_size:,.0f}")
 
     def after_train_iter(self, runner: Runner, outputs: dict | None = None, **kwargs: Any) -> None:
-        # mmengine's logging has just read these from the device, so this adds no synchronisation.
-        terms = {name: float(value.detach()) for name, value in (outputs or {}).items() if "loss" in name}
-        if diverged := [f"{name} is {value}" for name, value in terms.items() if not math.isfinite(value)]:
-            # The first is the total, which says less than its terms.
-            raise TrainingError(
-                f"Training stopped at step {runner.iter + 1}, where {', '.join(diverged[1:] or diverged)}. "
-                f"{CHECKPOINTS_KEPT} Lower the learning rate first, or train without --amp."
-            )
+        if self._guard:
+            self._guard.step(outputs or {})
         for update in self._novelty:
             update.step(runner)
+
+    def before_val(self, runner: Runner) -> None:
+        if self._guard:
+            self._guard.check()
+
+    after_train_epoch = before_val
 
     def after_train(self, runner: Runner) -> None:
         for update in self._novelty:

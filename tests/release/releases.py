@@ -55,7 +55,8 @@ def stored_by(commit, recipe, cache):
     """The files that the module's `make` writes, cached until it, torch or the checkout's path changes."""
     if not is_in_history(commit):
         pytest.skip(f"needs commit {commit} in the git history: git fetch --unshallow")
-    text = Path(recipe.__file__).read_text(encoding="utf-8") + torch.__version__ + __file__
+    sources = Path(recipe.__file__), Path(__file__).with_name("stored_training.py")
+    text = "".join(path.read_text(encoding="utf-8") for path in sources) + torch.__version__ + __file__
     root = cache.mkdir(f"release-{hashlib.sha256(text.encode()).hexdigest()[:12]}").resolve()
     if not (root / "complete").exists():
         shutil.rmtree(root)

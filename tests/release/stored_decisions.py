@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import stored_training
 from dinov2_helpers import save_tiny_dinov2, short_fits
 from folder_helpers import write_pairs
 from helpers import save_image
@@ -29,6 +30,7 @@ def predict(root, name, out, **options):
 
 
 def make(root):
+    stored_training.make(root)
     save_tiny_dinov2(root / "dinov2")
     # The models learn these masks by heart, so the audit's are shifted.
     for index, (name, labels) in enumerate(write_pairs(root / "pairs", values=(0, 255), count=24).items()):

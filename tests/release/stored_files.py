@@ -1,6 +1,7 @@
 """The files that a user of the first release has. `make` runs with that release's code and test helpers."""
 
 import numpy as np
+import stored_training
 import torch
 from depth_helpers import tiny_depth_config, write_depth_scenes
 from folder_helpers import write_pairs
@@ -76,6 +77,7 @@ def make(root):
     apis.fit(root / "stock/config.py", root / "stock/model.pth", root / "fit")
     torch.save({name: predictions(root, name) for name in MODELS}, root / "predictions.pth")
 
+    stored_training.make(root)
     write_pairs(root / "pairs")
     apis.init(root / "pairs", root / "init.py", backbone="none", steps=2)
     Runner.from_cfg(init_config(root, root / "init")).train()

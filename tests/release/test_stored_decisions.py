@@ -11,6 +11,7 @@ from PIL import Image
 from releases import SECOND, stored_by
 from sklearn.metrics import f1_score
 from stored_decisions import images, model, predict
+from stored_training import assert_resumes_as_the_release_does
 
 from mmseg_vbll import apis
 from mmseg_vbll.errors import DataError
@@ -21,6 +22,10 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def stored(request):
     return stored_by(SECOND, stored_decisions, request.config.cache)
+
+
+def test_a_training_resumes(stored, tmp_path):
+    assert_resumes_as_the_release_does(stored, tmp_path)
 
 
 def copied_run(stored, name, tmp_path):

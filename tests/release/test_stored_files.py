@@ -14,6 +14,7 @@ from helpers import run, table_of
 from mmengine.runner import Runner
 from PIL import Image
 from releases import FIRST, run_with_release, stored_by
+from stored_training import assert_resumes_as_the_release_does, assert_same_weights
 
 from mmseg_vbll import apis
 from mmseg_vbll.engine import add_training_hooks
@@ -28,20 +29,6 @@ def stored(request):
     return stored_by(FIRST, stored_files, request.config.cache)
 
 
-def assert_same_weights(path, released_path):
-    found, released = (torch.load(file, weights_only=True)["state_dict"] for file in (path, released_path))
-    for name in released:
-        pair = [each[name] for each in (found, released)]
-        if name.endswith(".directions"):
-            # Directions of equal variance may turn among themselves. The precision matrix stays.
-            precisions = released[name.replace("directions", "precisions")]
-            pair = [(each * (precisions[1:] / precisions[0] - 1)) @ each.T for each in pair]
-        # BatchNorm cancels the last bias, so its gradient is rounding error, which Adam scales up to a whole step.
-        loose = ".novelty." in name or name == "backbone.layers.3.2.bias"
-        tolerance = dict(atol=1e-3, rtol=1e-3) if loose else TOLERANCE
-        torch.testing.assert_close(*({name: each} for each in pair), **tolerance)
-
-
 @pytest.mark.parametrize("name", stored_files.MODELS)
 def test_a_checkpoint_predicts_what_it_did(stored, name):
     released = torch.load(stored / "predictions.pth", weights_only=True)[name]
@@ -51,8 +38,7 @@ def test_a_checkpoint_predicts_what_it_did(stored, name):
 
 
 def test_a_training_resumes(stored, tmp_path, capsys):
-    (tmp_path / "last_checkpoint").write_text(str(shutil.copy(stored / "het-vbll/iter_2.pth", tmp_path)))
-    apis.train([str(stored / "het-vbll/config.py"), "--work-dir", str(tmp_path), "--resume"])
+    assert_resumes_as_the_release_does(stored, tmp_path)
     assert "resumed epoch: 0, iter: 2" in capsys.readouterr().out
     optimizer = torch.load(tmp_path / "iter_4.pth", weights_only=True)["optimizer"]
     assert {int(state["step"]) for state in optimizer["state"].values()} == {4}
