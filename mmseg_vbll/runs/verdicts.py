@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from mmseg_vbll.decisions import dice
@@ -12,14 +11,12 @@ from mmseg_vbll.errors import ConfigError, DataError, format_list, refuse
 from mmseg_vbll.io.annotations.class_names import is_background
 from mmseg_vbll.io.tables import Table
 from mmseg_vbll.labels import MaskSpec, find_labels
-from mmseg_vbll.labels.checks import is_sparse
+from mmseg_vbll.labels.checks import is_retraced, is_sparse
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.runs.audit import Picks, draft_checksum
 from mmseg_vbll.runs.folder import RunFolder
 
 _MARKS = ("good", "bad")
-# A tool that turns a draft into polygons changes up to this share of its objects, along their edges.
-_RETRACED = 0.05
 # What to do with a file that is often given to --labels, by its suffix.
 _UNREAD = {".zip": "Unzip it into a new folder, and give that."}
 _UNREAD |= dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save it as CSV UTF-8, and give that.")
@@ -99,13 +96,6 @@ def _from_marks(path: Path, run: RunFolder, random_sample: bool) -> list[tuple[s
     return rows + [(str(run.table.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked]
 
 
-def _is_retraced(labels: np.ndarray, truth: np.ndarray, known: np.ndarray, background: int | None) -> bool:
-    """Whether `truth` differs from the draft `labels` only slightly, and only along their edges."""
-    edges = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)) > 0
-    changed = known & (labels != truth)
-    return bool(edges[changed].all() and changed.sum() <= _RETRACED * np.count_nonzero(labels != background))
-
-
 def _judge(
     labels: np.ndarray,
     truth: np.ndarray,
@@ -129,7 +119,7 @@ def _judge(
     untouched = np.array_equal(labels[known], truth[known]) and (drafts is not None or np.ptp(labels[known]) > 0)
     if drafts is not None:
         untouched |= draft_checksum(truth, count) in drafts
-        untouched |= from_tool and _is_retraced(labels, truth, known, run.spec.background)
+        untouched |= from_tool and is_retraced(labels, truth, known, run.spec.background)
     measured = dice(labels, truth, count, run.spec.background)
     shares = np.bincount(truth[known], minlength=count) / known.sum()
     return Verdict("bad" if measured < min_dice else "good", measured, shares, bool(untouched))
