@@ -68,7 +68,9 @@ class Prior:
         # Tokens share one factor: the channels that vary most are those that mean most.
         token_scale = _TOKEN_PRIOR / (tokens.sum().sqrt() + 1e-3)
         filter_scale = _FILTER_PRIOR / math.sqrt(widths.filters) / (filters.sqrt() + 1e-2)
-        return cls(widths, centre, torch.cat([filter_scale, token_scale.expand(widths.tokens)]), ~present * _ABSENT)
+        return cls(
+            widths, centre, torch.cat([filter_scale, token_scale.expand(widths.tokens)]), ~present * _ABSENT
+        )
 
     def design(self, rows: Tensor) -> Tensor:
         """P×(F + T + 1) scaled features, the last for the bias."""
@@ -121,7 +123,9 @@ def _precision_root(design: Tensor, weights: Tensor) -> Tensor:
     return torch.linalg.cholesky(torch.addmm(torch.eye(design.shape[1]), scaled.T, scaled))
 
 
-def fit_learner(prior: Prior, examples: Examples, start: Learner | None = None, anchors: Examples | None = None) -> Learner:
+def fit_learner(
+    prior: Prior, examples: Examples, start: Learner | None = None, anchors: Examples | None = None
+) -> Learner:
     """Find the posterior. The problem is convex, so an earlier learner as the `start` only saves time.
 
     `anchors` are pixels at which the starting model's own probabilities stand in for a label.

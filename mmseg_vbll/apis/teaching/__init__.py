@@ -1,0 +1,1 @@
+"""`teach`: the command, and the model that a session starts from."""

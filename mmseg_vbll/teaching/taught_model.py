@@ -1,0 +1,145 @@
+"""Write what a session has learned as an ordinary model, whose mean logits are the learner's own.
+
+The first layer of VBLLDetailHead's decoder computes the learner's K logits z, and passes them on as max(z, 0) and
+max(−z, 0). Further channels hold draws from the posterior, so that the head's φᵀSφ estimates the learner's
+variance. The decoder of a starting model is kept beside those.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine import Config
+from torch.nn.functional import one_hot
+
+from mmseg_vbll.decisions.quality import background_of
+from mmseg_vbll.errors import DataError
+from mmseg_vbll.fitting.bayesian_config import fitting_loss
+from mmseg_vbll.fitting.held_out import HeldOutSample, calibrate_unknown
+from mmseg_vbll.fitting.initial_model import set_classes
+from mmseg_vbll.fitting.last_layer import NOISE_VARIANCE
+from mmseg_vbll.inference.loading import build_model
+from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.layers.posterior import PRIOR_NAMES
+from mmseg_vbll.models import PatchDistanceScorer, UncertaintyEncoderDecoder, VBLLDetailHead
+from mmseg_vbll.models.segmentors.coarse_outputs import coarse_outputs
+from mmseg_vbll.teaching.encoder import Encoder, Features
+from mmseg_vbll.teaching.knowledge import Knowledge
+from mmseg_vbll.teaching.learner import Learner
+
+_LEAST_DRAWS, _CHANNEL_STEP = 48, 32
+# The posterior's mode is about calibrated, and all of a Laplace variance would make it far too timid.
+_VARIANCE_SHARE = 0.1
+_NO_VARIANCE = 1e-8
+# The images and the pixels of each that set the scale of `unknown`.
+_SCALE_IMAGES, _SCALE_PIXELS = 16, 4096
+
+
+@torch.no_grad()
+def set_head(head: VBLLDetailHead, learner: Learner, base: VBLLDetailHead | None) -> None:
+    """Set the weights of a head of the variant 'het-vbll', with a diagonal covariance."""
+    classes, widths, start = head.num_classes, learner.prior.widths, base.channels if base else 0
+    draws, decoder, last = head.channels - start - 2 * classes, head.decoder, head.conv_seg.weight[:, :, 0, 0]
+    for parameter in (*decoder.parameters(), *head.conv_seg.parameters()):
+        parameter.zero_()
+    (weight, bias), (deviations, deviation_bias) = learner.linear_layer(), learner.deviations(draws)
+    weight = torch.cat([weight[:, : widths.features], -weight[:, : widths.features], deviations])
+    decoder.from_filters.weight[start:], decoder.from_tokens.weight[start:] = weight.split(head.in_channels, dim=1)
+    decoder.from_tokens.bias[start:] = torch.cat([bias, -bias, deviation_bias])
+    decoder.hidden.weight[start:, start:] = torch.eye(head.channels - start)
+    last[:, start : start + 2 * classes] = torch.cat([torch.eye(classes), -torch.eye(classes)], dim=1)
+    if base:
+        for new, old in zip(decoder.parameters(), base.decoder.parameters(), strict=True):
+            new[tuple(map(slice, old.shape))] = old
+        for new, old in zip(head.conv_seg.parameters(), base.conv_seg.parameters(), strict=True):
+            new[tuple(map(slice, old.shape))] = old - old.mean(0)
+
+    # The ReLU keeps half of each draw's square, on average.
+    variances = torch.full((head.channels + 1,), _NO_VARIANCE)
+    variances[-draws - 1 : -1] = 2 * _VARIANCE_SHARE / draws
+    head.posterior.weights.covariance.log_std[:] = variances.log() / 2
+    head.posterior.noise.weights.covariance.log_std.fill_(math.log(_NO_VARIANCE) / 2)
+    head.posterior.noise.mean[:, -1] = math.log(NOISE_VARIANCE)
+
+
+def _fit_patch_distances(scorer: PatchDistanceScorer, knowledge: Knowledge) -> None:
+    widths, classes = knowledge.learner.prior.widths, len(knowledge.learner.prior.offset)
+    rows, labels = knowledge.examples.rows, knowledge.examples.labels
+    if widths.base:
+        # The starting model's classes may have no labels here, so its predictions stand in for them.
+        predicted = knowledge.learner.logits(knowledge.typical).argmax(1)
+        rows, labels = torch.cat([rows, knowledge.typical]), torch.cat([labels, predicted])
+    scorer.fit(rows[:, widths.filters : widths.features], one_hot(labels, classes).float())
+    if len(knowledge.base_bank):
+        scorer.set_state(bank=torch.cat([widths.unit_tokens(knowledge.examples.rows), knowledge.base_bank]))
+
+
+@torch.no_grad()
+def _set_unknown_scale(model: UncertaintyEncoderDecoder, encoder: Encoder, parts: Sequence[int]) -> None:
+    """As for any masks of strokes, the pixels around the labels count as of known classes."""
+    stacks, random = [], np.random.default_rng(0)
+    for index in parts:
+        try:
+            features = encoder.features(index)
+        except DataError:
+            continue
+        stack, channels = coarse_outputs(model.decode_head, model.ready_scorers(), features.levels[:2])
+        stacks.append(Features([stack], features.size, None).at(features.random_pixels(_SCALE_PIXELS, random)))
+        if len(stacks) == _SCALE_IMAGES:
+            break
+    images = torch.arange(len(stacks)).repeat_interleave(torch.tensor(list(map(len, stacks)), dtype=torch.long))
+    if len(images):
+        outputs: Any = [channels.split(torch.cat(stacks))]
+        void, ones = torch.full_like(images, model.num_classes), torch.ones(len(images))
+        calibrate_unknown(model, HeldOutSample(outputs, void, ones, images, ones.bool()))
+
+
+def _background(start: LoadedModel, knowledge: Knowledge, names: Sequence[str]) -> int | None:
+    """The class that Dice leaves out: the starting model's, the one of that name, or the larger of two."""
+    if knowledge.learner.prior.widths.base:
+        return start.dataset_meta.get("background", background_of(start.classes))
+    larger = int(knowledge.learner.logits(knowledge.typical).argmax(1).mode().values)
+    return background_of(names, zero=larger)
+
+
+def taught_model(
+    start: LoadedModel,
+    encoder: Encoder,
+    knowledge: Knowledge,
+    classes: dict[str, Any],
+    parts: Sequence[int],
+) -> tuple[Config, dict[str, Any]]:
+    """Return the config and the checkpoint. The model has no width, so its epistemic map is marked as raw.
+
+    Args:
+        start: the model that the session began with, whose backbone is kept.
+        encoder: the session's.
+        knowledge: what to write.
+        classes: their names as `classes`, and their `palette`.
+        parts: those to set the scale of `unknown` on, the best first.
+    """
+    cfg, base = copy.deepcopy(start.cfg), start.model.decode_head if encoder.widths.base else None
+    set_classes(cfg, classes["classes"], classes["palette"])
+    dataset_meta = classes | dict(background=_background(start, knowledge, classes["classes"]))
+    cfg.train_dataloader.dataset.metainfo.background = dataset_meta["background"]
+    head, own_channels = cfg.model.decode_head, 2 * len(classes["classes"]) + _LEAST_DRAWS
+    for name in (*PRIOR_NAMES, "covariance", "rank"):
+        head.pop(name, None)
+    channels = (base.channels if base else 0) + _CHANNEL_STEP * math.ceil(own_channels / _CHANNEL_STEP)
+    head.update(channels=channels, variant="het-vbll", loss_decode=fitting_loss("het-vbll"))
+    cfg.model.keep_labels = True
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = build_model(cfg)
+        model.backbone.load_state_dict(start.model.backbone.state_dict())
+        set_head(model.decode_head, knowledge.learner, copy.deepcopy(base).cpu() if base else None)
+        for scorer in model.scorers.values():
+            if isinstance(scorer, PatchDistanceScorer):
+                _fit_patch_distances(scorer, knowledge)
+        _set_unknown_scale(model, encoder, parts)
+    meta = dict(start.meta) | dict(dataset_meta=dataset_meta)
+    return cfg, dict(meta=meta, state_dict=model.state_dict())
