@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mmseg_vbll.apis.picking import PickResult, pick
     from mmseg_vbll.apis.prediction.command import PredictResult, predict
     from mmseg_vbll.apis.stock_scripts import test, train
+    from mmseg_vbll.apis.teaching.command import TeachResult, teach
     from mmseg_vbll.inference.inferencer import Inferencer
 
 _WITHOUT_TORCH = {"apis.deciding": ("DecideResult", "decide"), "apis.picking": ("PickResult", "pick")}
@@ -29,6 +30,7 @@ _MODULES = {
     "apis.initialisation.command": ("InitResult", "init"),
     "apis.prediction.command": ("PredictResult", "predict"),
     "apis.stock_scripts": ("test", "train"),
+    "apis.teaching.command": ("TeachResult", "teach"),
     "inference.inferencer": ("Inferencer",),
 }
 
@@ -43,6 +45,7 @@ __all__ = [
     "InitResult",
     "PickResult",
     "PredictResult",
+    "TeachResult",
     "check",
     "convert",
     "decide",
@@ -52,6 +55,7 @@ __all__ = [
     "init",
     "pick",
     "predict",
+    "teach",
     "test",
     "train",
 ]

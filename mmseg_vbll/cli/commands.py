@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Sequence
 
 from mmseg_vbll import apis
-from mmseg_vbll.cli import check, convert, decide, demo, export, fit, init, pick, predict
+from mmseg_vbll.cli import check, convert, decide, demo, export, fit, init, pick, predict, teach
 from mmseg_vbll.compat.quiet import hide_routine_warnings
 from mmseg_vbll.errors import VBLLError
 from mmseg_vbll.version import __version__
 
-_COMMANDS = (demo, init, check, fit, predict, pick, decide, export, convert)
+_COMMANDS = (demo, teach, init, check, fit, predict, pick, decide, export, convert)
 _STOCK_SCRIPTS = ("train", "test")
 
 
@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"mmseg-vbll: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print(
-            "mmseg-vbll: interrupted. `predict` goes on when it is run again, and `train` with --resume.",
+            "mmseg-vbll: interrupted. `predict` and `teach` go on when they are run again, and `train` with --resume.",
             file=sys.stderr,
         )
         return 130

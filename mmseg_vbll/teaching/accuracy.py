@@ -36,7 +36,7 @@ def estimate(journal: Journal) -> tuple[Accuracy | None, str]:
     latest = sorted(scores)[-LATEST_CHECKS:]
     if len(latest) < LEAST_CHECKS:
         return None, (
-            f"One question in {CHECK_EVERY} is at a random pixel, and tests the model before it learns the answer. "
+            f"One question in {CHECK_EVERY} is at a random pixel, and tests the model before it learns from it. "
             f"The accuracy needs {LEAST_CHECKS} of those, and has {len(latest)}."
         )
     right, count = sum(scores[number] for number in latest), len(latest)

@@ -62,7 +62,7 @@ class Asker:
         return index, row, column
 
     def _check(self, learner: Learner) -> Asked | None:
-        """Nothing but a lack of data turns a pixel down: neither a label on it, nor its part's not being encoded."""
+        """Only a lack of data turns a pixel down. It may have a label, and its part may still be waiting."""
         for _ in range(_CHECK_TRIES):
             (index, row, column), self._next_check = self._next_check, self._random_place()
             with suppress(DataError):

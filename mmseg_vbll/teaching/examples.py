@@ -16,7 +16,7 @@ from mmseg_vbll.teaching.encoder import Encoder, Features
 from mmseg_vbll.teaching.images import Images, Part
 from mmseg_vbll.teaching.learner import Examples
 
-# The most pixels of one stroke, for each patch that it touches and in all; and of all strokes, unless they are more.
+# The most pixels that are sampled for each patch under a stroke, for one stroke, and for all strokes.
 _PATCH_PIXELS, _STROKE_PIXELS, _PIXELS = 4, 32, 4096
 
 
@@ -52,9 +52,9 @@ def _samples(strokes: Sequence[Stroke], part: Part, features: Features) -> list[
         pixels = np.argwhere(patch.inside) + np.array([patch.top - part.top, patch.left - part.left])
         pixels = pixels[((pixels >= 0) & (pixels < part.size)).all(1)]
         if stroke.label != CANT_TELL:
-            pixels = pixels[painted[*pixels.T] == stroke.label]
+            pixels = pixels[painted[tuple(pixels.T)] == stroke.label]
         if features.valid is not None:
-            pixels = pixels[features.valid[*pixels.T]]
+            pixels = pixels[features.valid[tuple(pixels.T)]]
         if len(pixels):
             rows, columns = (pixels * patches).astype(int).T
             touched = np.count_nonzero(np.bincount(rows * part.size[1] + columns))

@@ -20,7 +20,7 @@ FIRST_CLICKS = 2
 
 
 class MaskReader:
-    """Gives the labels of a session's parts from the `masks` of its images. It adds their classes to the session."""
+    """Reads labels from the `masks` of a session's images, and adds their classes to the session."""
 
     def __init__(self, session: Session, spec: MaskSpec, masks: Mapping[Path, Path | ShapeAnnotation]) -> None:
         self._images, self._spec, self._masks = session.encoder.images, spec, masks
