@@ -8,6 +8,8 @@ from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
 from mmseg.registry import MODELS
 
+from mmseg_vbll.compat.revisions import HUB_REVISIONS
+
 RECIPE = "segformer/segformer_mit-b0{}_8xb1-160k_cityscapes-1024x1024.py"
 # What mmengine's Runner and the stock scripts read. A config's other names are only its local variables.
 SETTINGS = """model train_dataloader val_dataloader test_dataloader train_cfg val_cfg test_cfg val_evaluator
@@ -57,7 +59,10 @@ def test_the_stock_cityscapes_config_has_the_published_model():
 @pytest.mark.parametrize("path", sorted(REPO.glob("configs/[!_]*/*.py")), ids=lambda path: path.stem)
 def test_every_config_builds_a_model_that_predicts(path):
     cfg = Config.fromfile(path)
+    assert cfg.randomness.seed == 0
     if cfg.model.backbone.type == "TIMMBackbone":
+        source = f"timm/{cfg.model.backbone.model_name}"
+        assert cfg.model.backbone.pretrained_cfg_overlay.hf_hub_id == f"{source}@{HUB_REVISIONS[source]}"
         pytest.importorskip("timm")
         cfg.model.backbone.pretrained = False
     model = revert_sync_batchnorm(MODELS.build(cfg.model)).eval()

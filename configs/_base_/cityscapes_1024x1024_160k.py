@@ -70,3 +70,4 @@ param_scheduler = [
     dict(type="PolyLR", power=1.0, eta_min=0.0, begin=1500, end=160000, by_epoch=False),
 ]
 train_cfg = dict(type="SafeIterBasedTrainLoop", max_iters=160000, val_interval=16000)
+randomness = dict(seed=0)

@@ -67,3 +67,4 @@ param_scheduler = [
 ]
 train_cfg = dict(type="SafeIterBasedTrainLoop", max_iters=25000, val_interval=2500)
 default_hooks = dict(checkpoint=dict(interval=2500), uncertainty=dict(type="UncertaintyMapHook"))
+randomness = dict(seed=0)
