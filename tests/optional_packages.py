@@ -9,7 +9,7 @@ import pytest
 OPTIONAL = {
     *("botorch", "gpytorch", "huggingface_hub", "safetensors", "timm", "torchvision", "transformers", "triton"),
     *("onnx", "onnxruntime", "onnxscript", "Box2D", "cityscapesscripts", "gymnasium", "hypothesis", "joblib"),
-    *("laplace", "marionette_driver", "playwright", "sklearn", "torchmetrics", "vbll"),
+    *("laplace", "marionette_driver", "playwright", "sklearn", "starlette", "torchmetrics", "uvicorn", "vbll"),
 }
 # Python's own message, and that of our `require`.
 _MISSING = re.compile(r"No module named '(\w+)|needs (\w+)(?: and \w+)*, which this environment lacks")

@@ -16,7 +16,7 @@ from mmseg_vbll.errors import TrainingError
 _INTERVAL = 20
 # A skipped step changes no weight, so after this many in a row the weights are the cause, and not the batch.
 _MAX_SKIPPED = 20
-_AMP_ADVICE = "Lower the learning rate first, or train without --amp, or add optim_wrapper.dtype=bfloat16 to it."
+_AMP_ADVICE = "Lower the learning rate, leave out --amp, or add --cfg-options optim_wrapper.dtype=bfloat16."
 
 
 class _RunningStatistics:
