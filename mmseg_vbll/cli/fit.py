@@ -37,7 +37,7 @@ def _row(title: str, cells: Iterable[object], digits: int = 2) -> None:
 def _print_scores(result: "apis.FitResult") -> None:
     if result.after is None:
         print("\nNo score: only strokes or partial masks are held out, and those cannot score a model.")
-        print("For one, add five or more whole masks with --add, or run `mmseg-vbll test` on some.")
+        print("For one, add whole masks of other images with --add, or run `mmseg-vbll test` on some.")
         return
     columns = {name: scores for name in ("before", "after") if (scores := getattr(result, name))}
     pixels = "held-out" if result.split == "cross-validation" else result.split

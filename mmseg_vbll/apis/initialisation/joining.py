@@ -61,7 +61,13 @@ def _hold_out(sources: Sequence[Source], options: InitOptions, exact: bool, fixe
     """Give `val` a share of each source of whole masks that has no such split. A model keeps its own val."""
 
     def split(source: Source) -> None:
-        source.parts.insert(1, hold_out(source.parts[0], source.partial, options, exact))
+        # An image that a model or an earlier whole mask has is in a split already.
+        earlier = sources[: sources.index(source)]
+        placed = [stats for other in earlier for stats in other.whole(*SPLITS)]
+        placed += scanned_in(earlier[0].parts, *SPLITS) if fixed and earlier else []
+        digests = {stats.digest for stats in placed}
+        unsuited = source.partial | {stats.pair for stats in source.parts[0].scanned if stats.digest in digests}
+        source.parts.insert(1, hold_out(source.parts[0], unsuited, options, exact))
 
     def has_whole_val() -> bool:
         return any(source.whole("val") for source in sources)
@@ -82,17 +88,24 @@ def _hold_out(sources: Sequence[Source], options: InitOptions, exact: bool, fixe
 def _settle_copies(sources: Sequence[Source], stated: Sequence[set[str]], fixed: bool) -> list[str]:
     """Give the copies that several sources have of an image one split. Returns the names of those left out.
 
-    The first source that has the image decides, unless a later one `stated` that it is val or test. A held-out
-    image's very file goes with it, as a correction. Other copies of it are left out.
+    A model's own data decides, then a `stated` val or test split, then the first whole mask. A held-out image's
+    very file goes with it, as a correction. Other copies of it are left out.
     """
+
+    def precedence(member: tuple[int, Part, PairStats]) -> tuple[object, ...]:
+        at, part, stats = member
+        held = -SPLITS.index(part.split)
+        if fixed and at == 0:
+            return 0, held
+        return (1, held) if part.split in stated[at] else (2, stats.pair in sources[at].partial, at, held)
+
     members = [(at, part, stats) for at, own in enumerate(sources) for part in own.parts for stats in part.scanned]
     groups, moves = defaultdict(list), defaultdict(list)
     for member, first in zip(members, first_copies([stats for *_, stats in members]), strict=True):
         groups[first].append(member)
     for group in groups.values():
-        claims = [(at, part.split) for at, part, _ in group if part.split in stated[at] and not fixed]
-        claims = claims or [(at, part.split) for at, part, _ in group if at == group[0][0]]
-        decider, split = max(claims, key=lambda claim: SPLITS.index(claim[1]))
+        decider, chosen, _ = min(group, key=precedence)
+        split = chosen.split
         settled = [stats.pair.image for _, part, stats in group if part.split == split]
         for at, part, stats in group:
             if at != decider and part.split != split:
@@ -157,8 +170,8 @@ def join_sources(sources: Sequence[Source], options: InitOptions, exact: bool, f
         summary[f"data {number}"] = _describe(source, labels, joined)
         for part in (part for part in source.parts if part.scanned):
             parts.append(replace(part, settings=relabelled(part.settings, source.names, labels, joined.names)))
-    if not scanned_in(parts, "train"):
-        raise DataError("Every training image is also in a source's val or test split. Add others.")
+    if not (scanned_in(parts, "train") and (fixed or scanned_in(parts, "val"))):
+        raise DataError("The sources share so many images that train or val is left with none. Add other images.")
     background = "none" if joined.background is None else joined.names[joined.background]
     summary["classes"] = f"{', '.join(joined.names)}, joined by name. On one image, later labels win"
     summary["background"] = f"{background} (--background). Dice scores every other class"

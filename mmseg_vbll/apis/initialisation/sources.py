@@ -29,7 +29,7 @@ from mmseg_vbll.labels import MaskSpec
 from mmseg_vbll.labels.checks import MOSTLY_LABELLED, is_retraced, is_sparse
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     """Labelled images with their own classes.
 

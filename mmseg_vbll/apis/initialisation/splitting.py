@@ -131,8 +131,8 @@ def _nearest_count(groups: Sequence[list[str]], wanted: int) -> list[list[str]]:
     return taken
 
 
-def hold_out(train: Part, partial: Collection[Pair], options: InitOptions, exact: bool) -> Part:
-    """Move some of a part's images to a new 'val' part. Those with `partial` labels go only if all have those.
+def hold_out(train: Part, unsuited: Collection[Pair], options: InitOptions, exact: bool) -> Part:
+    """Move some of a part's images to a new 'val' part. The `unsuited` go only if all are that.
 
     A hash holds out anything from 1 to 8 of 20 images. With `exact`, names are pinned to make it the share.
     """
@@ -154,8 +154,8 @@ def hold_out(train: Part, partial: Collection[Pair], options: InitOptions, exact
         raise DataError(
             f"{ordered[0].pair.image}{copies} cannot serve for both training and validation. Add images."
         )
-    whole = {stats.pair.name for stats in ordered if stats.pair not in partial}
-    candidates = [group for group in groups if whole.intersection(group)] or groups
+    suited = {stats.pair.name for stats in ordered if stats.pair not in unsuited}
+    candidates = [group for group in groups if suited.intersection(group)] or groups
     held = [group for group in candidates if hashes[group[0]] < holdout["share"]]
     if exact and not earlier:
         held = _nearest_count(candidates, round(holdout["share"] * sum(map(len, candidates))))
