@@ -20,7 +20,7 @@ _DEFAULT_CROP = (1024, 1024)
 # frame has half as many pixels. The windows then have at least this side.
 _WHOLE_PIXELS, _WHOLE_CROPS, _LEAST_WINDOW = 2**22, 4, 512
 # A row of windows is held until the next is done. These bound its pixels times the classes, and its width.
-_ROW_LOGITS, _LEAST_WIDTH, _MOST_WIDTH = 2**27, 2048, 8192
+_ROW_LOGITS, _LEAST_WIDTH, _MOST_WIDTH = 2**26, 2048, 8192
 
 
 def _sliding(crop: Sequence[int]) -> ConfigDict:
