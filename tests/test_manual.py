@@ -85,6 +85,7 @@ def test_the_data_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_pairs(Path("cells"), values=(0, 1))
     yolo(Path("potholes"))
+    yolo(Path("more_potholes"))
     rng = np.random.default_rng(0)
     Path("scenes/images").mkdir(parents=True)
     for name in "abc":
