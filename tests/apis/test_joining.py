@@ -121,6 +121,16 @@ def test_strokes_on_a_held_out_image_are_not_trained_on(init, tmp_path):
     assert [(mask == (scene(name)[1] == 1)).all() for name, mask in everything(config).items()] == [True] * 6
 
 
+def test_later_jpeg_masks_mean_what_the_first_do(init, tmp_path):
+    first, later = (write_masks(tmp_path / names, names, (0, 255)) for names in ("abcde", "f"))
+    save_image(255 * scene("f", 2)[1], later / "masks/f.jpg")
+    (later / "masks/f.png").unlink()
+    named = init(first, out="first.py", classes=["tissue=0", "polyp=255"]).config
+    config = init(named, write_labelme(tmp_path / "tools", "g", {2: "tool"}), later).config
+    assert metainfo_in(config).classes == ["tissue", "polyp", "tool"]
+    assert (everything(config)["f"] == scene("f", 2)[1]).all()
+
+
 def test_strokes_on_zero_are_asked_about(init, tmp_path):
     for name in "abc":
         write_masks(tmp_path / "data", name)

@@ -83,6 +83,13 @@ def test_a_torn_last_line_is_dropped_and_a_damaged_one_named(journal):
         Journal(journal.path.parent)
 
 
+def test_a_journal_that_an_editor_saved_loses_nothing(journal):
+    journal.add(Stroke("a.png", SIZE, 0, [(1, 1)]))
+    journal.path.write_bytes(journal.path.read_text().rstrip().replace("\n", "\r\n").encode("utf-8-sig"))
+    Journal(journal.path.parent).add(Stroke("a.png", SIZE, 1, [(2, 2)]))
+    assert len(Journal(journal.path.parent).strokes) == 2
+
+
 def test_a_refused_or_unsaved_answer_changes_nothing(journal, monkeypatch):
     before = journal.path.read_bytes()
     for change in (

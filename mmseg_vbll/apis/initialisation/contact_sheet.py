@@ -14,6 +14,7 @@ from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import Pair
 from mmseg_vbll.labels import ImageInfo, MaskSpec
+from mmseg_vbll.labels.checks import is_sparse
 
 _EXAMPLES, _COLUMNS, _LEGEND_COLUMNS = 6, 2, 5
 # In pixels.
@@ -33,14 +34,27 @@ def _choose(spec: MaskSpec, scanned: Sequence[PairStats]) -> list[Pair]:
     return [scanned[index].pair for index in list(dict.fromkeys(chosen))[:_EXAMPLES]]
 
 
+def _with_strokes(picture: np.ndarray, labels: np.ndarray, void: int, palette: np.ndarray) -> np.ndarray:
+    """Draw the labels on a faded picture, widened so that a single pixel shows."""
+    rows, columns = np.nonzero(labels != void)
+    small = np.zeros(picture.shape[:2], np.uint8)
+    small[rows * len(small) // len(labels), columns * small.shape[1] // labels.shape[1]] = (
+        labels[rows, columns] + 1
+    )
+    small = cv2.dilate(small, np.ones((5, 5), np.uint8)).astype(int)
+    return np.where(small[..., None] > 0, palette[small - 1], picture // 2 + 128)
+
+
 def _tiles(pair: Pair, spec: MaskSpec, image_format: ImageFormat) -> np.ndarray:
-    """Return the shrunk picture, and beside it the same under its mask. Void is hatched."""
+    """Return the shrunk picture, and beside it the same under its mask. Void is hatched, except around strokes."""
     file = decode(pair.image)
     raster = image_format.read(file, pair.image)
     labels = spec.read_labels(ImageInfo.of(pair.image, file, raster.valid), pair.masks[0])
     picture, palette = image_format.picture(raster), np.array(spec.encoding.palette, np.uint8)
     height, width = (max(round(side * _TILE / max(labels.shape)), 1) for side in labels.shape)
     picture = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
+    if is_sparse(labels, void := spec.encoding.ignore_index):
+        return cv2.hconcat([picture, _with_strokes(picture, labels, void, palette)])
     labels = cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
     colours = palette.take(labels.astype(int), axis=0, mode="clip")
     rows, columns = np.nonzero(labels >= len(palette))

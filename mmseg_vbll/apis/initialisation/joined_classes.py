@@ -64,9 +64,9 @@ def _match(joined: JoinedClasses, source: Source, with_background: bool, fixed: 
                     joined.names[label] = name
             label = joined.add(name, colour) if label is None else label
         elif label is None and with_background:
-            label = joined.background = (
-                joined.add(name, colour) if joined.background is None else joined.background
-            )
+            if joined.background is None:
+                joined.background = joined.add(name, colour)
+            label = joined.background
         labels.append(label)
     return labels
 
@@ -79,10 +79,8 @@ def join_classes(sources: Sequence[Source], background: str | None, fixed: bool)
     is_named = background is not None and background.lower() != "none"
     # Whole masks with no background name everything, so the others' background is not one more thing.
     deciding = sources[:1] if fixed else [source for source in sources if source.whole(*SPLITS)]
-    with_background, joined = (
-        is_named or all(source.background is not None for source in deciding),
-        JoinedClasses(),
-    )
+    with_background = is_named or all(source.background is not None for source in deciding)
+    joined = JoinedClasses()
     for source in sources:
         joined.labels.append(_match(joined, source, with_background, fixed))
     for source, labels in zip(sources, joined.labels, strict=True):

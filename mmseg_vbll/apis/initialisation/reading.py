@@ -111,6 +111,9 @@ def _by_value(layout: Layout, splits: Splits, flags: ClassFlags, known: Sequence
     if earlier := next((classes for classes in known if _can_read(classes, masks)), None):
         return earlier
     classes = find_classes(masks, flags, str(layout.root), layout.resembles)
+    # JPEG masks show their values only now.
+    if earlier := next((own for own in known if {*own.values} == {*classes.values} and not classes.void), None):
+        return replace(earlier, void=[], soft_edges=classes.soft_edges)
     if not flags.names and flags.void is None and not classes.remark:
         _check_zero_is_a_class(classes, scanned, layout.root)
     return classes

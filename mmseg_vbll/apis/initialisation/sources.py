@@ -146,7 +146,9 @@ def _background(
     classes: Classes, scanned: Sequence[PairStats], options: InitOptions, earlier: Sequence[Source], alone: bool
 ) -> tuple[Classes, int | None, str]:
     for source in earlier:
-        if any(classes is known for known in source.encodings):
+        if isinstance(classes, MaskClasses) and (classes.names, classes.values) in (
+            (known.names, known.values) for known in source.encodings
+        ):
             name = None if source.background is None else source.names[source.background]
             return classes, classes.names.index(name) if name in classes.names else None, f"as in {source.path}"
     # Among several sources, --background may name another's class.

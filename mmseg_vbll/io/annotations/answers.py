@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -107,7 +108,7 @@ class Journal:
         self.palette: list[list[int]] = []
         self.strokes: dict[str, Stroke] = {}
         self.undone: dict[str, Stroke] = {}
-        self._length = 0
+        self._length, self._line_break = 0, b""
         if self.path.exists():
             self._read()
 
@@ -121,6 +122,10 @@ class Journal:
             if stated[_HEADER.version_key] > _HEADER.version:
                 raise DataError(f"{self.path} is from a newer mmseg-vbll. Upgrade mmseg-vbll.")
         self._length = len(content) - len(unfinished)
+        # But an editor may have saved a whole line with none.
+        with suppress(ValueError):
+            json.loads(unfinished)
+            self._length, self._line_break, lines = len(content), b"\n", [*lines, unfinished]
         for number, line in enumerate(lines, 2):
             with parsing(f"Line {number} of {self.path}", "an answer"):
                 if line.strip():
@@ -186,7 +191,7 @@ class Journal:
         if not self._length:
             write_text(self.path, _HEADER.dumps({}, indent=None))
             self._length = self.path.stat().st_size
-        line = json.dumps(event, separators=(",", ":")).encode() + b"\n"
+        line = self._line_break + json.dumps(event, separators=(",", ":")).encode() + b"\n"
         try:
             with self.path.open("ab") as file:
                 file.truncate(self._length)
@@ -196,7 +201,7 @@ class Journal:
         except OSError:
             os.truncate(self.path, self._length)
             raise
-        self._length += len(line)
+        self._length, self._line_break = self._length + len(line), b""
         self._apply(event)
 
     def set_images(self, folder: Path) -> None:
