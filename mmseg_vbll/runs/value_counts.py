@@ -64,8 +64,9 @@ def _merge_map(name: str, counts: Sequence[Mapping[str, Any]], weights: Sequence
         np.quantile(pooled, np.linspace(0, 1, _EDGES), method="nearest"), return_counts=True
     )
     # A value that many pixels share is a step, which needs an edge just below it.
-    edges = np.union1d(edges, np.nextafter(edges[repeats > 1], np.float32("-inf"))).astype(float)
-    merged = dict(edges=edges.tolist())
+    edges = np.union1d(edges, np.nextafter(edges[repeats > 1], np.float32("-inf")))
+    # Through text, each has only the digits that tell it from the next float32.
+    merged = dict(edges=edges.astype(str).astype(float).tolist())
     for group, members in groups.items():
         pixels = np.zeros(len(edges))
         for weight, quantiles in members:
