@@ -103,7 +103,7 @@ def api_routes(session: Session, stop: Callable[[], None]) -> list[Route]:
             return None
         height, width = found.labels.shape
         planes = {name: pack_plane(name, values) for name, values in dict(found.maps, labels=found.labels).items()}
-        return dict(width=width, height=height, planes=planes)
+        return dict(revision=found.revision, width=width, height=height, planes=planes)
 
     def label_of(name: str | None) -> int | None:
         """The page gives a class by name, since another tab may have changed the numbers."""

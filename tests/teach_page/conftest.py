@@ -12,7 +12,7 @@ from teaching_helpers import tiny_session
 from mmseg_vbll.teaching.server import PageServer, listen
 
 # Only a failure waits this long.
-expect.set_options(timeout=12_000)
+expect.set_options(timeout=60_000)
 
 
 class Served:

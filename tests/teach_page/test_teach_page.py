@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import re
 
 import numpy as np
@@ -176,7 +177,6 @@ def test_questions(taught, visit):
     press(page, "Control+z")
     settle(page, 9, 2)
     page.reload()
-    page.keyboard.up("1")
     for answers in (2, 3):
         settle(page, 9, answers)
         page.keyboard.down("1")
@@ -194,11 +194,8 @@ def test_the_accuracy_is_put_in_words(taught, visit):
         label = mask_of(taught, f"n{question.image}.png")[int(question.y), int(question.x)]
         session.answer(f"q{question.id}", question.id, int(label))
     expect(page.locator("#accuracy")).to_have_text(f"About {accuracy.value:.0%} of pixels are right")
-    low, high = map(int, re.findall(r"\d+", page.inner_text("#range")))
-    assert (
-        100 * accuracy.low - 1 < low <= 100 * accuracy.low
-        and 100 * accuracy.high <= high < 100 * accuracy.high + 1
-    )
+    low, high = math.floor(100 * accuracy.low), math.ceil(100 * accuracy.high)
+    expect(page.locator("#range")).to_contain_text(f"{low}% to {high}%, by your last {accuracy.count} answers")
 
 
 def test_fingers_and_a_pen(taught, visit):

@@ -1,4 +1,4 @@
-// The shared stage with a brush: painting by mouse, pen or finger, and drawing outlines, marks and a question's ring.
+// The shared stage with a brush: painting by mouse, pen or finger, and drawing outlines, marks and a question's cross.
 
 // In the image's pixels, as the server limits them.
 const RADIUS = { least: 0.5, most: 256 }, MOST_POINTS = 10000;
@@ -8,7 +8,7 @@ class PaintStage extends Stage {
   // colour is null. Marks have a canvas of their own, so that a growing stroke does not redraw the image.
   constructor(canvas, { marksCanvas, cursor, brush, onStroke, onPoint }) {
     super(canvas, onPoint);
-    Object.assign(this, { marksCanvas, cursor, brush, onStroke, marks: [], stroke: null, outlines: null, ring: null, sawPen: false, smoothBelow: 24 });
+    Object.assign(this, { marksCanvas, cursor, brush, onStroke, marks: [], stroke: null, outlines: null, cross: null, sawPen: false, smoothBelow: 24 });
     canvas.addEventListener("contextmenu", (event) => event.preventDefault());
     canvas.addEventListener("pointerleave", () => {
       this.probe = {};
@@ -111,7 +111,7 @@ class PaintStage extends Stage {
       }
       context.restore();
     }
-    if (this.ring) drawRing(context, this.ring.x * scale, this.ring.y * scale);
+    if (this.cross) drawCross(context, this.cross.x * scale, this.cross.y * scale);
     super.decorate(context, scale);
   }
 
@@ -155,7 +155,7 @@ function drawMark(context, { points, radius, colour, unsaved }, scale) {
 }
 
 // Four ticks point at the pixel, and leave it uncovered.
-function drawRing(context, x, y) {
+function drawCross(context, x, y) {
   context.beginPath();
   context.arc(x, y, 26, 0, 2 * Math.PI);
   for (const [right, down] of [[1, 0], [0, 1], [-1, 0], [0, -1]]) {

@@ -15,7 +15,7 @@ function chooseClass(label) {
 
 function classRow({ name, colour }, label) {
   const key = CLASS_KEYS[label] ? [element("kbd", { className: "keys" }, CLASS_KEYS[label].toUpperCase())] : [];
-  const parts = [element("i", { style: `background:${cssColour(colour)}` }), element("span", {}, name), element("small"), ...key];
+  const parts = [...key, element("i", { style: `background:${cssColour(colour)}` }), element("span", {}, name), element("small")];
   const edit = { className: "plain painting", title: "Rename or remove", ariaLabel: `Rename or remove ${name}`, onclick: () => editClass(label) };
   return element("li", {}, element("button", { className: "choice", title: name, onclick: () => chooseClass(label) }, ...parts), element("button", edit, "⋯"));
 }
@@ -27,7 +27,7 @@ function renderClasses() {
   Object.assign(classes, { drawn: names, chosen: clamp(classes.chosen, 0, Math.max(all.length - 1, 0)) });
   byId("classes").querySelectorAll(".choice").forEach((button, label) => {
     button.ariaPressed = quiz.active ? null : label === classes.chosen;
-    button.querySelector("small").textContent = all[label].labels || "";
+    button.querySelector("small").textContent = all[label].labels ? counted(all[label].labels, "mark") : "";
   });
   byId("new").hidden = classes.adding || all.length < 2;
   byId("adding").hidden = !byId("new").hidden;
@@ -44,6 +44,7 @@ byId("new").onclick = () => setAdding(true);
 byId("adding").onsubmit = async (event) => {
   event.preventDefault();
   const field = byId("new-name"), name = field.value;
+  if (!name.trim()) return setAdding(false);
   // The next name may be typed before the reply comes.
   field.value = "";
   try {

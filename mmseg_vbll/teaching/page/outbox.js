@@ -112,6 +112,7 @@ function renderSaving() {
   byId("undo").disabled = !outbox.done.length;
   byId("redo").disabled = !outbox.undone.length;
   renderMarks();
+  renderWaiting();
 }
 
 addEventListener("pagehide", () => server.setup && keepHistory());

@@ -2,29 +2,29 @@
 
 function advice() {
   const { classes: all, can_predict, answers } = server.state;
-  if (quiz.active && quiz.question?.unfamiliar) {
-    return ["What is at the centre of the ring?", "It is unlike anything that you have marked. If no class fits, add a new one."];
-  }
-  if (quiz.active) return ["What is at the centre of the ring?", "Choose its class. On a border, or in doubt, choose “Can’t tell”."];
+  if (quiz.question?.unfamiliar) return ["Is this something new?", "It is unlike all your marks. Choose its class or, if none fits, add a new one."];
+  if (quiz.active) return ["What is at the cross?", "Choose the class of its very centre. If in doubt, choose “Can’t tell”."];
   if (all.length < 2) return ["1. Name your classes", "Add one for each thing that you want to find, and one for the rest, such as “background”."];
   const bare = chosenClass().labels ? all.find(({ labels }) => !labels) : chosenClass();
   if (!can_predict && bare) {
     const start = bare === chosenClass() ? "Click or paint inside" : "Now choose and paint";
     return ["2. Mark a little of each class", `${start} “${bare.name}”. One short stroke is enough. Any image will do.`];
   }
-  if (!answers) return ["3. Correct it, or let it ask", "Paint where the prediction is wrong. Next question finds the points that would teach it most."];
+  if (!answers) return ["3. Correct it, or let it ask", "Paint where the prediction is wrong. Or press Next question, and it asks where an answer would help most."];
   return ["Correct it, or let it ask", "Look through a few images, and paint where it is wrong. Finish when it is good enough."];
 }
 
 function renderAccuracy() {
   const { accuracy, accuracy_note, answers, strokes } = server.state;
-  byId("interval").hidden = byId("range").hidden = !accuracy;
+  byId("progress").hidden = !server.state.can_predict && !strokes;
+  byId("interval").hidden = !accuracy;
   byId("accuracy").textContent = accuracy ? `About ${Math.round(100 * accuracy.value)}% of pixels are right` : "Accuracy: not known yet";
   byId("note").textContent = accuracy_note;
   byId("counts").textContent = `${counted(strokes, "stroke")} and ${counted(answers, "answer")} so far`;
-  if (!accuracy) return;
-  const { value, low, high } = accuracy, [span, dot] = byId("interval").children;
-  byId("range").textContent = `Likely between ${Math.floor(100 * low)}% and ${Math.ceil(100 * high)}%.`;
+  if (!accuracy) return setText(byId("range"), "It appears once you have answered enough questions.");
+  const { value, low, high, count, skipped } = accuracy, [span, dot] = byId("interval").children;
+  const without = skipped ? `, without ${skipped} that you could not tell` : "";
+  byId("range").textContent = `Likely ${Math.floor(100 * low)}% to ${Math.ceil(100 * high)}%, by your last ${count} answers at random points${without}.`;
   Object.assign(span.style, { left: percent(low), right: percent(1 - high) });
   dot.style.left = percent(value);
 }
@@ -32,19 +32,15 @@ function renderAccuracy() {
 function renderEncoding() {
   const { encoded, total, unreadable } = server.state, [words, bar] = byId("encoding").children;
   byId("encoding").hidden = encoded >= total;
-  words.textContent = `Preparing: ${encoded.toLocaleString("en")} of ${total.toLocaleString("en")}`;
+  words.textContent = `Preparing images: ${encoded.toLocaleString("en")} of ${total.toLocaleString("en")}`;
   Object.assign(bar, { max: total, value: encoded });
   Object.assign(byId("skipped"), { hidden: !unreadable.length, textContent: `${counted(unreadable.length, "file")} skipped` });
 }
 
 function renderPanel() {
-  const { can_predict } = server.state;
   renderClasses();
   advice().forEach((text, index) => setText(byId("guide").children[index], text));
-  byId("paint").ariaPressed = !quiz.active;
-  byId("ask").ariaPressed = quiz.active;
-  byId("ask").classList.toggle("primary", !quiz.active);
-  byId("ask").disabled = byId("finish").disabled = !can_predict;
+  byId("ask").disabled = byId("finish").disabled = !server.state.can_predict;
   renderAccuracy();
   renderEncoding();
 }

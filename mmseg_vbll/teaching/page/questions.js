@@ -44,8 +44,10 @@ const loadQuestion = oneAtATime(async () => {
   if (quiz.open && question.id === quiz.question.id) return;
   Object.assign(quiz, { question, open: false });
   await openImage(server.images[question.image]);
-  if (quiz.question !== question || !view.picture) return;
-  quiz.open = true;
+  if (quiz.question !== question) return;
+  // If the image has become unreadable, “can’t tell” is the way on.
+  quiz.open = Boolean(view.picture || view.problem);
+  if (!view.picture) return;
   renderStage();
   stage.lookAt(question.x, question.y, question.span);
   drawOverview(question);
@@ -56,6 +58,8 @@ const loadQuestion = oneAtATime(async () => {
 function drawOverview({ x, y }) {
   const { width, height } = view.picture, scale = OVERVIEW_SIDE / Math.max(width, height), canvas = byId("overview");
   const context = Object.assign(canvas, { width: Math.ceil(width * scale), height: Math.ceil(height * scale) }).getContext("2d");
+  // On the side where the image ends sooner, so that it hides less.
+  canvas.classList.toggle("left", x < width / 2);
   context.imageSmoothingQuality = "high";
   context.drawImage(view.picture, 0, 0, canvas.width, canvas.height);
   context.arc(x * scale, y * scale, 4, 0, 2 * Math.PI);
@@ -71,7 +75,6 @@ function answer(className) {
   quiz.open = false;
   byId("answered").textContent = "";
   addMark({ image: view.image.name, className, points: [[x, y]], radius: RADIUS.least, question: { id, start: server.setup.start } });
-  renderWaiting();
 }
 
 function confirmAnswer({ question, className, undoes }) {

@@ -58,11 +58,11 @@ const loadMarks = loader(async (path) => ({ marks: await request(`${path}/marks`
 const loadLayers = loader(async (path) => {
   const map = view.overlay in LEGENDS ? view.overlay : null, found = await request(`${path}/layers${map ? `/${map}` : ""}`);
   if (!found) return { layers: null };
-  const { width, height, planes } = found, colours = server.state.classes.map(({ colour }) => colour);
+  const { revision, width, height, planes } = found, colours = server.state.classes.map(({ colour }) => colour);
   const labels = (await unpacked(planes.labels, width)).codes, pictures = { labels: painted(found, labels, colours) };
   if (map) pictures[map] = painted(found, (await unpacked(planes[map], width)).codes, server.setup.colours[map]);
   const outlines = { width, height, colours, paths: traceOutlines(labels, width, height, colours.length) };
-  return { layers: { width, height, labels, pictures, outlines }, problem: "" };
+  return { layers: { revision, width, height, labels, pictures, outlines }, problem: "" };
 }, renderStage);
 
 function renderStage() {
@@ -70,21 +70,27 @@ function renderStage() {
   if (!view.picture && !view.problem) return;
   const layers = quiz.active || view.overlay === "image" ? null : view.layers, overlay = layers?.pictures[view.overlay];
   const { question } = quiz;
-  Object.assign(stage, { outlines: layers?.outlines, ring: quiz.active && question?.image === view.image.id ? question : null });
+  Object.assign(stage, { outlines: layers?.outlines, cross: quiz.active && question?.image === view.image.id ? question : null });
   const isNew = view.picture !== stage.size;
   stage.show(view.picture, [[view.picture, 1], ...(overlay ? [[overlay, view.opacity[view.overlay] / 100]] : [])]);
   if (isNew) stage.fit();
   renderMarks();
   renderWaiting();
-  // For tests and benchmarks.
-  byId("stage").dispatchEvent(new Event("drawn"));
+}
+
+function waitingText() {
+  const { picture, layers, overlay, problem } = view, { can_predict, revision } = server.state;
+  if (problem) return problem;
+  if (quiz.active) return quiz.open ? "" : outbox.actions.length ? "Saving your answer…" : "Choosing a question…";
+  if (!picture) return "Loading…";
+  const isCurrent = layers?.pictures[overlay] && layers.revision >= revision;
+  return can_predict && overlay !== "image" && !isCurrent ? "Predicting…" : "";
 }
 
 function renderWaiting() {
-  const lacksLayers = server.state.can_predict && view.overlay !== "image" && !view.layers?.pictures[view.overlay];
-  const waits = quiz.active ? !quiz.open && "Choosing a question…" : !view.picture ? "Loading…" : lacksLayers && "Predicting…";
-  byId("stage").ariaBusy = Boolean(view.problem || waits);
-  byId("waiting").textContent = view.problem || waits || "";
+  const text = waitingText();
+  byId("stage").ariaBusy = Boolean(text);
+  setText(byId("waiting"), text);
 }
 
 // Shows a saved stroke, or its undoing, until the server's own list has come.
