@@ -149,7 +149,7 @@ def with_errors(picture: np.ndarray, labels: np.ndarray, truth: np.ndarray, clas
 
 
 def panel_tiles(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The picture, as `image`, and the H×W labels and maps, each shrunk to a panel's tile."""
+    """The picture, as `image`, and the H×W labels and maps that a panel shows, each shrunk to a tile."""
 
     def shrink(values: np.ndarray, interpolation: int) -> np.ndarray:
         if (scale := TILE_SIDE / max(values.shape[:2])) >= 1:
@@ -159,6 +159,8 @@ def panel_tiles(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> dict[s
 
     tiles = dict(image=shrink(picture, cv2.INTER_AREA))
     for name, values in planes.items():
+        if name in MAPS and not MAPS[name].in_panel:
+            continue
         is_map = values.dtype.kind == "f"
         tiles[name] = (
             shrink(values, cv2.INTER_AREA) if is_map else shrink(values.astype(np.uint16), cv2.INTER_NEAREST)
