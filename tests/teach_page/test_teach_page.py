@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 import re
 
 import numpy as np
@@ -194,8 +193,8 @@ def test_the_accuracy_is_put_in_words(taught, visit):
         label = mask_of(taught, f"n{question.image}.png")[int(question.y), int(question.x)]
         session.answer(f"q{question.id}", question.id, int(label))
     expect(page.locator("#accuracy")).to_have_text(f"About {accuracy.value:.0%} of pixels are right")
-    low, high = math.floor(100 * accuracy.low), math.ceil(100 * accuracy.high)
-    expect(page.locator("#range")).to_contain_text(f"{low}% to {high}%, by your last {accuracy.count} answers")
+    interval = f"{accuracy.low:.0%} to {accuracy.high:.0%}"
+    expect(page.locator("#range")).to_contain_text(f"{interval}, by your last {accuracy.count} answers")
 
 
 def test_fingers_and_a_pen(taught, visit):

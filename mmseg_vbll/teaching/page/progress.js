@@ -24,7 +24,7 @@ function renderAccuracy() {
   if (!accuracy) return setText(byId("range"), "It appears once you have answered enough questions.");
   const { value, low, high, count, skipped } = accuracy, [span, dot] = byId("interval").children;
   const without = skipped ? `, without ${skipped} that you could not tell` : "";
-  byId("range").textContent = `Likely ${Math.floor(100 * low)}% to ${Math.ceil(100 * high)}%, by your last ${count} answers at random points${without}.`;
+  byId("range").textContent = `Likely ${Math.round(100 * low)}% to ${Math.round(100 * high)}%, by your last ${count} answers at random points${without}.`;
   Object.assign(span.style, { left: percent(low), right: percent(1 - high) });
   dot.style.left = percent(value);
 }
