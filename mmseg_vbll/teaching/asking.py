@@ -22,7 +22,7 @@ Place = tuple[int, int, int]
 Rule = Callable[[Learner, Tensor, Tensor, torch.Generator], int]
 
 _UNFAMILIAR_EVERY = 2 * CHECK_EVERY
-_CANDIDATES = 8192
+_CANDIDATES = 4096
 # A scene may hold little data, and a check must not keep the user waiting.
 _CHECK_TRIES = 64
 

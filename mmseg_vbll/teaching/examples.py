@@ -12,12 +12,21 @@ from torch import Tensor
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations.answers import CANT_TELL, Stroke, paint
-from mmseg_vbll.teaching.encoder import Encoder, Features
-from mmseg_vbll.teaching.images import Images, Part
-from mmseg_vbll.teaching.learner import Examples
+from mmseg_vbll.teaching.encoder import Encoder
+from mmseg_vbll.teaching.images import Images
 
 # The most pixels that are sampled for each patch under a stroke, for one stroke, and for all strokes.
 _PATCH_PIXELS, _STROKE_PIXELS, _PIXELS = 4, 32, 4096
+
+
+@dataclass(frozen=True)
+class Examples:
+    """P pixels' `rows`, their `labels`, how many observations each is worth, and the ids of their `parts`."""
+
+    rows: Tensor
+    labels: Tensor
+    weights: Tensor
+    parts: Tensor
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class _Sample:
     rows: Tensor
     label: int
     weight: float
+    part: int
 
 
 def parts_under(stroke: Stroke, images: Images) -> list[int]:
@@ -43,8 +53,9 @@ def parts_under(stroke: Stroke, images: Images) -> list[int]:
     return under
 
 
-def _samples(strokes: Sequence[Stroke], part: Part, features: Features) -> list[_Sample]:
+def _samples(strokes: Sequence[Stroke], index: int, encoder: Encoder) -> list[_Sample]:
     """Sample what is left of each of a part's strokes, once later ones have painted over it or erased it."""
+    part, features = encoder.images.parts[index], encoder.features(index)
     painted, samples = paint(strokes, part.top, part.left, *part.size), []
     patches = np.divide(features.levels[1].shape[2:], part.size)
     for stroke in (stroke for stroke in strokes if stroke.label is not None):
@@ -61,7 +72,7 @@ def _samples(strokes: Sequence[Stroke], part: Part, features: Features) -> list[
             count = min(len(pixels), _PATCH_PIXELS * touched, _STROKE_PIXELS)
             chosen = np.random.default_rng(0).choice(pixels, count, replace=False)
             # Neighbouring patches are much alike, so a stroke is worth far fewer observations than it has.
-            samples.append(_Sample(features.at(chosen), int(stroke.label or 0), math.sqrt(touched)))
+            samples.append(_Sample(features.at(chosen), int(stroke.label or 0), math.sqrt(touched), index))
     return samples
 
 
@@ -81,14 +92,11 @@ class LabelledPixels:
         self._sampled = {index: kept for index, kept in self._sampled.items() if kept[0] == by_part.get(index)}
         for index in by_part.keys() - self._sampled.keys():
             with suppress(DataError):
-                part, features = self._encoder.images.parts[index], self._encoder.features(index)
-                self._sampled[index] = by_part[index], _samples(by_part[index], part, features)
+                self._sampled[index] = by_part[index], _samples(by_part[index], index, self._encoder)
 
         samples = [sample for index in sorted(self._sampled) for sample in self._sampled[index][1]]
-        labelled, none = (
-            [s for s in samples if s.label != CANT_TELL],
-            torch.empty(0, widths.features + widths.base),
-        )
+        labelled = [sample for sample in samples if sample.label != CANT_TELL]
+        none = torch.empty(0, widths.features + widths.base)
         counts = np.array([len(sample.rows) for sample in labelled], int)
         most = next((n for n in range(_STROKE_PIXELS, 1, -1) if np.minimum(counts, n).sum() <= _PIXELS), 1)
         counts = np.minimum(counts, most)
@@ -96,5 +104,6 @@ class LabelledPixels:
             torch.cat([none, *(sample.rows[:most] for sample in labelled)]),
             torch.from_numpy(np.repeat([sample.label for sample in labelled], counts)).long(),
             torch.from_numpy(np.repeat([sample.weight for sample in labelled] / counts, counts)).float(),
+            torch.from_numpy(np.repeat([sample.part for sample in labelled], counts)).long(),
         )
         return examples, torch.cat([none, *(sample.rows for sample in samples if sample.label == CANT_TELL)])

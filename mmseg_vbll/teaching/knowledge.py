@@ -8,11 +8,12 @@ import cv2
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, pad
 
 from mmseg_vbll.io.annotations.shapes import VOID
 from mmseg_vbll.teaching.encoder import Encoder, Features
-from mmseg_vbll.teaching.learner import Examples, Learner, Prior, curvature, fit_learner
+from mmseg_vbll.teaching.examples import Examples
+from mmseg_vbll.teaching.learner import Learner, Prior, Widths, curvature, fit_learner
 from mmseg_vbll.teaching.questions import distance_to_known
 
 OVERLAYS = ("epistemic", "unknown")
@@ -24,12 +25,9 @@ _ANCHOR_WEIGHT = 256
 _BASE_PATCHES = 1024
 
 
-def _anchors(typical: Tensor, examples: Examples, encoder: Encoder) -> Examples:
-    """Pixels that keep a starting model as it is, away from the labels that disagree with it."""
-    widths = encoder.widths
-    believed, tokens = typical[:, widths.features :].argmax(1), widths.unit_tokens(typical)
-    weights = torch.full((len(typical),), _ANCHOR_WEIGHT / len(typical))
-    return Examples(typical, believed, weights)
+def _anchor_weights(typical: Tensor, examples: Examples, widths: Widths) -> Tensor:
+    """What each random pixel is worth as a label of a starting model's own prediction there."""
+    return torch.full((len(typical),), _ANCHOR_WEIGHT / len(typical))
 
 
 @dataclass(frozen=True)
@@ -60,9 +58,14 @@ class Knowledge:
         typical, _ = encoder.candidates(_TYPICAL, np.random.default_rng(0))
         if present.sum() < 2 or not len(typical):
             return None
-        anchors = _anchors(typical, examples, encoder) if encoder.widths.base else None
-        prior = Prior.of(encoder.widths, typical, present)
-        learner = fit_learner(prior, examples, earlier.learner if earlier else None, anchors)
+        widths, rows, weights = encoder.widths, examples.rows, examples.weights
+        targets = torch.eye(classes)[examples.labels]
+        if widths.base:
+            believed = pad(typical[:, widths.features :].softmax(1), (0, classes - widths.base))
+            rows, targets = torch.cat([rows, typical]), torch.cat([targets, believed])
+            weights = torch.cat([weights, _anchor_weights(typical, examples, widths)])
+        prior = Prior.of(widths, typical, present)
+        learner = fit_learner(prior, rows, targets, weights, earlier.learner if earlier else None)
         return cls(learner, examples, skipped, typical, encoder.base_bank)
 
     @cached_property

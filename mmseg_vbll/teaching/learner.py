@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import normalize, pad
 
 # The prior's standard deviation of what the filters, the tokens and the bias each add to a logit.
 _FILTER_PRIOR, _TOKEN_PRIOR, _BIAS_PRIOR = 3.0, 5.0, 3.0
@@ -32,15 +32,6 @@ class Widths:
 
     def unit_tokens(self, rows: Tensor) -> Tensor:
         return normalize(rows[:, self.filters : self.features])
-
-
-@dataclass(frozen=True)
-class Examples:
-    """P pixels' `rows`, their `labels`, and in `weights` how many observations each is worth."""
-
-    rows: Tensor
-    labels: Tensor
-    weights: Tensor
 
 
 @dataclass(frozen=True)
@@ -123,19 +114,11 @@ def _precision_root(design: Tensor, weights: Tensor) -> Tensor:
     return torch.linalg.cholesky(torch.addmm(torch.eye(design.shape[1]), scaled.T, scaled))
 
 
-def fit_learner(
-    prior: Prior, examples: Examples, start: Learner | None = None, anchors: Examples | None = None
-) -> Learner:
-    """Find the posterior. The problem is convex, so an earlier learner as the `start` only saves time.
+def fit_learner(prior: Prior, rows: Tensor, targets: Tensor, weights: Tensor, start: Learner | None = None) -> Learner:
+    """Find the posterior, given P pixels' P×K class probabilities and how many observations each is worth.
 
-    `anchors` are pixels at which the starting model's own probabilities stand in for a label.
+    The problem is convex, so an earlier learner as the `start` only saves time.
     """
-    rows, weights = examples.rows, examples.weights
-    targets = one_hot(examples.labels, len(prior.offset)).float()
-    if anchors is not None:
-        believed = anchors.rows[:, prior.widths.features :].softmax(1)
-        targets = torch.cat([targets, pad(believed, (0, targets.shape[1] - prior.widths.base))])
-        rows, weights = torch.cat([rows, anchors.rows]), torch.cat([weights, anchors.weights])
     design, offsets = prior.design(rows), prior.logits(rows)
     mean = torch.zeros(design.shape[1], len(prior.offset))
     if start and start.mean.shape == mean.shape:

@@ -50,7 +50,7 @@ class Session:
         self, folder: ModelFolder, journal: Journal, model: LoadedModel, encoder: Encoder, asker: Asker
     ) -> None:
         self.folder, self.encoder = folder.path.absolute(), encoder
-        self._model_folder, self._journal, self._model, self._asker = folder, journal, model, asker
+        self._model_folder, self._journal, self.model, self._asker = folder, journal, model, asker
         self._images, self._pixels = encoder.images, LabelledPixels(encoder)
         self._parts_under = {key: parts_under(stroke, self._images) for key, stroke in journal.strokes.items()}
         encoder.hurry(itertools.chain(*self._parts_under.values()))
@@ -300,10 +300,7 @@ class Session:
             knowledge, revision, classes = self._learn()
             if knowledge is None:
                 raise DataError("There is no model yet. Label at least two classes.")
-            # Images with few labels are most like new ones.
-            encoded = np.random.default_rng(0).permutation(np.flatnonzero(self.encoder.encoded)).tolist()
-            parts = sorted(encoded, key=self._labels_by_part().__getitem__)
-            cfg, checkpoint = taught_model(self._model, self.encoder, knowledge, classes, parts)
+            cfg, checkpoint = taught_model(self.model, self.encoder, knowledge, classes)
             checkpoint["meta"][_SOURCE_KEY] = source
             self._model_folder.save(cfg, checkpoint)
             self._saved = revision

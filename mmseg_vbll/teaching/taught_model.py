@@ -8,6 +8,8 @@ variance. The decoder of a starting model is kept beside those.
 import copy
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.layers.posterior import PRIOR_NAMES
 from mmseg_vbll.models import PatchDistanceScorer, UncertaintyEncoderDecoder, VBLLDetailHead
 from mmseg_vbll.models.segmentors.coarse_outputs import coarse_outputs
-from mmseg_vbll.teaching.encoder import Encoder, Features
+from mmseg_vbll.teaching.encoder import Encoder
 from mmseg_vbll.teaching.knowledge import Knowledge
 from mmseg_vbll.teaching.learner import Learner
 
@@ -34,8 +36,8 @@ _LEAST_DRAWS, _CHANNEL_STEP = 48, 32
 # The posterior's mode is about calibrated, and all of a Laplace variance would make it far too timid.
 _VARIANCE_SHARE = 0.1
 _NO_VARIANCE = 1e-8
-# The images and the pixels of each that set the scale of `unknown`.
-_SCALE_IMAGES, _SCALE_PIXELS = 16, 4096
+# The scale of `unknown` is set on this many pixels of this many images, in this many groups.
+_SCALE_IMAGES, _SCALE_PIXELS, _FOLDS = 16, 4096, 4
 
 
 @torch.no_grad()
@@ -65,36 +67,45 @@ def set_head(head: VBLLDetailHead, learner: Learner, base: VBLLDetailHead | None
     head.posterior.noise.mean[:, -1] = math.log(NOISE_VARIANCE)
 
 
-def _fit_patch_distances(scorer: PatchDistanceScorer, knowledge: Knowledge) -> None:
-    widths, classes = knowledge.learner.prior.widths, len(knowledge.learner.prior.offset)
-    rows, labels = knowledge.examples.rows, knowledge.examples.labels
+def _fit_patch_distances(model: UncertaintyEncoderDecoder, knowledge: Knowledge, without: Sequence[int] = ()) -> None:
+    """Learn from the labelled pixels, `without` those of some parts unless that leaves none."""
+    widths, examples = knowledge.learner.prior.widths, knowledge.examples
+    kept = ~torch.isin(examples.parts, torch.tensor(without, dtype=torch.long))
+    kept |= not (kept.any() or widths.base)
+    rows, labels = examples.rows[kept], examples.labels[kept]
+    bank = torch.cat([widths.unit_tokens(rows), knowledge.base_bank])
     if widths.base:
         # The starting model's classes may have no labels here, so its predictions stand in for them.
         predicted = knowledge.learner.logits(knowledge.typical).argmax(1)
         rows, labels = torch.cat([rows, knowledge.typical]), torch.cat([labels, predicted])
-    scorer.fit(rows[:, widths.filters : widths.features], one_hot(labels, classes).float())
-    if len(knowledge.base_bank):
-        scorer.set_state(bank=torch.cat([widths.unit_tokens(knowledge.examples.rows), knowledge.base_bank]))
+    for scorer in model.scorers.values():
+        if isinstance(scorer, PatchDistanceScorer):
+            scorer.fit(rows[:, widths.filters : widths.features], one_hot(labels, model.num_classes).float())
+            if len(knowledge.base_bank):
+                scorer.set_state(bank=bank)
 
 
 @torch.no_grad()
-def _set_unknown_scale(model: UncertaintyEncoderDecoder, encoder: Encoder, parts: Sequence[int]) -> None:
-    """As for any masks of strokes, the pixels around the labels count as of known classes."""
+def _fit_unknown(model: UncertaintyEncoderDecoder, encoder: Encoder, knowledge: Knowledge) -> None:
+    """Set the scale of `unknown` on some images, each of which is compared only with the labels of others.
+
+    As with any masks of strokes, all their pixels count as of known classes.
+    """
     stacks, random = [], np.random.default_rng(0)
-    for index in parts:
-        try:
-            features = encoder.features(index)
-        except DataError:
-            continue
-        stack, channels = coarse_outputs(model.decode_head, model.ready_scorers(), features.levels[:2])
-        stacks.append(Features([stack], features.size, None).at(features.random_pixels(_SCALE_PIXELS, random)))
-        if len(stacks) == _SCALE_IMAGES:
-            break
-    images = torch.arange(len(stacks)).repeat_interleave(torch.tensor(list(map(len, stacks)), dtype=torch.long))
-    if len(images):
+    parts = list(dict.fromkeys(encoder.candidates(_SCALE_PIXELS, random)[1][:, 0].tolist()))[:_SCALE_IMAGES]
+    for fold in filter(None, (parts[start::_FOLDS] for start in range(_FOLDS))):
+        _fit_patch_distances(model, knowledge, without=fold)
+        for index in fold:
+            with suppress(DataError):
+                features = encoder.features(index)
+                stack, channels = coarse_outputs(model.decode_head, model.ready_scorers(), features.levels[:2])
+                stacks.append(replace(features, levels=[stack]).at(features.random_pixels(_SCALE_PIXELS, random)))
+    if stacks:
+        images = torch.cat([torch.full((len(rows),), index) for index, rows in enumerate(stacks)])
         outputs: Any = [channels.split(torch.cat(stacks))]
         void, ones = torch.full_like(images, model.num_classes), torch.ones(len(images))
         calibrate_unknown(model, HeldOutSample(outputs, void, ones, images, ones.bool()))
+    _fit_patch_distances(model, knowledge)
 
 
 def _background(start: LoadedModel, knowledge: Knowledge, names: Sequence[str]) -> int | None:
@@ -106,11 +117,7 @@ def _background(start: LoadedModel, knowledge: Knowledge, names: Sequence[str]) 
 
 
 def taught_model(
-    start: LoadedModel,
-    encoder: Encoder,
-    knowledge: Knowledge,
-    classes: dict[str, Any],
-    parts: Sequence[int],
+    start: LoadedModel, encoder: Encoder, knowledge: Knowledge, classes: dict[str, Any]
 ) -> tuple[Config, dict[str, Any]]:
     """Return the config and the checkpoint. The model has no width, so its epistemic map is marked as raw.
 
@@ -119,7 +126,6 @@ def taught_model(
         encoder: the session's.
         knowledge: what to write.
         classes: their names as `classes`, and their `palette`.
-        parts: those to set the scale of `unknown` on, the best first.
     """
     cfg, base = copy.deepcopy(start.cfg), start.model.decode_head if encoder.widths.base else None
     set_classes(cfg, classes["classes"], classes["palette"])
@@ -137,9 +143,6 @@ def taught_model(
         model = build_model(cfg)
         model.backbone.load_state_dict(start.model.backbone.state_dict())
         set_head(model.decode_head, knowledge.learner, copy.deepcopy(base).cpu() if base else None)
-        for scorer in model.scorers.values():
-            if isinstance(scorer, PatchDistanceScorer):
-                _fit_patch_distances(scorer, knowledge)
-        _set_unknown_scale(model, encoder, parts)
+        _fit_unknown(model, encoder, knowledge)
     meta = dict(start.meta) | dict(dataset_meta=dataset_meta)
     return cfg, dict(meta=meta, state_dict=model.state_dict())
