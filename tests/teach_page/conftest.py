@@ -77,7 +77,7 @@ def visit(browser):
 
     def open_tab(served, **options):
         if not windows:
-            windows.append(browser.new_context(**dict(viewport=dict(width=1100, height=640)) | options))
+            windows.append(browser.new_context(**dict(viewport=dict(width=1000, height=520)) | options))
         page, own = windows[0].new_page(), f"http://127.0.0.1:{served.port}/"
         page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: faults.append(error))

@@ -242,6 +242,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(taught, visit, fill_disk):
     assert [round(stroke.points[0][0]) for stroke in stored(taught)[9:]] == [10, 20]
 
 
+@pytest.mark.slow
 def test_what_is_done_while_the_server_is_away_is_saved_after_a_restart(taught, visit):
     painting, asking = visit(taught), visit(taught)
     press(asking, "q")

@@ -99,7 +99,7 @@ function troubleText() {
   if (!failure) return "";
   if (failure.status === 403) return `teach was started again: open the new address that it printed. ${waiting ? "That page saves what this one could not" : kept}.`;
   if (failure.status === 507) return `${server.setup.folder} cannot be written: ${failure.message}. ${kept}, and goes on trying.`;
-  if (failure.status) return `teach failed, and its terminal says why. ${kept}.`;
+  if (failure.status) return `${failure.message} ${kept}.`;
   return `teach is not answering. ${kept}. If it has stopped, run the same command again.`;
 }
 

@@ -35,7 +35,7 @@ function showQuestions() {
 const loadQuestion = oneAtATime(async () => {
   // The next question depends on the last answer. The outbox calls again once that is saved.
   if (!quiz.active || outbox.actions.length) return;
-  const question = await request("question").catch((error) => void (error.status === 400 && notify(error.message)));
+  const question = await request("question").catch((error) => void (isAway(error) || notify(error.message)));
   if (question === undefined || !quiz.active || outbox.actions.length) return;
   if (question === null) {
     notify("There is nothing to ask just now. Paint a little more, or wait for more images.");

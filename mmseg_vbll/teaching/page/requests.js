@@ -9,7 +9,8 @@ async function request(path, options = {}, read = "json") {
   try {
     const response = await fetch(`api/${path}`, { ...options, headers: { Authorization: `token ${TOKEN}` } });
     if (response.ok) return await response[read]();
-    [status, message] = [response.status, await response.text()];
+    status = response.status;
+    message = status === 500 ? "teach failed, and its terminal says why." : await response.text();
   } catch {
     // The connection failed, which is status 0.
   }
@@ -17,6 +18,8 @@ async function request(path, options = {}, read = "json") {
 }
 
 const post = (path, body = {}) => request(path, { method: "POST", body: JSON.stringify(body) });
+// The next poll reports these, and loads everything again once the server is back.
+const isAway = ({ status }) => status === 0 || status === 403;
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 // Wraps a job so that it never runs twice at once. Calls during a run share one more run, and wait for it.

@@ -41,8 +41,7 @@ async function openImage(image) {
 function loader(job, render) {
   return oneAtATime(async () => {
     const { image } = view;
-    // If the server is away, the next poll says so, and loads again once it is back.
-    const loaded = await job(`images/${image.id}`).catch((error) => ({ problem: error.status === 400 ? error.message : "" }));
+    const loaded = await job(`images/${image.id}`).catch((error) => (isAway(error) ? null : { problem: error.message }));
     if (image !== view.image || !loaded) return;
     Object.assign(view, loaded);
     render();
