@@ -113,13 +113,14 @@ class Images:
     """The `files` below the folder `root`, as `model` takes them. Any thread may read them.
 
     Attributes:
+        bands: how many the network takes.
         parts: of all files whose headers can be read. A part's id is its index.
         parts_of: the ids of each file's parts.
         unreadable: the reason for each file that is skipped. It grows as files are read.
     """
 
     def __init__(self, root: Path, files: Sequence[Path], model: LoadedModel) -> None:
-        self.root, self._model = root, model
+        self.root, self._model, self.bands = root, model, len(model.image_format.mean) or 3
         self.parts: list[Part] = []
         self.parts_of: dict[str, range] = {}
         self.unreadable: dict[str, str] = {}

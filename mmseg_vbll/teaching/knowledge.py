@@ -13,21 +13,33 @@ from torch.nn.functional import interpolate, pad
 from mmseg_vbll.io.annotations.shapes import VOID
 from mmseg_vbll.teaching.encoder import Encoder, Features
 from mmseg_vbll.teaching.examples import Examples
-from mmseg_vbll.teaching.learner import Learner, Prior, Widths, curvature, fit_learner
+from mmseg_vbll.teaching.learner import Learner, Prior, curvature, fit_learner
 from mmseg_vbll.teaching.questions import distance_to_known
 
 OVERLAYS = ("epistemic", "unknown")
 # The random pixels that stand for the folder.
 _TYPICAL = 2048
-# What they are worth together, as labels of a starting model's own predictions.
-_ANCHOR_WEIGHT = 256
-# The most of a starting model's training patches that are compared with.
-_BASE_PATCHES = 1024
+# Some of them hold a starting model to its own predictions, and are together worth this many labels.
+_ANCHORS, _ANCHOR_WEIGHT = 1024, 64
+# An overlay is at its brightest on this share of the folder.
+_BRIGHTEST = 0.002
 
 
-def _anchor_weights(typical: Tensor, examples: Examples, widths: Widths) -> Tensor:
-    """What each random pixel is worth as a label of a starting model's own prediction there."""
-    return torch.full((len(typical),), _ANCHOR_WEIGHT / len(typical))
+def _anchor_weights(anchors: Tensor, examples: Examples, encoder: Encoder) -> Tensor:
+    """An anchor yields to a label of another class that is more like it than what the starting model has seen."""
+    widths, weights = encoder.widths, torch.full((len(anchors),), _ANCHOR_WEIGHT / len(anchors))
+    if not (len(examples.labels) and len(encoder.base_bank)):
+        return weights
+    tokens = widths.unit_tokens(anchors)
+    similarity, nearest = (tokens @ widths.unit_tokens(examples.rows).T).max(1)
+    differs = examples.labels[nearest] != anchors[:, widths.features :].argmax(1)
+    is_nearer = 1 - similarity < distance_to_known(tokens, _thinned(encoder.base_bank))
+    return weights * ~(differs & is_nearer)
+
+
+def _thinned(bank: Tensor) -> Tensor:
+    """Few enough of a starting model's patches to compare with at each stroke."""
+    return bank[:: len(bank) // _ANCHORS + 1]
 
 
 @dataclass(frozen=True)
@@ -61,9 +73,10 @@ class Knowledge:
         widths, rows, weights = encoder.widths, examples.rows, examples.weights
         targets = torch.eye(classes)[examples.labels]
         if widths.base:
-            believed = pad(typical[:, widths.features :].softmax(1), (0, classes - widths.base))
-            rows, targets = torch.cat([rows, typical]), torch.cat([targets, believed])
-            weights = torch.cat([weights, _anchor_weights(typical, examples, widths)])
+            anchors = typical[:_ANCHORS]
+            believed = pad(anchors[:, widths.features :].softmax(1), (0, classes - widths.base))
+            rows, targets = torch.cat([rows, anchors]), torch.cat([targets, believed])
+            weights = torch.cat([weights, _anchor_weights(anchors, examples, encoder)])
         prior = Prior.of(widths, typical, present)
         learner = fit_learner(prior, rows, targets, weights, earlier.learner if earlier else None)
         return cls(learner, examples, skipped, typical, encoder.base_bank)
@@ -72,16 +85,24 @@ class Knowledge:
     def known(self) -> Tensor:
         """The unit-length tokens of pixels whose class is known."""
         labelled = self.learner.prior.widths.unit_tokens(self.examples.rows)
-        return torch.cat([labelled, self.base_bank[:: len(self.base_bank) // _BASE_PATCHES + 1]])
+        return torch.cat([labelled, _thinned(self.base_bank)])
 
     def _distances(self, rows: Tensor) -> Tensor:
         tokens = self.learner.prior.widths.unit_tokens(rows)
         return distance_to_known(tokens, self.known) if len(self.known) else torch.zeros(len(rows))
 
+    def _variances(self, rows: Tensor) -> Tensor:
+        return self.learner.whitened(rows).square().sum(1)
+
     @cached_property
-    def _distance_range(self) -> list[float]:
-        """The distances that the `unknown` overlay runs between, the same in every image."""
-        return self._distances(self.typical).quantile(torch.tensor([0.5, 0.999])).tolist()
+    def _unknown_range(self) -> list[float]:
+        """The distances that the overlay runs between, the same in every image."""
+        return self._distances(self.typical).quantile(torch.tensor([0.5, 1 - _BRIGHTEST])).tolist()
+
+    @cached_property
+    def _most_epistemic(self) -> float:
+        doubt = curvature(self.learner.logits(self.typical).softmax(1))
+        return float((doubt * self._variances(self.typical)).quantile(1 - _BRIGHTEST))
 
     def logits(self, features: Features) -> Tensor:
         """The 1×K×h×w mean logits, at the filters' resolution."""
@@ -107,13 +128,13 @@ class Knowledge:
         if overlays:
             rows = features.at((np.argwhere(np.ones(patches)) + 0.5) * features.size / patches - 0.5)
         if "epistemic" in overlays:
-            # The share of a pixel's variance that its own label would remove.
-            ratio = curvature(logits.softmax(1))[0] * at_pixels(self.learner.whitened(rows).square().sum(1))
-            maps["epistemic"] = ratio / (1 + ratio)
+            # To second order, this is twice the mutual information between the label and the weights.
+            information = curvature(logits.softmax(1))[0] * at_pixels(self._variances(rows))
+            maps["epistemic"] = information / (self._most_epistemic + 1e-6)
         if "unknown" in overlays:
-            low, high = self._distance_range
-            maps["unknown"] = ((at_pixels(self._distances(rows)) - low) / (high - low + 1e-6)).clamp(0, 1)
-        planes = {name: (255 * values).round().byte().numpy() for name, values in maps.items()}
+            low, high = self._unknown_range
+            maps["unknown"] = (at_pixels(self._distances(rows)) - low) / (high - low + 1e-6)
+        planes = {name: (255 * values.clamp(0, 1)).round().byte().numpy() for name, values in maps.items()}
         if features.valid is not None:
             valid = cv2.resize(
                 features.valid.astype(np.uint8), labels.shape[::-1], interpolation=cv2.INTER_NEAREST

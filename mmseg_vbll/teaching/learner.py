@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-# The prior's standard deviation of what the filters, the tokens and the bias each add to a logit.
-_FILTER_PRIOR, _TOKEN_PRIOR, _BIAS_PRIOR = 3.0, 5.0, 3.0
+# The prior's standard deviation of what the bands, the other filters, the tokens and the bias add to a logit.
+_BAND_PRIOR, _FILTER_PRIOR, _TOKEN_PRIOR, _BIAS_PRIOR = 2.0, 3.0, 5.0, 3.0
 # The logit of a class that has no labels.
 _ABSENT = -30.0
 _MOST_STEPS = 40
@@ -20,8 +20,9 @@ _MOST_STEPS = 40
 
 @dataclass(frozen=True)
 class Widths:
-    """F, T and B."""
+    """F, T and B. The first of the filter responses are the image's own `bands`."""
 
+    bands: int
     filters: int
     tokens: int
     base: int = 0
@@ -58,7 +59,9 @@ class Prior:
         filters, tokens = (features - centre).square().mean(0).split([widths.filters, widths.tokens])
         # Tokens share one factor: the channels that vary most are those that mean most.
         token_scale = _TOKEN_PRIOR / (tokens.sum().sqrt() + 1e-3)
-        filter_scale = _FILTER_PRIOR / math.sqrt(widths.filters) / (filters.sqrt() + 1e-2)
+        shares = torch.full((widths.filters,), _FILTER_PRIOR / math.sqrt(widths.filters))
+        shares[: widths.bands] = _BAND_PRIOR / math.sqrt(widths.bands)
+        filter_scale = shares / (filters.sqrt() + 1e-2)
         return cls(
             widths, centre, torch.cat([filter_scale, token_scale.expand(widths.tokens)]), ~present * _ABSENT
         )
@@ -114,7 +117,9 @@ def _precision_root(design: Tensor, weights: Tensor) -> Tensor:
     return torch.linalg.cholesky(torch.addmm(torch.eye(design.shape[1]), scaled.T, scaled))
 
 
-def fit_learner(prior: Prior, rows: Tensor, targets: Tensor, weights: Tensor, start: Learner | None = None) -> Learner:
+def fit_learner(
+    prior: Prior, rows: Tensor, targets: Tensor, weights: Tensor, start: Learner | None = None
+) -> Learner:
     """Find the posterior, given P pixels' P×K class probabilities and how many observations each is worth.
 
     The problem is convex, so an earlier learner as the `start` only saves time.

@@ -241,7 +241,10 @@ class Session:
         knowledge, revision, _ = self._learn()
         return Layers(revision, *knowledge.draw(features, maps)) if knowledge else None
 
-    def _ask(self, knowledge: Knowledge) -> None:
+    def _ask(self) -> bool:
+        """Open a new question, or return False if there is none."""
+        if (knowledge := self.knowledge()) is None:
+            return False
         with self._lock:
             answers = [stroke for stroke in self._journal.strokes.values() if "question" in stroke.notes]
         answered = set()
@@ -254,18 +257,18 @@ class Session:
                 if asked.kind == "check":
                     taken = accuracy.check_numbers(self._journal) | {other.check or 0 for other in self._asked}
                     asked.check = max(taken, default=0) + 1
-                self._open.insert(0, len(self._asked))
                 self._asked.append(asked)
+                self._open.insert(0, len(self._asked) - 1)
+        return asked is not None
 
     def next_question(self) -> Question | None:
         """The same question until it is answered. None until two classes have labels."""
         with self._learning:
-            if not self._open and (knowledge := self.knowledge()):
-                self._ask(knowledge)
-            with self._lock:
-                if not self._open:
+            # Another tab may answer a question at any moment.
+            while not (waiting := self._open[-1:]):
+                if not self._ask():
                     return None
-                number, asked = self._open[-1], self._asked[self._open[-1]]
+        number, asked = waiting[0], self._asked[waiting[0]]
         (index, row, column), is_unfamiliar = asked.place, asked.kind == "unfamiliar"
         part = self._images.parts[index]
         x, y, span = (column + 0.5) * part.zoom, (row + 0.5) * part.zoom, _SURROUNDINGS * min(part.picture_size)

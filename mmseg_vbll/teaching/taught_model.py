@@ -67,7 +67,9 @@ def set_head(head: VBLLDetailHead, learner: Learner, base: VBLLDetailHead | None
     head.posterior.noise.mean[:, -1] = math.log(NOISE_VARIANCE)
 
 
-def _fit_patch_distances(model: UncertaintyEncoderDecoder, knowledge: Knowledge, without: Sequence[int] = ()) -> None:
+def _fit_patch_distances(
+    model: UncertaintyEncoderDecoder, knowledge: Knowledge, without: Sequence[int] = ()
+) -> None:
     """Learn from the labelled pixels, `without` those of some parts unless that leaves none."""
     widths, examples = knowledge.learner.prior.widths, knowledge.examples
     kept = ~torch.isin(examples.parts, torch.tensor(without, dtype=torch.long))

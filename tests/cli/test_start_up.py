@@ -11,7 +11,7 @@ from interface import registered_classes
 from mmseg_vbll import apis
 
 HOST = {"torch", "mmseg", "mmengine", "mmcv"}
-COMMANDS = ["demo", "init", "check", "fit", "predict", "pick", "decide", "export", "convert"]
+COMMANDS = ["demo", "teach", "init", "check", "fit", "predict", "pick", "decide", "export", "convert"]
 
 
 def python(*arguments, cwd, **variables):

@@ -44,7 +44,9 @@ def _measure_new_class(data_set: DataSet, seed: int, data: Path, work: Path) -> 
         in_session = new_class.add_last(trial, session, trial.shown(session))
     fitted = fitted_on_masks(*new_class.without_last(ordered, pool), work / f"without-{seed}")
     with open_trial(ordered, seed, pool, test, fitted) as trial:
-        from_model = new_class.add_last(trial, trial.session(classes=ordered.classes[:-1]), trial.predicted(fitted))
+        from_model = new_class.add_last(
+            trial, trial.session(classes=ordered.classes[:-1]), trial.predicted(fitted)
+        )
     return dict(in_session=in_session, from_model=from_model)
 
 
@@ -71,7 +73,10 @@ def _rule_rows(results: Results) -> Rows:
         lambda seeds: f"{_mean(seeds, 'saved'):.1f} ({_mean(seeds, 'saved') / _mean(seeds, 'masks'):.0%})",
     )
     for name, title in _CURVES.items():
-        yield [title, *(", ".join(f"{_mean(seeds, name, n):.1f}" for n in (100, 200, 400)) for seeds in results.values())]
+        yield [
+            title,
+            *(", ".join(f"{_mean(seeds, name, n):.1f}" for n in (100, 200, 400)) for seeds in results.values()),
+        ]
     yield row("Answers that match 400 random ones: `teach`", lambda seeds: to_match(seeds, "default"))
     yield row("The same, least margin", lambda seeds: to_match(seeds, "margin"))
     yield row("Intervals that hold what they estimate", lambda seeds: covered(seeds, 2))

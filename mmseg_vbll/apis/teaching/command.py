@@ -188,7 +188,7 @@ def teach(
     if any(value is not None for value in (count, seed, void)):
         raise ConfigError("--count, --seed and --void go with --answers MASKS. Add that, or leave them out.")
 
-    require("The page of `teach`", "starlette", "uvicorn")
+    require("The page (the `teach` extra)", "starlette", "uvicorn")
     from mmseg_vbll.teaching.server import listen, serve
 
     with listen(port) as sock, open_session(*_list_images(Path(images)), **settings) as session:

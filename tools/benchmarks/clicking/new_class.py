@@ -28,7 +28,9 @@ def with_last(data_set: DataSet, examples: Sequence[Example]) -> tuple[DataSet, 
 def without_last(data_set: DataSet, examples: Sequence[Example]) -> tuple[DataSet, list[Example]]:
     """Its pixels become void."""
     last = len(data_set.classes) - 1
-    blanked = [replace(example, labels=np.where(example.labels == last, VOID, example.labels)) for example in examples]
+    blanked = [
+        replace(example, labels=np.where(example.labels == last, VOID, example.labels)) for example in examples
+    ]
     return replace(data_set, classes=data_set.classes[:-1]), blanked
 
 
@@ -36,7 +38,9 @@ def _paint_strokes(trial: Trial, session: Session, label: int) -> None:
     """Each is level, and runs through the middle of the class's thickest region in an image that has much of it."""
     areas = (trial.masks == label).sum((1, 2))
     random = np.random.default_rng(trial.seed)
-    for image in random.choice(len(areas), _STROKES, np.count_nonzero(areas) < _STROKES, areas / areas.sum()).tolist():
+    for image in random.choice(
+        len(areas), _STROKES, np.count_nonzero(areas) < _STROKES, areas / areas.sum()
+    ).tolist():
         depth = distance_transform_edt(np.pad(trial.masks[image] == label, 1))[1:-1, 1:-1]
         row, column = np.unravel_index(depth.argmax(), depth.shape)
         reach = np.clip(depth.max() - _RADIUS - 1, 0, _REACH)

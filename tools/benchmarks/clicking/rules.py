@@ -40,13 +40,17 @@ def unsure_at_edges(trial: Trial) -> Answerer:
     """The user cannot tell within two pixels of another class."""
 
     def answer(question: Question) -> int | None:
-        around = (slice(max(int(at) - _EDGE_PIXELS, 0), int(at) + _EDGE_PIXELS + 1) for at in (question.y, question.x))
+        around = (
+            slice(max(int(at) - _EDGE_PIXELS, 0), int(at) + _EDGE_PIXELS + 1) for at in (question.y, question.x)
+        )
         return None if np.ptp(trial.masks[question.image][tuple(around)]) else trial.true_answer(question)
 
     return answer
 
 
-def asked_curve(trial: Trial, session: Session, answer: Answerer, steps: Sequence[int] = STEPS) -> dict[str, float]:
+def asked_curve(
+    trial: Trial, session: Session, answer: Answerer, steps: Sequence[int] = STEPS
+) -> dict[str, float]:
     trial.click_first(session)
     curve = {}
     for count in steps:
@@ -93,7 +97,9 @@ def _default_run(trial: Trial) -> dict[str, Any]:
     def answer(question: Question) -> int | None:
         state, label = session.state(), trial.true_answer(question)
         if state.accuracy and state.answers % 50 == 0:
-            intervals.append([state.accuracy.low, state.accuracy.high, np.mean(truths[-state.accuracy.count :]), accuracy()])
+            intervals.append(
+                [state.accuracy.low, state.accuracy.high, np.mean(truths[-state.accuracy.count :]), accuracy()]
+            )
         if (state.answers + 1) % CHECK_EVERY == 0 and label is not None:
             truths.append(accuracy())
         return label

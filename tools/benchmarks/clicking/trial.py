@@ -69,7 +69,10 @@ class Trial:
 
     def places_of(self, label: int, count: int) -> np.ndarray:
         """Random pixels of a class, each from a random image that has it. The first few are always the same."""
-        random, images = np.random.default_rng([self.seed, label]), np.flatnonzero((self.masks == label).any((1, 2)))
+        random, images = (
+            np.random.default_rng([self.seed, label]),
+            np.flatnonzero((self.masks == label).any((1, 2))),
+        )
         order = np.resize(random.permutation(images), count) if len(images) else []
         return np.array([(image, *random.choice(np.argwhere(self.masks[image] == label))) for image in order])
 
@@ -122,7 +125,9 @@ def open_trial(
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(encoder, "_KEPT_BYTES", 2**33))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        roots = [save(examples, scratch / name) / "images" for name, examples in dict(pool=pool, test=test).items()]
+        roots = [
+            save(examples, scratch / name) / "images" for name, examples in dict(pool=pool, test=test).items()
+        ]
         files = [sorted(root.iterdir()) for root in roots]
         first = stack.enter_context(open_session(roots[0], files[0], scratch / "first", start_from, seed))
         for index in range(len(pool)):
