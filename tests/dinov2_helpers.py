@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import perturb
 
-from mmseg_vbll.fitting import frozen_network, last_layer, trained_network
+from mmseg_vbll.fitting import decoders, frozen_network, last_layer, trained_network
 from mmseg_vbll.models import scorers
 
 
@@ -25,7 +25,7 @@ def save_tiny_dinov2(folder):
 @contextmanager
 def short_fits(decoder_steps=60):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(frozen_network, "_MAX_STEPS", decoder_steps)
+        patch.setattr(decoders, "_MAX_STEPS", decoder_steps)
         patch.setattr(frozen_network, "_FOLDS", 2)
         patch.setattr(frozen_network, "_FOLD_PIXELS", 2**10)
         patch.setattr(frozen_network, "_REGULARISATIONS", frozen_network._REGULARISATIONS[:2])

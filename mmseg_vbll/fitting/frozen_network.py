@@ -2,48 +2,36 @@
 
 import copy
 import itertools
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from mmseg_vbll.errors import DataError
+from mmseg_vbll.fitting.decoders import Regularisation, Training, decode, train_decoders
+from mmseg_vbll.fitting.hidden_classes import without_hidden_classes
 from mmseg_vbll.fitting.labelled_images import LabelledImages
-from mmseg_vbll.fitting.last_layer import fit_last_layer, mean_logits, set_mean
+from mmseg_vbll.fitting.last_layer import fit_last_layer, set_mean
 from mmseg_vbll.fitting.model_selection import Fold, GridSearch, Selection, held_out_logits, score_held_out
 from mmseg_vbll.fitting.sampling import NOVELTY_PIXELS, PackedImages, PixelSample, Window, sample_pixels
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.models import PatchDistanceScorer, UncertaintyEncoderDecoder, VBLLDetailHead
 
-
-@dataclass(frozen=True)
-class Regularisation:
-    token_dropout: float
-    weight_decay: float
-
-
 # The sample: images, pixels of one image, and the values kept for pixels (400 MiB) and for patches (100 MiB).
 MAX_IMAGES, _MAX_IMAGE_PIXELS, _PIXEL_VALUES, _PATCH_VALUES = 512, 4096, 100 * 2**20, 25 * 2**20
 _TOO_FEW = "A frozen network needs at least two labelled training images besides the held-out ones. Label more."
 
-# The decoder's training.
-_BATCH, _LEARNING_RATE = 512, 9e-3
-_STEPS_PER_IMAGE, _MIN_STEPS, _MAX_STEPS = 20, 400, 1500
-# The rows of a batch share this many dropout masks, since drawing one for each would take most of a step.
-_DROPOUT_MASKS = 32
+# The decoder that is kept gets larger batches than those that only choose its settings.
+_FINAL_BATCH = 512
 
 # Cross-validation. A fold's last layer is fitted and scored on at most `_FOLD_PIXELS` pixels each.
-_FOLDS, _FOLD_PIXELS = 4, 2**15
-_REGULARISATIONS = (Regularisation(0.2, 0.03), Regularisation(0.5, 0.3), Regularisation(0.7, 1.5))
+_FOLDS, _FOLD_PIXELS = 4, 2**13
+_REGULARISATIONS = (Regularisation(0.5, 0.03), Regularisation(1.0, 0.3), Regularisation(1.5, 1.2))
 #: For refits on halves of the images, which get no cross-validation.
 REFIT_REGULARISATION = _REGULARISATIONS[1]
 _TEMPERATURES = (0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4)
-# NLLs within this share of each other are a tie. The stronger prior wins it, being safer under distribution shift.
-_NLL_TOLERANCE = 0.02
-# A last layer with so few features needs fewer steps than a stock head's.
-_SCHEDULE = dict(steps=150, batch_size=1024)
+# A last layer with so few features needs fewer and longer steps than a stock head's.
+_SCHEDULE = dict(steps=50, batch_size=512, pace=3)
 
 
 def _choose_patches(shares: Tensor, count: int) -> Tensor:
@@ -94,72 +82,40 @@ def _thinned(rows: Tensor, limit: int) -> Tensor:
     return rows[:: len(rows) // limit + 1]
 
 
-def decode(head: VBLLDetailHead, inputs: Tensor) -> Tensor:
-    """Return φ, from rows of filter responses and tokens."""
-    filters, tokens = inputs.split(head.in_channels, dim=1)
-    return head.decoder(filters, head.decoder.from_tokens(tokens))
-
-
 @torch.no_grad()
 def _decoded(head: VBLLDetailHead, sample: PixelSample) -> PixelSample:
     """Return the same pixels with φ as their features."""
     return replace(sample, features=torch.cat([decode(head, chunk) for chunk in sample.features.split(2**13)]))
 
 
-def train_decoder(
-    head: VBLLDetailHead, sample: PixelSample, rows: Tensor, image_count: int, regularisation: Regularisation
-) -> None:
-    """Train `decoder` and a plain `conv_seg` from new random values, on those `rows` of the sample."""
-    input_layers = [head.decoder.from_filters, head.decoder.from_tokens]
-    layers = [*input_layers, head.decoder.hidden, head.conv_seg]
-    for layer in layers:
-        layer.reset_parameters()
-    filters, tokens = head.in_channels
-    typical = sample[_thinned(rows, 2**14)].features
-    mean, scale = typical.mean(0), 1 / (typical.std(0, correction=0) + 1e-3)
-    # Otherwise the many token channels would drown the few filters.
-    scale[filters:] *= 4 / math.sqrt(tokens)
-    dropout = torch.cat([mean.new_zeros(filters), mean.new_full((tokens,), regularisation.token_dropout)])
-
-    steps = min(max(_STEPS_PER_IMAGE * image_count, _MIN_STEPS), _MAX_STEPS)
-    parameters = [parameter for layer in layers for parameter in layer.parameters()]
-    optimizer = torch.optim.AdamW(parameters, _LEARNING_RATE, weight_decay=regularisation.weight_decay, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    for _ in range(steps):
-        batch = sample[rows[torch.randint(len(rows), (_BATCH,), device=rows.device)]]
-        kept = torch.rand(_DROPOUT_MASKS, len(dropout), device=dropout.device) >= dropout
-        inputs = batch.features.sub_(mean).view(-1, *kept.shape).mul_(kept * (scale / (1 - dropout))).flatten(0, 1)
-        losses = cross_entropy(mean_logits(head, decode(head, inputs)), batch.labels, reduction="none")
-        optimizer.zero_grad()
-        (losses * batch.weights).mean().backward()
-        optimizer.step()
-        schedule.step()
-
-    # Fold the standardisation into the input layers.
-    with torch.no_grad():
-        for layer, channels in zip(input_layers, (slice(filters), slice(filters, None)), strict=True):
-            layer.weight *= scale[channels]
-            layer.bias.sub_(layer.weight @ mean[channels])
-
-
-def _train_folds(
-    head: VBLLDetailHead, sample: PixelSample, image_count: int, regularisation: Regularisation
-) -> list[Fold]:
-    """Train a copy of the head for each fold. Folds are consecutive images, as neighbours may be near copies."""
-    images, folds = sample.images.unique(), []
+def _cross_validate(
+    head: VBLLDetailHead, sample: PixelSample, image_count: int
+) -> tuple[Regularisation, list[Fold]]:
+    """Return the best regularisation, and its folds. A fold is consecutive images, as neighbours may be alike."""
+    images, splits = sample.images.unique(), []
     count = min(_FOLDS, len(images))
     for start, end in itertools.pairwise(index * len(images) // count for index in range(count + 1)):
-        fold_head = copy.deepcopy(head)
-        train_rows = sample.rows_from(torch.cat([images[:start], images[end:]]))
-        train_decoder(fold_head, sample, train_rows, image_count, regularisation)
-        train = _decoded(fold_head, sample[_thinned(train_rows, _FOLD_PIXELS)])
-        held_out = _decoded(fold_head, sample[_thinned(sample.rows_from(images[start:end]), _FOLD_PIXELS)])
-        folds.append(Fold(fold_head, train, held_out, image_count * len(train_rows) / len(sample)))
-    return folds
+        splits.append(
+            [sample.rows_from(part) for part in (torch.cat([images[:start], images[end:]]), images[start:end])]
+        )
+    trials = [[Training(copy.deepcopy(head), rows, each) for rows, _ in splits] for each in _REGULARISATIONS]
+    train_decoders([training for trial in trials for training in trial], sample, image_count)
+
+    def folds(trial: list[Training]) -> list[Fold]:
+        return [
+            Fold(
+                training.head,
+                *(_decoded(training.head, sample[_thinned(rows, _FOLD_PIXELS)]) for rows in split),
+                image_count * len(training.rows) / len(sample),
+            )
+            for training, split in zip(trial, splits, strict=True)
+        ]
+
+    return min(zip(_REGULARISATIONS, map(folds, trials), strict=True), key=lambda pair: _calibrated_nll(pair[1]))
 
 
 def _calibrated_nll(folds: list[Fold]) -> float:
-    """Return the held-out NLL at the best temperature, since the last layer's prior corrects overconfidence."""
+    """Return the held-out NLL at the best temperature, since the last layer's scale corrects overconfidence."""
     logits = held_out_logits(folds)
     return min(score_held_out(folds, (logits / temperature).log_softmax(1)).nll for temperature in _TEMPERATURES)
 
@@ -171,18 +127,18 @@ def fit_frozen_network(
     head = network.decode_head
     if len(train) < 2:
         raise DataError(_TOO_FEW)
-    with progress_bar(train.subset(MAX_IMAGES), "Reading train", unit="image") as images:
+    with progress_bar(chosen := train.subset(MAX_IMAGES), "Reading train", unit="image") as images:
         sample, patch_tokens, patch_shares = _sample(model, network, images)
+    sample = without_hidden_classes(sample, chosen, head.in_channels[1])
     if len(sample.images.unique()) < 2 or not len(patch_tokens):
         raise DataError(_TOO_FEW)
 
-    candidates = progress_bar(_REGULARISATIONS, "Cross-validating", unit="setting")
-    trials = ((_train_folds(head, sample, train.total, candidate), candidate) for candidate in candidates)
-    folds, regularisation = min(trials, key=lambda trial: _calibrated_nll(trial[0]))
-    selection = GridSearch(folds, network.estimator, schedule=_SCHEDULE).select_best(_NLL_TOLERANCE)
+    regularisation, folds = _cross_validate(head, sample, train.total)
+    # Once the mean's scale and the width are set on held-out images, |D| changes almost nothing.
+    selection = GridSearch(folds, network.estimator, schedule=_SCHEDULE).select_scale()
 
     all_rows = torch.arange(len(sample), device=sample.labels.device)
-    train_decoder(head, sample, all_rows, train.total, regularisation)
+    train_decoders([Training(head, all_rows, regularisation)], sample, train.total, _FINAL_BATCH)
     decoded, plain_layer = _decoded(head, sample), copy.deepcopy(head.conv_seg)
     fit_last_layer(head, decoded, train.total * selection.effective_pixels, selection.scale_only, **_SCHEDULE)
     if selection.fallback_scale is not None:

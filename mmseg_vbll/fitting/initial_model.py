@@ -22,6 +22,7 @@ from mmseg_vbll.fitting.bayesian_config import (
 )
 from mmseg_vbll.inference.loading import build_model, build_trained_model, read_checkpoint, read_config
 from mmseg_vbll.models import FrozenDinov2, SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder, VBLLDetailHead
+from mmseg_vbll.models.backbones.frozen import decoder_width
 from mmseg_vbll.models.checkpoint_checks import BAYESIAN_ENTRIES, check_can_predict, mismatched_keys
 
 
@@ -90,7 +91,8 @@ def set_classes(cfg: Config, names: Sequence[str], palette: Sequence[Sequence[in
 
 def size_for_classes(cfg: Config, count: int) -> None:
     """Size a frozen backbone's head, and drop the variables of `init` that would show other classes."""
-    cfg.model.decode_head.num_classes = count
+    head = cfg.model.decode_head
+    head.num_classes, head.channels = count, max(head.channels, decoder_width(count))
     for name in ("classes", "palette", "dataset"):
         cfg.pop(name, None)
 

@@ -1,6 +1,7 @@
 """Fit a Bayesian last layer to a sample of frozen features, starting from the plain layer."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,17 +59,19 @@ def fit_last_layer(
     scale_only: bool,
     steps: int | None = None,
     batch_size: int | None = None,
+    pace: float = 1,
 ) -> None:
     """Minimise the head's own objective over `conv_seg` and the posterior, in place.
 
     `sample` has φ as its features, and weights with a mean of about 1. `dataset_size` is |D|.
+    `pace` multiplies the learning rates.
     """
     steps, batch_size = steps or _STEPS, batch_size or _BATCH
     mean, posterior, bound = _Mean(head.conv_seg, scale_only), head.posterior, head.loss_decode.bound
     # A learning rate that moves a logit by about 1, whatever the number and size of the features.
     unit = 1 / float(sample.features[:_BATCH].abs().sum(1).mean().clamp(min=1e-6))
     log_scales = [values for name, values in posterior.named_parameters() if "log_" in name]
-    groups = [
+    groups: list[dict[str, Any]] = [
         dict(params=[mean.free_weight], lr=0.6 * unit),
         dict(params=[mean.free_bias, mean.log_scale], lr=0.02),
         dict(params=log_scales, lr=0.05),
@@ -77,7 +80,9 @@ def fit_last_layer(
         # The marginal bound starts from Σ = 1: noise that never changes a label teaches it nothing.
         posterior.noise.mean.data[:, -1] = 0 if isinstance(bound, MarginalBound) else math.log(NOISE_VARIANCE)
         groups.append(dict(params=[posterior.noise.mean], lr=unit))
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99))
+    optimizer = torch.optim.Adam(
+        [group | dict(lr=pace * group["lr"]) for group in groups], betas=(0.9**pace, 0.99**pace), fused=True
+    )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
 
     for _ in range(steps):

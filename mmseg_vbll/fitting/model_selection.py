@@ -142,8 +142,8 @@ class GridSearch:
         logits[:, -1] += threshold_logit
         self.before = score_held_out(folds, logits.log_softmax(1), predicted)
 
-    def select_best(self, tolerance: float | None = None) -> Selection:
-        """Select by held-out NLL. With a `tolerance`, take the strongest prior within that share of the lowest.
+    def select_best(self) -> Selection:
+        """Select by held-out NLL.
 
         A free mean must keep mIoU, which it may not after training with class weights, and must beat the rescaled
         plain layer. One that only ties on held-out images tends to lose on others.
@@ -154,9 +154,12 @@ class GridSearch:
                 free = self.lowest_nll_index(scale_only=False)
                 if self._keeps_miou(free, False) and self._nll(free, False) < self._nll(index, True):
                     index, scale_only = free, False
-            if tolerance is None:
-                return self._select(index, scale_only, always_rescale=True)
-            return self._select(self.strongest_prior_index(index, scale_only, tolerance), scale_only)
+            return self._select(index, scale_only, always_rescale=True)
+
+    def select_scale(self) -> Selection:
+        """Take the default |D|, and select only the multiple of the plain layer that is the mean."""
+        with self._progress:
+            return self._select(_DEFAULT_INDEX, scale_only=True, always_rescale=True)
 
     def select_default(self) -> Selection:
         """Select the default |D|, where the pixels to score are the training pixels."""
@@ -170,14 +173,6 @@ class GridSearch:
         for step in (1, -1):
             while self._nll(index + step, scale_only) < 0.999 * self._nll(index, scale_only):
                 index += step
-        return index
-
-    def strongest_prior_index(self, index: int, scale_only: bool, tolerance: float) -> int:
-        """Walk from `index` to smaller |D| while NLL and mIoU stay within their tolerances."""
-        lowest = self._nll(index, scale_only)
-        limit = max(lowest, min((1 + tolerance) * lowest, self.before.nll))
-        while self._nll(index - 1, scale_only) <= limit and self._keeps_miou(index - 1, scale_only):
-            index -= 1
         return index
 
     def scores(self, index: int, scale_only: bool) -> Scores:

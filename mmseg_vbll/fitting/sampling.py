@@ -15,6 +15,7 @@ from torch.nn.functional import grid_sample
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.fitting.feature_cache import cached_features
+from mmseg_vbll.fitting.strokes import pixel_weights
 from mmseg_vbll.labels.checks import is_sparse
 from mmseg_vbll.models import UncertaintyEncoderDecoder
 from mmseg_vbll.models.windows import NetworkInput, WindowPlan
@@ -109,7 +110,7 @@ class Window:
 
     def at_points(self, maps: Tensor) -> Tensor:
         """Interpolate 1×C×h×w maps of the window at its points. Returns P×C."""
-        return grid_sample(maps, self.grid, "bilinear", "border", self.network.align_corners)[0, :, 0].T
+        return grid_sample(maps.float(), self.grid, "bilinear", "border", self.network.align_corners)[0, :, 0].T
 
     def class_shares(self, size: torch.Size) -> Tensor:
         """Cut the window into h×w patches, and return the share of each class in each, as (h·w)×K.
@@ -131,8 +132,9 @@ class Window:
 
 def nearest_rows(maps: Sequence[Tensor], grid: Tensor, align_corners: bool) -> Tensor:
     """Sample N×C×h×w maps at an N×1×P×2 `grid_sample` grid. Returns (N·P)×ΣC, with the channels concatenated."""
-    sampled = (grid_sample(values, grid.to(values), "nearest", "border", align_corners) for values in maps)
-    return torch.cat([values.float() for values in sampled], dim=1).movedim(1, -1).flatten(0, 2)
+    # In half precision the grid would point at other pixels.
+    sampled = [grid_sample(values.float(), grid, "nearest", "border", align_corners) for values in maps]
+    return torch.cat(sampled, dim=1).movedim(1, -1).flatten(0, 2)
 
 
 def _checked_mask(sample: SegDataSample, classes: int, ignore_index: int) -> Tensor:
@@ -154,14 +156,17 @@ def _checked_mask(sample: SegDataSample, classes: int, ignore_index: int) -> Ten
     return labels.where(labelled, classes)
 
 
-def _draw(mask: Tensor, eligible: Tensor, limit: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+def _draw(mask: Tensor, worth: Tensor, limit: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
     """Draw up to `limit` pixels by stratified sampling. Returns P×2 points, their labels and their weights.
 
-    A class's share of the draw goes with the square root of its area, so that rare classes are seen.
+    `worth` is H×W: how many pixels each counts as. A class's share of the draw goes with the square root of its
+    total, so that rare classes are seen.
     """
-    positions = eligible.flatten().nonzero()[:, 0]
-    labels, count = mask.flatten()[positions], min(limit, len(positions))
-    density = torch.bincount(labels).double().rsqrt()[labels]
+    positions = worth.flatten().nonzero()[:, 0]
+    labels, worth = mask.flatten()[positions], worth.flatten()[positions].double()
+    # A click is drawn many times, since one heavy row would seldom be in a batch.
+    count = min(limit, max(len(positions), int(min(limit / mask.numel(), 1) * worth.sum())))
+    density = worth * torch.bincount(labels, worth).rsqrt()[labels]
     cumulative = density.cumsum(0)
     quantiles = (torch.arange(count) + torch.rand(count, generator=generator, dtype=torch.float64)) / count
     chosen = torch.searchsorted(cumulative, quantiles * cumulative[-1]).clamp(max=len(positions) - 1)
@@ -169,7 +174,7 @@ def _draw(mask: Tensor, eligible: Tensor, limit: int, generator: torch.Generator
     chosen = chosen[torch.randperm(count, generator=generator)]
     (height, width), positions = mask.shape, positions[chosen]
     points = torch.stack([(positions % width + 0.5) / width, (positions // width + 0.5) / height], dim=1)
-    return points, labels[chosen], (cumulative[-1] / count / density[chosen]).float()
+    return points, labels[chosen], (cumulative[-1] / count * worth[chosen] / density[chosen]).float()
 
 
 def _windows(network: UncertaintyEncoderDecoder, image: SampledImage, batch: dict[str, Any]) -> Iterator[Window]:
@@ -229,8 +234,12 @@ def sample_pixels(
         labelled = mask < classes
         if not labelled.any():
             continue
-        points, point_labels, point_weights = _draw(mask, labelled | with_void, per_image, generator)
-        image = SampledImage(index, mask, is_sparse(mask.numpy(), classes), points.to(device))
+        sparse, worth = is_sparse(mask.numpy(), classes), labelled | with_void
+        strokes = labelled.numpy() if sparse else packed["data_samples"].get("stroke_pixels")
+        if strokes is not None and not with_void:
+            worth = pixel_weights(mask, classes, strokes)
+        points, point_labels, point_weights = _draw(mask, worth, per_image, generator)
+        image = SampledImage(index, mask, sparse, points.to(device))
         batch = model.data_preprocessor({key: [value] for key, value in packed.items()})
         rows = torch.cat([_average(_windows(each, image, batch), read) for each in networks or [model]], dim=1)
         if not rows.isfinite().all():

@@ -11,7 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from mmseg_vbll.fitting.frozen_network import REFIT_REGULARISATION, decode, train_decoder
+from mmseg_vbll.fitting.decoders import Training, decode, train_decoders
+from mmseg_vbll.fitting.frozen_network import REFIT_REGULARISATION
 from mmseg_vbll.fitting.held_out import HeldOutSample, sample_outputs
 from mmseg_vbll.fitting.last_layer import logit_distribution, mean_logits
 from mmseg_vbll.fitting.model_selection import best_temperature
@@ -19,7 +20,6 @@ from mmseg_vbll.fitting.sampling import PackedImages, PixelSample
 from mmseg_vbll.functional import Prediction, predict
 from mmseg_vbll.functional.numerics import entropy
 from mmseg_vbll.functional.width import fit_width
-from mmseg_vbll.log import progress_bar
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder, VBLLDetailHead
 
 # Halves are made of runs of consecutive images, since neighbours in a video or a tile are near copies.
@@ -56,13 +56,14 @@ def halves(images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
 def _unseen_logits(head: VBLLDetailHead, train: PixelSample, probes: PixelSample) -> Tensor:
     """P×K×splits logits of the `probes`. Each split gives every image one refit that has not seen it."""
     logits = probes.features.new_empty(len(probes), head.num_classes, _SPLITS)
-    generator = torch.Generator().manual_seed(0)
-    for split in progress_bar(range(_SPLITS), "Refitting on halves", unit="split"):
-        for seen, unseen in itertools.permutations(halves(train.images.unique(), generator)):
-            refit, rows = copy.deepcopy(head), probes.rows_from(unseen)
-            train_decoder(refit, train, train.rows_from(seen), len(seen), REFIT_REGULARISATION)
-            with torch.no_grad():
-                logits[rows, :, split] = mean_logits(refit, decode(refit, probes.features[rows]))
+    generator, images = torch.Generator().manual_seed(0), train.images.unique()
+    pairs = [pair for _ in range(_SPLITS) for pair in itertools.permutations(halves(images, generator))]
+    refits = [Training(copy.deepcopy(head), train.rows_from(seen), REFIT_REGULARISATION) for seen, _ in pairs]
+    train_decoders(refits, train, len(images) // 2)
+    with torch.no_grad():
+        for index, (refit, (_, unseen)) in enumerate(zip(refits, pairs, strict=True)):
+            rows = probes.rows_from(unseen)
+            logits[rows, :, index // 2] = mean_logits(refit.head, decode(refit.head, probes.features[rows]))
     return logits
 
 

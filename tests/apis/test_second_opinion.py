@@ -149,11 +149,11 @@ def test_a_bayesian_model_with_no_val_keeps_its_labels(trained, tiny_dinov2, dat
 
 
 def test_a_second_opinion_that_only_hurts_leaves_the_first_as_good(learned, tiny_dinov2, tmp_path, monkeypatch):
-    def learn_wrong_labels(head, sample, *arguments):
-        train_decoder(head, replace(sample, labels=(sample.labels + 1) % 11), *arguments)
+    def learn_wrong_labels(trainings, sample, *arguments):
+        train_decoders(trainings, replace(sample, labels=(sample.labels + 1) % 11), *arguments)
 
-    train_decoder = frozen_network.train_decoder
-    monkeypatch.setattr(frozen_network, "train_decoder", learn_wrong_labels)
+    train_decoders = frozen_network.train_decoders
+    monkeypatch.setattr(frozen_network, "train_decoders", learn_wrong_labels)
     monkeypatch.setattr(frozen_network, "_REGULARISATIONS", frozen_network._REGULARISATIONS[:1])
     for name in ("trained_network._TRAIN_VALUES", "frozen_network._PIXEL_VALUES"):
         monkeypatch.setattr(f"mmseg_vbll.fitting.{name}", 2**15)

@@ -6,12 +6,16 @@ from mmseg_vbll.models import VBLLDetailHead
 
 
 def test_no_fold_is_scored_on_an_image_that_it_learned(monkeypatch):
-    images, learned = torch.arange(5).repeat_interleave(10), []
+    images, learned = torch.arange(5).repeat_interleave(10), {}
+
+    def record(trainings, *_):
+        learned.update({training.head: images[training.rows] for training in trainings})
+
     monkeypatch.setattr(frozen_network, "_FOLDS", 2)
-    monkeypatch.setattr(frozen_network, "train_decoder", lambda head, _, rows, *__: learned.append(images[rows]))
+    monkeypatch.setattr(frozen_network, "train_decoders", record)
     sample = PixelSample(torch.randn(50, 5), images, torch.ones(50), images)
     head = VBLLDetailHead(in_channels=[2, 3], channels=4, num_classes=5)
-    folds = frozen_network._train_folds(head, sample, 5, None)
+    _, folds = frozen_network._cross_validate(head, sample, 5)
     assert [fold.held_out.labels.unique().tolist() for fold in folds] == [[0, 1], [2, 3, 4]]
-    assert [seen.unique().tolist() for seen in learned] == [[2, 3, 4], [0, 1]]
+    assert [learned[fold.head].unique().tolist() for fold in folds] == [[2, 3, 4], [0, 1]]
     assert [fold.train.labels.unique().tolist() for fold in folds] == [[2, 3, 4], [0, 1]]

@@ -53,7 +53,7 @@ def test_each_pixel_knows_its_image_though_one_has_no_labels():
     for sample in sample_features(tiny_model(), list(map(packed, masks)), 400, 200):
         assert torch.equal(sample.images, sample.labels)
         assert sample[sample.rows_from(torch.tensor([1, 2]))].labels.tolist() == [2] * 32
-        assert sample.weights[sample.images == 2].sum() / sample.weights.sum() == pytest.approx(32 / 2080)
+        assert sample.weights[sample.images == 2].sum() / sample.weights.sum() == pytest.approx(1 / 41)
 
 
 @pytest.mark.parametrize("flip", [False, True])

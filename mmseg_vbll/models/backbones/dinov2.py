@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, interpolate, normalize, scaled_dot_product_attention
 
 from mmseg_vbll.compat.extras import require
+from mmseg_vbll.compat.revisions import HUB_REVISIONS
 from mmseg_vbll.errors import CheckpointError
 
 DEFAULT_SOURCE = "facebook/dinov2-small"
@@ -119,7 +120,7 @@ def _local_file(source: str, name: str) -> Path:
             raise CheckpointError(f"{source} has no {name}. Give a folder with {_SETTINGS} and {_WEIGHTS}.")
         return Path(source, name)
     try:
-        return Path(hf_hub_download(source, name))
+        return Path(hf_hub_download(source, name, revision=HUB_REVISIONS.get(source)))
     except Exception as error:  # The hub's client raises the errors of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(

@@ -38,6 +38,10 @@ def filter_channels(bands: int = 3) -> int:
     return bands + (bands + 3) * len(_SCALES) + 1
 
 
+def decoder_width(classes: int) -> int:
+    return 64 * math.ceil(classes / _CLASSES_PER_WIDTH)
+
+
 def _blur(maps: Tensor, std: float) -> Tensor:
     radius, channels = math.ceil(2.5 * std), maps.shape[1]
     kernel = (-(torch.arange(-radius, radius + 1, device=maps.device) / std).square() / 2).softmax(0)
@@ -154,7 +158,7 @@ def frozen_model_settings(
             type="VBLLDetailHead",
             num_classes=classes,
             in_channels=[filter_channels(bands or 3), architecture["width"]],
-            channels=64 * math.ceil(classes / _CLASSES_PER_WIDTH),
+            channels=decoder_width(classes),
         ),
         scorers=[dict(type="PatchDistanceScorer")],
         test_cfg=dict(
