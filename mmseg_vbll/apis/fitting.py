@@ -169,7 +169,7 @@ def _fit(
     if val or is_frozen:
         calibrate_unknown(model, sample)
         if is_frozen and not isinstance(model, SecondOpinionEncoderDecoder):
-            set_width_by_refits(model, train_pixels or sample_inputs(model, frozen_train))
+            set_width_by_refits(model, train_pixels or sample_inputs(model, frozen_train), sample)
         else:
             with progress_bar(
                 train.subset(_HELD_OUT_IMAGES), "Measuring the fit to train", unit="image"

@@ -82,7 +82,7 @@ def forecast(
     most_images: float,
 ) -> Forecast:
     """For a model whose width is set."""
-    prediction = model.with_width(held_out.predict(model))
+    prediction = model.with_width(held_out.predict(model), held_out.maps)
     losses, weights = held_out.losses(prediction.log_probs)
 
     def curve(label: int | None) -> LearningCurve:

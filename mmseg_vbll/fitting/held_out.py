@@ -37,6 +37,10 @@ class HeldOutSample:
     images: Tensor
     sparse: Tensor
 
+    @property
+    def maps(self) -> Maps:
+        return merge_maps(self.outputs)
+
     def predict(self, model: UncertaintyEncoderDecoder) -> Prediction:
         """Return the prediction of the raw posterior."""
         return model.pool(self.outputs, model.estimator)
@@ -91,7 +95,7 @@ def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
 
 def calibrate_unknown(model: UncertaintyEncoderDecoder, sample: HeldOutSample) -> None:
     """Fit the model's UnknownScorer and FamiliarityScorer, after which it predicts `unknown`."""
-    logits, prediction, maps = sample.outputs[0][0], sample.predict(model), merge_maps(sample.outputs)
+    logits, prediction, maps = sample.outputs[0][0], sample.predict(model), sample.maps
     model.unknown_scorer.fit(logits, prediction, maps, sample.known_weights(model.num_classes))
 
     unknown = model.unknown_scorer.score_pixels(logits, prediction, maps)["unknown"].cpu()

@@ -2,6 +2,7 @@
 
 The image is the unit of evidence. A frozen backbone's decoder is refitted on halves of the images. A trained
 network cannot be refitted, and its estimate is half the gap between its held-out and its training loss.
+Few images give a rough estimate, so the width is the usual one unless the estimate rules that out.
 """
 
 import copy
@@ -21,28 +22,41 @@ from mmseg_vbll.functional import Prediction, predict
 from mmseg_vbll.functional.numerics import entropy
 from mmseg_vbll.functional.width import fit_width
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder, VBLLDetailHead
+from mmseg_vbll.models.scorers import PATCH_VARIANCE, PatchDistanceScorer
 
 # Halves are made of runs of consecutive images, since neighbours in a video or a tile are near copies.
 _RUNS, _SPLITS = 8, 3
 _PROBE_PIXELS, _DEPTH_PIXELS = 2**15, 2**12
 # However large the estimate, some doubt stays in the data. Otherwise the factor would grow without limit.
 _MOST_SHARE = 0.9
-_MOST_OVER_TOTAL = 2
+# An estimate from n images is trusted to within a factor of exp(_ERROR / √n), which is 2 for 20 images.
+_ERROR = 3
+# The usual widths, from compare_epistemic.py: the epistemic share of a trained network's entropy, and the factor
+# for a patch variance of 1 in each of the tokens' dimensions, which is about that of the training patches.
+_USUAL_SHARE, _USUAL_FACTOR = 0.1, 0.12
 
 
 def _mean(values: Tensor, weights: Tensor) -> float:
     return float(weights @ values / weights.sum())
 
 
+def _share(part: float, totals: Tensor, weights: Tensor) -> float:
+    return min(part / max(_mean(totals, weights), 1e-20), _MOST_SHARE)
+
+
 def _set_width(
-    model: UncertaintyEncoderDecoder | UncertaintyDepthEstimator,
-    epistemic: Tensor,
-    aleatoric: Tensor,
-    weights: Tensor,
-    target: float,
+    model: UncertaintyEncoderDecoder, held_out: HeldOutSample, raw: Prediction, share: float, images: int
 ) -> None:
-    target = min(target, _MOST_SHARE * _mean(epistemic + aleatoric, weights))
-    model.width.set_state(factor=torch.tensor(fit_width(epistemic, aleatoric, weights, target)))
+    """Set the factor that is nearest to the usual one, of those that a `share` from that many `images` allows."""
+    weights, log_variance = held_out.known_weights(model.num_classes), held_out.maps.get(PATCH_VARIANCE)
+    measured = fit_width(raw.epistemic, raw.aleatoric, weights, share, log_variance)
+    if log_variance is None:
+        usual = fit_width(raw.epistemic, raw.aleatoric, weights, _USUAL_SHARE)
+    else:
+        scorer = next(module for module in model.modules() if isinstance(module, PatchDistanceScorer))
+        usual = _USUAL_FACTOR / math.sqrt(len(scorer.covariance))
+    error = math.exp(_ERROR / math.sqrt(images))
+    model.width.set_state(factor=torch.tensor(min(max(usual, measured / error), measured * error)))
 
 
 def halves(images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -67,7 +81,7 @@ def _unseen_logits(head: VBLLDetailHead, train: PixelSample, probes: PixelSample
     return logits
 
 
-def set_width_by_refits(model: UncertaintyEncoderDecoder, train: PixelSample) -> None:
+def set_width_by_refits(model: UncertaintyEncoderDecoder, train: PixelSample, held_out: HeldOutSample) -> None:
     """For a frozen backbone, with its training pixels from `sample_inputs`.
 
     Fits on random halves of n images share half of them, and so disagree about as much as fits on n others would.
@@ -78,11 +92,9 @@ def set_width_by_refits(model: UncertaintyEncoderDecoder, train: PixelSample) ->
     log_probs = (logits / temperature).log_softmax(1)
     information = entropy(log_probs.logsumexp(2) - math.log(_SPLITS)) - entropy(log_probs).mean(1)
     with torch.no_grad():
-        raw = predict(logit_distribution(head, decode(head, probes.features)), model.estimator)
-    # Without the limit, a few images of a rare kind, on which refits differ wildly, would set every image's map.
-    limited = torch.minimum(information * _SPLITS / (_SPLITS - 1), _MOST_OVER_TOTAL * raw.total)
-    disagreement = _mean(limited, probes.weights)
-    _set_width(model, raw.epistemic, raw.aleatoric, probes.weights, disagreement)
+        totals = predict(logit_distribution(head, decode(head, probes.features)), model.estimator).total
+    share = _share(_mean(information, probes.weights) * _SPLITS / (_SPLITS - 1), totals, probes.weights)
+    _set_width(model, held_out, held_out.predict(model), share, len(train.images.unique()))
 
 
 def half_the_gap(held_out: Tensor, train: Tensor) -> float:
@@ -115,7 +127,8 @@ def set_width_by_gap(model: UncertaintyEncoderDecoder, train: PackedImages, held
     if not (len(unseen_losses) and len(seen_losses)):
         return
     raw, weights = predictions[0], held_out.known_weights(model.num_classes)
-    _set_width(model, raw.epistemic, raw.aleatoric, weights, half_the_gap(unseen_losses, seen_losses))
+    share = _share(half_the_gap(unseen_losses, seen_losses), raw.total, weights)
+    _set_width(model, held_out, raw, share, min(len(unseen_losses), len(seen_losses)))
 
 
 @torch.no_grad()
@@ -138,4 +151,6 @@ def set_depth_width(model: UncertaintyDepthEstimator, train: PackedImages, held_
     if unseen and seen:
         gap = half_the_gap(*(torch.stack([pixels[0].mean() for pixels in images]) for images in (unseen, seen)))
         _, epistemic, aleatoric = torch.cat(unseen, dim=1)
-        _set_width(model, epistemic, aleatoric, torch.ones_like(epistemic), gap)
+        weights = torch.ones_like(epistemic)
+        factor = fit_width(epistemic, aleatoric, weights, _share(gap, epistemic + aleatoric, weights))
+        model.width.set_state(factor=torch.tensor(factor))

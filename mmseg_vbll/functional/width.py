@@ -8,22 +8,31 @@ import torch
 from torch import Tensor
 
 _LOG2_RANGE, _BISECTIONS = 20.0, 30
+_TINY = 1e-20
 
 
-def widened(epistemic: Tensor, aleatoric: Tensor, factor: Tensor | float) -> Tensor:
-    """The epistemic part of the same total, where the odds are `factor` × √(epistemic / aleatoric).
+def widened(
+    epistemic: Tensor, aleatoric: Tensor, factor: Tensor | float, log_variance: Tensor | None = None
+) -> Tensor:
+    """The epistemic part of the same total, where the odds are `factor` × √variance / ∛total.
 
-    The root is there because raw odds vary more from pixel to pixel than those of refitted models do.
+    The variance is the posterior's at each pixel, and by default the raw odds. The powers are those that
+    models from disjoint images show: where the total is highest, as on a boundary, they all doubt alike.
     """
-    scaled = factor * epistemic.sqrt()
-    return (epistemic + aleatoric) * (scaled / (scaled + aleatoric.sqrt()).clamp(min=1e-20))
+    total = epistemic + aleatoric
+    if log_variance is None:
+        log_variance = epistemic.clamp(min=_TINY).log() - aleatoric.clamp(min=_TINY).log()
+    odds = factor * (log_variance / 2 - total.clamp(min=_TINY).log() / 3).exp()
+    return total * (odds / (1 + odds))
 
 
-def fit_width(epistemic: Tensor, aleatoric: Tensor, weights: Tensor, target: float) -> float:
-    """The factor at which the weighted mean of `widened` is nearest to `target`. Takes P values each."""
-    low, high = -_LOG2_RANGE, _LOG2_RANGE
+def fit_width(
+    epistemic: Tensor, aleatoric: Tensor, weights: Tensor, share: float, log_variance: Tensor | None = None
+) -> float:
+    """The factor at which `widened` is that `share` of the weighted total. Takes P values each."""
+    low, high, target = -_LOG2_RANGE, _LOG2_RANGE, share * torch.dot(weights, epistemic + aleatoric)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        is_short = torch.dot(weights, widened(epistemic, aleatoric, 2**middle)) < target * weights.sum()
+        is_short = torch.dot(weights, widened(epistemic, aleatoric, 2**middle, log_variance)) < target
         low, high = (middle, high) if is_short else (low, middle)
     return 2**high

@@ -1,5 +1,6 @@
 """Scorers, which compute every map but the entropies and the confidence: the base classes, and those built in."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -124,7 +125,7 @@ class NoveltyScorer(Scorer):
     mean_only = True
 
     def is_ready(self, head: Any) -> bool:
-        return bool(head.novelty.fitted)
+        return head.novelty.is_fitted
 
     def score_features(self, head: Any, features: Tensor, logits: LogitDistribution) -> Maps:
         return dict(novelty=head.novelty.of_last_layer(features, logits.mean)[:, 0])
@@ -133,8 +134,10 @@ class NoveltyScorer(Scorer):
         return dict(novelty=head.novelty(maps["novelty"][:, None], head.levels(levels), head.align_corners)[:, 0])
 
 
-#: The distance to the nearest training patches, log φᵀSφ, and minus the log-sum-exp of a linear probe.
-PATCH_TERMS = ("patch_distance", "patch_variance", "patch_energy")
+#: log φᵀSφ of a Bayesian linear layer on the tokens. It shapes the epistemic map too.
+PATCH_VARIANCE = "patch_variance"
+#: The distance to the nearest training patches, that variance, and minus the log-sum-exp of a linear probe.
+PATCH_TERMS = ("patch_distance", PATCH_VARIANCE, "patch_energy")
 _NEIGHBOURS = 3
 _BANK_PATCHES, _CLASS_PATCHES = 2**14, 1000
 _RIDGE = 1e-4
@@ -233,10 +236,13 @@ class UnknownScorer(FittedScorer):
     def set_state(self, **tensors: Tensor) -> None:
         super().set_state(**tensors)
         # As numbers, so that prediction neither waits for the device nor branches on a tensor.
-        self._weights = {
-            name: weight for name, weight in zip(_TERMS, self.weights.tolist(), strict=True) if weight
-        }
-        self._quantiles: list[float] = self.quantiles.tolist()
+        weights, quantiles = self.weights.tolist(), self.quantiles.tolist()
+        self.term_weights = {name: weight for name, weight in zip(_TERMS, weights, strict=True) if weight}
+        #: The start, length and slope of each straight piece of the scale.
+        self.segments = tuple(
+            (low, math.inf if top == _LEVELS[-1] else high - low, (top - bottom) / (high - low))
+            for (low, high), (bottom, top) in zip(pairwise(quantiles), pairwise(_LEVELS), strict=True)
+        )
 
     @torch.no_grad()
     def fit(self, logits: LogitDistribution, prediction: Prediction, maps: Maps, areas: Tensor) -> None:
@@ -260,12 +266,11 @@ class UnknownScorer(FittedScorer):
 
     def score_pixels(self, logits: LogitDistribution, prediction: Prediction, maps: Maps) -> Maps:
         score = torch.zeros_like(prediction.total)
-        for name, weight in self._weights.items():
+        for name, weight in self.term_weights.items():
             score = score.add(_term(name, logits, prediction, maps), alpha=weight)
-        unknown, steps = torch.zeros_like(score), zip(pairwise(self._quantiles), pairwise(_LEVELS), strict=True)
-        for (low, high), (bottom, top) in steps:
-            excess = (score - low).clamp(0.0, None if top == _LEVELS[-1] else high - low)
-            unknown = unknown.add(excess, alpha=(top - bottom) / (high - low))
+        unknown = torch.zeros_like(score)
+        for start, length, slope in self.segments:
+            unknown = unknown.add((score - start).clamp(0.0, length if length < math.inf else None), alpha=slope)
         return dict(unknown=unknown)
 
 

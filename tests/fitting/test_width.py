@@ -17,8 +17,11 @@ from scipy.stats import ttest_ind
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli import main
+from mmseg_vbll.fitting import width
 from mmseg_vbll.fitting.forecast import Forecast, LearningCurve
+from mmseg_vbll.fitting.held_out import HeldOutSample
 from mmseg_vbll.fitting.width import half_the_gap, halves
+from mmseg_vbll.functional import Prediction
 from mmseg_vbll.models import UncertaintyTTAModel
 
 RAW_TITLE = "Raw posterior (not to scale)"
@@ -78,7 +81,20 @@ def test_only_the_split_moves_through_windows_and_tta(size):
     assert torch.equal(predictions()[0].epistemic_entropy.data, raw[0].epistemic_entropy.data)
 
 
-def test_after_fit_the_mean_epistemic_entropy_is_half_the_gap(learned, data_root, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("measured", "images", "expected"),
+    [(0.06, 16, 0.1), (0.17, 16, 0.1), (0.001, 9, 0.0027), (0.4, 10**6, 0.4)],
+    ids=["a little low", "a little high", "far lower", "many images"],
+)
+def test_the_width_is_the_usual_one_unless_the_estimate_rules_that_out(measured, images, expected):
+    model, total, labels = tiny_model(), 0.5 + torch.rand(200), torch.zeros(200, dtype=torch.long)
+    raw, weights = Prediction(torch.zeros(200, 2), total, 0.999 * total, 0.001 * total), torch.ones(200)
+    width._set_width(model, HeldOutSample([], labels, weights, labels, labels.bool()), raw, measured, images)
+    assert float(model.with_width(raw, {}).epistemic.sum() / total.sum()) == pytest.approx(expected, rel=0.02)
+
+
+def test_a_trusted_estimate_makes_the_mean_map_half_the_gap(learned, data_root, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(width, "_ERROR", 0)
     with short_fits():
         assert main(["fit", str(learned.config), str(learned.checkpoint), "--out", str(tmp_path)]) == 0
     assert "Twice the 6 training images should lower the loss" in capsys.readouterr().out

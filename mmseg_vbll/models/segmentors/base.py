@@ -95,11 +95,13 @@ class CheckedModel(EncoderDecoder):
         """Whether the epistemic map has been given the size of the doubt that more labels would remove."""
         return self.width.is_ready(None) and not self.raw_posterior
 
-    def _split(self, epistemic: Tensor, aleatoric: Tensor) -> tuple[Tensor, Tensor]:
+    def _split(
+        self, epistemic: Tensor, aleatoric: Tensor, log_variance: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The same two parts of a total at the model's width."""
         if not self.has_width:
             return epistemic, aleatoric
-        wider = widened(epistemic, aleatoric, self.width.factor)
+        wider = widened(epistemic, aleatoric, self.width.factor, log_variance)
         return wider, epistemic + aleatoric - wider
 
     def networks(self) -> Sequence[Any]:

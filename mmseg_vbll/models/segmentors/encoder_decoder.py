@@ -24,6 +24,7 @@ from mmseg_vbll.models.checkpoint_checks import (
 from mmseg_vbll.models.heads.bayesian import BayesianHead
 from mmseg_vbll.models.kernel_check import can_run_kernels
 from mmseg_vbll.models.scorers import (
+    PATCH_VARIANCE,
     FamiliarityScorer,
     Maps,
     NoveltyScorer,
@@ -152,8 +153,8 @@ class UncertaintyEncoderDecoder(CheckedModel):
         """Combine the predictions of `networks`."""
         return predictions[0]
 
-    def with_width(self, prediction: Prediction) -> Prediction:
-        epistemic, aleatoric = self._split(prediction.epistemic, prediction.aleatoric)
+    def with_width(self, prediction: Prediction, maps: Maps) -> Prediction:
+        epistemic, aleatoric = self._split(prediction.epistemic, prediction.aleatoric, maps.get(PATCH_VARIANCE))
         return replace(prediction, epistemic=epistemic, aleatoric=aleatoric)
 
     def predict_pixels(
@@ -166,7 +167,8 @@ class UncertaintyEncoderDecoder(CheckedModel):
         self, raw: Prediction, outputs: Sequence[NetworkOutputs], scorers: Sequence[Scorer]
     ) -> tuple[Prediction, Maps]:
         """What `predict_pixels` adds to the result of `pool`: the width, and the scorers' maps."""
-        logits, maps, prediction = outputs[0][0], merge_maps(outputs), self.with_width(raw)
+        logits, maps = outputs[0][0], merge_maps(outputs)
+        prediction = self.with_width(raw, maps)
         for scorer in scorers:
             maps = maps | scorer.score_pixels(cast(LogitDistribution, logits), prediction, maps)
         scored = {spec.name: maps[spec.name] for scorer in scorers for spec in scorer.maps}

@@ -36,11 +36,11 @@ def fused_pixels(
 
     (tile, channels), scorer = outputs[0], model.unknown_scorer
     terms = (*_KERNEL_TERMS, *channels.names)
-    weights = scorer._weights if scorer.is_ready(None) else None
+    weights = scorer.term_weights if scorer.is_ready(None) else None
     if kernel_gives_all_maps(model) and set(weights or ()) <= set(terms):
         unknown = None
         if weights is not None:
-            unknown = UnknownScale(tuple(weights.get(name, 0.0) for name in terms), _segments(scorer))
+            unknown = UnknownScale(tuple(weights.get(name, 0.0) for name in terms), scorer.segments)
         factor = model.width.factor if model.has_width else None
         result = predict_tile(
             *tile, channels.logits, keep_labels=model.keep_labels, step=step, factor=factor, unknown=unknown
@@ -61,15 +61,3 @@ def fused_pixels(
         resampled.append(channels.split(result.channels))
     prediction, maps = model.score(model.mix(*predictions), resampled, model.ready_scorers())
     return maps | dict(labels=prediction.labels, logits=prediction.log_probs[0])
-
-
-def _segments(scorer):
-    from itertools import pairwise
-
-    from mmseg_vbll.models.scorers import _LEVELS
-
-    steps = zip(pairwise(scorer._quantiles), pairwise(_LEVELS), strict=True)
-    return tuple(
-        (low, float("inf") if top == _LEVELS[-1] else high - low, (top - bottom) / (high - low))
-        for (low, high), (bottom, top) in steps
-    )
