@@ -5,8 +5,9 @@
         model(torch.empty(1, 3, 64, 64, device="meta"))
     work.operators.total(), work.bytes.total(), work.waits.total()
 
-An operator is a call that is no view or allocation, or a Triton kernel. It moves its inputs and outputs once. A wait
-is a value read back, or a blocking copy to or from the host. Meta tensors have no values, so a read gives 1 or True.
+An operator is a Triton kernel, or a torch call that is no view or allocation. It moves its inputs and outputs
+once. A wait is a value read back, or a blocking copy to or from the host. Meta tensors have no values, so a read
+gives 1 or True.
 """
 
 import traceback

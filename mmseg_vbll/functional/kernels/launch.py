@@ -23,7 +23,7 @@ class UnknownScale(NamedTuple):
     """How to compute `unknown`.
 
     Attributes:
-        terms: the weights of total entropy, of minus the largest mean logit, and of each channel after the logits'.
+        terms: the weights of total entropy, of minus the largest mean logit, and of each map among the channels.
         segments: the start, length and slope of each linear piece, from the terms' sum to the map.
     """
 

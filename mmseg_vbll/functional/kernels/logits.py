@@ -1,7 +1,7 @@
 """The variances of a block of logits, for each kind of noise.
 
-`logits` is a tuple of blocks: μ, q, and the mean and variance of log Σ, which only per-pixel noise has. Its last item
-points to each class's column of `launch._noise_table`. NOISE is one of the three constants below.
+`logits` is a tuple of blocks: μ, q, the mean and variance of log Σ, which only per-pixel noise has, and a pointer
+to each class's row of `launch._noise_table`. NOISE is one of the three constants below.
 """
 
 import triton
@@ -32,7 +32,7 @@ def variances(logits, noise_variance, NOISE: tl.constexpr):
 
 @triton.jit
 def at_node(logits, rule, node, real, NOISE: tl.constexpr):
-    """A quadrature node's weight, and `variances` with Σ at that node. `rule` holds each one's score and weight."""
+    """A quadrature node's weight, and `variances` with Σ at that node. `rule` points to `launch._rule`."""
     _, _, log_mean, log_variance, table = logits
     if NOISE == PER_PIXEL:
         noise_variance = bounded_exp(

@@ -21,8 +21,8 @@ def class_max(values, real):
 
 @triton.jit
 def class_argmax(values, real):
-    """A tie goes to the first class."""
-    return tl.argmax(tl.where(real, values, float("-inf")), 1, keep_dims=True)
+    """A tie goes to the first class, and so does a row of NaN."""
+    return tl.argmax(tl.where(real & (values == values), values, float("-inf")), 1, keep_dims=True)
 
 
 @triton.jit

@@ -181,8 +181,7 @@ def predict_pixels(
     tl.store(maps + 2 * pixels + pixel, epistemic, inside)
     tl.store(maps + 3 * pixels + pixel, class_max(probs, real), inside)
     tl.store(maps + 4 * pixels + pixel, max_logit, inside)
-    # NaN logits have no largest, and could name a class of the padding.
-    tl.store(labels + pixel, tl.minimum(label, K - 1), inside)
+    tl.store(labels + pixel, label, inside)
     if y % step == 0:
         across = tl.cdiv(width, step)
         at = (k.to(tl.int64) * tl.cdiv(height, step) + y // step) * across + x // step

@@ -30,6 +30,12 @@ def _repeated(checkpoint: Path, classes: int) -> dict[str, torch.Tensor]:
     return state
 
 
+def set_calibration(model: Any) -> None:
+    """Give a model `unknown` and a width, as `fit` does. Any values take the same time."""
+    model.unknown_scorer.set_state(weights=torch.tensor([1.0, 1, 0, 0, 0, 0]), quantiles=torch.arange(8.0))
+    model.width.set_state(factor=torch.tensor(2.0))
+
+
 @dataclass(frozen=True)
 class Subjects:
     """`checkpoint` is a trained Het-VBLL SegFormer-B0's, and `images` a folder. Either may be absent.
@@ -96,8 +102,7 @@ class Subjects:
         model = build_model(cfg)
         model.load_state_dict({name: weights.get(name, own) for name, own in model.state_dict().items()})
         if hasattr(model, "unknown_scorer"):
-            # Any scale takes the same time.
-            model.unknown_scorer.set_state(weights=torch.tensor([1.0, 1, 0, 0, 0, 0]), quantiles=torch.arange(8.0))
+            set_calibration(model)
         return model.to(self.device)
 
     def picture(self, height: int, width: int) -> np.ndarray:
