@@ -43,7 +43,7 @@ def kernels_on(device):
         with (
             mock.patch.multiple(triton.JITFunction, run=run, __call__=call),
             # The interpreter's time goes by the number of programs.
-            mock.patch.multiple(launch, _ESTIMATED_LOGITS=2**14, _SUMMARISED_LOGITS=2**12),
+            mock.patch.object(launch, "_PROGRAM_LOGITS", 2**14),
             mock.patch.object(encoder_decoder, "can_run_kernels", lambda weight: True),
         ):
             yield

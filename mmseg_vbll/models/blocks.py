@@ -141,6 +141,7 @@ def _resampled_outputs(
                 # One large tensor goes back to the system when it is freed. One for each window would not.
                 joined = stack.new_empty(*stack.shape[1:3], len(lefts), *stack.shape[3:])
             joined[:, :, first : first + batch] = stack.movedim(0, 2)
+            del stack, windows
         return joined.flatten(2, 3)
 
     layout = strip, plan.rows, plan.columns, network.align_corners

@@ -158,14 +158,14 @@ class _Strips:
         strips = self._strips = {owner: values for owner, values in self._strips.items() if owner in owners}
         pieces = []
         for owner in np.unique(owners).tolist():
+            # Counted from the end, which stays in place when the top is cut off.
+            wanted = lines[owners == owner] - height
             if owner not in strips:
                 strips[owner] = self._strip(rows.starts[owner])
-            # Counted from the end, which stays in place when the top is cut off.
-            wanted, kept = lines[owners == owner] - height, strips[owner].shape[1]
-            pieces.append(strips[owner][:, _index(wanted + kept, self.device)])
-            # Free the top of a strip once the tiles have passed two thirds of it.
-            if not rows.flipped and owner + 1 < len(rows.starts) and -3 * wanted[0] < kept:
+            elif owners[-1] not in strips and not rows.flipped:
+                # Free the rows that the tiles have passed, before the next strip is computed.
                 strips[owner] = strips[owner][:, wanted[0] :].clone()
+            pieces.append(strips[owner][:, _index(wanted + strips[owner].shape[1], self.device)])
         return torch.cat(pieces, dim=1) if len(pieces) > 1 else pieces[0].contiguous()
 
 

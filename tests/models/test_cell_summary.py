@@ -89,8 +89,8 @@ def test_kept_labels_are_those_of_the_mean():
 
 def predicted(model, size, monkeypatch):
     """The sample, and whether its cells were summarised."""
-    calls, own = [], CellSummary.predict
-    monkeypatch.setattr(CellSummary, "predict", lambda *args, **kwargs: calls.append(1) or own(*args, **kwargs))
+    calls, own = [], CellSummary.moments
+    monkeypatch.setattr(CellSummary, "moments", lambda summary: calls.append(1) or own(summary))
     image = torch.randn(1, 3, 64, 90, generator=torch.Generator().manual_seed(0))
     meta = dict(img_shape=(64, 90), ori_shape=size, flip=True, flip_direction="horizontal")
     device = model.decode_head.conv_seg.weight.device

@@ -14,8 +14,9 @@ from mmseg_vbll.functional.kernels.logits import FIXED, PER_CLASS, PER_PIXEL
 from mmseg_vbll.functional.logits import LogitDistribution, Noise
 from mmseg_vbll.functional.numerics import constant, hermite_rule
 
-# Logits in one program of 128 threads. Quadrature needs the more registers for each.
-_ESTIMATED_LOGITS, _SUMMARISED_LOGITS = 256, 512
+# Logits in one program. Quadrature spreads them over four warps, since it needs many registers for each. The
+# pixels of a summary take one warp, so that their sums over the classes need no barrier.
+_PROGRAM_LOGITS = 256
 _MAPS = ("total", "aleatoric", "epistemic", "confidence", "max_logit", "unknown")
 
 
@@ -57,9 +58,10 @@ def _noise_table(noise: Noise, scores: Tensor, classes: int) -> Tensor:
 def _shared_arguments(logits: LogitDistribution | CellSummary, like: Tensor) -> dict[str, Any]:
     classes = logits.mean.shape[1]
     padded = triton.next_power_of_2(classes)
+    block = dict(K=classes, PADDED_K=padded, B=max(1, _PROGRAM_LOGITS // padded))
     if isinstance(logits, CellSummary):
-        unused = dict(noise=None, rule=None, log_hazards=None, NOISE=None, NOISE_ROW=None)
-        return dict(unused, K=classes, PADDED_K=padded, B=max(1, _SUMMARISED_LOGITS // padded))
+        unused = dict.fromkeys(("noise", "rule", "log_hazards", "NOISE", "NOISE_ROW"))
+        return dict(**block, **unused, num_warps=min(triton.cdiv(padded, _PROGRAM_LOGITS), 16))
     noise = logits.noise
     rule = constant(_rule(noise.is_random), like)
     # Per-pixel noise reads no table.
@@ -70,9 +72,7 @@ def _shared_arguments(logits: LogitDistribution | CellSummary, like: Tensor) -> 
         log_hazards=quadrature.log_hazard_table(like.device, like.dtype),
         NOISE=(PER_PIXEL if noise.pixel_fields else PER_CLASS if noise.is_random else FIXED).value,
         NOISE_ROW=table.shape[1],
-        K=classes,
-        PADDED_K=padded,
-        B=max(1, _ESTIMATED_LOGITS // padded),
+        **block,
     )
 
 
