@@ -14,7 +14,7 @@ DEVICES = [pytest.param("cpu", marks=pytest.mark.triton), pytest.param("cuda", m
 
 
 @contextmanager
-def kernels_on(device):
+def kernels_on(device, program_logits=2**10):
     """Let models on this device use the kernels, as in a new process.
 
     TRITON_INTERPRET would have to be set before Triton is imported, and would then hold for the whole process.
@@ -43,7 +43,7 @@ def kernels_on(device):
         with (
             mock.patch.multiple(triton.JITFunction, run=run, __call__=call),
             # The interpreter's time goes by the number of programs.
-            mock.patch.object(launch, "_PROGRAM_LOGITS", 2**14),
+            mock.patch.object(launch, "_PROGRAM_LOGITS", program_logits),
             mock.patch.object(encoder_decoder, "can_run_kernels", lambda weight: True),
         ):
             yield

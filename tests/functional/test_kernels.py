@@ -29,7 +29,7 @@ CASES = [("vbll", 2), ("t-vbll", 5), ("het-vbll", 19), ("het-vbll", 150)]
 
 @pytest.fixture(params=DEVICES)
 def device(request):
-    with kernels_on(request.param):
+    with kernels_on(request.param, program_logits=2**13):
         yield request.param
 
 
@@ -122,6 +122,5 @@ def test_they_compile_and_keep_their_values_in_registers(capability, variant, cl
         (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
         command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        print(binary.name, usage.split()[-8:], binary.asm["ttgir"].count("convert_layout"))
         assert f".target sm_{capability}" in binary.asm["ptx"] and "f64" not in binary.asm["ptx"]
         assert int(re.findall(r"STACK:(\d+)", usage)[0]) <= 64

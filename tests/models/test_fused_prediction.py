@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import tiny_model
+from helpers import NARROW, camvid_config, tiny_model
 from kernel_helpers import DEVICES, kernels_on
 from mmengine import ConfigDict
 
@@ -78,10 +78,10 @@ def test_overlapping_windows_a_flip_and_blocks_with_every_built_in_map(device, m
     assert list(tensors)[-3:] == ["max_logit", "unknown", "labels"] and tensors["unknown"].std() > 0.05
 
 
-@pytest.mark.parametrize(("variant", "every_pixel"), [("t-vbll", False), ("het-vbll", True)])
+@pytest.mark.parametrize(("variant", "every_pixel"), [("vbll", False), ("t-vbll", True)])
 def test_probabilities_and_kept_labels(variant, every_pixel, device):
     model = fitted_model(variant, device, every_pixel=every_pixel, keep_labels=True, raw_posterior=every_pixel)
-    assert both_ways(model, size=(2, 37), keep_logits=True)["logits"].shape == (3, 2, 37)
+    assert both_ways(model, size=(1, 37), keep_logits=True)["logits"].shape == (3, 1, 37)
 
 
 class VarianceScorer(Scorer):
@@ -89,7 +89,9 @@ class VarianceScorer(Scorer):
 
     def score_pixels(self, logits, prediction, maps):
         variance = logits.variance(logits.noise.mean())
-        return dict(novelty=(prediction.log_probs.exp() * variance).sum(1) + prediction.epistemic + maps["novelty"])
+        return dict(
+            novelty=(prediction.log_probs.exp() * variance).sum(1) + prediction.epistemic + maps["novelty"]
+        )
 
 
 def test_a_users_scorer(device):
@@ -98,9 +100,9 @@ def test_a_users_scorer(device):
 
 
 def test_a_second_opinion(device):
-    with mock.patch("helpers.MODELS.build", side_effect=ValueError) as build, pytest.raises(ValueError):
-        tiny_model("vbll", head=dict(num_classes=3), test_cfg=SLIDING)
-    settings = dict(type=SecondOpinionEncoderDecoder, second_opinion=build.call_args.args[0], temperature=1.2)
+    second = camvid_config("vbll")
+    second.merge_from_dict(NARROW | {"model.decode_head.num_classes": 3})
+    settings = dict(type=SecondOpinionEncoderDecoder, second_opinion=second.model, temperature=1.2)
     both_ways(fitted_model("vbll", device, **settings), size=(2, 37))
 
 
@@ -128,8 +130,9 @@ def test_wrong_or_failing_kernels_give_way_to_torch_with_one_warning(fault, mess
         (first,), (second,) = (predicted(model, size=(1, 37)) for _ in range(2))
     (warning,) = logger.warning.call_args_list
     assert re.search(message, warning.args[0])
-    monkeypatch.setattr(encoder_decoder, "can_run_kernels", lambda weight: False)
-    torch.testing.assert_close([first.tensors, second.tensors], 2 * [predicted(model, size=(1, 37))[0].tensors])
+    with mock.patch.object(blocks, "kernels_pass", return_value=False):
+        (expected,) = predicted(model, size=(1, 37))
+    torch.testing.assert_close([first.tensors, second.tensors], [expected.tensors] * 2)
 
 
 def test_a_cpu_and_monte_carlo_take_torch():

@@ -35,7 +35,7 @@ class CheckedModel(EncoderDecoder):
     Args:
         partial_checkpoint: let training start from a checkpoint that fits only in part.
         bfloat16: run the network in bfloat16 when predicting. Variances and maps stay float32.
-        compiled: predict through `torch.compile`: any estimator, and on a GPU the backbone too.
+        compiled: predict through `torch.compile`: the estimator on a CPU, and the backbone on CUDA.
         raw_posterior: give the epistemic map of the paper's posterior, and ignore the width in the checkpoint.
         config_version: the version of this package's settings that the config was written for.
         **kwargs: the stock model's arguments.

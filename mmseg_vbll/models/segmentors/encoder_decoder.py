@@ -175,8 +175,10 @@ class UncertaintyEncoderDecoder(CheckedModel):
         return prediction, prediction_maps(prediction) | scored
 
     def _running_estimator(self) -> Estimator:
+        # On CUDA the kernels do this work, and torch only checks them.
+        compiles = self.compiled and not self.decode_head.conv_seg.weight.is_cuda
         is_analytic = isinstance(self.estimator, AnalyticEstimator)
-        return AnalyticEstimator(compiled=True) if self.compiled and is_analytic else self.estimator
+        return AnalyticEstimator(compiled=True) if compiles and is_analytic else self.estimator
 
     def _summarises(self, plan: WindowPlan, cells: int) -> bool:
         """Whether to run the estimator on the feature map, which is `cells` wide, and not on every pixel."""
