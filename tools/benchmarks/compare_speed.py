@@ -7,7 +7,7 @@ import torch
 
 from speed.breakdown import profile_rows
 from speed.exported import onnx_rows
-from speed.inference import inference_rows, many_classes_rows, option_rows
+from speed.inference import frame_rows, inference_rows, many_classes_memory_rows, many_classes_rows, option_rows
 from speed.other_models import head_rows, layer_rows
 from speed.second_opinion import second_opinion_rows
 from speed.subjects import Subjects
@@ -16,12 +16,14 @@ from speed.training import loss_rows, step_rows, training_memory_rows
 from speed.whole_runs import folder_rows, large_image_rows, run_memory_rows
 
 _PARTS = dict(
+    frame=frame_rows,
     inference=inference_rows,
     profile=profile_rows,
     layers=layer_rows,
     heads=head_rows,
     options=option_rows,
     classes=many_classes_rows,
+    classes_memory=many_classes_memory_rows,
     second=second_opinion_rows,
     onnx=onnx_rows,
     step=step_rows,

@@ -213,8 +213,8 @@ class UncertaintyEncoderDecoder(CheckedModel):
         ):
             return None
         networks = ((net.decode_head.variant, *map(type, net.ready_scorers())) for net in self.networks())
-        # The feature map's width is not known yet. Most heads have a cell for every four pixels.
-        summarises = self._summarises(plan, max(1, plan.columns.extent // 4))
+        # The feature map's stride is not known until the network has run.
+        summarises = tuple(self._summarises(plan, plan.columns.extent // 2**level or 1) for level in range(6))
         return type(self), self.num_classes, self.keep_labels, self.has_width, summarises, *networks
 
     kernel_gives_all_maps = fused.kernel_gives_all_maps

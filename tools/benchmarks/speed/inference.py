@@ -83,8 +83,7 @@ def inference_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
         raise RuntimeError(
             f"Only {agreeing:.1%} of our labels are the stock model's, so the times compare nothing."
         )
-    yield "Labels and all maps", times["ours"], "stock mmseg, labels only", times["stock"], "s"
-    yield "The same", times["ours"], "our path, labels only", times["labels"], "s"
+    yield "Labels and all maps", times["ours"], "our path, labels only", times["labels"], "s"
     yield (
         "Our backbone alone, which is the limit",
         times["backbone"],
@@ -125,11 +124,32 @@ def _peak(subjects: Subjects, classes: int, bayesian: bool) -> float:
     return gibibytes(subjects.device != "cpu")
 
 
+def frame_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
+    """The headline alone, and what the width costs."""
+    ours, raw, stock = (
+        subjects.model(19),
+        subjects.model(19, raw_posterior=True),
+        subjects.model(19, bayesian=False),
+    )
+    batch = frame_batch(subjects, ours)
+    works = dict(
+        ours=lambda: predict_one(ours, batch, keep_logits=False),
+        raw=lambda: predict_one(raw, batch, keep_logits=False),
+        stock=lambda: predict_one(stock, batch),
+    )
+    times = in_turns(works, rounds)
+    yield "Labels and all maps", times["ours"], "stock mmseg, labels only", times["stock"], "s"
+    yield "The same", times["ours"], "with no width", times["raw"], "s"
+
+
 def many_classes_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     ours, stock = subjects.model(150), subjects.model(150, bayesian=False)
     batch = frame_batch(subjects, ours)
     works = dict(ours=lambda: predict_one(ours, batch, keep_logits=False), stock=lambda: predict_one(stock, batch))
     times = in_turns(works, min(rounds, 2))
     yield "150 classes", times["ours"], "stock mmseg, labels only", times["stock"], "s"
+
+
+def many_classes_memory_rows(subjects: Subjects, rounds: int) -> Iterator[Row]:
     ours_peak, stock_peak = (in_new_process(_peak, subjects, 150, bayesian) for bayesian in (True, False))
-    yield "Its peak memory", ours_peak, "stock mmseg, labels only", stock_peak, "GiB"
+    yield "150 classes, peak memory", ours_peak, "stock mmseg, labels only", stock_peak, "GiB"
