@@ -165,8 +165,8 @@ class _Strips:
             elif owners[-1] not in strips and not rows.flipped:
                 # Free the rows that the tiles have passed, before the next strip is computed.
                 strips[owner] = strips[owner][:, wanted[0] :].clone()
-            pieces.append(strips[owner][:, _index(wanted + strips[owner].shape[1], self.device)])
-        return torch.cat(pieces, dim=1) if len(pieces) > 1 else pieces[0].contiguous()
+            pieces += [strips[owner][:, run] for run in _runs(wanted + strips[owner].shape[1])]
+        return _joined(pieces).contiguous()
 
 
 def resampled_tiles(
@@ -179,16 +179,17 @@ def resampled_tiles(
     strips = _Strips(strip, rows)
     (channels, height, width), like = strips.shape, (strips.dtype, strips.device)
     spans_across = [
-        (span, _index(used, strips.device), matrix.T)
+        (span, _runs(used), matrix.T)
         for span, used, matrix in _dense_parts(
             columns, width // len(columns.starts), align_corners, size[1], *like
         )
     ]
     for tile_rows, used, matrix in _dense_parts(rows, height, align_corners, size[0], *like):
         table, down = strips.read(used).flatten(0, 1), matrix.expand(channels, -1, -1)
-        for tile_columns, index, across in spans_across:
+        for tile_columns, runs, across in spans_across:
+            cells = _joined([table[:, run] for run in runs])
             with torch.autocast(strips.device.type, enabled=False):
-                tile = torch.bmm(down, (table[:, index] @ across).unflatten(0, (channels, -1)))
+                tile = torch.bmm(down, (cells @ across).unflatten(0, (channels, -1)))
             yield tile_rows, tile_columns, tile[None]
 
 
@@ -210,13 +211,12 @@ def sparse_tiles(
         yield tile_rows, slice(0, columns.original), SparseTile(strips.read(used)[0], down, across)
 
 
-def _index(places: np.ndarray, device: torch.device) -> slice | Tensor:
-    """For ascending places. A slice spares a copy."""
-    if places[-1] - places[0] + 1 == len(places):
-        return slice(int(places[0]), int(places[-1]) + 1)
-    return _index_tensor(tuple(places.tolist()), device)
+def _runs(places: np.ndarray) -> list[slice]:
+    """Ascending places as slices. Joining those is several times faster than indexing, and uploads nothing."""
+    return [
+        slice(int(run[0]), int(run[-1]) + 1) for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+    ]
 
 
-@functools.lru_cache(maxsize=256)
-def _index_tensor(places: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(places, device=device)
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return torch.cat(pieces, dim=1) if len(pieces) > 1 else pieces[0]
