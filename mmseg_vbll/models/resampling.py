@@ -126,7 +126,7 @@ def _taps(matrix: sparse.csr_array, device: torch.device) -> Tensor:
     counts = np.diff(matrix.indptr)
     taps = np.zeros((len(counts), counts.max(), 2), np.float32)
     taps[np.arange(counts.max()) < counts[:, None]] = np.c_[matrix.indices, matrix.data]
-    return torch.as_tensor(taps, device=device)
+    return torch.from_numpy(taps).to(device, non_blocking=True)
 
 
 @functools.lru_cache(maxsize=32)

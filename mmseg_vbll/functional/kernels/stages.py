@@ -85,14 +85,15 @@ def _from_summary(mean, corrected, variance, from_weights, others, real):
     gaps -= class_max(gaps, real)
     powers = tl.exp2(gaps)
     normaliser = class_sum(powers, real)
-    series = _series_epistemic(
-        powers, normaliser, shift, from_weights, _column(others, 0), _column(others, 1), real
-    )
-    return gaps / _BITS - tl.log(normaliser), _column(others, 3) + series * tl.exp(_column(others, 2))
+    typical, relative = _column(others, 0), _column(others, 1)
+    log_shrinkage, excess = _column(others, 2), _column(others, 3)
+    series = _series_epistemic(powers, normaliser, shift, from_weights, typical, relative, real)
+    return gaps / _BITS - tl.log(normaliser), excess + series * tl.exp(log_shrinkage)
 
 
 @triton.jit
 def _swap_to_top(log_probs, holder, chosen):
+    """Swap the largest probability, which is `holder`'s, with that of `chosen`. A tie goes to `chosen` too."""
     k, largest = class_index(log_probs), _column(log_probs, holder)
     demoted = tl.minimum(_column(log_probs, chosen), largest - tl.maximum(tl.abs(largest), 1e-30) * 2.0**-22)
     return tl.where(k == chosen, largest, tl.where(k == holder, demoted, log_probs))
@@ -104,9 +105,8 @@ def _unknown(score, segments, SEGMENTS: tl.constexpr):
     unknown = tl.zeros_like(score)
     for index in tl.static_range(SEGMENTS):
         segment = segments + 3 * index
-        unknown += tl.clamp(score - tl.load(segment), 0.0, tl.load(segment + 1), tl.PropagateNan.ALL) * tl.load(
-            segment + 2
-        )
+        excess = tl.clamp(score - tl.load(segment), 0.0, tl.load(segment + 1), tl.PropagateNan.ALL)
+        unknown += excess * tl.load(segment + 2)
     return unknown
 
 
@@ -130,6 +130,7 @@ def predict_pixels(
     other = MOMENTS * K + tl.arange(0, OTHERS)[None, :]
     inside, real = x < width, k < K
 
+    # Resample. The moments after the mean are those of a CellSummary, or of a LogitDistribution.
     mean, others = tl.zeros([B, PADDED_K], tl.float32), tl.zeros([B, OTHERS], tl.float32)
     second, third, fourth = mean, mean, mean
     for i in range(row_taps):
@@ -148,6 +149,7 @@ def predict_pixels(
                     fourth += weight * tl.load(cell + 3 * K + k, used & real, 0.0)
                 others += weight * tl.load(cell + other, used & (other < C), 0.0)
 
+    # Keep the channels from FIRST_KEPT on.
     pixel, pixels = y * width + x, height.to(tl.int64) * width
     tl.store(stack + (other - FIRST_KEPT) * pixels + pixel, others, inside & (other >= FIRST_KEPT) & (other < C))
     if FIRST_KEPT == 0:
