@@ -11,7 +11,7 @@ from kernel_helpers import DEVICES, kernels_on
 from mmengine import ConfigDict
 
 from mmseg_vbll.maps import MAPS
-from mmseg_vbll.models import Scorer, SecondOpinionEncoderDecoder, blocks, kernel_check
+from mmseg_vbll.models import Scorer, SecondOpinionEncoderDecoder, blocks, kernel_check, scorers
 from mmseg_vbll.models.segmentors import encoder_decoder, fused
 from mmseg_vbll.models.windows import NetworkInput, WindowPlan
 
@@ -82,6 +82,17 @@ def test_overlapping_windows_a_flip_and_blocks_with_every_built_in_map(device, m
 def test_probabilities_and_kept_labels(variant, every_pixel, device):
     model = fitted_model(variant, device, every_pixel=every_pixel, keep_labels=True, raw_posterior=every_pixel)
     assert both_ways(model, size=(1, 37), keep_logits=True)["logits"].shape == (3, 1, 37)
+
+
+def test_the_patches_of_a_frozen_network_give_the_width_and_unknown(device):
+    model = fitted_model("vbll", device, scorers=[dict(type="PatchDistanceScorer")])
+    shares = torch.rand(40, 3, device=device).softmax(1)
+    with mock.patch.object(scorers, "_PROBE_STEPS", 1):
+        model.scorers["PatchDistanceScorer"].fit(torch.randn(40, 64, device=device), shares)
+    model.unknown_scorer.set_state(weights=torch.tensor([0, 0, 1, 2, 0.3, 0.5]), quantiles=torch.arange(8.0) - 3)
+    model.width.set_state(factor=torch.tensor(0.1))
+    tensors = both_ways(model, size=(1, 37))
+    assert 0.05 < (tensors["epistemic"] / tensors["total"]).median() < 0.95 and tensors["unknown"].std() > 0
 
 
 class VarianceScorer(Scorer):

@@ -99,6 +99,7 @@ def predict_tile(
     keep_moments: bool = False,
     step: int = 1,
     factor: Tensor | None = None,
+    log_variance: int | None = None,
     unknown: UnknownScale | None = None,
 ) -> TileResult:
     """Resample cells to H×W pixels, and predict there with the analytic estimator.
@@ -112,6 +113,7 @@ def predict_tile(
         keep_moments: return all the resampled channels, and not just the maps.
         step: return the log probabilities of every so many rows and columns.
         factor: the posterior's width, if any.
+        log_variance: which of the maps is the `log_variance` of `width.widened`, if any.
         unknown: without it there is no such map.
     """
     height, width, channels = len(rows), len(columns), cells.shape[2]
@@ -145,6 +147,7 @@ def predict_tile(
             OTHERS=triton.next_power_of_2(max(channels - first_other, 1)),
             FIRST_KEPT=first_kept,
             SEGMENTS=unknown and len(unknown.segments),
+            LOG_VARIANCE=None if log_variance is None else sum(sizes) + log_variance,
             SUMMARY=isinstance(logits, CellSummary),
             KEEP_LABELS=keep_labels,
             **shared,

@@ -100,6 +100,17 @@ def _swap_to_top(log_probs, holder, chosen):
 
 
 @triton.jit
+def _floored_log(x):
+    return tl.log(tl.maximum(x, 1e-20))
+
+
+@triton.jit
+def _widened(total, log_spread, factor):
+    """`width.widened`. A GPU's division is approximate, and could take the share past 1."""
+    return total * tl.minimum(tl.sigmoid(tl.log(factor) + log_spread / 2 - _floored_log(total) / 3), 1.0)
+
+
+@triton.jit
 def _unknown(score, segments, SEGMENTS: tl.constexpr):
     """The piecewise linear scale of `unknown`. `segments` has each one's start, length and slope."""
     unknown = tl.zeros_like(score)
@@ -118,7 +129,7 @@ def predict_pixels(
     height, width, cells_across, row_taps, column_taps, step,
     K: tl.constexpr, PADDED_K: tl.constexpr, NOISE: tl.constexpr, NOISE_ROW: tl.constexpr, B: tl.constexpr,
     C: tl.constexpr, OTHERS: tl.constexpr, FIRST_KEPT: tl.constexpr, SEGMENTS: tl.constexpr,
-    SUMMARY: tl.constexpr, KEEP_LABELS: tl.constexpr,
+    LOG_VARIANCE: tl.constexpr, SUMMARY: tl.constexpr, KEEP_LABELS: tl.constexpr,
 ):  # fmt: skip
     """Predict B pixels of one row. `launch.predict_tile` describes the arguments.
 
@@ -175,8 +186,11 @@ def predict_pixels(
         score += tl.load(terms) * total - tl.load(terms + 1) * max_logit
         tl.store(maps + 5 * pixels + pixel, _unknown(score, segments, SEGMENTS), inside)
     if factor is not None:
-        scaled = tl.load(factor) * tl.sqrt(epistemic)
-        epistemic = total * (scaled / tl.maximum(scaled + tl.sqrt(total - epistemic), 1e-20))
+        if LOG_VARIANCE is None:
+            log_spread = _floored_log(epistemic) - _floored_log(total - epistemic)
+        else:
+            log_spread = class_sum(others, other == LOG_VARIANCE)
+        epistemic = _widened(total, log_spread, tl.load(factor))
 
     tl.store(maps + pixel, total, inside)
     tl.store(maps + pixels + pixel, total - epistemic, inside)

@@ -7,14 +7,13 @@ from mmseg_vbll.functional import LogitDistribution
 from mmseg_vbll.functional.cell_summary import CellSummary, LabelledPrediction
 from mmseg_vbll.models.blocks import Tensors
 from mmseg_vbll.models.resampling import SparseTile
-from mmseg_vbll.models.scorers import MaxLogitScorer, Scorer, UnknownScorer
+from mmseg_vbll.models.scorers import PATCH_VARIANCE, MaxLogitScorer, Scorer, UnknownScorer
 from mmseg_vbll.models.segmentors.coarse_outputs import Channels
 
 if TYPE_CHECKING:
     from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecoder
 
 _IN_KERNEL = (Scorer.score_pixels, MaxLogitScorer.score_pixels, UnknownScorer.score_pixels)
-_KERNEL_TERMS = ("total", "negative_max_logit")
 
 
 def summarise(logits: LogitDistribution) -> CellSummary:
@@ -35,29 +34,41 @@ def fused_pixels(
     from mmseg_vbll.functional.kernels.launch import UnknownScale, predict_tile
 
     (tile, channels), scorer = outputs[0], model.unknown_scorer
-    terms = (*_KERNEL_TERMS, *channels.names)
-    weights = scorer.term_weights if scorer.is_ready(None) else None
-    if kernel_gives_all_maps(model) and set(weights or ()) <= set(terms):
-        unknown = None
-        if weights is not None:
-            unknown = UnknownScale(tuple(weights.get(name, 0.0) for name in terms), scorer.segments)
-        factor = model.width.factor if model.has_width else None
-        result = predict_tile(
-            *tile, channels.logits, keep_labels=model.keep_labels, step=step, factor=factor, unknown=unknown
-        )
-        maps = dict(zip(channels.names, result.channels.unbind(1), strict=True)) | result.maps
-        classes = {"labels": result.labels, "logits" if step == 1 else "sampled": result.log_probs}
-        return {name: maps[name] for name in model.map_names()} | classes
+    names, has_unknown = channels.names, scorer.is_ready(None)
+    terms = ("total", "negative_max_logit", *names)
+    if not kernel_gives_all_maps(model) or (has_unknown and scorer.term_weights.keys() - terms):
+        return _scored_by_torch(model, outputs)
+    unknown = None
+    if has_unknown:
+        unknown = UnknownScale(tuple(scorer.term_weights.get(name, 0.0) for name in terms), scorer.segments)
+    result = predict_tile(
+        *tile,
+        channels.logits,
+        keep_labels=model.keep_labels,
+        step=step,
+        factor=model.width.factor if model.has_width else None,
+        log_variance=names.index(PATCH_VARIANCE) if PATCH_VARIANCE in names else None,
+        unknown=unknown,
+    )
+    maps = dict(zip(names, result.channels.unbind(1), strict=True)) | result.maps
+    classes = {"labels": result.labels, "logits" if step == 1 else "sampled": result.log_probs}
+    return {name: maps[name] for name in model.map_names()} | classes
+
+
+def _scored_by_torch(
+    model: "UncertaintyEncoderDecoder", outputs: Sequence[tuple[SparseTile, Channels]]
+) -> Tensors:
+    """The kernel gives each network's logits and raw prediction at the pixels, and the model does the rest."""
+    from mmseg_vbll.functional.kernels.launch import predict_tile
 
     predictions, resampled = [], []
     for index, (tile, channels) in enumerate(outputs):
-        result = predict_tile(
-            *tile, channels.logits, keep_labels=model.keep_labels and not index, keep_moments=True
+        keep_labels = model.keep_labels and index == 0
+        maps, labels, log_probs, stack = predict_tile(
+            *tile, channels.logits, keep_labels=keep_labels, keep_moments=True
         )
-        entropies = (result.maps[name] for name in ("total", "aleatoric", "epistemic"))
-        predictions.append(
-            LabelledPrediction(result.log_probs[None], *entropies, result.labels, result.maps["confidence"])
-        )
-        resampled.append(channels.split(result.channels))
+        entropies = maps["total"], maps["aleatoric"], maps["epistemic"]
+        predictions.append(LabelledPrediction(log_probs[None], *entropies, labels, maps["confidence"]))
+        resampled.append(channels.split(stack))
     prediction, maps = model.score(model.mix(*predictions), resampled, model.ready_scorers())
     return maps | dict(labels=prediction.labels, logits=prediction.log_probs[0])
