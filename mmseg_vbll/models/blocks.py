@@ -158,7 +158,9 @@ def _kind(image: NetworkInput) -> str:
 def _tiles(
     model: BlockModel, image: NetworkInput, plan: WindowPlan, keep_logits: bool
 ) -> Iterator[tuple[slice, slice, Tensors]]:
-    pixels, width = max(1, _TILE_LOGITS[_kind(image)] // model.num_classes), plan.columns.original
+    # With many classes a CPU's tile grows, up to four times, since each has a fixed cost in Python.
+    growth = min(max(model.num_classes // 32, 1), 4) if _kind(image) == "cpu" else 1
+    pixels, width = max(1, growth * _TILE_LOGITS[_kind(image)] // model.num_classes), plan.columns.original
     step, predict = 1, model.pixels
     if plan.fused:
         fused = cast(FusedModel, model)
