@@ -117,6 +117,7 @@ class Images:
         parts: of all files whose headers can be read. A part's id is its index.
         parts_of: the ids of each file's parts.
         unreadable: the reason for each file that is skipped. It grows as files are read.
+        window: the model's, enlarged to hold each image that stays whole, as the network gets it.
     """
 
     def __init__(self, root: Path, files: Sequence[Path], model: LoadedModel) -> None:
@@ -124,6 +125,7 @@ class Images:
         self.parts: list[Part] = []
         self.parts_of: dict[str, range] = {}
         self.unreadable: dict[str, str] = {}
+        self.window: Sequence[int] = model.cfg.model.test_cfg.crop_size
         self._open: dict[str, _OpenFile] = {}
         self._lock = threading.Lock()
         for path in files:
@@ -138,13 +140,16 @@ class Images:
 
     def _cut(self, path: Path, file: str) -> list[Part]:
         size, pipeline = upright_size(path), self._model.pipeline
-        scale = max(self._model.scaling.of(path)) * math.prod(
-            step.get("scale_factor") or 1 for step in pipeline.steps
-        )
+        resizing = math.prod(step.get("scale_factor") or 1 for step in pipeline.steps)
+        scale = resizing * max(self._model.scaling.of(path))
         if min(size) * scale < LEAST_SIDE:
             raise DataError(f"{path} has {size[1]}×{size[0]} pixels, which is too small to learn from.")
-        window = min(self._model.cfg.model.test_cfg.crop_size) / scale
-        return cut(file, size, math.inf if pipeline.fixes_size else window)
+        if pipeline.fixes_size:
+            return cut(file, size, math.inf)
+        parts = cut(file, size, min(self._model.cfg.model.test_cfg.crop_size) / scale)
+        if len(parts) == 1:
+            self.window = [max(least, round(side * scale)) for least, side in zip(self.window, size, strict=True)]
+        return parts
 
     def _skip(self, file: str, error: Exception) -> None:
         if file not in self.unreadable:

@@ -139,6 +139,9 @@ def taught_model(
     channels = (base.channels if base else 0) + _CHANNEL_STEP * math.ceil(own_channels / _CHANNEL_STEP)
     head.update(channels=channels, variant="het-vbll", loss_decode=fitting_loss("het-vbll"))
     cfg.model.keep_labels = True
+    # What the page shows whole, `predict` must take whole too.
+    window = tuple(encoder.images.window)
+    cfg.model.test_cfg.update(crop_size=window, stride=tuple(side * 3 // 4 for side in window))
 
     with torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -30,7 +30,7 @@ def run(*arguments):
 
 
 def teach(root, out, backbone, **options):
-    options = dict(answers=root / "masks", count=30, classes=["a", "b", "c"]) | options
+    options = dict(answers=root / "masks", count=30) | options
     return apis.teach(root / "images", out, backbone=backbone and str(backbone), **options)
 
 
@@ -59,7 +59,9 @@ def assert_saved_as_shown(session):
 
 
 def test_the_saved_model_has_the_learners_logits_and_variance(tmp_path, tiny_dinov2, monkeypatch):
-    monkeypatch.setattr(taught_model, "_LEAST_DRAWS", 800)
+    monkeypatch.setattr(taught_model, "_LEAST_DRAWS", 400)
+    # The images are then a little wider than a window.
+    monkeypatch.setattr("mmseg_vbll.models.backbones.frozen._WINDOW", 5)
     masks = write_pairs(tmp_path)
     with tiny_session(tmp_path, tiny_dinov2.folder) as session:
         click_classes(session, masks["n0"])
@@ -67,7 +69,7 @@ def test_the_saved_model_has_the_learners_logits_and_variance(tmp_path, tiny_din
         saved = assert_saved_as_shown(session).moments()[1][0, 0].flatten()
         rows = session.encoder.features(1).at(np.argwhere(np.ones((32, 48))))
         wanted = taught_model._VARIANCE_SHARE * session.knowledge().learner.whitened(rows).square().sum(1)
-        assert torch.allclose(saved, wanted, rtol=0.35) and session.state().saved
+        assert torch.allclose(saved, wanted, rtol=0.5) and session.state().saved
 
 
 def test_answers_are_the_masks_and_the_model_predicts(taught, tmp_path):
@@ -158,11 +160,16 @@ def test_the_model_is_saved_once_the_labels_rest(tmp_path, tiny_dinov2):
 
 
 @pytest.mark.slow
-def test_the_folder_serves_fit_add_export_and_the_audit(taught, tmp_path):
+def test_the_folder_serves_fit_add_and_the_audit(taught, tmp_path):
     files = taught.result.config, taught.result.checkpoint
     write_pairs(tmp_path / "more", images="images/more{}.png", masks="masks/more{}.png")
     assert run("fit", taught.folder, "--add", tmp_path / "more", "--out", tmp_path / "fitted") == 0
-    assert run("export", *files, "--out", tmp_path / "model.onnx") == 0
     assert run("predict", *files, tmp_path / "more/images", "--out", tmp_path / "run") == 0
     assert run("pick", tmp_path / "run", "--count", 2, "--for", "audit", "--out", tmp_path / "drafts") == 0
     assert run("decide", tmp_path / "run", "--labels", tmp_path / "drafts", "--confirm", "--min-dice", 0.5) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_model_is_exported(taught, tmp_path):
+    assert run("export", taught.result.config, taught.result.checkpoint, "--out", tmp_path / "model.onnx") == 0

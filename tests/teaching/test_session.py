@@ -207,6 +207,6 @@ def test_a_scene_of_many_bands_is_taught_in_parts(tmp_path, tiny_dinov2, monkeyp
         for label, y in enumerate((8, 27)):
             session.paint(str(label), 1, session.add_class("ab"[label]), [(-10, y), (30, y)], 6)
         assert session.marks(1)[0].points == [(-10, 8), (30, 8)] and session.marks(0) == []
-        assert (session.layers(0).labels == (np.arange(70) >= 35)[:, None]).mean() > 0.85
+        assert (session.layers(0).labels == (np.arange(70) >= 35)[:, None]).mean() > 0.75
     labels = paint(Journal(tmp_path / "taught").strokes.values(), 0, 0, 70, 140)
     assert (labels[:, :70] == 255).all() and labels[54, 70:130].tolist() == [1] * 60

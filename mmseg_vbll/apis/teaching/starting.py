@@ -49,6 +49,8 @@ def adopt_model(source: Path, journal: Journal) -> None:
         raise ConfigError(
             f"{source / CONFIG} pads, flips or loads images in its own way, which `teach` cannot follow."
         )
+    if cfg.model.test_cfg.get("mode") != "slide":
+        raise ConfigError(f"{source / CONFIG} has no sliding windows. Put back the `test_cfg` that `init` wrote.")
     if journal.strokes or journal.classes != model.classes[: len(journal.classes)]:
         raise ConfigError(f"{folder} holds a session that started from no model. Choose another --out.")
     if len(model.classes) > 254:
