@@ -153,7 +153,7 @@ def encode_png(picture: np.ndarray, palette: np.ndarray | None = None) -> bytes:
     chunks = [
         chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, colour_type, 0, 0, 0)),
         b"" if palette is None else chunk(b"PLTE", palette.tobytes()),
-        chunk(b"IDAT", bytes(imagecodecs.deflate_encode(rows.ravel(), level=level))),
+        chunk(b"IDAT", bytes(imagecodecs.deflate_encode(rows.tobytes(), level=level))),
         chunk(b"IEND", b""),
     ]
     return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
