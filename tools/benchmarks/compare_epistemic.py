@@ -75,7 +75,7 @@ _PARTS = dict(frozen=_frozen, forecast=_forecast, planted=_planted, trained=_tra
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds polyps, camvid, dubai, nuclei and exports/coco")
+    parser.add_argument("data", type=Path, help="holds polyps, camvid, dubai, nuclei, retina and exports/coco")
     parser.add_argument("--work", type=Path, default=Path("work_dirs/epistemic"))
     parser.add_argument("--only", nargs="+", choices=list(_PARTS), default=list(_PARTS))
     parser.add_argument("--sets", nargs="+", choices=list(DATA_SETS), default=list(DATA_SETS))

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from pycocotools.coco import COCO
 
-from quality.data_sets import DUBAI, NUCLEI, POLYPS, binary_labels, dubai_labels, pairs_in
+from quality.data_sets import DUBAI, NUCLEI, POLYPS, RETINA, binary_labels, dubai_labels, pairs_in
 
 POOLS, TEST_IMAGES, VOID = 3, 24, 255
 CAMVID_CLASSES = tuple(
@@ -86,6 +86,16 @@ def _nuclei(data: Path) -> Split:
     return split
 
 
+def _retina(data: Path) -> Split:
+    examples, middle = [], (slice(112, 112 + _SIDE), slice(122, 122 + _SIDE))
+    for image, mask in pairs_in(data / "retina"):
+        picture = Image.open(image).convert("RGB").reduce(2)
+        labels = binary_labels(Image.open(mask), picture.size)[middle]
+        examples.append(Example("retina", image.stem, Image.fromarray(np.asarray(picture)[middle]), labels))
+    # Each child's two eyes follow each other, and so share a pool.
+    return examples[:18], examples[18:]
+
+
 def _facades(data: Path) -> Split:
     folder, examples = data / "exports/coco/test", []
     coco = COCO(folder / "_annotations.coco.json")
@@ -139,6 +149,7 @@ DATA_SETS = {
         DataSet("camvid", CAMVID_CLASSES, _camvid, (5, 20, 40)),
         DataSet("dubai", DUBAI.classes, _dubai, (5, 20, 40)),
         DataSet("nuclei", NUCLEI.classes, _nuclei, (5, 20)),
-        DataSet("facades", _FACADE_CLASSES, _facades, ()),
+        DataSet("facades", _FACADE_CLASSES, _facades, (5, 20)),
+        DataSet("retina", RETINA.classes, _retina, (5,)),
     )
 }

@@ -9,7 +9,6 @@ from scipy.stats import spearmanr
 
 from epistemic.data_sets import VOID, Example
 from mmseg_vbll.apis import Inferencer
-from mmseg_vbll.inference.loading import read_checkpoint
 from quality.networks import Network
 
 _THIN = (slice(1, None, 4),) * 2
@@ -17,13 +16,12 @@ _THIN = (slice(1, None, 4),) * 2
 
 @dataclass(frozen=True)
 class Outputs:
-    """A model's K×P `probs` and its maps at P labelled test pixels. `raw` is the raw posterior's epistemic map."""
+    """A model's K×P `probs` and its maps at P labelled test pixels."""
 
     labels: np.ndarray
     probs: np.ndarray
     total: np.ndarray
     epistemic: np.ndarray
-    raw: np.ndarray
 
     @property
     def nll(self) -> float:
@@ -43,11 +41,7 @@ def outputs_of(network: Network, test: Sequence[Example]) -> Outputs:
             )
         np.savez(path, *(np.concatenate(values, axis=-1) for values in zip(*parts, strict=True)))
     with np.load(path) as stored:
-        labels, probs, total, epistemic = stored.values()
-    # The inverse of `functional.width.widened`.
-    factor = float(read_checkpoint(network.checkpoint)["state_dict"]["width.factor"])
-    odds = (epistemic / factor / (total - epistemic).clip(1e-12)).astype(float) ** 2
-    return Outputs(labels, probs, total, epistemic, total * odds / (1 + odds))
+        return Outputs(*stored.values())
 
 
 def true_epistemic(models: Sequence[Outputs]) -> np.ndarray:
@@ -60,7 +54,6 @@ def true_epistemic(models: Sequence[Outputs]) -> np.ndarray:
 HEADER = [
     "Truth, nats",
     "Map, nats",
-    "Raw ÷ truth",
     "Map ÷ truth",
     "Each model",
     "Spearman",
@@ -73,19 +66,16 @@ HEADER = [
 def comparison(models: Sequence[Outputs]) -> list[str]:
     """The baseline is total entropy times the constant with the least squared error against the truth."""
     truth = true_epistemic(models)
-    epistemic, total, raw = (
-        np.stack([getattr(model, name) for model in models]) for name in ("epistemic", "total", "raw")
-    )
+    epistemic, total = (np.stack([getattr(model, name) for model in models]) for name in ("epistemic", "total"))
     baseline = total * (total * truth).sum() / np.square(total).sum()
     error, baseline_error = (np.sqrt(np.square(estimate - truth).mean()) for estimate in (epistemic, baseline))
     ratios = epistemic.mean(1) / truth.mean()
     return [
         f"{truth.mean():.3f}",
         f"{epistemic.mean():.3f}",
-        f"{raw.mean() / truth.mean():.3f}",
         f"{ratios.mean():.2f}",
         f"{ratios.min():.2f}–{ratios.max():.2f}",
         *(f"{np.mean([spearmanr(row, truth).statistic for row in maps]):.2f}" for maps in (epistemic, total)),
-        f"{error / baseline_error:.2f}",
+        f"{error / baseline_error:.3f}",
         f"{np.mean([model.nll for model in models]):.3f}",
     ]
