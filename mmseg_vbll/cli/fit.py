@@ -12,7 +12,6 @@ from mmseg_vbll.cli.options import add_device
 _VARIANTS = ("vbll", "t-vbll", "het-vbll")
 _HOW_CHOSEN = {
     "val": "chosen on val",
-    "cross-validation": "cross-validated",
     "train": "the default, since the config has no validation images",
 }
 
@@ -23,7 +22,7 @@ def _print_choices(result: "apis.FitResult", keep_labels: bool) -> None:
         print(f"\nThe second opinion has a weight of {weight} in the mixture.")
     elif result.was_bayesian:
         print("\nThe model is Bayesian already, so its last layer was kept.")
-    else:
+    elif result.split != "cross-validation":
         print(f"\nEffective pixels an image: {result.effective_pixels:,} ({_HOW_CHOSEN[result.split]})")
         if result.scale_only and not keep_labels:
             print("The plain last layer was only rescaled, since fitting all of it did no better.")
@@ -40,8 +39,11 @@ def _print_scores(result: "apis.FitResult") -> None:
         print("For one, add whole masks of other images with --add, or run `mmseg-vbll test` on some.")
         return
     columns = {name: scores for name in ("before", "after") if (scores := getattr(result, name))}
-    pixels = "held-out" if result.split == "cross-validation" else result.split
-    title = f"On a sample of {pixels} pixels" if result.before else "On whole held-out masks"
+    title = f"On a sample of {result.split} pixels"
+    if result.before is None:
+        title = "On whole held-out masks"
+    elif result.split == "cross-validation":
+        title = "On cross-validated pixels"
     if comparison := result.comparison:
         title = f"On the same {comparison.images} held-out image{'s' * (comparison.images > 1)}"
     print()
@@ -51,7 +53,10 @@ def _print_scores(result: "apis.FitResult") -> None:
     if comparison:
         for name, iou in comparison.iou.items():
             _row(f"IoU of {name}"[:31], iou)
-        print(f"Fewer pixels are wrong on {comparison.improved} of the images, and more on {comparison.worsened}.")
+        counts = (
+            f"Fewer pixels are wrong on {comparison.improved} of the images, and more on {comparison.worsened}"
+        )
+        print(counts + (", which may be chance." if comparison.may_be_chance else "."))
         if any(before is None for before, _ in comparison.iou.values()):
             print(
                 "– means that the model or the masks lack the class. The first three rows leave out new classes."

@@ -17,6 +17,7 @@ def _run(options: argparse.Namespace) -> int:
     picked = f"{len(result.names):,} of {result.images:,} images"
     if options.purpose == "training":
         print(f"Chose {picked}. Correct the drafts in {out}, and add them to your training data.")
+        print(f"For a few-image model: mmseg-vbll fit MODEL_DIR --add {shlex.quote(str(out))} --out DIR")
         return 0
     print(f"Drew {picked} at random" + (f", beside {result.earlier:,} drawn before." if result.earlier else "."))
     if result.replaced:

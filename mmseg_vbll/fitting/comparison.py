@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import bdtr
 from torch import Tensor
 
 from mmseg_vbll.evaluation.scores import class_iou
@@ -32,6 +33,11 @@ class Comparison:
     before: Scores
     after: Scores
     iou: dict[str, tuple[float | None, float | None]]
+
+    @property
+    def may_be_chance(self) -> bool:
+        """Whether a two-sided sign test at 5% finds no difference."""
+        return bool(2 * bdtr(min(self.improved, self.worsened), self.improved + self.worsened, 0.5) > 0.05)
 
 
 @dataclass(frozen=True)

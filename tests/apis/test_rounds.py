@@ -1,6 +1,7 @@
 """`fit --add`: further rounds of labels for a model on a frozen backbone."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -66,6 +67,7 @@ def test_three_rounds_add_a_class_and_are_compared_on_the_same_images(first, tmp
     third = tmp_path / "third/config.py"
     assert main(["fit", str(tmp_path / "second"), "--add", str(weeds), "--out", str(third.parent)]) == 0
     printed = capsys.readouterr().out
+    assert "may be chance" in printed and not replace(second.comparison, improved=6, worsened=0).may_be_chance
     assert f"same {len(held)} held-out" in printed and f"{second.after.miou:.2f}" in printed
     assert masks_in(third, "val").keys() == held and masks_in(third, "train").keys() == set("abcdefghi") - held
     assert metainfo_in(third).classes == ["background", "crop", "weed"]
