@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmseg_vbll.models import blocks
+from mmseg_vbll.models.backbones import fast_mit
 from mmseg_vbll.models.heads import segformer as segformer_heads
 from mmseg_vbll.models.segmentors.coarse_outputs import coarse_outputs
 
@@ -145,3 +146,11 @@ def test_a_training_step_never_waits_for_the_device(variant, loss, covariance, m
     with NoCopies():
         model.parse_losses(model(images, labelled_samples(labels), mode="loss"))[0].backward()
     assert model.decode_head.conv_seg.weight.grad.is_meta
+
+
+@torch.no_grad()
+def test_bands_of_rows_leave_no_seam_in_the_backbone(monkeypatch):
+    monkeypatch.setattr(fast_mit, "_BAND_FEATURES", 0)
+    monkeypatch.setattr(fast_mit, "_BAND_ROWS", 3)
+    model, images = pair()[0], torch.randn(2, 3, 76, 45)
+    torch.testing.assert_close(model.extract_feat(images), model.backbone(images), atol=1e-4, rtol=1e-4)

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+# A CPU predicts in bands of this many hidden features, which stay in its cache, and of at least this many rows.
+_BAND_FEATURES, _BAND_ROWS = 2**20, 16
+
 
 def is_stock_mit(backbone: Any) -> bool:
     """Return whether `mit_features` applies. A subclass or an edited block may compute something else."""
@@ -65,8 +68,19 @@ def _attend(layer: Any, tokens: Tensor) -> Tensor:
 
 def _feed_forward(layer: Any, tokens: Tensor) -> Tensor:
     widen, spatial, activate, drop, narrow, _ = layer.layers
-    hidden = drop(activate(_convolve(spatial, _pointwise(widen, tokens))))
-    return layer.dropout_layer(drop(_pointwise(narrow, hidden)))
+
+    def forward(rows: Tensor) -> Tensor:
+        return drop(_pointwise(narrow, drop(activate(_convolve(spatial, _pointwise(widen, rows))))))
+
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not tokens.is_cpu:
+        return layer.dropout_layer(forward(tokens))
+    count, height, width, _ = tokens.shape
+    step, bands = max(_BAND_ROWS, _BAND_FEATURES // (count * width * widen.out_channels)), []
+    for top in range(0, height, step):
+        # The 3×3 convolution reads a row above the band, and one below.
+        above = min(top, 1)
+        bands.append(forward(tokens[:, top - above : top + step + 1])[:, above : above + step])
+    return layer.dropout_layer(torch.cat(bands, dim=1))
 
 
 def _block(block: Any, tokens: Tensor) -> Tensor:
