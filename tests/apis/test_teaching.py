@@ -170,6 +170,7 @@ def test_the_folder_serves_fit_add_and_the_audit(taught, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.onnx_export
 @pytest.mark.exhaustive
 def test_the_model_is_exported(taught, tmp_path):
     assert run("export", taught.result.config, taught.result.checkpoint, "--out", tmp_path / "model.onnx") == 0

@@ -24,8 +24,6 @@ _CURVES = dict(
     balanced="Random, as many of each class",
     random="Random",
     wrong="`teach`, a tenth of the answers wrong",
-    margin_wrong="Least margin, a tenth wrong",
-    unsure="`teach`, no answer within 2 pixels of an edge",
 )
 
 
@@ -75,7 +73,7 @@ def _rule_rows(results: Results) -> Rows:
     for name, title in _CURVES.items():
         yield [
             title,
-            *(", ".join(f"{_mean(seeds, name, n):.1f}" for n in (100, 200, 400)) for seeds in results.values()),
+            *(", ".join(f"{_mean(seeds, name, n):.1f}" for n in rules.SHOWN) for seeds in results.values()),
         ]
     yield row("Answers that match 400 random ones: `teach`", lambda seeds: to_match(seeds, "default"))
     yield row("The same, least margin", lambda seeds: to_match(seeds, "margin"))

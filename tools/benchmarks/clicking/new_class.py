@@ -35,7 +35,7 @@ def without_last(data_set: DataSet, examples: Sequence[Example]) -> tuple[DataSe
 
 
 def _paint_strokes(trial: Trial, session: Session, label: int) -> None:
-    """Each is level, and runs through the middle of the class's thickest region in an image that has much of it."""
+    """Each is level, and crosses the class's thickest region in an image that has much of it."""
     areas = (trial.masks == label).sum((1, 2))
     random = np.random.default_rng(trial.seed)
     for image in random.choice(

@@ -1,4 +1,4 @@
-"""Learning curves of each way to choose questions, with true, wrong and withheld answers."""
+"""Learning curves of each way to choose questions, with true answers and with some wrong ones."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +15,10 @@ from mmseg_vbll.teaching.session import Session
 from mmseg_vbll.teaching.simulation import answer_questions
 
 COUNT = 400
-#: The numbers of answers at which a curve is scored.
+#: The numbers of answers at which a curve is scored, and those that the table shows.
 STEPS = (50, 75, 100, 125, 150, 175, 200, 250, 300, COUNT)
-_WRONG_SHARE, _EDGE_PIXELS, _PROBES = 0.1, 2, 8192
+SHOWN = (100, 200, COUNT)
+_WRONG_SHARE, _PROBES = 0.1, 8192
 
 
 def least_margin(learner: Learner, rows: Tensor, skipped: Tensor, generator: torch.Generator) -> int:
@@ -36,18 +37,6 @@ def sometimes_wrong(trial: Trial) -> Answerer:
     return answer
 
 
-def unsure_at_edges(trial: Trial) -> Answerer:
-    """The user cannot tell within two pixels of another class."""
-
-    def answer(question: Question) -> int | None:
-        around = (
-            slice(max(int(at) - _EDGE_PIXELS, 0), int(at) + _EDGE_PIXELS + 1) for at in (question.y, question.x)
-        )
-        return None if np.ptp(trial.masks[question.image][tuple(around)]) else trial.true_answer(question)
-
-    return answer
-
-
 def asked_curve(
     trial: Trial, session: Session, answer: Answerer, steps: Sequence[int] = STEPS
 ) -> dict[str, float]:
@@ -62,7 +51,7 @@ def asked_curve(
 def clicked_curve(trial: Trial, places: Callable[[int], np.ndarray]) -> dict[str, float]:
     """`places` gives that many, after the first clicks."""
     curve = {}
-    for count in (100, 200, COUNT):
+    for count in SHOWN:
         session = trial.session()
         trial.click_first(session)
         for place in places(count - session.state().strokes):
@@ -110,12 +99,9 @@ def _default_run(trial: Trial) -> dict[str, Any]:
 
 
 def measure(trial: Trial) -> dict[str, Any]:
-    few = (100, 200, COUNT)
     return _default_run(trial) | dict(
         margin=asked_curve(trial, trial.session(least_margin), trial.true_answer),
         random=clicked_curve(trial, lambda count: random_places(trial, count)),
         balanced=clicked_curve(trial, lambda count: balanced_places(trial, count)),
-        wrong=asked_curve(trial, trial.session(), sometimes_wrong(trial), few),
-        margin_wrong=asked_curve(trial, trial.session(least_margin), sometimes_wrong(trial), few),
-        unsure=asked_curve(trial, trial.session(), unsure_at_edges(trial), few),
+        wrong=asked_curve(trial, trial.session(), sometimes_wrong(trial), SHOWN),
     )

@@ -1,4 +1,4 @@
-"""Simulated teaching sessions on one pool of images, which share its features, and their scores on other images."""
+"""Simulated teaching sessions that share the features of one pool, and their scores on other images."""
 
 import functools
 import secrets
@@ -35,7 +35,7 @@ def _by_name(examples: Sequence[Example]) -> list[Example]:
 
 @dataclass
 class Trial:
-    """`first` is a session on the `pool`, whose features every other one borrows. `test_features` are of `test`."""
+    """`first` is a session on the `pool`, whose features every other one borrows."""
 
     data_set: DataSet
     seed: int
