@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"mmseg-vbll: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print(
-            "mmseg-vbll: interrupted. `predict` and `teach` go on when they are run again, and `train` with --resume.",
+            "mmseg-vbll: interrupted. `predict` and `teach` go on when run again, and `train` with --resume.",
             file=sys.stderr,
         )
         return 130
