@@ -24,7 +24,7 @@ from mmseg_vbll.teaching.learner import Widths
 
 # The candidates of the whole folder, and the least and most of one part.
 _CANDIDATES, _LEAST_CANDIDATES, _MOST_CANDIDATES = 2**16, 2, 1024
-_KEPT_BYTES = 2**28
+_KEPT_BYTES = 2**27
 
 
 @dataclass(frozen=True)

@@ -105,17 +105,11 @@ class Session:
                 saved=self._saved == self._revision,
             )
 
-    def _labels_by_part(self) -> Counter[int]:
+    def images(self) -> list[ImageState]:
         with self._lock:
             labelling = (s for s in self._journal.strokes.values() if s.label not in (None, CANT_TELL))
-            return Counter(index for stroke in labelling for index in self._parts_under[stroke.key])
-
-    def images(self) -> list[ImageState]:
-        counts, encoded, is_readable = (
-            self._labels_by_part(),
-            self.encoder.encoded.tolist(),
-            self._images.is_readable,
-        )
+            counts = Counter(index for stroke in labelling for index in self._parts_under[stroke.key])
+        encoded, is_readable = self.encoder.encoded.tolist(), self._images.is_readable
         return [
             ImageState(i, part.name, *part.picture_size[::-1], encoded[i], not is_readable(i), counts[i])
             for i, part in enumerate(self._images.parts)

@@ -108,7 +108,7 @@ def _add_classes(session: Session, names: Sequence[str]) -> None:
 
 
 def _finish(session: Session) -> TeachResult:
-    if not session.state().can_predict:
+    if not (session.state().saved or session.knowledge()):
         return TeachResult(None, None, session.state())
     session.save()
     return TeachResult(session.folder / CONFIG, session.folder / CHECKPOINT, session.state())
