@@ -7,7 +7,7 @@ import pytest
 from helpers import NARROW
 
 import check_gpu
-from gpu import parts, precision, timing, training
+from gpu import parts, precision, training
 from mmseg_vbll.inference.loading import read_checkpoint
 from speed.subjects import Subjects
 from speed.training import step_config
@@ -84,9 +84,6 @@ def test_every_part_runs_on_the_trained_posterior_with_its_width(tmp_path, monke
 
     monkeypatch.setattr(training, "demo_config", narrow(training.demo_config))
     monkeypatch.setattr(Subjects, "config", narrow(Subjects.config))
-    monkeypatch.setattr(timing, "_CPU_SHRINK", 16)
-    monkeypatch.setattr(timing, "_PROFILED_CALLS", 1)
-    monkeypatch.setattr(precision, "_CPU_SIDE", 32)
     weights, rows = tmp_path / "trained.pth", {}
     with pytest.raises(RuntimeError, match="Too few steps"):
         parts.main("training", "cpu", weights, "", tmp_path, "0")
@@ -96,7 +93,7 @@ def test_every_part_runs_on_the_trained_posterior_with_its_width(tmp_path, monke
         rows[part] = [line.split("\t")[1] for line in (tmp_path / f"{part}.tsv").read_text("utf-8").splitlines()]
     assert [row[:12] for row in rows["training"][:2]] == ["1 of 4 steps", "4 of 4 steps"]
     assert rows["speed"][2].startswith("a width") and "width.factor" in read_checkpoint(weights)["state_dict"]
-    assert [len(rows[part]) for part in ("speed", "precision", "profile")] == [7, 3, 3]
+    assert [len(rows[part]) for part in ("speed", "precision", "profile")] == [5, 3, 2]
 
     monkeypatch.setattr(precision, "_training", lambda *_: iter([("float16", "nan", False)]))
     monkeypatch.setattr(precision, "_prediction", lambda *_: iter([]))

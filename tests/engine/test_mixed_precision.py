@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmseg_vbll.engine import divergence, vbll_hook
 from mmseg_vbll.errors import TrainingError
+from mmseg_vbll.fitting.sampling import nearest_rows
 from mmseg_vbll.layers import VBLLClassifier
 
 WRAPPERS = ["CPUAmpOptimWrapper", pytest.param("AmpOptimWrapper", marks=pytest.mark.cuda)]
@@ -106,6 +107,14 @@ def test_the_deferred_log_is_mmengines_own(data_root, tmp_path, monkeypatch):
     deferred = histories("deferred")
     monkeypatch.setattr(vbll_hook, "defer_logging", lambda runner: None)
     assert deferred == histories("stock") and len(deferred["train/grad_norm"]) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_features_are_sampled_at_the_pixels_of_their_labels(dtype):
+    columns = torch.arange(1024.0).remainder(7).expand(1, 1, 2, -1)
+    grid = 2 * torch.rand(1, 1, 500, 2) - 1
+    features, labels = nearest_rows([columns.to(dtype), columns], grid, False).T
+    assert torch.equal(features, labels)
 
 
 @pytest.mark.parametrize("covariance", ["diagonal", "lowrank", "dense"])

@@ -14,7 +14,6 @@ from speed.subjects import Subjects
 
 # Well beyond what rounding does: a relative change in the loss, the gradients' cosine, and a share of the labels.
 _LOSS_CHANGE, _LEAST_COSINE, _LABEL_CHANGE = 0.05, 0.9, 0.05
-_CPU_SIDE = 64
 
 
 def _loss_and_gradient(model: Any, batch: dict[str, Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -64,9 +63,9 @@ def _prediction(subjects: Subjects, side: int, rounds: int) -> Iterator[tuple[st
 
 
 def precision_rows(subjects: Subjects) -> Iterator[tuple[str, str]]:
-    side, rounds = (_CPU_SIDE, 1) if subjects.device == "cpu" else (512, 5)
+    crop, side, rounds = (32, 32, 1) if subjects.device == "cpu" else (512, 1024, 5)
     wrong = []
-    for part in (_training(subjects, side), _prediction(subjects, 2 * side, rounds)):
+    for part in (_training(subjects, crop), _prediction(subjects, side, rounds)):
         for work, result, is_close in part:
             wrong += [] if is_close else [work]
             yield work, result

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import DeviceType
 
+from mmseg_vbll.models.kernel_check import verdicts
 from speed.inference import predict_one
 from speed.measuring import in_turns, seconds
 from speed.subjects import Subjects
@@ -14,9 +15,20 @@ from speed.training import step_time, training_step
 
 # Of stock's time, on a card.
 _PREDICTION_TARGET, _STEP_TARGET = 0.5, 0.7
-# A CPU divides each side by this.
-_CPU_SHRINK = 8
-_PROFILED_CALLS, _SHOWN_KERNELS = 3, 5
+_SHOWN_KERNELS = 5
+
+
+class _Sizes(NamedTuple):
+    """A window's side, a small crop's side, the numbers of classes, and the timed rounds."""
+
+    side: int
+    crop: int
+    classes: tuple[int, ...]
+    rounds: int
+
+
+# A rehearsal's posterior is untrained, so each of its pixels takes quadrature, which is slow.
+_SIZES = dict(cuda=_Sizes(1024, 512, (19, 150), 7), cpu=_Sizes(40, 32, (19,), 1))
 
 
 def _compared(ours: float, stock: float, target: float, device: str) -> str:
@@ -27,15 +39,14 @@ def _compared(ours: float, stock: float, target: float, device: str) -> str:
 def _profile(work: Callable[[], Any], device: str) -> str:
     """A device that is busy for much less than the whole time is waiting for the host."""
     with torch.profiler.profile() as profiler:
-        seconds(lambda: [work() for _ in range(_PROFILED_CALLS)])
+        seconds(work)
     # A rehearsal lists the CPU's operators in place of kernels.
     kind, field = (DeviceType.CPU, "cpu") if device == "cpu" else (DeviceType.CUDA, "device")
     events = [each for each in profiler.key_averages() if each.device_type == kind and not each.is_user_annotation]
-    times = {each.key: getattr(each, f"self_{field}_time_total") / 1000 / _PROFILED_CALLS for each in events}
+    times = {each.key: getattr(each, f"self_{field}_time_total") / 1000 for each in events}
     longest = sorted(times, key=times.__getitem__, reverse=True)[:_SHOWN_KERNELS]
-    return (
-        f"{sum(each.count for each in events) // _PROFILED_CALLS} kernels take {sum(times.values()):.1f} ms: "
-        + ", ".join(f"`{name.removeprefix('void ')[:60]}` {times[name]:.1f}" for name in longest)
+    return f"{sum(each.count for each in events)} kernels take {sum(times.values()):.1f} ms: " + ", ".join(
+        f"`{name.removeprefix('void ')[:60]}` {times[name]:.1f}" for name in longest
     )
 
 
@@ -60,23 +71,19 @@ def _prediction_rows(subjects: Subjects, classes: int, side: int, rounds: int) -
         f"Labels and maps, {side}×{2 * side}, {classes} classes",
         _compared(times["ours"], times["stock"], _PREDICTION_TARGET, subjects.device),
     )
-    yield "Its labels", f"{(labels[0] == labels[1]).float().mean():.2%} are stock's"
+    path = "the Triton kernels" if verdicts and all(verdicts.values()) else "torch alone, **without the kernels**"
+    yield "Its labels", f"{(labels[0] == labels[1]).float().mean():.2%} are stock's, and came from {path}"
     if classes == 19:
         yield "Its posterior", _describe_posterior(ours, batch["inputs"])
 
 
-def _sizes(subjects: Subjects) -> tuple[int, int]:
-    """The side of a window, and the timed rounds."""
-    return (1024 // _CPU_SHRINK, 1) if subjects.device == "cpu" else (1024, 7)
-
-
 def speed_rows(subjects: Subjects) -> Iterator[tuple[str, str]]:
     """Both sides have torch's default precision, with cuDNN choosing its algorithms as in mmseg's recipe."""
-    side, rounds = _sizes(subjects)
+    side, small, class_counts, rounds = _SIZES[subjects.device]
     torch.backends.cudnn.benchmark = True
-    for classes in (19, 150):
-        yield from _prediction_rows(subjects, classes, side, 3 * rounds)
-    steps = [(1, side, False), (2, side // 2, False), (1, side, True)]
+    for classes in class_counts:
+        yield from _prediction_rows(subjects, classes, side, 2 * rounds - 1)
+    steps = [(1, side, False), (2, small, False), (1, side, True)]
     # mmengine's mixed precision refuses a CPU.
     for count, crop, amp in steps[: 2 if subjects.device == "cpu" else None]:
         work, ours, _, stock, _ = step_time(subjects, rounds, count, crop, amp)
@@ -85,11 +92,12 @@ def speed_rows(subjects: Subjects) -> Iterator[tuple[str, str]]:
 
 
 def profile_rows(subjects: Subjects) -> Iterator[tuple[str, str]]:
-    side, _ = _sizes(subjects)
+    side, _, class_counts, _ = _SIZES[subjects.device]
     with training_step(subjects, True, 1, side) as step:
+        # The first makes the optimiser's state, and lets cuDNN choose its algorithms.
         step()
         yield f"Training step, 1×{side}×{side}", _profile(step, subjects.device)
-    for classes in (19, 150):
+    for classes in class_counts:
         model = subjects.model(classes).eval()
         batch = model.data_preprocessor(subjects.batch(1, side, 2 * side, classes))
         predict = functools.partial(predict_one, model, batch, keep_logits=False)
