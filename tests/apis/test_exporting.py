@@ -104,13 +104,29 @@ def test_a_graph_resizes_scales_and_slides_as_predict_does(tmp_path):
         np.testing.assert_allclose(total[0], expected["total"], atol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.onnx_export
+@pytest.mark.parametrize("keep_labels", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_a_graph_of_labels_only_has_those_of_predict(tmp_path, keep_labels):
+    files = grey_model(tmp_path)
+    cfg = Config.fromfile(files[0])
+    cfg.model.keep_labels = keep_labels
+    cfg.dump(files[0])
+    assert main(["export", *map(str, files), "--out", f"{tmp_path}/model.onnx", "--labels-only"]) == 0
+    image = random_images(1, 70, 90).numpy()
+    (labels,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, dict(image=image))
+    assert len(np.unique(labels)) > 1 and np.mean(labels[0] == apis.Inferencer(*files)(image[0])["labels"]) > 0.999
+    # The estimator is in the graph only if it can change a label.
+    assert (b"NonZero" in (tmp_path / "model.onnx").read_bytes()) != keep_labels
+
+
 @pytest.mark.onnx_export
 def test_a_step_that_the_graph_cannot_do_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="has CLAHE"):
         apis.export(*grey_model(tmp_path, dict(type="CLAHE")), tmp_path / "model.onnx")
 
 
-def graph_of_grey_levels(model):
+def graph_of_grey_levels(*_):
     """The right inputs and outputs, and the wrong values."""
     size, names = ["batch", "height", "width"], ["labels", *MAPS, "novelty", "unknown"]
     kinds = [TensorProto.INT64, *[TensorProto.FLOAT] * 6]

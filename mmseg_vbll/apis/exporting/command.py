@@ -21,6 +21,7 @@ from mmseg_vbll.inference.options import PredictOptions
 from mmseg_vbll.inference.pipeline import is_stock_preprocessor
 from mmseg_vbll.io.atomic import atomic_write
 from mmseg_vbll.models import UncertaintyEncoderDecoder
+from mmseg_vbll.models.backbones.dinov2 import Dinov2
 from mmseg_vbll.version import __version__
 
 # The lowest that was tried and passed. 2.6 fails.
@@ -36,7 +37,7 @@ class ExportResult:
         outputs: the names of its outputs.
         left_out: the settings of the loader, if it has to make RGB bytes of a file in a way of its own.
         sizes: the heights and widths at which it was compared with torch.
-        difference: the largest that this found in any map.
+        difference: the largest that this found in any map, or 0 if it has none.
         bands: the bands that its input holds, as floats. Empty if it takes RGB bytes.
     """
 
@@ -97,6 +98,7 @@ def export(
     out: str | Path,
     *,
     scale: float | None = None,
+    labels_only: bool = False,
     overwrite: bool = False,
 ) -> ExportResult:
     """Write the graph, once onnxruntime has given the labels and maps that `predict` gives.
@@ -106,6 +108,7 @@ def export(
         checkpoint: its weights.
         out: a name that ends in .onnx.
         scale: resize each side by this before the network, as `predict` does.
+        labels_only: leave out the maps, which makes the graph faster.
         overwrite: replace that file if it exists.
     """
     require("`mmseg-vbll export`", "onnx", "onnxruntime", "onnxscript")
@@ -127,13 +130,16 @@ def export(
     loaded = _load(config, checkpoint, 1 if scale is None else scale)
     loaded.model.bfloat16 = loaded.model.compiled = False
     loaded.model.every_pixel = True
+    for module in loaded.model.modules():
+        if isinstance(module, Dinov2):
+            module.int8 = False
     metadata = _metadata(loaded, InputStage(loaded).resizes)
     # A folder that cannot be written fails before the long work.
     out.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out.parent).close()
     # Tracing runs any backbone's own code, and torch and onnxruntime have no common base for their errors.
     try:
-        graph = onnx_graph(loaded)
+        graph = onnx_graph(loaded, labels_only)
         onnx.helper.set_model_props(graph, {k: json.dumps(v, default=str) for k, v in metadata.items()})
         content = graph.SerializeToString()
         sizes, difference = check_graph(content, loaded)

@@ -20,14 +20,14 @@ from mmseg_vbll.models.segmentors.encoder_decoder import UncertaintyEncoderDecod
 
 
 class NetworkStage(nn.Module):
-    """From one N×C×H×W window of each image to its N×h×w×C coarse outputs."""
+    """From one N×C×H×W window of each image to its N×h×w×C coarse outputs. With `labels_only`, no scorer runs."""
 
     #: What those channels mean. Running the stage sets it.
     channels: Channels
 
-    def __init__(self, network: UncertaintyEncoderDecoder) -> None:
+    def __init__(self, network: UncertaintyEncoderDecoder, labels_only: bool = False) -> None:
         super().__init__()
-        self.network, self._scorers = network, network.ready_scorers()
+        self.network, self._scorers = network, [] if labels_only else network.ready_scorers()
 
     def forward(self, window: Tensor) -> Tensor:
         with PortableFunctions():
@@ -37,6 +37,25 @@ class NetworkStage(nn.Module):
         if not torch.compiler.is_compiling():
             self.channels = channels
         return maps.movedim(1, -1)
+
+
+class MeanStage(nn.Module):
+    """The same for the mean logits alone, which are all that the labels need under `keep_labels`."""
+
+    def __init__(self, network: UncertaintyEncoderDecoder) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, window: Tensor) -> Tensor:
+        head = self.network.decode_head
+        with PortableFunctions():
+            return head.cls_seg(head.features(self.network.extract_feat(window))).movedim(1, -1)
+
+
+def network_stages(model: UncertaintyEncoderDecoder, labels_only: bool) -> Sequence[NetworkStage | MeanStage]:
+    if labels_only and model.keep_labels and len(model.networks()) == 1:
+        return [MeanStage(model)]
+    return [NetworkStage(network, labels_only) for network in model.networks()]
 
 
 def _tabulated(channels: Channels) -> Channels:
@@ -49,15 +68,20 @@ def _tabulated(channels: Channels) -> Channels:
 class BandStage(nn.Module):
     """From the networks' coarse outputs to one band's R×W labels and maps, in the order of `names`."""
 
-    def __init__(self, loaded: LoadedModel, stages: Sequence[NetworkStage], resizes: bool) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        stages: Sequence[NetworkStage | MeanStage],
+        resizes: bool,
+        labels_only: bool = False,
+    ) -> None:
         super().__init__()
         model = loaded.model
-        self.names, self._resizes = ["labels", *model.map_names()], resizes
-        self._channels = [_tabulated(stage.channels) for stage in stages]
+        self.names, self._resizes = ["labels", *([] if labels_only else model.map_names())], resizes
+        self._channels = [_tabulated(stage.channels) for stage in stages if isinstance(stage, NetworkStage)]
         self._settings = [(stage.network.align_corners, stage.network.test_cfg.get("blend")) for stage in stages]
-        self._predict = functools.partial(
-            model.predict_pixels, scorers=model.ready_scorers(), estimator=estimate_without_branches
-        )
+        self._pool = functools.partial(model.pool, estimator=estimate_without_branches)
+        self._score = None if labels_only else functools.partial(model.score, scorers=model.ready_scorers())
 
     def _taps(self, network: int, index: Tensor, original: int, cells: int, layout: Tensor) -> tuple[Tensor, Taps]:
         """What `resampled_tiles` does along one axis. Returns each tap's window, and its cell in that window."""
@@ -79,9 +103,9 @@ class BandStage(nn.Module):
 
     def forward(self, image: Tensor, rows: Tensor, coarse: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """`rows` count on through the images. `coarse` has each network's V×N×h×w×C outputs and its layout."""
-        outputs, (count, height, width, _) = [], image.shape
+        bands, (count, height, width, _) = [], image.shape
         owners = rows // as_length(height)
-        for network, channels in enumerate(self._channels):
+        for network in range(len(self._settings)):
             maps, (down, across) = coarse[2 * network], coarse[2 * network + 1].unbind()
             windows, (lines, weights) = self._taps(network, rows - owners * height, height, maps.shape[2], down)
             side_by_side = windows[..., None] * across[-1] + count_to(across[-1])
@@ -89,7 +113,11 @@ class BandStage(nn.Module):
             band = (gathered(maps.flatten(0, 2), 0, lines) * weights[..., None, None, None]).sum(0).flatten(1, 2)
             windows, (cells, weights) = self._taps(network, torch.arange(width), width, maps.shape[3], across)
             band = weighted(band, 1, (windows * maps.shape[3] + cells, weights)).sum(1)
-            outputs.append(channels.split(band.movedim(-1, 0)[None]))
+            bands.append(band)
+        if not self._channels:
+            return (bands[0].argmax(2),)
+        outputs = [each.split(band.movedim(-1, 0)[None]) for each, band in zip(self._channels, bands, strict=True)]
         with PortableFunctions():
-            prediction, maps = self._predict(outputs)
+            prediction = self._pool(outputs)
+            prediction, maps = self._score(prediction, outputs) if self._score else (prediction, {})
             return prediction.labels[0], *(maps[name][0] for name in self.names[1:])

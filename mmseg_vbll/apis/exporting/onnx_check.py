@@ -62,7 +62,7 @@ def check_graph(graph: bytes, loaded: LoadedModel) -> tuple[list[tuple[int, int]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    sizes, differences = [], []
+    names, sizes, differences = [output.name for output in session.get_outputs()], [], []
     crops = [
         network.test_cfg.crop_size[1] for network in loaded.model.networks() if network.test_cfg.mode == "slide"
     ]
@@ -76,7 +76,7 @@ def check_graph(graph: bytes, loaded: LoadedModel) -> tuple[list[tuple[int, int]
             if size in _SIZES:
                 raise
             continue
-        expected = {name: torch.cat([maps[name] for maps in each]) for name in each[0]}
+        expected = {name: torch.cat([maps[name] for maps in each]) for name in names}
         actual = session.run(list(expected), dict(image=images.numpy()))
         for (name, values), output in zip(expected.items(), actual, strict=True):
             differences.append(_difference(name, torch.from_numpy(output), values))

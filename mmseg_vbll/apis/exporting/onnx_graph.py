@@ -12,7 +12,7 @@ from onnx import TensorProto, compose, helper
 from torch import nn
 
 from mmseg_vbll.apis.exporting.graph_input import InputStage
-from mmseg_vbll.apis.exporting.graph_stages import BandStage, NetworkStage
+from mmseg_vbll.apis.exporting.graph_stages import BandStage, network_stages
 from mmseg_vbll.compat.tracing import keeping_sizes_free
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.runs.block import no_data_label
@@ -115,8 +115,8 @@ def _marked_no_data(names: Sequence[str], suffix: str, classes: int) -> list[onn
 
 
 @torch.no_grad()
-def onnx_graph(loaded: LoadedModel) -> onnx.ModelProto:
-    prepare, networks = InputStage(loaded), [NetworkStage(network) for network in loaded.model.networks()]
+def onnx_graph(loaded: LoadedModel, labels_only: bool = False) -> onnx.ModelProto:
+    prepare, networks = InputStage(loaded), network_stages(loaded.model, labels_only)
     bands, numbers = len(loaded.image_format.mean), range(len(networks))
     # torch would take a size of 1 to be fixed, and two equal sizes to be one.
     image = torch.zeros(2, 96, 160, bands or 3, dtype=torch.float32 if bands else torch.uint8)
@@ -129,7 +129,7 @@ def onnx_graph(loaded: LoadedModel) -> onnx.ModelProto:
         coarse += [network(window).repeat(len(cut[2 * index]) + 2, 1, 1, 1, 1), cut[2 * index + 1]]
         traced = _trace(network, (window,), (_free(0, 2, 3),), [f"windows_{index}"], ["coarse"])
         graph.node.append(_loop(traced, f"windows_{index}", [f"maps_{index}"]))
-    band, example = BandStage(loaded, networks, prepare.resizes), (image, rows[0].clone(), coarse)
+    band, example = BandStage(loaded, networks, prepare.resizes, labels_only), (image, rows[0].clone(), coarse)
     # The estimator caches its tables, and tracing would leave placeholders in that cache.
     band(*example)
     names = ["image", "rows", *(f"{part}_{index}" for index in numbers for part in ("maps", "layout"))]
