@@ -21,6 +21,7 @@ from mmseg_vbll.io.atomic import PARTIAL_SUFFIX, atomic_write
 from mmseg_vbll.log import logger
 from mmseg_vbll.models.backbones.dinov2 import Dinov2
 from mmseg_vbll.models.backbones.frozen import token_source
+from mmseg_vbll.models.backbones.int8 import version_of
 
 #: Names another folder for the cache, or is "off".
 VARIABLE = "MMSEG_VBLL_CACHE"
@@ -47,8 +48,8 @@ def _raw(values: Tensor) -> memoryview:
 
 
 def _weights_hash(network: Dinov2) -> bytes:
-    """Hashing takes a tenth of a forward pass, so it is repeated only after the weights have changed."""
-    stamp = [(weights.data_ptr(), weights._version) for weights in network.parameters()]
+    """Hashing 88 MB takes a while, so it is repeated only after the weights have changed."""
+    stamp = list(map(version_of, network.parameters()))
     if network not in _weight_hashes or _weight_hashes[network][0] != stamp:
         digest = hashlib.sha256()
         for weights in network.parameters():
@@ -60,6 +61,7 @@ def _weights_hash(network: Dinov2) -> bytes:
 def _key(network: Dinov2, image: Tensor) -> str:
     device = image.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else image.dtype
+    dtype = torch.int8 if network.uses_int8(image) else dtype
     digest = hashlib.sha256(f"{_VERSION} {network} {device} {dtype} {image.shape}".encode())
     digest.update(_weights_hash(network))
     digest.update(_raw(image))

@@ -11,8 +11,9 @@ from helpers import perturb
 from mmseg_vbll.fitting import feature_cache
 from mmseg_vbll.fitting.feature_cache import VARIABLE, cache_folder, cached_features
 from mmseg_vbll.models import FrozenDinov2
+from mmseg_vbll.models.backbones.int8 import has_int8
 
-_ARCHITECTURE = dict(width=16, depth=1, heads=2, hidden=32, patch=14, grid=4)
+_ARCHITECTURE = dict(width=16, depth=2, heads=2, hidden=32, patch=14, grid=4)
 
 
 @pytest.fixture
@@ -60,7 +61,9 @@ def test_other_weights_heads_or_precision_get_their_own_tokens(backbone, folder)
     seen.append(tokens(backbone))
     backbone.network.blocks[0].fc1.bias.add_(1)
     seen.append(tokens(backbone))
-    assert len(torch.stack(seen).unique(dim=0)) == len(list(folder.iterdir())) == 4
+    backbone.network.int8 = True
+    seen.append(tokens(backbone))
+    assert len(torch.stack(seen).unique(dim=0)) == len(list(folder.iterdir())) == 4 + has_int8(image())
 
 
 @pytest.mark.parametrize(

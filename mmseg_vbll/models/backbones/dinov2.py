@@ -14,6 +14,7 @@ from torch.nn.functional import gelu, interpolate, normalize, scaled_dot_product
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.compat.revisions import HUB_REVISIONS
 from mmseg_vbll.errors import CheckpointError
+from mmseg_vbll.models.backbones.int8 import has_int8, int8_linear
 
 DEFAULT_SOURCE = "facebook/dinov2-small"
 _SETTINGS, _WEIGHTS = "config.json", "model.safetensors"
@@ -46,10 +47,11 @@ class _Block(nn.Module):
     def extra_repr(self) -> str:
         return f"heads={self.heads}"
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        query, key, value = self.qkv(self.norm1(tokens)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        tokens = tokens + self.proj(scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
-        return tokens + self.fc2(gelu(self.fc1(self.norm2(tokens))))
+    def forward(self, tokens: Tensor, int8: bool = False) -> Tensor:
+        run = int8_linear if int8 else nn.Linear.__call__
+        qkv = run(self.qkv, self.norm1(tokens)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        tokens = tokens + run(self.proj, scaled_dot_product_attention(*qkv).transpose(1, 2).flatten(2))
+        return tokens + run(self.fc2, gelu(run(self.fc1, self.norm2(tokens))))
 
 
 class Dinov2(nn.Module):
@@ -62,22 +64,31 @@ class Dinov2(nn.Module):
         hidden: the width of each block's MLP.
         patch: the side of a patch, in pixels.
         grid: the side of the stored position embedding, in patches.
+        int8: on an x86 CPU, multiply in 8-bit integers in every block but the first.
     """
 
-    def __init__(self, width: int, depth: int, heads: int, hidden: int, patch: int, grid: int) -> None:
+    def __init__(
+        self, width: int, depth: int, heads: int, hidden: int, patch: int, grid: int, int8: bool = False
+    ) -> None:
         super().__init__()
-        self.patch = patch
+        self.patch, self.int8 = patch, int8
         self.embed = nn.Conv2d(3, width, patch, patch)
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
         self.positions = nn.Parameter(torch.zeros(1, width, grid, grid))
-        self.blocks = nn.Sequential(*(_Block(width, heads, hidden) for _ in range(depth)))
+        self.blocks = nn.ModuleList(_Block(width, heads, hidden) for _ in range(depth))
         self.norm = nn.LayerNorm(width, 1e-6)
+
+    def uses_int8(self, images: Tensor) -> bool:
+        return self.int8 and has_int8(images)
 
     def forward(self, images: Tensor) -> Tensor:
         patches = self.embed(images)
         size = patches.shape[2:]
         patches = (patches + interpolate(self.positions, size, mode="bicubic")).flatten(2).mT
-        tokens = self.blocks(torch.cat([self.class_token.expand(patches.shape[0], -1, -1), patches], dim=1))
+        tokens = torch.cat([self.class_token.expand(patches.shape[0], -1, -1), patches], dim=1)
+        for index, block in enumerate(self.blocks):
+            # Rounding in the first block does ten times the harm that it does in all the others together.
+            tokens = block(tokens, index > 0 and self.uses_int8(images))
         return self.norm(tokens[:, 1:]).unflatten(1, size).movedim(-1, 1)
 
     def load_published_weights(self, saved: Mapping[str, Tensor]) -> None:

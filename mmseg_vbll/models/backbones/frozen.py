@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch.nn.functional import avg_pool2d, conv2d, interpolate, pad
 
 from mmseg_vbll.errors import CheckpointError
 from mmseg_vbll.io.image_format import ImageFormat
-from mmseg_vbll.models.backbones.dinov2 import Dinov2, read_architecture, read_weights
+from mmseg_vbll.models.backbones.dinov2 import DEFAULT_SOURCE, Dinov2, read_architecture, read_weights
 
 #: ImageNet's, for RGB values from 0 to 255. DINOv2 was trained with them.
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -87,6 +88,7 @@ class FrozenDinov2(nn.Module):
         input_is_rgb: False if it left the channels in BGR order.
         picture_channels: for an input of standardised bands, the three that DINOv2 takes as red, green and blue.
             The filters take them all. The three settings above are then unused.
+        int8: on an x86 CPU, run most of DINOv2 in 8-bit integers.
     """
 
     gain: Tensor
@@ -101,9 +103,10 @@ class FrozenDinov2(nn.Module):
         input_std: Sequence[float] = STD,
         input_is_rgb: bool = True,
         picture_channels: Sequence[int] | None = None,
+        int8: bool = False,
     ) -> None:
         super().__init__()
-        self.network = Dinov2(**architecture).requires_grad_(False)
+        self.network = Dinov2(**architecture, int8=int8).requires_grad_(False)
         self.pixels_per_patch, self.input_is_rgb = pixels_per_patch, input_is_rgb
         self.source, self.picture_channels = source, picture_channels and list(picture_channels)
         order = slice(None, None, 1 if input_is_rgb else -1)
@@ -135,8 +138,9 @@ class FrozenDinov2(nn.Module):
         tokens = source(self.network, colours) if source else self.network(colours)
         if span >= _COARSE_PATCH:
             images = interpolate(images, [(side + 1) // 2 for side in sides], mode="bilinear")
-        # Differences of neighbouring pixels are lost in half precision.
-        with torch.autocast(images.device.type, enabled=False):
+        # Differences of neighbouring pixels are lost in half precision, and in the TF32 of cuDNN's convolutions.
+        without_cudnn = torch.backends.cudnn.flags(enabled=False) if images.is_cuda else nullcontext()
+        with torch.autocast(images.device.type, enabled=False), without_cudnn:
             return [filter_bank(images), tokens]
 
 
@@ -149,10 +153,15 @@ def frozen_model_settings(
     span = int(np.clip(round(side), patch // 2, 2 * patch))
     source = str(Path(source).resolve()) if Path(source).exists() else source
     bands = len(image_format.mean) if image_format else 0
-    picture = dict(picture_channels=image_format.picture_channels) if image_format and bands else {}
+    optional: dict[str, Any] = (
+        dict(picture_channels=image_format.picture_channels) if image_format and bands else {}
+    )
+    # Only these weights are known to bear the rounding.
+    if source == DEFAULT_SOURCE:
+        optional.update(int8=True)
     return dict(
         backbone=dict(
-            type="FrozenDinov2", source=source, pixels_per_patch=span, architecture=architecture, **picture
+            type="FrozenDinov2", source=source, pixels_per_patch=span, architecture=architecture, **optional
         ),
         decode_head=dict(
             type="VBLLDetailHead",
