@@ -100,6 +100,12 @@ def _resampling_matrix(axis: Axis, coarse: int, align_corners: bool) -> sparse.c
     return sparse.csr_array(resizing @ (averaged @ upsampled).tocsr()[kept])
 
 
+@functools.lru_cache(maxsize=32)
+def _is_identity(axis: Axis, coarse: int, align_corners: bool) -> bool:
+    matrix = _resampling_matrix(axis, coarse, align_corners)
+    return matrix.shape[0] == matrix.shape[1] and bool((matrix.diagonal() == 1).all())
+
+
 def _parts(
     axis: Axis, coarse: int, align_corners: bool, step: int
 ) -> Iterator[tuple[slice, np.ndarray, sparse.csr_array]]:
@@ -178,18 +184,22 @@ def resampled_tiles(
     """
     strips = _Strips(strip, rows)
     (channels, height, width), like = strips.shape, (strips.dtype, strips.device)
+    width //= len(columns.starts)
     spans_across = [
         (span, _runs(used), matrix.T)
-        for span, used, matrix in _dense_parts(
-            columns, width // len(columns.starts), align_corners, size[1], *like
-        )
+        for span, used, matrix in _dense_parts(columns, width, align_corners, size[1], *like)
     ]
+    # A head may predict at the image's own pixels.
+    is_identity = _is_identity(rows, height, align_corners) and _is_identity(columns, width, align_corners)
     for tile_rows, used, matrix in _dense_parts(rows, height, align_corners, size[0], *like):
         table, down = strips.read(used).flatten(0, 1), matrix.expand(channels, -1, -1)
         for tile_columns, runs, across in spans_across:
             cells = _joined([table[:, run] for run in runs])
-            with torch.autocast(strips.device.type, enabled=False):
-                tile = torch.bmm(down, (cells @ across).unflatten(0, (channels, -1)))
+            if is_identity:
+                tile = cells.unflatten(0, (channels, -1)).contiguous()
+            else:
+                with torch.autocast(strips.device.type, enabled=False):
+                    tile = torch.bmm(down, (cells @ across).unflatten(0, (channels, -1)))
             yield tile_rows, tile_columns, tile[None]
 
 
