@@ -16,21 +16,21 @@ from mmseg_vbll import apis
 from speed.measuring import in_turns
 
 _WORKER, _REPOSITORY = Path(__file__).parent / "speed/few_images.py", Path(__file__).parents[2]
-_TEST_IMAGES = 12
+_TEST_IMAGES, _STEPS = 12, ("fit", "predict", "onnx")
 
 
-def _beside_release(root: Path, classes: tuple[str, ...], release: Path) -> None:
+def _beside_release(step: str, root: Path, classes: tuple[str, ...], release: Path) -> None:
     """The two run at once, on a thread each, so that they meet the same load. Finished ones are not repeated."""
     workers = []
     for name, package in dict(release=release, ours=_REPOSITORY).items():
-        if not (root / name / "result.json").exists():
+        if not (root / name / f"{step}.json").exists():
             settings = dict(PYTHONPATH=str(package), OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-            command = [sys.executable, _WORKER, root, root / name, *classes]
+            command = [sys.executable, _WORKER, step, root, root / name, *classes]
             workers.append(subprocess.Popen(command, env=os.environ | settings, stdout=sys.stderr))
     if any([worker.wait() for worker in workers]):
         raise SystemExit(f"A run on {root} failed.")
     for name in ("release", "ours"):
-        result = json.loads((root / name / "result.json").read_text())
+        result = json.loads((root / name / f"{step}.json").read_text())
         print(root.name, name, *(f"{key}: {value:.3g}" for key, value in result.items()), sep=" | ", flush=True)
 
 
@@ -52,8 +52,8 @@ def _graph_beside_predict(root: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--release", type=Path, help="a checkout of the release to compare with")
-    parser.add_argument("--onnx", action="store_true", help="time `export --labels-only` on the fitted models")
+    parser.add_argument("--release", type=Path, required=True, help="a checkout of the release to compare with")
+    parser.add_argument("--only", nargs="+", choices=_STEPS, default=_STEPS, help="the others need `fit`")
     parser.add_argument("--work", type=Path, default=Path("work_dirs/few_images"))
     parser.add_argument("--sets", nargs="+", choices=list(DATA_SETS), default=["camvid", "polyps"])
     parser.add_argument("--count", type=int, default=20, help="labelled images (default: %(default)s)")
@@ -64,10 +64,11 @@ def main() -> None:
             pools, test = DATA_SETS[name].pools(options.data)
             save(spread(pools[0], options.count), root / "data")
             save(spread(test, _TEST_IMAGES), root / "test")
-        if options.release:
-            _beside_release(root, DATA_SETS[name].classes, options.release.resolve())
-        if options.onnx:
-            _graph_beside_predict(root)
+        for step in options.only:
+            if step == "onnx":
+                _graph_beside_predict(root)
+            else:
+                _beside_release(step, root, DATA_SETS[name].classes, options.release.resolve())
 
 
 if __name__ == "__main__":

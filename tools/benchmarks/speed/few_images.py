@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +32,7 @@ def _miou(labels: Path, masks: Path, classes: int) -> float:
     return float(100 * np.nanmean(counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal())))
 
 
-def main(root: Path, out: Path, classes: list[str]) -> None:
+def fit(root: Path, out: Path, classes: list[str]) -> dict[str, float]:
     shutil.rmtree(out, ignore_errors=True)
     os.environ["MMSEG_VBLL_CACHE"] = str(out / "cache")
     named = [f"{name}={value}" for value, name in enumerate(classes)]
@@ -39,17 +40,22 @@ def main(root: Path, out: Path, classes: list[str]) -> None:
     result = dict(fit=_cpu_seconds(apis.fit, out / "config.py", None, out / "model"))
     if (out / "cache").exists():
         result["second fit"] = _cpu_seconds(apis.fit, out / "config.py", None, out / "again")
-    configs, images = dict(predict=out / "model/config.py"), sorted((root / "test/images").iterdir())
-    if "int8=True" in (text := configs["predict"].read_text()):
-        configs["float32"] = out / "float32.py"
-        configs["float32"].write_text(text.replace("int8=True", "int8=False"))
-    for name, config in configs.items():
-        result[name] = _cpu_seconds(apis.predict, config, out / "model/model.pth", images, out / name) / len(
-            images
+    return result
+
+
+def predict(root: Path, out: Path, classes: list[str]) -> dict[str, float]:
+    """The time that one more image takes, with all its files: a run on one image is subtracted."""
+    files, images = (out / "model/config.py", out / "model/model.pth"), sorted((root / "test/images").iterdir())
+    with tempfile.TemporaryDirectory() as folder:
+        runs = dict(warm_up=images[:1], one=images[:1], all=images)
+        _, one, every = (
+            _cpu_seconds(apis.predict, *files, part, Path(folder, name)) for name, part in runs.items()
         )
-        result[f"{name} mIoU"] = _miou(out / name / "labels", root / "test/masks", len(classes))
-    (out / "result.json").write_text(json.dumps(result))
+        miou = _miou(Path(folder, "all/labels"), root / "test/masks", len(classes))
+    return dict(predict=(every - one) / (len(images) - 1), mIoU=miou)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
+    step, root, out, *classes = sys.argv[1:]
+    result = dict(fit=fit, predict=predict)[step](Path(root), Path(out), classes)
+    Path(out, f"{step}.json").write_text(json.dumps(result))
