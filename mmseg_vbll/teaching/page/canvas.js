@@ -74,6 +74,7 @@ class PaintStage extends Stage {
   }
 
   cancelStroke() {
+    if (!this.stroke) return;
     this.stroke = null;
     this.drawMarks();
   }
@@ -100,19 +101,17 @@ class PaintStage extends Stage {
   }
 
   decorate(context, scale) {
-    if (this.outlines) {
-      const { paths, colours, width, height } = this.outlines, stretch = (scale * this.size.width) / width;
-      context.save();
-      context.scale(stretch, (scale * this.size.height) / height);
-      Object.assign(context, { lineWidth: 1.75 / stretch, lineCap: "square" });
-      for (const [label, path] of paths) {
-        context.strokeStyle = cssColour(colours[label]);
-        context.stroke(path);
-      }
-      context.restore();
-    }
+    if (this.outlines) drawOutlines(context, this.outlines, scale * this.size.width, scale * this.size.height);
     if (this.cross) drawCross(context, this.cross.x * scale, this.cross.y * scale);
     super.decorate(context, scale);
+  }
+
+  // Most calls, such as that of each poll, change nothing.
+  showMarks(marks) {
+    const looks = (list) => JSON.stringify(list.map(({ key, colour, unsaved }) => [key, colour, Boolean(unsaved)]));
+    if (looks(marks) === looks(this.marks)) return;
+    this.marks = marks;
+    this.drawMarks();
   }
 
   drawMarks() {

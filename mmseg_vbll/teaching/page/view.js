@@ -104,8 +104,7 @@ function renderMarks() {
   const waiting = actions.filter(({ image, question }) => image === view.image?.name && !question);
   const marks = [...(view.marks ?? []), ...waiting.map((action) => ({ ...action, label: labelOf(action), unsaved: failure }))];
   const shown = quiz.active || view.overlay === "image" || !view.picture ? [] : marks.filter(({ key }) => !undone.has(key));
-  stage.marks = shown.map((mark) => ({ ...mark, colour: server.state.classes[mark.label]?.colour }));
-  stage.drawMarks();
+  stage.showMarks(shown.map((mark) => ({ ...mark, colour: server.state.classes[mark.label]?.colour })));
 }
 
 function renderTools() {
