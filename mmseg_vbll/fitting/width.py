@@ -20,7 +20,7 @@ from mmseg_vbll.fitting.model_selection import best_temperature
 from mmseg_vbll.fitting.sampling import PackedImages, PixelSample
 from mmseg_vbll.functional import Prediction, predict
 from mmseg_vbll.functional.numerics import entropy
-from mmseg_vbll.functional.width import fit_width
+from mmseg_vbll.functional.width import fit_width, widened
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder, VBLLDetailHead
 from mmseg_vbll.models.scorers import PATCH_VARIANCE, PatchDistanceScorer
 
@@ -45,18 +45,21 @@ def _share(part: float, totals: Tensor, weights: Tensor) -> float:
 
 
 def _set_width(
-    model: UncertaintyEncoderDecoder, held_out: HeldOutSample, raw: Prediction, share: float, images: int
+    model: UncertaintyEncoderDecoder, held_out: HeldOutSample, raw: Prediction, share: float, images: float
 ) -> None:
-    """Set the factor that is nearest to the usual one, of those that a `share` from that many `images` allows."""
+    """Of the epistemic shares that an estimate from that many `images` allows, set the nearest to the usual."""
     weights, log_variance = held_out.known_weights(model.num_classes), held_out.maps.get(PATCH_VARIANCE)
-    measured = fit_width(raw.epistemic, raw.aleatoric, weights, share, log_variance)
-    if log_variance is None:
-        usual = fit_width(raw.epistemic, raw.aleatoric, weights, _USUAL_SHARE)
-    else:
+    usual = _USUAL_SHARE
+    if log_variance is not None:
         scorer = next(module for module in model.modules() if isinstance(module, PatchDistanceScorer))
-        usual = _USUAL_FACTOR / math.sqrt(len(scorer.covariance))
+        factor = _USUAL_FACTOR / math.sqrt(len(scorer.covariance))
+        usual = _share(
+            _mean(widened(raw.epistemic, raw.aleatoric, factor, log_variance), weights), raw.total, weights
+        )
     error = math.exp(_ERROR / math.sqrt(images))
-    model.width.set_state(factor=torch.tensor(min(max(usual, measured / error), measured * error)))
+    share = min(max(usual, share / error), share * error)
+    factor = fit_width(raw.epistemic, raw.aleatoric, weights, share, log_variance)
+    model.width.set_state(factor=torch.tensor(factor))
 
 
 def halves(images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -94,7 +97,10 @@ def set_width_by_refits(model: UncertaintyEncoderDecoder, train: PixelSample, he
     with torch.no_grad():
         totals = predict(logit_distribution(head, decode(head, probes.features)), model.estimator).total
     share = _share(_mean(information, probes.weights) * _SPLITS / (_SPLITS - 1), totals, probes.weights)
-    _set_width(model, held_out, held_out.predict(model), share, len(train.images.unique()))
+    # Kish's effective number: where a few odd images hold most of the disagreement, only those are evidence.
+    by_image = torch.bincount(probes.images.cpu(), (information * probes.weights).cpu()).double().clamp(min=1e-20)
+    images = float(by_image.sum().square() / by_image.square().sum())
+    _set_width(model, held_out, held_out.predict(model), share, images)
 
 
 def half_the_gap(held_out: Tensor, train: Tensor) -> float:
