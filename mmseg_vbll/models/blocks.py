@@ -6,7 +6,7 @@ or some rows and columns of a large one.
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast, runtime_checkable
 
@@ -54,7 +54,7 @@ class BlockModel(Protocol):
 class FusedModel(Protocol):
     """What a BlockModel adds to use the Triton kernels. With `plan.fused`, its `coarse` gets sparse tiles."""
 
-    def kernel_setting(self, plan: WindowPlan) -> Hashable | None:
+    def kernel_setting(self, plan: WindowPlan) -> tuple[Any, ...] | None:
         """All that chooses among the kernels' variants, or None if they do not apply."""
 
     def kernel_gives_all_maps(self) -> bool:

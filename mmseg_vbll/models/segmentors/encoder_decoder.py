@@ -1,7 +1,7 @@
 """The segmentor that turns a Bayesian head's logit distribution into labels and entropy maps."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -207,7 +207,7 @@ class UncertaintyEncoderDecoder(CheckedModel):
         prediction, maps = self.predict_pixels(outputs, self.ready_scorers(), self._running_estimator())
         return maps | dict(labels=prediction.labels, logits=prediction.log_probs[0])
 
-    def kernel_setting(self, plan: WindowPlan) -> Hashable | None:
+    def kernel_setting(self, plan: WindowPlan) -> tuple[Any, ...] | None:
         if not (
             isinstance(self.estimator, AnalyticEstimator) and can_run_kernels(self.decode_head.conv_seg.weight)
         ):
