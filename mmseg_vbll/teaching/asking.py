@@ -23,6 +23,8 @@ Rule = Callable[[Learner, Tensor, Tensor, torch.Generator], int]
 
 _UNFAMILIAR_EVERY = 2 * CHECK_EVERY
 _CANDIDATES = 4096
+# A place times this is a number of its own.
+_AS_NUMBER = np.array([2**40, 2**20, 1], np.int64)
 # A scene may hold little data, and a check must not keep the user waiting.
 _CHECK_TRIES = 64
 
@@ -77,13 +79,12 @@ class Asker:
         if number % CHECK_EVERY == 0 and (check := self._check(knowledge.learner)):
             return check
         rows, places = self._encoder.candidates(_CANDIDATES, self._random)
-        is_readable = self._encoder.images.is_readable
-        free = [
-            i for i, place in enumerate(places.tolist()) if tuple(place) not in answered and is_readable(place[0])
-        ]
-        if not free:
+        images, taken = self._encoder.images, np.array([*answered], int).reshape(-1, 3)
+        unreadable = [index for file in images.unreadable for index in images.parts_of.get(file, ())]
+        free = ~np.isin(places[:, 0], unreadable) & ~np.isin(places @ _AS_NUMBER, taken @ _AS_NUMBER)
+        if not free.any():
             return None
-        rows, places, widths = rows[free], places[free], self._encoder.widths
+        rows, places, widths = rows[torch.from_numpy(free)], places[free], self._encoder.widths
         # Early in each cycle, since a class that is missing spoils the other questions.
         if number % _UNFAMILIAR_EVERY == 3 and len(knowledge.known):
             seen = torch.cat([knowledge.known, widths.unit_tokens(knowledge.skipped)])

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,49 +40,66 @@ class _Sample:
     part: int
 
 
+def _reach(stroke: Stroke) -> tuple[float, float, float, float]:
+    """A top, left, bottom and right that hold the stroke."""
+    (xs, ys), margin = zip(*stroke.points, strict=True), stroke.radius + 2
+    return min(ys) - margin, min(xs) - margin, max(ys) + margin, max(xs) + margin
+
+
+def _overlap(boxes: Any, other: Sequence[float]) -> Any:
+    """Takes one box, or 4×N of them."""
+    return (boxes[0] < other[2]) & (boxes[1] < other[3]) & (boxes[2] > other[0]) & (boxes[3] > other[1])
+
+
 def parts_under(stroke: Stroke, images: Images) -> list[int]:
     """The parts that a stroke may touch. There are none if its image is gone, or has another size."""
-    points, under = np.array(stroke.points), []
-    (left, top), (right, bottom) = points.min(0) - stroke.radius, points.max(0) + stroke.radius
-    boxes = [(top, left, bottom, right), *filter(None, [stroke.box])]
-    for index in images.parts_of.get(stroke.image, ()):
-        part = images.parts[index]
-        top, left, bottom, right = part.box
-        touches = all(box[0] < bottom and box[1] < right and box[2] > top and box[3] > left for box in boxes)
-        if touches and part.file_size == tuple(stroke.size):
-            under.append(index)
-    return under
+    boxes = [_reach(stroke), *filter(None, [stroke.box])]
+    return [
+        index
+        for index in images.parts_of.get(stroke.image, ())
+        if images.parts[index].file_size == tuple(stroke.size)
+        and all(_overlap(box, images.parts[index].box) for box in boxes)
+    ]
 
 
-def _samples(strokes: Sequence[Stroke], index: int, encoder: Encoder) -> list[_Sample]:
-    """Sample what is left of each of a part's strokes, once later ones have painted over it or erased it."""
-    part, features = encoder.images.parts[index], encoder.features(index)
-    painted, samples = paint(strokes, part.top, part.left, *part.size), []
-    patches = np.divide(features.levels[1].shape[2:], part.size)
-    for stroke in (stroke for stroke in strokes if stroke.label is not None):
-        patch = stroke.patch()
-        pixels = np.argwhere(patch.inside) + np.array([patch.top - part.top, patch.left - part.left])
-        pixels = pixels[((pixels >= 0) & (pixels < part.size)).all(1)]
-        if stroke.label != CANT_TELL:
-            pixels = pixels[painted[tuple(pixels.T)] == stroke.label]
-        if features.valid is not None:
-            pixels = pixels[features.valid[tuple(pixels.T)]]
-        if len(pixels):
-            rows, columns = (pixels * patches).astype(int).T
-            touched = np.count_nonzero(np.bincount(rows * part.size[1] + columns))
-            count = min(len(pixels), _PATCH_PIXELS * touched, _STROKE_PIXELS)
-            chosen = np.random.default_rng(0).choice(pixels, count, replace=False)
-            # Neighbouring patches are much alike, so a stroke is worth far fewer observations than it has.
-            samples.append(_Sample(features.at(chosen), int(stroke.label or 0), math.sqrt(touched), index))
-    return samples
+def _sample(stroke: Stroke, later: Sequence[Stroke], index: int, encoder: Encoder) -> _Sample | None:
+    """Sample what is left of a stroke in a part, once the `later` ones have painted over it or erased it."""
+    part, features, patch = encoder.images.parts[index], encoder.features(index), stroke.patch()
+    inside = patch.inside
+    if later and stroke.label != CANT_TELL:
+        inside = inside & (paint([stroke, *later], patch.top, patch.left, *inside.shape) == stroke.label)
+    pixels = np.argwhere(inside) + np.array([patch.top - part.top, patch.left - part.left])
+    pixels = pixels[((pixels >= 0) & (pixels < part.size)).all(1)]
+    if features.valid is not None:
+        pixels = pixels[features.valid[tuple(pixels.T)]]
+    if stroke.label is None or not len(pixels):
+        return None
+    rows, columns = (pixels * np.divide(features.levels[1].shape[2:], part.size)).astype(int).T
+    touched = np.count_nonzero(np.bincount(rows * part.size[1] + columns))
+    count = min(len(pixels), _PATCH_PIXELS * touched, _STROKE_PIXELS)
+    chosen = np.random.default_rng(0).choice(pixels, count, replace=False)
+    # Neighbouring patches are much alike, so a stroke is worth far fewer observations than it has.
+    return _Sample(features.at(chosen), stroke.label, math.sqrt(touched), index)
 
 
 class LabelledPixels:
-    """Keeps each part's samples until its strokes change. One thread may use it at a time."""
+    """Keeps each stroke's sample until one that overlaps it comes or goes. One thread may use it at a time."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._sampled: dict[int, tuple[list[Stroke], list[_Sample]]] = {}
+        self._strokes: dict[int, list[Stroke]] = {}
+        # For each part, by the keys and labels of a stroke and of the later ones that overlap it.
+        self._samples: dict[int, dict[tuple, _Sample | None]] = {}
+
+    def _resample(self, index: int, strokes: list[Stroke]) -> None:
+        kept, samples, boxes = self._samples.get(index, {}), {}, np.array(list(map(_reach, strokes))).T
+        for next_number, stroke in enumerate(strokes, 1):
+            overlaps = _overlap(boxes[:, next_number:], boxes[:, next_number - 1])
+            later = [strokes[next_number + offset] for offset in np.flatnonzero(overlaps)]
+            name = tuple((each.key, each.label) for each in (stroke, *later))
+            with suppress(DataError):
+                samples[name] = kept[name] if name in kept else _sample(stroke, later, index, self._encoder)
+        self._samples[index] = samples
 
     def update(self, strokes: Iterable[tuple[Stroke, Sequence[int]]]) -> tuple[Examples, Tensor]:
         """Takes each stroke with the parts under it. Also returns the rows where the user could not tell."""
@@ -89,12 +107,11 @@ class LabelledPixels:
         for stroke, parts in strokes:
             for index in parts:
                 by_part[index].append(stroke)
-        self._sampled = {index: kept for index, kept in self._sampled.items() if kept[0] == by_part.get(index)}
-        for index in by_part.keys() - self._sampled.keys():
-            with suppress(DataError):
-                self._sampled[index] = by_part[index], _samples(by_part[index], index, self._encoder)
+        for index in (index for index in by_part if by_part[index] != self._strokes.get(index)):
+            self._resample(index, by_part[index])
+        self._strokes = by_part
 
-        samples = [sample for index in sorted(self._sampled) for sample in self._sampled[index][1]]
+        samples = [sample for index in sorted(by_part) for sample in self._samples[index].values() if sample]
         labelled = [sample for sample in samples if sample.label != CANT_TELL]
         none = torch.empty(0, widths.features + widths.base)
         counts = np.array([len(sample.rows) for sample in labelled], int)
