@@ -10,7 +10,7 @@ from scipy import stats
 from deciding.tasks import Task, fit_folder, scored_run
 from mmseg_vbll import apis
 
-_SEEDS, _START, _PICKED, _VAL, _TEST = 5, 10, 21, 5, 100
+_SEEDS, _START, _PICKED, _VAL, _POOL, _TEST = 5, 10, 21, 5, 80, 40
 
 
 def _copy(source: Path, names: Sequence[str], target: Path) -> Path:
@@ -29,7 +29,7 @@ def _names(folder: Path, count: int | None = None) -> list[str]:
 
 def _dice_of_seed(task: Task, work: Path, seed: int) -> list[float]:
     pool, val, test = (task.folder(work, split) for split in ("train", "val", "test"))
-    root, order = work / task.name / "picking", list(np.random.default_rng(seed).permutation(_names(pool)))
+    root, order = work / task.name / "picking", list(np.random.default_rng(seed).permutation(_names(pool, _POOL)))
     test = _copy(test, _names(test, _TEST), root / "test")
 
     def model_of(arm: str, names: Sequence[str]) -> tuple[Path, Path]:
@@ -58,7 +58,7 @@ def gains(tasks: Sequence[Task], data: Path, work: Path) -> Iterator[list[str]]:
         f"Picked less random, {_PICKED}",
     ]
     for task in tasks:
-        task.fitted(data, work)
+        task.prepare(data, work)
         dice = np.array([_dice_of_seed(task, work, seed) for seed in range(_SEEDS)]).T
         yield [
             task.runs["test"],

@@ -113,14 +113,18 @@ class Task:
         """It holds `images` and `masks`. Only `train` and `val` lie where `init` looks."""
         return work / self.name / ("data" if split in ("train", "val") else "held_out") / split
 
+    def prepare(self, data: Path, work: Path) -> None:
+        """Write every split's images and masks."""
+        for split, name, picture, labels in self.examples(data):
+            for kind, image in (("images", picture), ("masks", Image.fromarray(labels.astype(np.uint8)))):
+                (self.folder(work, split) / kind).mkdir(parents=True, exist_ok=True)
+                image.save(self.folder(work, split) / kind / f"{name}.png", compress_level=1)
+
     def fitted(self, data: Path, work: Path) -> tuple[Path, Path]:
         """The model's config and checkpoint."""
         root = work / self.name
         if not (root / "model/model.pth").exists():
-            for split, name, picture, labels in self.examples(data):
-                for kind, image in (("images", picture), ("masks", Image.fromarray(labels.astype(np.uint8)))):
-                    (self.folder(work, split) / kind).mkdir(parents=True, exist_ok=True)
-                    image.save(self.folder(work, split) / kind / f"{name}.png", compress_level=1)
+            self.prepare(data, work)
         return fit_folder(root / "data", self.classes, root)
 
     def run(self, data: Path, work: Path, split: str) -> RunFolder:
