@@ -115,7 +115,7 @@ class PageServer(uvicorn.Server):
 def serve(session: Session, sock: socket.socket, on_ready: Callable[[str], None]) -> None:
     """Run a `PageServer` until Ctrl-C, SIGTERM or the page's Stop button."""
     server = PageServer(session, sock, on_ready)
-    # In a thread of its own, since a notebook's already runs an event loop.
+    # In a thread of its own, since a notebook already runs an event loop in this one.
     with server.capture_signals(), ThreadPoolExecutor(1) as thread:
         running = thread.submit(server.run, [sock])
         # On Windows, Ctrl-C cannot interrupt a wait that has no end.

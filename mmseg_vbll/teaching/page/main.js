@@ -22,9 +22,6 @@ const loadState = oneAtATime(async () => {
   if (server.state) renderSaving();
 });
 
-// The revision that the stage shows, and the progress that the list shows.
-const shown = { revision: null, list: "" };
-
 // Brings the stage up to date with the marks, whichever tab made them.
 async function followChange() {
   await loadState();
@@ -36,8 +33,7 @@ async function followChange() {
 async function poll() {
   if (!document.hidden || outbox.actions.length) {
     await loadState();
-    if (server.failure) shown.revision = null;
-    else {
+    if (!server.failure) {
       adoptStored();
       const { revision, encoded, unreadable } = server.state, progress = [revision, encoded, unreadable.length].join();
       if (outbox.actions.length) flush();

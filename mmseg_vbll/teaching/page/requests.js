@@ -3,6 +3,8 @@
 const TOKEN = new URLSearchParams(location.search).get("token");
 // `failure` is the error that keeps the page from the server, if any. `stopped` is set by the Stop button.
 const server = { setup: null, state: null, images: [], failure: null, stopped: false };
+// The revision that the stage shows, and the progress that the list shows.
+const shown = { revision: null, list: "" };
 
 async function request(path, options = {}, read = "json") {
   let status = 0, message = "teach is not answering.";
@@ -12,13 +14,14 @@ async function request(path, options = {}, read = "json") {
     status = response.status;
     message = status === 500 ? "teach failed, and its terminal says why." : await response.text();
   } catch {
-    // The connection failed, which is status 0.
+    // The connection failed, so the next poll that succeeds must load everything again.
+    shown.revision = null;
   }
   throw Object.assign(new Error(message), { status });
 }
 
 const post = (path, body = {}) => request(path, { method: "POST", body: JSON.stringify(body) });
-// The next poll reports these, and loads everything again once the server is back.
+// The poll reports these errors.
 const isAway = ({ status }) => status === 0 || status === 403;
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -103,8 +103,8 @@ function renderMarks() {
   const { actions, failure } = outbox, undone = new Set(actions.map(({ undoes }) => undoes));
   const waiting = actions.filter(({ image, question }) => image === view.image?.name && !question);
   const marks = [...(view.marks ?? []), ...waiting.map((action) => ({ ...action, label: labelOf(action), unsaved: failure }))];
-  const shown = quiz.active || view.overlay === "image" || !view.picture ? [] : marks.filter(({ key }) => !undone.has(key));
-  stage.showMarks(shown.map((mark) => ({ ...mark, colour: server.state.classes[mark.label]?.colour })));
+  const visible = quiz.active || view.overlay === "image" || !view.picture ? [] : marks.filter(({ key }) => !undone.has(key));
+  stage.showMarks(visible.map((mark) => ({ ...mark, colour: server.state.classes[mark.label]?.colour })));
 }
 
 function renderTools() {
