@@ -18,7 +18,7 @@ class Combined:
 
     Attributes:
         labels: H×W.
-        strokes: H×W, true where a later source's strokes set the label. None with one source.
+        strokes: H×W, true where strokes set the label. None with one source.
         unlisted: the classes that no whole mask of it could show, and that its background may therefore hide.
     """
 
@@ -29,14 +29,15 @@ class Combined:
 
 def combine_masks(spec: MaskSpec, image: ImageInfo, sources: Sequence[str | Path | ShapeAnnotation]) -> Combined:
     """Each mask wins where it has a label. But its background hides no class that its source does not list."""
-    labels, void = spec.read_labels(image, sources[0]), spec.encoding.ignore_index
-    unlisted = set(range(len(spec.classes))) - set(spec.for_file(sources[0]).encoding.labels.values())
-    strokes = np.zeros(labels.shape, bool) if len(sources) > 1 else None
-    for source in sources[1:]:
-        later, listed = spec.read_labels(image, source), set(spec.for_file(source).encoding.labels.values())
+    layers = [(spec.read_labels(image, own), set(spec.for_file(own).encoding.labels.values())) for own in sources]
+    classes, void = set() if spec.background is None else set(range(len(spec.classes))), spec.encoding.ignore_index
+    if len(layers) == 1:
+        return Combined(layers[0][0], None, sorted(classes - layers[0][1]))
+    labels, strokes = np.full_like(layers[0][0], void), np.zeros(layers[0][0].shape, bool)
+    for later, listed in layers:
         wins, sparse = later != void, is_sparse(later, void)
         if not sparse:
             wins &= (later != spec.background) | np.isin(labels, [*listed, void])
-            unlisted -= listed
+            classes -= listed
         labels, strokes = np.where(wins, later, labels), np.where(wins, sparse, strokes)
-    return Combined(labels, strokes, sorted(unlisted) if spec.background is not None else [])
+    return Combined(labels, strokes, sorted(classes) if (~strokes & (labels != void)).any() else [])

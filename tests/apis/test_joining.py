@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from helpers import save_image
+from mmengine import Config
+from mmseg.registry import DATASETS
 from round_helpers import masks_in, metainfo_in, scene, write_labelme, write_masks
 
 from mmseg_vbll import apis
@@ -119,6 +121,23 @@ def test_strokes_on_a_held_out_image_are_not_trained_on(init, tmp_path):
     strokes = write_labelme(tmp_path / "strokes", "abcdef", {0: "background", 1: "crop"}, "point")
     config = init(strokes, write_labelme(tmp_path / "whole", "abcdef", {1: "crop"})).config
     assert [(mask == (scene(name)[1] == 1)).all() for name, mask in everything(config).items()] == [True] * 6
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_strokes_of_a_new_class_stay_strokes_in_a_background_that_may_hide_more(order, init, tmp_path):
+    strokes = write_labelme(tmp_path / "strokes", "abcde", {2: "weed"}, "point")
+    config = init(
+        *[strokes, write_labelme(tmp_path / "whole", "abcde", {1: "crop"})][::order], undrawn="void-beside-strokes"
+    ).config
+    dataset = DATASETS.build(
+        dict(
+            Config.fromfile(config).train_dataloader.dataset,
+            pipeline=[dict(type="LoadImageFromFile"), dict(type="LoadAnnotations")],
+        )
+    )
+    loaded, weed = dataset[0], metainfo_in(config).classes.index("weed")
+    assert loaded["unlisted_classes"] == [weed] and loaded["stroke_pixels"].any()
+    assert np.array_equal(loaded["stroke_pixels"], loaded["gt_seg_map"] == weed)
 
 
 def test_later_jpeg_masks_mean_what_the_first_do(init, tmp_path):

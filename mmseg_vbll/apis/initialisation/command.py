@@ -94,7 +94,8 @@ def init(
     """Write a config for one or more folders or exports, which are only read. The arguments are `init`'s flags."""
     arguments = dict(locals())
     paths = as_paths(data, "DATA")
-    return _write_config(paths, Path(out), InitOptions(**arguments | dict(data=paths[0])))
+    arguments["data"] = paths[0]
+    return _write_config(paths, Path(out), InitOptions(**arguments))
 
 
 def _write_config(paths: list[Path], out: Path, options: InitOptions) -> InitResult:

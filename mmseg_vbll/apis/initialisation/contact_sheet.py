@@ -37,7 +37,7 @@ def _choose(spec: MaskSpec, scanned: Sequence[PairStats]) -> list[Pair]:
 def _with_strokes(picture: np.ndarray, labels: np.ndarray, void: int, palette: np.ndarray) -> np.ndarray:
     """Draw the labels on a faded picture, widened so that a single pixel shows."""
     rows, columns = np.nonzero(labels != void)
-    small = np.zeros(picture.shape[:2], np.uint8)
+    small: np.ndarray = np.zeros(picture.shape[:2], np.uint8)
     small[rows * len(small) // len(labels), columns * small.shape[1] // labels.shape[1]] = (
         labels[rows, columns] + 1
     )

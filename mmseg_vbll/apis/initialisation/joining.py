@@ -112,10 +112,10 @@ def _settle_copies(sources: Sequence[Source], stated: Sequence[set[str]], fixed:
                 goes = split == "train" or any(filecmp.cmp(stats.pair.image, other, False) for other in settled)
                 moves[at, id(part), split if goes else None].append((part, stats))
     left_out = []
-    for (at, _, split), moved in moves.items():
+    for (at, _, target), moved in moves.items():
         part, scanned = moved[0][0], [stats for _, stats in moved]
-        if split:
-            sources[at].parts.append(part.give_up(scanned, split))
+        if target:
+            sources[at].parts.append(part.give_up(scanned, target))
         else:
             part.exclude(scanned)
             left_out += [str(stats.pair.image) for stats in scanned]

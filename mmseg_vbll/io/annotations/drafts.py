@@ -87,7 +87,7 @@ class DraftList:
             labels = cv2.imdecode(
                 np.frombuffer(base64.b64decode(self.drafted[name]), np.uint8), cv2.IMREAD_GRAYSCALE
             )
-            return labels.astype(np.uint8)
+            return np.asarray(labels, np.uint8)
 
     def write(self, folder: Path) -> None:
         write_text(folder / DRAFTS_FILE, _JSON.dumps(asdict(self), indent=1))
