@@ -58,7 +58,8 @@ def merge_groups(runner: Runner) -> dict[str, Any] | None:
 
 def _split_optimizer_state(saved: dict[str, Any], targets: Sequence[int], sizes: Sequence[int]) -> None:
     merged_ids = [iter(group["params"]) for group in saved["param_groups"]]
-    groups, ids = [], []
+    groups = []
+    ids: list[int] = []
     for target, size in zip(targets, sizes, strict=True):
         # torch numbers the parameters in the order of their groups.
         groups.append(saved["param_groups"][target] | dict(params=list(range(len(ids), len(ids) + size))))
