@@ -15,13 +15,13 @@ from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
 from mmseg_vbll.engine import add_training_hooks
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.fitting.bayesian_config import threshold_logit
-from mmseg_vbll.fitting.comparison import Comparison, compare
+from mmseg_vbll.fitting.comparison import Comparison, compare, score_whole_masks
 from mmseg_vbll.fitting.forecast import Forecast, forecast
 from mmseg_vbll.fitting.frozen_network import MAX_IMAGES, fit_frozen_network, sample_inputs
 from mmseg_vbll.fitting.held_out import calibrate_unknown, reset_unknown, sample_outputs
 from mmseg_vbll.fitting.initial_model import FitOptions, InitialModel, load_initial_model
 from mmseg_vbll.fitting.labelled_images import LabelledImages, val_has_classes
-from mmseg_vbll.fitting.model_selection import Scores, Selection, score
+from mmseg_vbll.fitting.model_selection import Scores, Selection
 from mmseg_vbll.fitting.second_opinion import add_second_opinion, choose_weight, second_opinion_settings
 from mmseg_vbll.fitting.trained_network import fit_trained_network
 from mmseg_vbll.fitting.width import set_width_by_gap, set_width_by_refits
@@ -161,8 +161,7 @@ def _fit(
         scores = (comparison.before, comparison.after) if comparison else (None, None)
         warnings[:0] = previous.data.warnings
     elif (val if val and split == "val" else train).has_partial_masks():
-        log_probs, can_score = sample.predict(model).log_probs, (val or is_frozen) and whole.any()
-        scores = None, score(log_probs[whole], sample.labels[whole], sample.weights[whole]) if can_score else None
+        scores = None, score_whole_masks(model, held_out) if val or is_frozen else None
     outlook = None
     model.width.reset()
     # A frozen model with no validation images has never learned from the last fifth.

@@ -10,7 +10,8 @@ from mmseg_vbll.cli.options import add_image_options
 
 
 def _run(options: argparse.Namespace) -> int:
-    result = apis.init(**{name: value for name, value in vars(options).items() if name != "run"})
+    flags = {name: value for name, value in vars(options).items() if name not in ("run", "data", "more")}
+    result = apis.init([options.data, *options.more], **flags)
     for subject, sentence in result.decisions.items():
         print(f"{subject:<12}{sentence}")
     print()
@@ -26,12 +27,13 @@ def _run(options: argparse.Namespace) -> int:
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("init", help="write a config for images and masks, or a labelling tool's export")
+    parser.add_argument("data", metavar="DATA", help="a folder, COCO's or YOLO's file, or a config; never changed")
     parser.add_argument(
-        "data",
-        nargs="+",
-        metavar="DATA",
-        help="a folder, COCO's or YOLO's file, or a config from init; never changed. Several are joined by "
-        "class name, and later ones correct earlier ones",
+        "more",
+        metavar="MORE",
+        nargs="*",
+        default=[],
+        help="further sources, joined by class name; later ones correct earlier ones",
     )
     parser.add_argument("--confirm", action="store_true", help="the drafts that you left unchanged are right")
     parser.add_argument("--out", required=True, metavar="CONFIG", help="the .py file to write")

@@ -1,4 +1,4 @@
-"""Score a model and its successor on the same held-out images."""
+"""Score a model on whole held-out masks, and compare it there with its successor."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class _ForModel:
-    """The images, with void for the classes that a model lacks."""
+    """The images, with void for the classes that a model lacks, and for any strokes on their masks."""
 
     images: LabelledImages
     model: UncertaintyEncoderDecoder
@@ -54,6 +54,8 @@ class _ForModel:
         for packed in self.images:
             mask = packed["data_samples"].gt_sem_seg.data
             mask[mask >= self.model.num_classes] = self.model.decode_head.ignore_index
+            if (strokes := packed["data_samples"].get("stroke_pixels")) is not None:
+                mask[0, torch.from_numpy(strokes)] = self.model.decode_head.ignore_index
             yield packed
 
 
@@ -88,12 +90,19 @@ def _results(
 
     rows = labels < shared
     iou = np.concatenate([ious(rows)[:shared], ious(torch.ones_like(rows))[shared:]])
+    # Masks that could not show a class cannot score it.
+    iou[list(set(range(count)).intersection(*images.unlisted_classes()))] = np.nan
     scores = replace(score(log_probs[rows], labels[rows], weights[rows]), miou=float(np.nanmean(iou[:shared])))
     scored = [
         np.isfinite(value) and (label < shared or (labels == label).any()) for label, value in enumerate(iou)
     ]
     wrong = np.bincount(indices, weights * rows * (predicted != labels), len(images))
     return scores, [float(value) if ok else None for value, ok in zip(iou, scored, strict=True)], wrong
+
+
+def score_whole_masks(model: UncertaintyEncoderDecoder, images: LabelledImages) -> Scores | None:
+    """Score on those of the images that have whole masks, if any do."""
+    return _results(model, whole, model.num_classes)[0] if (whole := images.with_whole_masks()) else None
 
 
 def compare(

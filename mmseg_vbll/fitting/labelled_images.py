@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine import Config
 from mmseg.datasets import PackSegInputs
 from mmseg.registry import DATASETS
@@ -90,6 +91,7 @@ class LabelledImages:
         self.total, self._entries = len(entries), evenly_spaced(entries, _MAX_IMAGES)
         # Whether each mask that has been read is whole, or None if it is blank. Subsets share it.
         self._is_whole: dict[Entry, bool | None] = {}
+        self._has_strokes: set[Entry] = set()
         self._unlisted: dict[Entry, Sequence[int]] = {}
 
     def _with(self, entries: list[Entry], total: int) -> "LabelledImages":
@@ -108,8 +110,8 @@ class LabelledImages:
         return self._with(rest, self.total * count // len(self)), self._with(held_out, len(held_out))
 
     def has_partial_masks(self) -> bool:
-        """Return whether any mask that has been read so far holds only points, strokes or patches."""
-        return any(self._is_whole.get(entry) is False for entry in self._entries)
+        """Return whether any mask that has been read so far is partial, or has strokes on it."""
+        return any(self._is_whole.get(entry) is False or entry in self._has_strokes for entry in self._entries)
 
     def unlisted_classes(self) -> list[Sequence[int]]:
         """Return, for each image that has been read, the classes that its mask's background may hide."""
@@ -147,6 +149,8 @@ class LabelledImages:
         if mask is not None:
             void_unknown_objects(mask, self._cfg, self._ignore_index)
             self._unlisted[dataset, index] = sample.get("unlisted_classes", ())
+            if np.any(sample.get("stroke_pixels")):
+                self._has_strokes.add((dataset, index))
             is_blank = bool((mask == self._ignore_index).all())
             self._is_whole[dataset, index] = (
                 None if is_blank else not is_sparse(mask[0].numpy(), self._ignore_index)

@@ -123,6 +123,15 @@ def test_strokes_beside_whole_masks_are_never_scored(tiny_dinov2, tmp_path):
     assert result.before is None and result.after.miou == pytest.approx(100 * np.mean(ious), abs=1.5)
 
 
+@pytest.mark.slow
+def test_strokes_on_held_out_masks_do_not_score_their_class(first, tmp_path):
+    strokes = write_labelme(tmp_path / "strokes", "abcdef", {2: "weed"}, "point")
+    result = apis.fit(first.config.parent, None, tmp_path / "out", add=strokes)
+    assert result.comparison.iou["weed"] == (None, None) and result.comparison.iou["crop"][1] > 80
+    labels = apis.Inferencer(result.config, result.checkpoint)(scene("z")[0])["labels"]
+    assert (labels == 2)[scene("z")[1] == 2].mean() > 0.1
+
+
 def test_what_cannot_be_continued_is_refused(first, trained_stock, tmp_path):
     more = write_masks(tmp_path / "more", "gh")
     with pytest.raises(ConfigError, match="only by training"):
