@@ -15,7 +15,7 @@ from mmseg_vbll.fitting.sampling import PixelSample
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.models import VBLLDetailHead
 
-_LEARNING_RATE = 0.012
+_BATCH, _LEARNING_RATE = 256, 0.012
 _STEPS_PER_IMAGE, _MIN_STEPS, _MAX_STEPS = 20, 250, 1500
 # Training sees the tokens along this many principal axes for each channel of the decoder.
 _AXES_PER_CHANNEL = 2
@@ -77,9 +77,7 @@ def _random_layer(like: Tensor, count: int, inputs: int, outputs: int) -> tuple[
 
 
 @torch.enable_grad()
-def train_decoders(
-    trainings: Sequence[Training], sample: PixelSample, image_count: int, batch_size: int = 256
-) -> None:
+def train_decoders(trainings: Sequence[Training], sample: PixelSample, image_count: int) -> None:
     """Train each head's `decoder` and a plain `conv_seg` from new random values. The heads have one shape.
 
     One batched problem takes a fraction of the time of M small ones. `image_count` sets the number of steps.
@@ -87,7 +85,7 @@ def train_decoders(
     head, count = trainings[0].head, len(trainings)
     matrix, offset, noise_unit = _reduction(head, sample.features[:: len(sample) // 2**13 + 1])
     inputs = torch.addmm(offset, sample.features, matrix)
-    noise = noise_unit * torch.randn(_NOISE_ROWS + batch_size, len(offset), device=inputs.device)
+    noise = noise_unit * torch.randn(_NOISE_ROWS + _BATCH, len(offset), device=inputs.device)
     noise_scale = inputs.new_tensor([each.regularisation.token_noise for each in trainings])[:, None, None]
     decay = inputs.new_tensor([each.regularisation.weight_decay for each in trainings])[:, None, None]
 
@@ -100,13 +98,11 @@ def train_decoders(
     parameters = [*first, *hidden, *last]
     optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.99), fused=True)
     steps = min(max(_STEPS_PER_IMAGE * image_count, _MIN_STEPS), _MAX_STEPS)
-    batches = torch.stack(
-        [each.rows[torch.randint(len(each.rows), (steps, batch_size))] for each in trainings], dim=1
-    )
+    batches = torch.stack([each.rows[torch.randint(len(each.rows), (steps, _BATCH))] for each in trainings], dim=1)
     for step, rows in enumerate(progress_bar(batches, "Training decoders", unit="step")):
         start = int(torch.randint(_NOISE_ROWS, ()))
-        values = inputs.index_select(0, rows.flatten()).view(count, batch_size, -1)
-        values = values.addcmul_(noise_scale, noise[start : start + batch_size]).mT
+        values = inputs.index_select(0, rows.flatten()).view(count, _BATCH, -1)
+        values = values.addcmul_(noise_scale, noise[start : start + _BATCH]).mT
         for weight, bias in (first, hidden):
             values = torch.baddbmm(bias, weight, values).relu_()
         losses = cross_entropy(torch.baddbmm(last[1], last[0], values), sample.labels[rows], reduction="none")

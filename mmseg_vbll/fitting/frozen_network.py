@@ -21,15 +21,14 @@ from mmseg_vbll.models import PatchDistanceScorer, UncertaintyEncoderDecoder, VB
 MAX_IMAGES, _MAX_IMAGE_PIXELS, _PIXEL_VALUES, _PATCH_VALUES = 512, 4096, 100 * 2**20, 25 * 2**20
 _TOO_FEW = "A frozen network needs at least two labelled training images besides the held-out ones. Label more."
 
-# The decoder that is kept gets larger batches than those that only choose its settings.
-_FINAL_BATCH = 512
-
 # Cross-validation. A fold's last layer is fitted and scored on at most `_FOLD_PIXELS` pixels each.
 _FOLDS, _FOLD_PIXELS = 4, 2**13
-_REGULARISATIONS = (Regularisation(0.5, 0.03), Regularisation(1.0, 0.3), Regularisation(1.5, 1.2))
+_REGULARISATIONS = (Regularisation(0.5, 0.03), Regularisation(1.0, 0.3), Regularisation(1.5, 1.5))
 #: For refits on halves of the images, which get no cross-validation.
 REFIT_REGULARISATION = _REGULARISATIONS[1]
 _TEMPERATURES = (0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4)
+# NLLs within this share are a tie. The more cautious setting wins it, being safer under distribution shift.
+_NLL_TOLERANCE = 0.02
 # A last layer with so few features needs fewer and longer steps than a stock head's.
 _SCHEDULE = dict(steps=50, batch_size=512, pace=3)
 
@@ -111,7 +110,10 @@ def _cross_validate(
             for training, split in zip(trial, splits, strict=True)
         ]
 
-    return min(zip(_REGULARISATIONS, map(folds, trials), strict=True), key=lambda pair: _calibrated_nll(pair[1]))
+    candidates = list(map(folds, trials))
+    nlls = list(map(_calibrated_nll, candidates))
+    strongest = max(index for index, nll in enumerate(nlls) if nll <= (1 + _NLL_TOLERANCE) * min(nlls))
+    return _REGULARISATIONS[strongest], candidates[strongest]
 
 
 def _calibrated_nll(folds: list[Fold]) -> float:
@@ -135,10 +137,10 @@ def fit_frozen_network(
 
     regularisation, folds = _cross_validate(head, sample, train.total)
     # Once the mean's scale and the width are set on held-out images, |D| changes almost nothing.
-    selection = GridSearch(folds, network.estimator, schedule=_SCHEDULE).select_scale()
+    selection = GridSearch(folds, network.estimator, schedule=_SCHEDULE).select_scale(_NLL_TOLERANCE)
 
     all_rows = torch.arange(len(sample), device=sample.labels.device)
-    train_decoders([Training(head, all_rows, regularisation)], sample, train.total, _FINAL_BATCH)
+    train_decoders([Training(head, all_rows, regularisation)], sample, train.total)
     decoded, plain_layer = _decoded(head, sample), copy.deepcopy(head.conv_seg)
     fit_last_layer(head, decoded, train.total * selection.effective_pixels, selection.scale_only, **_SCHEDULE)
     if selection.fallback_scale is not None:

@@ -26,6 +26,8 @@ _MIOU_TOLERANCE = 0.1
 _CHUNK_PIXELS = 2**14
 # Multiples of the plain layer to try where fitting did worse. A little over 1 offsets the posterior's variance.
 _FALLBACK_SCALES = (0.25, 0.35, 0.5, 0.7, 0.85, 0.93, 1, 1.03, 1.07, 1.15, 1.3, 1.6, 2)
+# The multiples that a frozen backbone's decoder chooses from: 0.15 to 1, evenly in the log.
+_SCALES = tuple(1.1**power for power in range(-20, 1))
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class Selection:
         scale_only: whether the mean is a multiple of the plain layer.
         before: the plain layer's scores.
         after: the chosen layer's.
-        fallback_scale: that multiple, if it replaced a fitted mean that did worse. The model needs `keep_labels`.
+        fallback_scale: that multiple, if it replaced the fitted mean. The model needs `keep_labels`.
     """
 
     effective_pixels: int
@@ -156,10 +158,16 @@ class GridSearch:
                     index, scale_only = free, False
             return self._select(index, scale_only, always_rescale=True)
 
-    def select_scale(self) -> Selection:
-        """Take the default |D|, and select only the multiple of the plain layer that is the mean."""
+    def select_scale(self, tolerance: float) -> Selection:
+        """Take the default |D|, and the smallest multiple of the plain layer within a share of the lowest NLL."""
         with self._progress:
-            return self._select(_DEFAULT_INDEX, scale_only=True, always_rescale=True)
+            self.scores(_DEFAULT_INDEX, scale_only=True)
+        nlls = {scale: self._rescale_plain_layers(scale).nll for scale in _SCALES}
+        lowest = min(nlls.values())
+        limit = max(lowest, min((1 + tolerance) * lowest, self.before.nll))
+        scale = min(scale for scale, nll in nlls.items() if nll <= limit)
+        after = self._rescale_plain_layers(scale)
+        return Selection(EFFECTIVE_PIXELS_GRID[_DEFAULT_INDEX], True, self.before, after, scale)
 
     def select_default(self) -> Selection:
         """Select the default |D|, where the pixels to score are the training pixels."""
