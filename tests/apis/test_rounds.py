@@ -50,6 +50,7 @@ def added_names(model, *labels, confirm=False):
     return {stats.pair.image.stem for stats in data.scanned("train")} - set("abcdef"), data.warnings
 
 
+@pytest.mark.slow
 def test_three_rounds_add_a_class_and_are_compared_on_the_same_images(first, tmp_path, monkeypatch, capsys):
     held, encoded, forward = masks_in(first.config, "val").keys(), [], Dinov2.forward
     monkeypatch.setattr(Dinov2, "forward", lambda *given: encoded.append(1) or forward(*given))
