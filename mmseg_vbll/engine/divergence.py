@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from mmengine.hooks import CheckpointHook, EMAHook
 from mmengine.runner import Runner
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmseg_vbll.compat.deferred_log import read_together
 from mmseg_vbll.engine.checkpoint_hook import CHECKPOINTS_KEPT
@@ -20,14 +20,13 @@ _AMP_ADVICE = "Lower the learning rate, leave out --amp, or add --cfg-options op
 
 
 class _RunningStatistics:
-    """Keeps the last finite running statistics of a model's BatchNorm layers, and of any averaged copy's.
+    """Keeps the last finite running statistics of a model's BatchNorm layers.
 
     GradScaler shields only the parameters. One overflow would leave these NaN for good, and so every prediction.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        models = [runner.model, *(hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook))]
-        named = (pair for model in models for pair in model.named_buffers())
+    def __init__(self, model: nn.Module) -> None:
+        named = model.named_buffers()
         self._buffers = [values for name, values in named if name.endswith((".running_mean", ".running_var"))]
         self._finite = torch.cat(self._buffers) if self._buffers else None
 
@@ -45,7 +44,9 @@ class DivergenceGuard:
         self._runner = runner
         scaler = getattr(runner.optim_wrapper, "loss_scaler", None)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._statistics = _RunningStatistics(runner) if self._scaler else None
+        # One for each model, since an averaged copy may be kept on another device.
+        models = [runner.model, *(hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook))]
+        self._statistics = [_RunningStatistics(model) for model in models] if self._scaler else []
         self._unread: dict[int, dict[str, Tensor]] = {}
         self._skipped_in_a_row = 0
 
@@ -54,8 +55,8 @@ class DivergenceGuard:
         runner = self._runner
         terms = {name: torch.as_tensor(value).detach() for name, value in outputs.items() if "loss" in name}
         self._unread[runner.iter + 1] = terms
-        if self._statistics:
-            self._statistics.repair()
+        for statistics in self._statistics:
+            statistics.repair()
         saves = any(
             hook.every_n_train_iters(runner, hook.interval, hook.save_begin)
             for hook in runner.hooks

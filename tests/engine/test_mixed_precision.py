@@ -1,11 +1,12 @@
 """Training under mixed precision and TF32, and the log and the checks that do not wait for the device."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import NO_VAL, VARIANTS, perturb, tiny_config
-from mmengine.hooks import Hook
+from mmengine.hooks import EMAHook, Hook
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from mmengine.runner import Runner
@@ -87,6 +88,19 @@ def test_overflows_that_go_on_stop_training(
     with pytest.raises(TrainingError, match=message):
         runner.train()
     assert runner.iter + 1 == 6
+
+
+def test_an_averaged_copy_may_be_on_another_device():
+    model, averaging = torch.nn.BatchNorm2d(2), EMAHook()
+    averaging.ema_model = torch.nn.Sequential(torch.nn.BatchNorm2d(2, device="meta"))
+    wrapper = SimpleNamespace(loss_scaler=torch.amp.GradScaler("cpu"))
+    runner = SimpleNamespace(
+        model=torch.nn.Sequential(model), hooks=[averaging], optim_wrapper=wrapper, iter=0, max_iters=9
+    )
+    guard = divergence.DivergenceGuard(runner)
+    model.running_var[:] = torch.tensor([torch.nan, 3])
+    guard.step({})
+    assert model.running_var.tolist() == [1, 3]
 
 
 def test_in_float32_the_first_overflow_is_named_before_even_a_stock_hook_deletes_a_checkpoint(data_root, tmp_path):
