@@ -238,5 +238,5 @@ def predict_blocks(
         return block.tensors | dict(logits=cast(Tensor, block.sampled_logits))
 
     setting = model.kernel_setting(plan) if isinstance(model, FusedModel) else None
-    fused = setting is not None and kernels_pass((setting, keep_logits), first_block)
+    fused = setting is not None and kernels_pass((setting, keep_logits, image.device), first_block)
     yield from _blocks(model, image, replace(plan, fused=fused), keep_logits)
