@@ -100,15 +100,12 @@ def _cross_validate(
     trials = [[Training(copy.deepcopy(head), rows, each) for rows, _ in splits] for each in _REGULARISATIONS]
     train_decoders([training for trial in trials for training in trial], sample, image_count)
 
+    def fold(training: Training, split: list[Tensor]) -> Fold:
+        train, held_out = (_decoded(training.head, sample[_thinned(rows, _FOLD_PIXELS)]) for rows in split)
+        return Fold(training.head, train, held_out, image_count * len(training.rows) / len(sample))
+
     def folds(trial: list[Training]) -> list[Fold]:
-        return [
-            Fold(
-                training.head,
-                *(_decoded(training.head, sample[_thinned(rows, _FOLD_PIXELS)]) for rows in split),
-                image_count * len(training.rows) / len(sample),
-            )
-            for training, split in zip(trial, splits, strict=True)
-        ]
+        return [fold(training, split) for training, split in zip(trial, splits, strict=True)]
 
     candidates = list(map(folds, trials))
     nlls = list(map(_calibrated_nll, candidates))

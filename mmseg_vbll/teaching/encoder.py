@@ -68,7 +68,8 @@ class Encoder:
 
     def __init__(self, images: Images, network: UncertaintyEncoderDecoder, has_base: bool) -> None:
         self.images, self.network, head = images, network, network.decode_head
-        self.widths = Widths(images.bands, *head.in_channels, head.num_classes if has_base else 0)
+        filters, tokens = head.in_channels
+        self.widths = Widths(images.bands, filters, tokens, head.num_classes if has_base else 0)
         banks = (getattr(scorer, "bank", None) for scorer in network.ready_scorers())
         self.base_bank = next(
             (bank.cpu() for bank in banks if bank is not None), torch.empty(0, self.widths.tokens)

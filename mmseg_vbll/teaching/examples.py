@@ -46,7 +46,7 @@ def _reach(stroke: Stroke) -> tuple[float, float, float, float]:
     return min(ys) - margin, min(xs) - margin, max(ys) + margin, max(xs) + margin
 
 
-def _overlap(boxes: Any, other: Sequence[float]) -> Any:
+def _overlap(boxes: Any, other: Sequence[float] | np.ndarray) -> Any:
     """Takes one box, or 4×N of them."""
     return (boxes[0] < other[2]) & (boxes[1] < other[3]) & (boxes[2] > other[0]) & (boxes[3] > other[1])
 
@@ -75,7 +75,7 @@ def _sample(stroke: Stroke, later: Sequence[Stroke], index: int, encoder: Encode
     if stroke.label is None or not len(pixels):
         return None
     rows, columns = (pixels * np.divide(features.levels[1].shape[2:], part.size)).astype(int).T
-    touched = np.count_nonzero(np.bincount(rows * part.size[1] + columns))
+    touched = int(np.count_nonzero(np.bincount(rows * part.size[1] + columns)))
     count = min(len(pixels), _PATCH_PIXELS * touched, _STROKE_PIXELS)
     chosen = np.random.default_rng(0).choice(pixels, count, replace=False)
     # Neighbouring patches are much alike, so a stroke is worth far fewer observations than it has.

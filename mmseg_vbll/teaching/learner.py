@@ -144,8 +144,14 @@ def fit_learner(
         whitened.grad = torch.linalg.solve_triangular(root, gradient, upper=False).contiguous()
         return mean.square().sum() / 2 - weights @ (targets * log_probs).sum(1)
 
-    settings = dict(max_iter=_MOST_STEPS, history_size=6, tolerance_grad=3e-3, tolerance_change=1e-3)
-    torch.optim.LBFGS([whitened], line_search_fn="strong_wolfe", **settings).step(objective)
+    torch.optim.LBFGS(
+        [whitened],
+        max_iter=_MOST_STEPS,
+        history_size=6,
+        tolerance_grad=3e-3,
+        tolerance_change=1e-3,
+        line_search_fn="strong_wolfe",
+    ).step(objective)
     mean = unwhitened()
     probs = torch.addmm(offsets, design, mean).softmax(1)
     return Learner(prior, mean, _precision_root(design, weights * curvature(probs)))

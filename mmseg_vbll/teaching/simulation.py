@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ class MaskReader:
 
     def __init__(self, session: Session, spec: MaskSpec, masks: Mapping[Path, Path | ShapeAnnotation]) -> None:
         self._images, self._spec, self._masks = session.encoder.images, spec, masks
-        palette = spec.encoding.palette or [None] * len(spec.classes)
+        palette: Sequence[Sequence[int] | None] = spec.encoding.palette or [None] * len(spec.classes)
         #: The session's label for each class of the masks.
         self.labels = [session.add_class(*entry) for entry in zip(spec.classes, palette, strict=True)]
         self._read = functools.lru_cache(1)(self._read_file)

@@ -62,9 +62,10 @@ def set_head(head: VBLLDetailHead, learner: Learner, base: VBLLDetailHead | None
     # The ReLU keeps half of each draw's square, on average.
     variances = torch.full((head.channels + 1,), _NO_VARIANCE)
     variances[-draws - 1 : -1] = 2 * _VARIANCE_SHARE / draws
-    head.posterior.weights.covariance.log_std[:] = variances.log() / 2
-    head.posterior.noise.weights.covariance.log_std.fill_(math.log(_NO_VARIANCE) / 2)
-    head.posterior.noise.mean[:, -1] = math.log(NOISE_VARIANCE)
+    posterior = head.posterior
+    posterior.get_parameter("weights.covariance.log_std")[:] = variances.log() / 2
+    posterior.get_parameter("noise.weights.covariance.log_std").fill_(math.log(_NO_VARIANCE) / 2)
+    posterior.get_parameter("noise.mean")[:, -1] = math.log(NOISE_VARIANCE)
 
 
 def _fit_patch_distances(

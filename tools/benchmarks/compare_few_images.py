@@ -25,7 +25,7 @@ def _beside_release(step: str, root: Path, classes: tuple[str, ...], release: Pa
     for name, package in dict(release=release, ours=_REPOSITORY).items():
         if not (root / name / f"{step}.json").exists():
             settings = dict(PYTHONPATH=str(package), OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-            command = [sys.executable, _WORKER, step, root, root / name, *classes]
+            command: list[str | Path] = [sys.executable, _WORKER, step, root, root / name, *classes]
             workers.append(subprocess.Popen(command, env=os.environ | settings, stdout=sys.stderr))
     if any([worker.wait() for worker in workers]):
         raise SystemExit(f"A run on {root} failed.")

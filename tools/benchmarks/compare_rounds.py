@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -42,19 +42,18 @@ def paint(examples: Sequence[Example], classes: dict[int, str], root: Path) -> P
 
 
 def ious(model: Path, test: Sequence[Example], count: int) -> np.ndarray:
-    predict, confusion = apis.Inferencer(model / "config.py", model / "model.pth"), np.zeros(count * count)
+    predict, confusion = apis.Inferencer(model / "config.py", model / "model.pth"), np.zeros((count, count))
     with cached_features():
         for example in test:
             known = example.labels != VOID
             pairs = (
                 count * example.labels[known].astype(int) + predict(np.asarray(example.picture))["labels"][known]
             )
-            confusion += np.bincount(pairs, minlength=count * count)
-    confusion = confusion.reshape(count, count)
+            confusion += np.bincount(pairs, minlength=count * count).reshape(count, count)
     return 100 * confusion.diagonal() / (confusion.sum(0) + confusion.sum(1) - confusion.diagonal()).clip(1)
 
 
-def added(model: Path, labels: Path, out: Path, ablation: object = None) -> Path:
+def added(model: Path, labels: Path, out: Path, ablation: AbstractContextManager | None = None) -> Path:
     if not (out / "model.pth").exists():
         with ablation or nullcontext():
             apis.fit(model, None, out, add=labels)

@@ -4,6 +4,7 @@ The folders are filled with links to the given images, so that the network runs 
 """
 
 import argparse
+import functools
 import itertools
 import resource
 import secrets
@@ -49,10 +50,10 @@ def _measure(images: Path, masks: Path, work: Path, count: int) -> list[str]:
             session.answer(secrets.token_hex(8), question.id, reader.answer(question))
             questions.append(_milliseconds(session.next_question))
             label = next(label for label in reader.labels if reader.click(question.image, label, random))
-            session.paint(
-                secrets.token_hex(8), question.image, label, [reader.click(question.image, label, random)], 2
-            )
-            redraws.append(_milliseconds(lambda image=question.image: session.layers(image)))
+            point = reader.click(question.image, label, random)
+            assert point is not None
+            session.paint(secrets.token_hex(8), question.image, label, [point], 2)
+            redraws.append(_milliseconds(functools.partial(session.layers, question.image)))
         session.save()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return [f"{count:,}", f"{peak:.2f}", f"{np.median(redraws):.0f}", f"{np.median(questions):.0f}"]

@@ -119,5 +119,7 @@ class BandStage(nn.Module):
         outputs = [each.split(band.movedim(-1, 0)[None]) for each, band in zip(self._channels, bands, strict=True)]
         with PortableFunctions():
             prediction = self._pool(outputs)
-            prediction, maps = self._score(prediction, outputs) if self._score else (prediction, {})
-            return prediction.labels[0], *(maps[name][0] for name in self.names[1:])
+            scored: dict[str, Tensor] = {}
+            if self._score:
+                prediction, scored = self._score(prediction, outputs)
+            return prediction.labels[0], *(scored[name][0] for name in self.names[1:])

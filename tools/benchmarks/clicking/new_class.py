@@ -38,9 +38,8 @@ def _paint_strokes(trial: Trial, session: Session, label: int) -> None:
     """Each is level, and crosses the class's thickest region in an image that has much of it."""
     areas = (trial.masks == label).sum((1, 2))
     random = np.random.default_rng(trial.seed)
-    for image in random.choice(
-        len(areas), _STROKES, np.count_nonzero(areas) < _STROKES, areas / areas.sum()
-    ).tolist():
+    repeats = bool(np.count_nonzero(areas) < _STROKES)
+    for image in random.choice(len(areas), _STROKES, repeats, areas / areas.sum()).tolist():
         depth = distance_transform_edt(np.pad(trial.masks[image] == label, 1))[1:-1, 1:-1]
         row, column = np.unravel_index(depth.argmax(), depth.shape)
         reach = np.clip(depth.max() - _RADIUS - 1, 0, _REACH)

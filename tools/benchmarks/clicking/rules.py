@@ -73,7 +73,8 @@ def balanced_places(trial: Trial, count: int) -> np.ndarray:
 
 def _default_run(trial: Trial) -> dict[str, Any]:
     """The default rule's curve, its saved model's mIoU, and its intervals beside what they estimate."""
-    session, truths, intervals = trial.session(), [], []
+    session, intervals = trial.session(), []
+    truths: list[float] = []
     rows, places = session.encoder.candidates(_PROBES, np.random.default_rng(0))
     labels = torch.from_numpy(trial.masks[tuple(places.T)])
     rows, labels = rows[labels < len(trial.data_set.classes)], labels[labels < len(trial.data_set.classes)]

@@ -73,7 +73,7 @@ class Trial:
             np.random.default_rng([self.seed, label]),
             np.flatnonzero((self.masks == label).any((1, 2))),
         )
-        order = np.resize(random.permutation(images), count) if len(images) else []
+        order = np.resize(random.permutation(images), count) if len(images) else images
         return np.array([(image, *random.choice(np.argwhere(self.masks[image] == label))) for image in order])
 
     def click_first(self, session: Session) -> None:
@@ -100,7 +100,7 @@ class Trial:
         """Each class's IoU in percent over the test images' whole masks. NaN for one that they lack."""
         classes = len(self.data_set.classes)
         pairs = [256 * test.labels.astype(np.intp) + own for test, own in zip(self.test, predicted, strict=True)]
-        counts = sum(np.bincount(each.ravel(), minlength=256**2) for each in pairs).reshape(256, 256)
+        counts = np.sum([np.bincount(each.ravel(), minlength=256**2) for each in pairs], axis=0).reshape(256, 256)
         counts[ignored] = 0
         counts = counts[:classes, :classes]
         true, hits = counts.sum(1), counts.diagonal()
