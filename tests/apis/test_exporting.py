@@ -14,9 +14,11 @@ from mmengine import Config
 from mmseg.registry import MODELS
 from onnx import TensorProto, helper
 from PIL import Image
+from torch.nn.functional import interpolate
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.exporting import onnx_graph
+from mmseg_vbll.apis.exporting.graph_resizing import BicubicByMatrices
 from mmseg_vbll.cli import main
 from mmseg_vbll.errors import ConfigError, DataError, InstallError
 
@@ -65,6 +67,15 @@ def test_onnxruntime_agrees_with_torch_where_the_series_fails():
         images = random_images(*size)
         found = map(torch.from_numpy, session.run(None, dict(image=images.numpy())))
         assert_same_as_torch(dict(zip(["labels", *MAPS, "novelty"], found, strict=True)), model, images)
+
+
+@pytest.mark.parametrize("size", [(1, 3), (7, 9), (4, 23)])
+def test_bicubic_resizing_by_matrices_is_torchs(size):
+    maps = torch.randn(2, 3, 7, 10)
+    with BicubicByMatrices():
+        found = [interpolate(maps, size, mode=mode) for mode in ("bicubic", "bilinear")]
+    expected = [interpolate(maps, size, mode=mode) for mode in ("bicubic", "bilinear")]
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
 def grey_model(folder, *steps):

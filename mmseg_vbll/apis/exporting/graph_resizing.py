@@ -4,9 +4,12 @@ Lengths are tensors, so that the graph works them out as `predict` does, and tra
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate, pad
+from torch.overrides import TorchFunctionMode
 
 #: For each of L places, the T indices that it is made from and their weights. Both are T×L.
 Taps = tuple[Tensor, Tensor]
@@ -105,3 +108,28 @@ def padded(images: Tensor, size: Tensor, value: float) -> Tensor:
         inside = (index < length)[(..., *[None] * (3 - axis))]
         images = gathered(images, axis, index.minimum(length - 1)).where(inside, float(value))
     return images
+
+
+def _bicubic_matrix(source: int, target: int) -> Tensor:
+    """torch's bicubic weights, for an axis that has two more values at each end."""
+    centres = (torch.arange(target) + 0.5) * as_length(source) / as_length(target) + 1.5
+    distance = (centres[:, None] - torch.arange(source + 4)).abs().clamp(max=2)
+    near, far = (1.25 * distance - 2.25) * distance**2 + 1, -0.75 * (distance - 1) * (distance - 2) ** 2
+    return near.where(distance < 1, far)
+
+
+class BicubicByMatrices(TorchFunctionMode):
+    """A context that resizes N×C×H×W maps by two products. onnxruntime's bicubic Resize is many times slower."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_bicubic = func is interpolate and kwargs["mode"] == "bicubic"
+        if (
+            not is_bicubic
+            or kwargs["align_corners"]
+            or kwargs["antialias"]
+            or not isinstance(kwargs["size"], Sequence)
+        ):
+            return func(*args, **kwargs)
+        down, across = map(_bicubic_matrix, args[0].shape[2:], kwargs["size"])
+        return down @ (pad(args[0], (2, 2, 2, 2), mode="replicate") @ across.T)

@@ -10,7 +10,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mmseg_vbll.apis.exporting.graph_resizing import Taps, as_length, bilinear_taps, count_to, gathered, weighted
+from mmseg_vbll.apis.exporting.graph_resizing import (
+    BicubicByMatrices,
+    Taps,
+    as_length,
+    bilinear_taps,
+    count_to,
+    gathered,
+    weighted,
+)
 from mmseg_vbll.functional import InverseGammaNoise, LogitDistribution
 from mmseg_vbll.functional.analytic import estimate_without_branches
 from mmseg_vbll.functional.portable import PortableFunctions, TabulatedNoise
@@ -30,7 +38,7 @@ class NetworkStage(nn.Module):
         self.network, self._scorers = network, [] if labels_only else network.ready_scorers()
 
     def forward(self, window: Tensor) -> Tensor:
-        with PortableFunctions():
+        with PortableFunctions(), BicubicByMatrices():
             maps, channels = coarse_outputs(
                 self.network.decode_head, self._scorers, self.network.extract_feat(window)
             )
@@ -48,7 +56,7 @@ class MeanStage(nn.Module):
 
     def forward(self, window: Tensor) -> Tensor:
         head = self.network.decode_head
-        with PortableFunctions():
+        with PortableFunctions(), BicubicByMatrices():
             return head.cls_seg(head.features(self.network.extract_feat(window))).movedim(1, -1)
 
 
