@@ -94,20 +94,16 @@ def _cross_validate(
     images, splits = sample.images.unique(), []
     count = min(_FOLDS, len(images))
     for start, end in itertools.pairwise(index * len(images) // count for index in range(count + 1)):
-        splits.append(
-            [sample.rows_from(part) for part in (torch.cat([images[:start], images[end:]]), images[start:end])]
-        )
+        others = torch.cat([images[:start], images[end:]])
+        splits.append((sample.rows_from(others), sample.rows_from(images[start:end])))
     trials = [[Training(copy.deepcopy(head), rows, each) for rows, _ in splits] for each in _REGULARISATIONS]
     train_decoders([training for trial in trials for training in trial], sample, image_count)
 
-    def fold(training: Training, split: list[Tensor]) -> Fold:
+    def fold(training: Training, split: tuple[Tensor, Tensor]) -> Fold:
         train, held_out = (_decoded(training.head, sample[_thinned(rows, _FOLD_PIXELS)]) for rows in split)
         return Fold(training.head, train, held_out, image_count * len(training.rows) / len(sample))
 
-    def folds(trial: list[Training]) -> list[Fold]:
-        return [fold(training, split) for training, split in zip(trial, splits, strict=True)]
-
-    candidates = list(map(folds, trials))
+    candidates = [list(map(fold, trial, splits)) for trial in trials]
     nlls = list(map(_calibrated_nll, candidates))
     strongest = max(index for index, nll in enumerate(nlls) if nll <= (1 + _NLL_TOLERANCE) * min(nlls))
     return _REGULARISATIONS[strongest], candidates[strongest]

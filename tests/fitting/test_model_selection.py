@@ -1,3 +1,6 @@
+import math
+from contextlib import nullcontext
+
 import pytest
 
 from mmseg_vbll.fitting.model_selection import EFFECTIVE_PIXELS_GRID, GridSearch, Scores
@@ -14,3 +17,11 @@ def test_the_search_walks_either_way_to_the_lowest_nll(nlls, expected):
     search = object.__new__(GridSearch)
     search.scores = lambda index, _: Scores(50, nlls[EFFECTIVE_PIXELS_GRID[index]], 0)
     assert EFFECTIVE_PIXELS_GRID[search.lowest_nll_index(False)] == expected
+
+
+@pytest.mark.parametrize(("best", "before", "expected"), [(0.5, 2.0, 0.42), (0.5, 1.005, 0.47), (3.0, 2.5, 1.0)])
+def test_a_tie_goes_to_the_smaller_scale_unless_that_is_worse_than_the_plain_layer(best, before, expected):
+    search = object.__new__(GridSearch)
+    search.before, search._progress, search.scores = Scores(50, before, 0), nullcontext(), lambda *_, **__: None
+    search._rescale_plain_layers = lambda scale: Scores(50, 1 + 0.5 * math.log(scale / best) ** 2, 0)
+    assert search.select_scale(0.02).fallback_scale == pytest.approx(expected, abs=0.01)

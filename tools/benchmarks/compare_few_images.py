@@ -13,7 +13,7 @@ from PIL import Image
 
 from epistemic.data_sets import DATA_SETS, save, spread
 from mmseg_vbll import apis
-from speed.measuring import in_turns
+from speed.few_images import cpu_seconds
 
 _WORKER, _REPOSITORY = Path(__file__).parent / "speed/few_images.py", Path(__file__).parents[2]
 _TEST_IMAGES, _STEPS = 12, ("fit", "predict", "onnx")
@@ -41,11 +41,14 @@ def _graph_beside_predict(root: Path) -> None:
     if not graph.exists():
         apis.export(*files, graph, labels_only=True)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = 1
+    torch.set_num_threads(1)
     session, model = onnxruntime.InferenceSession(graph, options), apis.Inferencer(*files, device="cpu")
     image = np.asarray(Image.open(min((root / "test/images").iterdir())))
     works = dict(graph=lambda: session.run(None, dict(image=image[None]))[0], predict=lambda: model(image))
-    times, same = in_turns(works, 5), np.mean(works["graph"]() == works["predict"]()["labels"])
+    same = np.mean(works["graph"]() == works["predict"]()["labels"])
+    turns = [{name: cpu_seconds(work) for name, work in works.items()} for _ in range(7)]
+    times = {name: np.median([turn[name] for turn in turns]) for name in works}
     print(root.name, *(f"{name}: {value:.3g}" for name, value in times.items()), f"same: {same:.2%}", sep=" | ")
 
 

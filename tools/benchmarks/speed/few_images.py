@@ -18,9 +18,9 @@ from mmseg_vbll import apis
 _VOID = 255
 
 
-def _cpu_seconds(work: Callable[..., Any], *arguments: Any) -> float:
+def cpu_seconds(work: Callable[..., Any], *arguments: Any, **options: Any) -> float:
     start = time.process_time()
-    work(*arguments, device="cpu")
+    work(*arguments, **options)
     return time.process_time() - start
 
 
@@ -37,9 +37,9 @@ def fit(root: Path, out: Path, classes: list[str]) -> dict[str, float]:
     os.environ["MMSEG_VBLL_CACHE"] = str(out / "cache")
     named = [f"{name}={value}" for value, name in enumerate(classes)]
     apis.init(root / "data", out / "config.py", backbone="dinov2-small", classes=named, void=[_VOID])
-    result = dict(fit=_cpu_seconds(apis.fit, out / "config.py", None, out / "model"))
+    result = dict(fit=cpu_seconds(apis.fit, out / "config.py", None, out / "model", device="cpu"))
     if (out / "cache").exists():
-        result["second fit"] = _cpu_seconds(apis.fit, out / "config.py", None, out / "again")
+        result["second fit"] = cpu_seconds(apis.fit, out / "config.py", None, out / "again", device="cpu")
     return result
 
 
@@ -49,7 +49,8 @@ def predict(root: Path, out: Path, classes: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         runs = dict(warm_up=images[:1], one=images[:1], all=images)
         _, one, every = (
-            _cpu_seconds(apis.predict, *files, part, Path(folder, name)) for name, part in runs.items()
+            cpu_seconds(apis.predict, *files, part, Path(folder, name), device="cpu")
+            for name, part in runs.items()
         )
         miou = _miou(Path(folder, "all/labels"), root / "test/masks", len(classes))
     return dict(predict=(every - one) / (len(images) - 1), mIoU=miou)
