@@ -26,8 +26,8 @@ from mmseg_vbll.fitting.second_opinion import add_second_opinion, choose_weight,
 from mmseg_vbll.fitting.trained_network import fit_trained_network
 from mmseg_vbll.fitting.width import set_width_by_gap, set_width_by_refits
 from mmseg_vbll.inference.class_names import plain_meta
-from mmseg_vbll.inference.loading import choose_device
-from mmseg_vbll.inference.model_folder import ModelFolder, model_files
+from mmseg_vbll.inference.loading import choose_device, read_config
+from mmseg_vbll.inference.model_folder import ModelFolder, model_files, written_by
 from mmseg_vbll.inference.pipeline import ImagePipeline
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.models import FrozenDinov2, SecondOpinionEncoderDecoder, VBLLDetailHead
@@ -50,13 +50,14 @@ class FitResult:
         before: the given model's scores on a sample of that split's pixels; with a second opinion, those of its
             Bayesian form. None if some of the masks are partial, since those cannot score a model.
         after: those of the written model, on the same sample. With partial masks, its scores on the whole
-            held-out masks, or None if there are none. After `add`, both are the comparison's.
+            held-out masks, or None if there are none. After `add`, both are the comparison's, if there is one.
         second_weight: the second opinion's weight in the mixture, if there is one.
         warnings: what to know of the result.
         was_bayesian: whether the checkpoint had a Bayesian last layer, which was kept.
         forecast: what more labels would buy. None with no held-out images, or only strokes.
         plot: the forecast's picture.
         comparison: after `add`, the given and the written model on the same held-out images, with whole masks.
+            None if the given model has learned from all of those.
         sources: after `add`, a sentence on each source of labels and on the classes.
     """
 
@@ -158,7 +159,9 @@ def _fit(
     whole, comparison = (sample.labels < model.num_classes) & ~sample.sparse, None
     if previous:
         comparison = _compared(previous, held_out, device)
-        scores = (comparison.before, comparison.after) if comparison else (None, None)
+        scores = (
+            (comparison.before, comparison.after) if comparison else (None, score_whole_masks(model, held_out))
+        )
         warnings[:0] = previous.data.warnings
     elif (val if val and split == "val" else train).has_partial_masks():
         scores = None, score_whole_masks(model, held_out) if val or is_frozen else None
@@ -246,6 +249,11 @@ def fit(
     with folder.claim(overwrite), torch.random.fork_rng([torch_device] if torch_device.type == "cuda" else []):
         torch.manual_seed(0)
         config, checkpoint = model_files(config, checkpoint)
+        if not add and written_by(config) == "teach" and not read_config(config).get("val_dataloader"):
+            raise ConfigError(
+                f"The model in {config.parent} has learned from all its images, so none is left to calibrate it "
+                "on. It can predict as it is. To fit it again with whole masks, add --add LABELS."
+            )
         if not add:
             return _fit(load_initial_model(config, checkpoint, options), checkpoint, options, folder, torch_device)
         previous = next_round(config, checkpoint, as_paths(add, "--add"), options, confirm)

@@ -9,6 +9,7 @@ from mmengine import Config
 from mmseg_vbll.apis.initialisation.joining import JoinedData, join_sources
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.apis.initialisation.sources import read_source, source_of_config
+from mmseg_vbll.apis.initialisation.splitting import first_copies, scanned_in
 from mmseg_vbll.datasets.settings import testing_steps
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.fitting.bayesian_config import copy_for_new_run
@@ -25,7 +26,7 @@ from mmseg_vbll.models import UncertaintyEncoderDecoder
 
 @dataclass(frozen=True)
 class Round:
-    """The model to fit, and the `earlier` one, which `learned` from these images."""
+    """The model to fit, and the `earlier` one, which `learned` from these images or from near copies."""
 
     initial: InitialModel
     earlier: UncertaintyEncoderDecoder
@@ -72,10 +73,14 @@ def next_round(
         raise ConfigError("--add does not go with --second-opinion, which is for a trained network. Leave it out.")
     earlier = load_initial_model(config, checkpoint, options)
     sources = [source_of_config(earlier.cfg, InitOptions(config))]
-    learned = [stats.pair.image for part in sources[0].parts if part.split == "train" for stats in part.scanned]
+    trained = scanned_in(sources[0].parts, "train")
     for path in labels:
         sources.append(read_source(InitOptions(path, confirm=confirm), sources, alone=False))
     data = join_sources(sources, InitOptions(config), exact=True, fixed=True)
+    seen = [*trained, *data.scanned("val")]
+    learned = [
+        stats.pair.image for stats, first in zip(seen, first_copies(seen), strict=True) if first < len(trained)
+    ]
     model = build_model(cfg := _with_data(earlier.cfg, data))
     model.backbone = earlier.model.backbone
     return Round(InitialModel(cfg, model, earlier.saved_meta), earlier.model, learned, data)

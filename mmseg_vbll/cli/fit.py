@@ -61,6 +61,8 @@ def _print_scores(result: "apis.FitResult") -> None:
             print(
                 "– means that the model or the masks lack the class. The first three rows leave out new classes."
             )
+    elif result.sources:
+        print("The earlier model has learned from those images. To compare the two, add whole masks of others.")
 
 
 def _run(options: argparse.Namespace) -> int:

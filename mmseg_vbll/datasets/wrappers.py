@@ -47,14 +47,19 @@ def image_paths(entries: Iterable[Entry]) -> list[Path]:
     return [path for entry in entries if (path := _image_path(*entry)) and path.is_file()]
 
 
+def copies_among(files: Sequence[Path], others: Sequence[Path]) -> set[Path]:
+    """Return those of the files that have the bytes of one of the `others`."""
+    # Only files of one size can be equal, so few need reading.
+    sizes = {path.stat().st_size for path in files} & {path.stat().st_size for path in others}
+
+    def digests(paths: Iterable[Path]) -> dict[Path, bytes]:
+        return {path: hashlib.sha256(path.read_bytes()).digest() for path in paths if path.stat().st_size in sizes}
+
+    known = set(digests(others).values())
+    return {path for path, digest in digests(files).items() if digest in known}
+
+
 def unseen(entries: Sequence[Entry], learned: Sequence[Path]) -> list[Entry]:
     """Return the entries whose image file has other bytes than all of `learned`."""
-    paths = [image_paths([entry]) for entry in entries]
-    # Only files of one size can be equal, so few need reading.
-    sizes = {path.stat().st_size for files in paths for path in files} & {path.stat().st_size for path in learned}
-
-    def digests(files: Iterable[Path]) -> set[bytes]:
-        return {hashlib.sha256(file.read_bytes()).digest() for file in files if file.stat().st_size in sizes}
-
-    known = digests(learned)
-    return [entry for entry, files in zip(entries, paths, strict=True) if known.isdisjoint(digests(files))]
+    copies = copies_among(image_paths(entries), learned)
+    return [entry for entry in entries if _image_path(*entry) not in copies]

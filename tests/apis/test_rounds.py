@@ -38,6 +38,18 @@ def first(tmp_path_factory, tiny_dinov2, _short):
     return apis.fit(root / "few.py", None, root / "first")
 
 
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory, tiny_dinov2, _short):
+    """The folder of a model that has answers on each image of `data`, which lies beside it."""
+    data = write_masks(tmp_path_factory.mktemp("answers") / "data", "abcde", values=(0, 255, 0))
+    folder, backbone = data.with_name("taught"), str(tiny_dinov2.folder)
+    apis.teach(data / "images", folder, answers=data / "masks", count=6, backbone=backbone)
+    journal = Journal(folder)
+    for name in "abcde":
+        journal.add(Stroke(f"{name}.png", (32, 48), int(scene(name)[1][0, 0] == 1), [(0, 0)]))
+    return folder
+
+
 def drafts_in(folder, names, format):
     images = write_masks(folder.with_name("new"), names) / "images"
     drafts = [Draft(name, images / f"{name}.png", (scene(name)[1] > 0).view(np.uint8), None) for name in names]
@@ -109,6 +121,37 @@ def test_a_model_of_answers_is_scored_only_on_whole_masks_that_it_never_saw(firs
     assert held.keys() <= set("defg") and result.comparison.images == len(held) == 1
     assert metainfo_in(result.config).classes == ["soil", "crop"]
     assert all((mask == (scene(name)[1] == 1)).all() for name, mask in held.items())
+
+
+def test_whole_masks_of_the_taught_images_score_only_the_new_model(taught, tmp_path, capsys):
+    assert main(["fit", str(taught), "--add", str(taught.with_name("data")), "--out", str(tmp_path)]) == 0
+    train, val = (masks_in(tmp_path / "config.py", split) for split in ("train", "val"))
+    assert len(val) == 1 and train.keys() == set("abcde") - val.keys()
+    printed = capsys.readouterr().out
+    assert "On whole held-out masks" in printed and "earlier model has learned" in printed
+    with pytest.raises(ConfigError, match="none is left to calibrate"):
+        apis.fit(taught, None, tmp_path / "again")
+
+
+def test_a_resaved_image_does_not_score_the_model_that_learned_from_it(taught, tmp_path):
+    resaved = shutil.copytree(taught.with_name("data"), tmp_path / "resaved")
+    for path in (resaved / "images").iterdir():
+        Image.open(path).save(path, compress_level=0)
+    following = next_round(taught / "config.py", taught / "model.pth", [resaved], OPTIONS, False)
+    (held,) = following.data.scanned("val")
+    assert held.pair.image in following.learned
+
+
+def test_a_copy_of_a_taught_folder_has_its_own_answers_on_the_images_that_are_left(taught, tmp_path):
+    copy, more = shutil.copytree(taught, tmp_path / "copy"), write_masks(tmp_path / "more", "gh", (0, 255, 0))
+    files = copy / "config.py", copy / "model.pth"
+    Journal(copy).set_images(tmp_path / "images")
+    with pytest.raises(DataError, match="run `mmseg-vbll teach NEW_FOLDER"):
+        next_round(*files, [more], OPTIONS, False)
+    shutil.copytree(taught.with_name("data") / "images", tmp_path / "images", ignore=lambda *_: ["b.png"])
+    following = next_round(*files, [more], OPTIONS, False)
+    assert following.learned == [tmp_path / f"images/{name}.png" for name in "acde"]
+    assert "b.png" in following.data.warnings[0]
 
 
 @pytest.mark.slow

@@ -89,13 +89,15 @@ def _settle_copies(sources: Sequence[Source], stated: Sequence[set[str]], fixed:
     """Give the copies that several sources have of an image one split. Returns the names of those left out.
 
     A model's own data decides, then a `stated` val or test split, then the first whole mask. A held-out image's
-    very file goes with it, as a correction. Other copies of it are left out.
+    very file goes with it, as a correction. Other copies of it are left out. A model with no whole mask in val
+    does not decide for the images on which it has only strokes, since `teach` leaves some on nearly every image.
     """
+    has_whole_val = bool(sources[0].whole("val"))
 
     def precedence(member: tuple[int, Part, PairStats]) -> tuple[object, ...]:
         at, part, stats = member
         held = -SPLITS.index(part.split)
-        if fixed and at == 0:
+        if fixed and at == 0 and (has_whole_val or held or stats.pair not in sources[0].partial):
             return 0, held
         return (1, held) if part.split in stated[at] else (2, stats.pair in sources[at].partial, at, held)
 

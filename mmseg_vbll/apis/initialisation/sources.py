@@ -16,12 +16,14 @@ from mmseg_vbll.apis.initialisation.exports import Classes, ExportLayout, Layout
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.apis.initialisation.reading import Splits, add_drafts, read_classes, scan, usable
 from mmseg_vbll.apis.initialisation.splitting import SPLITS, Part, drop_copies, scanned_in
-from mmseg_vbll.datasets.joined import parts_of
+from mmseg_vbll.datasets.joined import join_parts, parts_of
 from mmseg_vbll.datasets.scan import PairStats
 from mmseg_vbll.datasets.settings import split_dataset
 from mmseg_vbll.errors import ConfigError, DataError, format_list, refuse
 from mmseg_vbll.inference.loading import read_config
+from mmseg_vbll.inference.model_folder import written_by
 from mmseg_vbll.io.annotations import AnnotationSet, DraftList, find_annotations
+from mmseg_vbll.io.annotations.answers import ANSWERS_FILE
 from mmseg_vbll.io.annotations.class_names import match_names, name_key
 from mmseg_vbll.io.listing import Pair
 from mmseg_vbll.io.mask_values import as_value, parse_value
@@ -221,6 +223,11 @@ def source_of_config(cfg: Config, options: InitOptions) -> Source:
             f"The data of {cfg.filename} cannot be joined with other labels, since it is not in FolderSegDataset "
             "or ExportDataset. Give `mmseg-vbll init` its folder."
         )
+    config = Path(cfg.filename).absolute()
+    # The folder may be a copy, or have moved. `teach` lists its own answers last.
+    if written_by(config) == "teach" and config.with_name(ANSWERS_FILE).is_file():
+        *earlier, answers = parts_of(datasets["train"])
+        datasets["train"] |= join_parts([*earlier, answers | dict(data_root=str(config.parent.resolve()))])
     if datasets.get("test") == datasets.get("val"):
         datasets.pop("test", None)
     shared = dict(metainfo=datasets["train"].get("metainfo"), lazy_init=True)
@@ -235,9 +242,15 @@ def source_of_config(cfg: Config, options: InitOptions) -> Source:
     source.summary = dict(format="a config's data", classes=", ".join(spec.classes))
     for name, settings in ((name, part) for name, dataset in datasets.items() for part in parts_of(dataset)):
         pairing, spec = DATASETS.build(settings | shared).own_pairs()
-        source.parts.append(Part(name, settings, scanned := scan(pairing.pairs, spec, name, options)))
-        refuse([problem for stats in scanned for problem in stats.problems])
-        source.partial |= _partial(scanned, spec)
+        source.parts.append(part := Part(name, settings, scan(pairing.pairs, spec, name, options)))
+        # As in `teach`, an image can be deleted though its answers cannot.
+        gone = [stats for stats in part.scanned if not stats.pair.image.exists()]
+        if gone and settings.get("format") == "answers":
+            part.exclude(gone)
+            names = format_list(stats.pair.image for stats in gone)
+            source.warnings.append(f"These images are gone, so their answers are left out: {names}.")
+        refuse([problem for stats in part.scanned for problem in stats.problems])
+        source.partial |= _partial(part.scanned, spec)
         if "mask_values" in settings or settings["type"] == "FolderSegDataset":
             source.encodings.append(_mask_classes(settings, source))
         elif settings["format"] == "labelme" and "undrawn" not in settings:

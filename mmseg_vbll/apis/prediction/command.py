@@ -14,6 +14,7 @@ from mmseg_vbll.apis.prediction.run import PredictionRun
 from mmseg_vbll.errors import ConfigError, DataError, format_list
 from mmseg_vbll.inference.loading import read_config
 from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference.model_folder import written_by
 from mmseg_vbll.inference.options import PredictOptions
 from mmseg_vbll.io.atomic import lock_folder
 from mmseg_vbll.log import logger
@@ -121,6 +122,8 @@ def predict(
             if model.classes
             else "Training with validation images sets it"
         )
+        if written_by(Path(config)) == "teach":
+            fix = "`mmseg-vbll fit --add` with whole masks sets it"
         logger.info(f"{checkpoint} has no posterior width, so its epistemic map is far too small. {fix}.")
     names = output_names(found.images, found.folders)
     given = None if masks is None else GivenLabels(masks, names, model, unknown, void)

@@ -95,7 +95,10 @@ class AnnotationSet:
         """The pairs to train on."""
         pairs = list(map(self._training_pair, self.splits[split]))
         if pairs and not any(pair.image.exists() for pair in (*pairs, *self.pairs)):
-            raise DataError(f"{self.root} lacks its images. Export them too, or name their folder with --images.")
+            advice = "Export them too, or name their folder with --images."
+            if self.format == "answers":
+                advice = f"If they have moved, run `mmseg-vbll teach NEW_FOLDER --out {self.source.parent}` once."
+            raise DataError(f"{self.root} lacks its images. {advice}")
         return Pairing(pairs, [Path(mask) for pair in self.orphans for mask in pair.masks])
 
     def _contains(self, image: Path) -> bool:
