@@ -2,24 +2,34 @@
 
 import argparse
 import shlex
+import tempfile
 import threading
 import webbrowser
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli.options import add_device, add_image_options
 
 
-def _open_page(url: str, in_browser: bool) -> None:
+def _open_page(url: str, private: Path | None) -> None:
+    """Print the address and, given a folder that only this user can read, open it in the browser."""
     print(f"Teach at {url}\nEvery answer is saved at once. Ctrl-C writes the model and stops.", flush=True)
-    if in_browser:
-        # Some browsers return only when they are closed.
-        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+    if private:
+        # Other users can see a browser's command line, so the token goes in a file.
+        redirect = private / "teach.html"
+        with suppress(OSError):
+            redirect.write_text(f'<meta http-equiv="refresh" content="0;url={url}">')
+            # Some browsers return only when they are closed.
+            threading.Thread(target=webbrowser.open, args=(redirect.as_uri(),), daemon=True).start()
 
 
 def _run(options: argparse.Namespace) -> int:
     flags = {name: value for name, value in vars(options).items() if name not in ("run", "no_browser")}
-    result = apis.teach(**flags, on_ready=lambda url: _open_page(url, not options.no_browser))
+    with tempfile.TemporaryDirectory() as folder:
+        private = None if options.no_browser else Path(folder)
+        result = apis.teach(**flags, on_ready=lambda url: _open_page(url, private))
     state = result.state
     print(f"\n{state.answers:,} answers, and {state.strokes:,} clicks and strokes, are in {options.out_dir}.")
     for entry in state.classes:

@@ -1,7 +1,10 @@
 """`teach` with no page, and the model folder that it leaves."""
 
+import queue
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.request import url2pathname
 
 import numpy as np
 import pytest
@@ -157,6 +160,24 @@ def test_the_model_is_saved_once_the_labels_rest(tmp_path, tiny_dinov2):
 
         background._save_when_idle(session, SimpleNamespace(wait=wait))
         assert saved == [False, False, True]
+
+
+def test_the_token_stays_off_the_browsers_command_line(tiny_dinov2, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("uvicorn")
+    opened, url = queue.Queue(), "http://127.0.0.1:1/?token=secret"
+
+    def serve(session, sock, on_ready):
+        on_ready(url)
+        address = opened.get(timeout=60)
+        file = Path(url2pathname(address.removeprefix("file://")))
+        assert "secret" not in address and url in file.read_text() and not file.parent.stat().st_mode & 0o077
+
+    monkeypatch.setattr("webbrowser.open", opened.put)
+    monkeypatch.setattr("mmseg_vbll.teaching.server.serve", serve)
+    write_pairs(tmp_path)
+    flags = ["--out", tmp_path / "out", "--port", 0, "--classes", "a", "b", "--backbone", tiny_dinov2.folder]
+    assert run("teach", tmp_path / "images", *flags) == 0
+    assert "no model yet" in capsys.readouterr().out and Journal(tmp_path / "out").classes == ["a", "b"]
 
 
 @pytest.mark.slow
