@@ -11,6 +11,7 @@ import pytest
 import torch
 from dinov2_helpers import short_fits
 from folder_helpers import write_pairs
+from round_helpers import masks_in
 from teaching_helpers import click_classes, tiny_session
 
 from mmseg_vbll import apis
@@ -135,10 +136,28 @@ def test_from_a_model_keeps_its_predictions_and_adds_a_class(taught, tmp_path):
         assert_saved_as_shown(session)
 
 
+def test_a_fitted_models_held_out_images_get_no_answers(taught, tiny_dinov2, tmp_path):
+    write_pairs(tmp_path / "data")
+    config = apis.init(tmp_path / "data", tmp_path / "few.py", backbone=str(tiny_dinov2.folder)).config
+    apis.fit(config, None, tmp_path / "few")
+    (held,), copy = masks_in(config, "val"), shutil.copytree(tmp_path / "data", tmp_path / "copy")
+    for count, source in ((15, tmp_path / "few"), (30, None)):
+        teach(copy, tmp_path / "out", None, start_from=source, count=count)
+    assert {f"n{number}.png" for number in range(4)} - Journal(tmp_path / "out").by_image().keys() == {
+        f"{held}.png"
+    }
+
+
 def test_a_folder_is_not_mixed_up(taught, tiny_dinov2, tmp_path):
     write_pairs(tmp_path, images="images/other{}.png", masks="masks/other{}.png")
     with pytest.raises(DataError, match="lacks n"):
         teach(tmp_path, taught.folder, tiny_dinov2.folder)
+    namesakes = shutil.copytree(taught.root, tmp_path / "namesakes")
+    shutil.copy(namesakes / "images/n0.png", namesakes / "images/n1.png")
+    with pytest.raises(DataError, match="other images by such names"):
+        teach(namesakes, taught.folder, tiny_dinov2.folder)
+    with pytest.raises(DataError, match="Give the masks' values those names"):
+        teach(taught.root, taught.folder, tiny_dinov2.folder, classes=["a=0", "b=1", "c=2"])
     with pytest.raises(ConfigError, match="started from no model"):
         teach(taught.root, taught.folder, None, start_from=taught.folder)
     with pytest.raises(ConfigError, match="too few"):

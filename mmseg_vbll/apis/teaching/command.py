@@ -11,7 +11,14 @@ import numpy as np
 
 from mmseg_vbll.apis.initialisation.teaching_config import find_masks
 from mmseg_vbll.apis.prediction.inputs import find_inputs
-from mmseg_vbll.apis.teaching.starting import START, adopt_model, check_same_images, load_adopted, load_backbone
+from mmseg_vbll.apis.teaching.starting import (
+    START,
+    adopt_model,
+    check_same_images,
+    load_adopted,
+    load_backbone,
+    without_held_out,
+)
 from mmseg_vbll.compat.extras import require
 from mmseg_vbll.errors import ConfigError, DataError, format_list, refuse
 from mmseg_vbll.inference.model_folder import CHECKPOINT, CONFIG, ModelFolder
@@ -107,6 +114,17 @@ def _add_classes(session: Session, names: Sequence[str]) -> None:
             session.add_class(name)
 
 
+def _check_classes_match(session: Session, names: Sequence[str], masks: Path) -> None:
+    """A class that the masks call by another name would become a second one, and take the first's pixels."""
+    own = [entry.name for entry in session.state().classes]
+    ours, theirs = {*map(name_key, own)}, {*map(name_key, names)}
+    if ours - theirs and theirs - ours:
+        raise DataError(
+            f"{masks} has the classes {format_list(names)}, and {session.folder} has {format_list(own)}. "
+            "Give the masks' values those names, with --classes NAME=VALUE..."
+        )
+
+
 def _finish(session: Session) -> TeachResult:
     if not (session.state().saved or session.knowledge()):
         return TeachResult(None, None, session.state())
@@ -125,7 +143,11 @@ def _teach_from_masks(
         raise ConfigError(f"--count {count} is too few for {len(spec.classes)} classes. Give at least {least}.")
     if unused := [file.name for file in files if file not in mask_of]:
         logger.warning(f"Left out, since they or their masks are missing or unreadable: {format_list(unused)}.")
-    with open_session(root, [file for file in files if file in mask_of], **settings) as session:
+    files = without_held_out(
+        [file for file in files if file in mask_of], settings["out_dir"], settings["start_from"]
+    )
+    with open_session(root, files, **settings) as session:
+        _check_classes_match(session, spec.classes, masks)
         session.encoder.encode_all()
         reader = MaskReader(session, spec, mask_of)
         click_first(session, reader, np.random.default_rng(settings["seed"]))
@@ -191,7 +213,9 @@ def teach(
     require("The page (the `teach` extra)", "starlette", "uvicorn")
     from mmseg_vbll.teaching.server import listen, serve
 
-    with listen(port) as sock, open_session(*_list_images(Path(images)), **settings) as session:
+    root, files = _list_images(Path(images))
+    files = without_held_out(files, settings["out_dir"], settings["start_from"])
+    with listen(port) as sock, open_session(root, files, **settings) as session:
         _add_classes(session, classes)
         with working_in_background(session):
             serve(session, sock, on_ready)

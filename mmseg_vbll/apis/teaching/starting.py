@@ -1,6 +1,8 @@
 """Build the model that a teaching session starts from: a bare backbone, or a few-image model."""
 
+import filecmp
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +10,17 @@ import torch
 
 from mmseg_vbll.apis.initialisation.teaching_config import config_for_images, config_from_model
 from mmseg_vbll.datasets.provenance import META_KEY, data_record
+from mmseg_vbll.datasets.wrappers import copies_among
 from mmseg_vbll.errors import ConfigError, DataError, format_list
 from mmseg_vbll.fitting.initial_model import has_frozen_backbone
+from mmseg_vbll.fitting.labelled_images import LabelledImages
 from mmseg_vbll.inference.loading import build_model, choose_device, read_checkpoint, read_config
 from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.model_folder import CHECKPOINT, CONFIG, ModelFolder
 from mmseg_vbll.inference.options import PredictOptions
 from mmseg_vbll.inference.pipeline import ImagePipeline
 from mmseg_vbll.io.annotations.answers import Journal
+from mmseg_vbll.log import logger
 
 #: The subfolder with a copy of the model given as --from, so that the session outlasts changes to that.
 START = "start"
@@ -61,6 +66,24 @@ def adopt_model(source: Path, journal: Journal) -> None:
         copy.save(cfg, read_checkpoint(source / CHECKPOINT))
 
 
+def without_held_out(files: Sequence[Path], folder: Path, source: Path | None) -> list[Path]:
+    """Leave out the starting model's val and test images, so that they can still score it and its successors."""
+    config, held = (source or folder / START) / CONFIG, []
+    if not config.is_file():
+        return list(files)
+    cfg = read_config(config)
+    for split in (split for split in ("val", "test") if cfg.get(f"{split}_dataloader")):
+        # A model may have come without its data.
+        with suppress(DataError):
+            held += LabelledImages(cfg, split).paths
+    copies = copies_among([file for file in files if file.is_file()], held)
+    if len(copies) == len(files):
+        raise DataError(f"These are all held-out images of {config.parent}, which score it. Teach it on others.")
+    if copies:
+        logger.info(f"Left out, since {config.parent} is scored on them: {format_list(sorted(copies))}.")
+    return [file for file in files if file not in copies]
+
+
 def load_adopted(folder: Path, images: Sequence[Path], device: str | None, flags: dict[str, Any]) -> LoadedModel:
     """The copy in `folder`, whose config also trains on the answers there. `flags` are `predict`'s."""
     if "backbone" in flags:
@@ -84,9 +107,17 @@ def load_backbone(folder: Path, images: Sequence[Path], device: str | None, flag
 
 def check_same_images(journal: Journal, root: Path) -> None:
     """Refuse another folder than the journal's, unless it is the same one in a new place."""
-    missing = [name for name in journal.by_image() if not (root / name).is_file()]
-    if missing and journal.images != root:
+    if journal.images in (None, root):
+        return
+
+    def is_lacking(name: str) -> bool:
+        # Frames and tiles of other scenes often have the same names and sizes.
+        old, new = (journal.images or root) / name, root / name
+        return not new.is_file() or (old.is_file() and not filecmp.cmp(old, new))
+
+    if lacking := list(filter(is_lacking, journal.by_image())):
         raise DataError(
-            f"{journal.path.parent} holds answers on {journal.images}, and {root} lacks {format_list(missing)}. "
-            "Give the same images, or another --out. To teach its model on new images, add --from."
+            f"{journal.path.parent} holds answers on {journal.images}, and {root} lacks {format_list(lacking)}, "
+            "or has other images by such names. Give the same images, or another --out. To teach its model on new "
+            "images, add --from."
         )
