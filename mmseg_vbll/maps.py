@@ -78,7 +78,7 @@ register_maps(
     MapSpec("epistemic_std", "Epistemic std", "the depth's unit", bottom=0),
 )
 
-#: How the epistemic maps are shown for a model whose width was never set. They are then far too small.
+#: How the epistemic maps are shown for a model whose width was never set.
 RAW_MAPS = {
     "epistemic": replace(
         MAPS["epistemic"], title="Raw posterior (not to scale)", unit="nats (square-root scale)", square_root=True

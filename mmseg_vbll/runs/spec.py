@@ -38,7 +38,7 @@ class RunSpec:
         image_format: how the images are read.
         masks: what mask values mean, from `MaskSpec.as_stored`. None if the config does not say, and empty if
             that is not recorded.
-        raw_posterior: whether the model's width was never set, so that its epistemic map is far too small.
+        raw_posterior: whether the model's width was never set, so that its epistemic map is not to scale.
         held_out: what the model's held-out images were like. It is not stored.
     """
 

@@ -124,7 +124,7 @@ def predict(
         )
         if written_by(Path(config)) == "teach":
             fix = "`mmseg-vbll fit --add` with whole masks sets it"
-        logger.info(f"{checkpoint} has no posterior width, so its epistemic map is far too small. {fix}.")
+        logger.info(f"{checkpoint} has no posterior width, so its epistemic map is not to scale. {fix}.")
     names = output_names(found.images, found.folders)
     given = None if masks is None else GivenLabels(masks, names, model, unknown, void)
 
