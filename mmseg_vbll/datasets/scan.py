@@ -30,6 +30,7 @@ class PairStats:
 
     Attributes:
         pair: the files.
+        image_format: how the image is read.
         size: the upright image's height and width.
         bands: the image's bands and their values.
         mask: the mask's values.
@@ -40,6 +41,7 @@ class PairStats:
     """
 
     pair: Pair
+    image_format: ImageFormat
     size: tuple[int, ...] | None = None
     bands: BandSummary | None = None
     mask: MaskContent | None = None
@@ -58,12 +60,14 @@ class PairStats:
         return pixels
 
     def read_labels(self, spec: MaskSpec) -> np.ndarray:
-        """Read the files again, for the H×W labels. Pixels with no data keep theirs."""
-        return spec.read_labels(ImageInfo.of(self.pair.image, decode(self.pair.image), None), self.pair.masks[0])
+        """Read the files again, for the H×W labels. They are void where the image has no data."""
+        file = decode(self.pair.image)
+        _, valid = summarise_bands(file, self.image_format)
+        return spec.read_labels(ImageInfo.of(self.pair.image, file, valid), self.pair.masks[0])
 
 
 def _scan_pair(pair: Pair, masks: MaskSpec | None, image_format: ImageFormat, check_format: bool) -> PairStats:
-    stats, image = PairStats(pair), None
+    stats, image = PairStats(pair, image_format), None
     try:
         file = decode(pair.image)
         stats.size, image = file.values.shape[:2], ImageInfo.of(pair.image, file, None)

@@ -206,18 +206,29 @@ def test_fingers_and_a_pen(taught, visit):
             fingers = [dict(x=x, y=y, id=index) for index, (x, y) in enumerate(points)]
             device.send("Input.dispatchTouchEvent", dict(type=kind, touchPoints=fingers))
 
+    def tap_after_swipe(selector, effect):
+        """Chromium takes a tap that follows a quick swipe as only stopping it."""
+        for _ in range(100):
+            page.tap(selector)
+            page.wait_for_timeout(300)
+            if page.evaluate(effect):
+                return
+        pytest.fail(f"{selector} does not answer to a tap")
+
     page.locator("#classes .choice").nth(1).tap()
+    expect(page.locator("#classes .choice").nth(1)).to_have_attribute("aria-pressed", "true")
     a, b, c = (at(page, x, 16) for x in (12, 24, 36))
     touch(("touchStart", [a]), ("touchMove", [b]))
     # A second finger makes a pinch of what began as a stroke.
     touch(("touchStart", [a]), ("touchStart", [a, b]), ("touchMove", [a, c]))
     page.wait_for_function("() => Math.abs(stage.zoom - 2) < 0.05")
-    page.tap("#fit")
+    tap_after_swipe("#fit", "stage.zoom === 1")
     for kind in ("mousePressed", "mouseReleased"):
         device.send("Input.dispatchMouseEvent", dict(type=kind, x=c[0], y=c[1], button="left", pointerType="pen"))
     touch(("touchStart", [a]), ("touchMove", [b]))
     page.wait_for_function("() => Math.abs(stage.x - 12) < 0.5")
-    page.tap("#ask")
+    tap_after_swipe("#ask", "quiz.active")
+    page.wait_for_function("() => quiz.open")
     settle(page, 11)
     page.locator("#classes .choice").nth(2).tap()
     settle(page, 11, 1)

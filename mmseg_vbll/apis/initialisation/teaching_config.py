@@ -59,7 +59,12 @@ def _measure(images: Sequence[Path], options: InitOptions) -> list[PairStats]:
         with suppress(DataError):
             image, size = _pixels_of(path)
             measured.append(
-                PairStats(Pair(path.name, path, ()), size, summarise_bands(image, options.image_format)[0])
+                PairStats(
+                    Pair(path.name, path, ()),
+                    options.image_format,
+                    size,
+                    summarise_bands(image, options.image_format)[0],
+                )
             )
             pixels += math.prod(image.values.shape[:2])
         if len(measured) == _MEASURED_IMAGES or pixels > _MEASURED_PIXELS:
