@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from mmseg_vbll.inference.model import LoadedModel
 predict = LoadedModel.predict_blocks
 
 def noting(model, source, *arguments):
-    print("rank", os.environ["RANK"], "takes", source.path.name + "\\n", end="")
+    # One write, so that the two processes' lines cannot mix.
+    os.write(1, f"rank {os.environ['RANK']} takes {source.path.name}\\n".encode())
     return predict(model, source, *arguments)
 
 LoadedModel.predict_blocks = noting
@@ -49,7 +51,7 @@ def test_two_processes_continue_a_run_and_end_as_one_does(trained, data_root, tm
     )
     assert done.returncode == 1, done.stderr
     assert done.stdout.count("Images done: 5 (1 reused). Failed: 2.") == 1, done.stderr
-    taken = [line.split()[1::2] for line in done.stdout.splitlines() if line.startswith("rank")]
+    taken = re.findall(r"rank (\d) takes (\S+)", done.stdout)
     assert {rank for rank, _ in taken} == {"0", "1"}
     assert sorted(name for _, name in taken) == ["1.png", "2.png", "3.png", "4.png"]
 

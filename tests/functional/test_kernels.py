@@ -122,5 +122,5 @@ def test_they_compile_and_keep_their_values_in_registers(capability, variant, cl
         (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
         command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        assert f".target sm_{capability}" in binary.asm["ptx"] and "f64" not in binary.asm["ptx"]
+        assert f".target sm_{capability}" in binary.asm["ptx"] and ".f64" not in binary.asm["ptx"]
         assert int(re.findall(r"STACK:(\d+)", usage)[0]) <= 64

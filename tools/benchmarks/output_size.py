@@ -1,6 +1,6 @@
 """The bytes that `predict` writes for each image, once the images are shrunk to 64×48.
 
-python tools/benchmarks/output_size.py CONFIG CHECKPOINT IMAGES [FLAG...]    # the flags go to `predict`
+python tools/benchmarks/output_size.py CONFIG CHECKPOINT IMAGES [--scale F]
 """
 
 import argparse
@@ -21,7 +21,9 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("checkpoint")
     parser.add_argument("images", type=Path, help="a folder of images alone")
-    options, flags = parser.parse_known_args()
+    parser.add_argument("--scale", help="as for `predict`")
+    options = parser.parse_args()
+    flags = ["--scale", options.scale] if options.scale else []
     paths = sorted(options.images.iterdir())
     with tempfile.TemporaryDirectory() as inputs, tempfile.TemporaryDirectory() as out:
         for path in paths:
