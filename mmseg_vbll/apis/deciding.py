@@ -1,29 +1,34 @@
-"""Accept a run's images or send them to review, from the labels of a random sample."""
+"""Accept a run's images and objects or send them to review, from the labels of a random sample."""
 
-import math
 import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from mmseg_vbll.decisions import Shares, accept, acceptance_threshold, estimate_shares, more_labels_needed
+from mmseg_vbll.decisions import accept, acceptance_threshold, more_labels_needed
 from mmseg_vbll.decisions.acceptance import check_risk
 from mmseg_vbll.errors import ConfigError, format_list
 from mmseg_vbll.io.atomic import replace_together
-from mmseg_vbll.io.tables import as_cell, as_text, format_table
+from mmseg_vbll.labels import MaskSpec, has_labels
+from mmseg_vbll.runs.area_table import area_table, audited_shares
 from mmseg_vbll.runs.audit import Picks, find_sample, names_in
 from mmseg_vbll.runs.folder import AREAS, RunFolder
-from mmseg_vbll.runs.page import refresh_page, write_decisions
+from mmseg_vbll.runs.object_audit import ObjectResult, decide_objects
+from mmseg_vbll.runs.object_tables import write_object_files
+from mmseg_vbll.runs.page import read_decisions, refresh_page, write_decisions
 from mmseg_vbll.runs.rule import RULE, Rule, describe_bad
 from mmseg_vbll.runs.score_table import ScoreTable
 from mmseg_vbll.runs.verdicts import AuditLabels, Verdict, is_marks, read_verdicts
+from mmseg_vbll.runs.windows import WindowedRun
 
 # With fewer unaudited images than this, every fifth audited one gives the rule its candidate thresholds.
 _LEAST_OTHERS = 10
+_NOTABLE_VOID = 0.02
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,10 @@ class DecideResult:
         shares: each class's share of the run, by its name: predicted, corrected, and the 95% interval.
         rule: what rule.json holds. None for a run that does not record its model.
         unfamiliar: whether the run as a whole is, so that no rule covers runs like it.
-        min_dice: the least Dice of a good image. None if only marks were given.
+        min_dice: the least Dice of a good image. None if only marks were given, or if no image was judged.
+        judges_images: False for masks with no least Dice, and for windows. No image is then accepted or bad.
+        window: the side of the sample's windows. The names above are then theirs.
+        objects: what the audit says of the run's objects, if it has any.
     """
 
     accept: list[str]
@@ -63,6 +71,9 @@ class DecideResult:
     rule: Rule | None
     unfamiliar: bool
     min_dice: float | None
+    judges_images: bool = True
+    window: int | None = None
+    objects: ObjectResult | None = None
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -72,8 +83,12 @@ class DecideResult:
             (unlabelled, "have no label", "Label them."),
             (self.unconfirmed, "have untouched drafts", "Correct them. If they are right, add --confirm."),
         )
+        units, effect = (
+            "windows" if self.window else "images",
+            "count as bad" if self.judges_images else "allow no interval",
+        )
         return tuple(
-            f"{len(names):,} of the {len(self.audited):,} audited images {state}, and count as bad: "
+            f"{len(names):,} of the {len(self.audited):,} audited {units} {state}, and {effect}: "
             f"{format_list(names)}. {fix}"
             for names, state, fix in todo
             if names
@@ -121,35 +136,6 @@ def _rule(run: RunFolder, audit: _Audit, min_dice: float | None, risk: float) ->
     return Rule(spec.model, checkpoint, min_dice, risk, len(audited), threshold, spec.background, spec.scored)
 
 
-def _areas(run: RunFolder, audit: _Audit) -> tuple[Shares, float | None]:
-    """Each class's share of the run, and the run's area on the ground in square metres, if that is known."""
-    table, classes = run.table, run.spec.classes
-    with_data = np.flatnonzero(~np.isnan(run.expected_dice()))
-    predicted = np.stack([table.numbers(f"share_{name}") for name in classes], 1)[with_data]
-    ground = table.numbers("area_m2")[with_data]
-    on_ground = not np.isnan(ground).any()
-    truth = [verdict.shares for verdict in audit.verdicts.values()]
-    # The images with no mask may be the very ones that are far off.
-    if any(shares is None for shares in truth):
-        truth = []
-    shares = estimate_shares(
-        predicted,
-        np.searchsorted(with_data, audit.places[: len(truth)]),
-        np.array(truth).reshape(-1, len(classes)),
-        ground if on_ground else table.numbers("pixels")[with_data],
-    )
-    return shares, float(ground.sum()) if on_ground else None
-
-
-def _area_table(classes: Sequence[str], shares: Shares, square_metres: float | None) -> str:
-    header, columns = ["class", "predicted_share", "share", "low", "high"], list(shares)
-    if square_metres is not None:
-        header += ["predicted_m2", "area_m2", "low_m2", "high_m2"]
-        columns += [values * square_metres for values in shares]
-    cells = ([as_cell(None if math.isnan(value) else value) for value in row] for row in np.transpose(columns))
-    return format_table(header, ([as_text(name), *row] for name, row in zip(classes, cells, strict=True)))
-
-
 def _score_table(run: RunFolder, decisions: Mapping[str, str], verdicts: Mapping[str, Verdict]) -> ScoreTable:
     names = run.table.columns["name"]
     columns: dict[str, list[Any]] = dict(
@@ -171,11 +157,70 @@ def _command(root: Path, labels: AuditLabels, risk: float) -> str:
     words += ["--risk", risk]
     if labels.void:
         words += ["--void", *labels.void]
+    if labels.unknown:
+        words += ["--unknown", *labels.unknown]
     if labels.confirm:
         words += ["--confirm", *(() if labels.confirm is True else labels.confirm)]
     if labels.random_sample:
         words += ["--random-sample"]
     return f"mmseg-vbll decide {shlex.join(map(str, words))}"
+
+
+def _audited(whole: RunFolder, picks: Picks, paths: Sequence[Path]) -> AbstractContextManager[RunFolder]:
+    """The run as the labels see it: as the windows that `pick` drew, if they label those, or else as images."""
+    for draw in (draw for draw in reversed(picks.draws) if draw.window):
+        windows, spec = WindowedRun(whole, cast(int, draw.window)), MaskSpec.of_run(whole.spec.as_stored())
+        drawn = {windows.source(name): name for name in draw.names if windows.image_of(name) in whole.table.index}
+        if any(has_labels(path, drawn, spec) for path in paths if path.is_dir() or path.match("*.json")):
+            return windows
+    return nullcontext(whole)
+
+
+def _decide_images(
+    run: RunFolder, audit: _Audit, labelled: Mapping[str, Verdict], labels: AuditLabels, risk: float, folder: Path
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Write the table and the rule into `folder`. Returns their fields of DecideResult, and of decisions.js."""
+    verdicts, (decisions, more_labels) = {**audit.verdicts, **labelled}, _decisions(run, audit, risk)
+    # Sending an image that is known to be bad to review can only lower the risk.
+    decisions |= {name: "review" for name in labelled.keys() - audit.verdicts if labelled[name].word == "bad"}
+    run.write_scores(_score_table(run, decisions, verdicts), folder)
+    if rule := _rule(run, audit, labels.min_dice, risk):
+        run.write_summary(RULE, rule.as_json(), folder)
+    shared: dict[str, Any] = {
+        kind: [n for n in decisions if decisions[n] == kind] for kind in ("accept", "review", "audited")
+    }
+    shared["promise"] = (
+        f"On average over audits, at most {100 * risk:g}% of the accepted images "
+        f"{describe_bad(labels.min_dice, run.spec.scored)}, if {_conditions(run, audit, labels)}."
+    )
+    page = dict(
+        dice={name: round(v.dice, 6) for name, v in verdicts.items() if v.dice is not None},
+        verdicts={name: verdict.word for name, verdict in verdicts.items()},
+        marks={name: verdict.mark for name, verdict in verdicts.items() if verdict.mark},
+        command=_command(run.root, labels, risk),
+    )
+    bad = [name for name, verdict in audit.verdicts.items() if verdict.bad]
+    return shared | dict(bad=bad, more_labels=more_labels, rule=rule, min_dice=labels.min_dice), shared | page
+
+
+def _conditions(run: RunFolder, audit: _Audit, labels: AuditLabels) -> str:
+    units, drawn = (
+        "images" if run is run.whole else "windows",
+        "drawn at random from this run and " * labels.random_sample,
+    )
+    return f"the {len(audit.verdicts):,} audited {units} were {drawn}judged correctly"
+
+
+def _decide_objects(
+    run: RunFolder, audit: _Audit, labels: AuditLabels, risk: float, folder: Path
+) -> tuple[ObjectResult, dict[str, Any]]:
+    """Write the tables of objects into `folder`. Also returns their entry of decisions.js."""
+    verdicts = {name: verdict.objects for name, verdict in audit.verdicts.items()}
+    result, decided = decide_objects(run, verdicts, risk, _conditions(run, audit, labels))
+    if (void := np.mean([verdict.void_share for verdict in audit.verdicts.values()])) >= _NOTABLE_VOID:
+        result.notes.append(f"The masks are {void:.0%} void. No true object is counted there.")
+    write_object_files(run.whole, decided, folder)
+    return result, dict(promise=result.promise, outcomes=decided.outcomes)
 
 
 def decide(
@@ -187,17 +232,21 @@ def decide(
     void: Sequence[object] = (),
     confirm: bool | Collection[str] = False,
     random_sample: bool = False,
+    unknown: Sequence[object] = (),
 ) -> DecideResult:
-    """Write each image's `decision`, areas.csv and rule.json, in place of any earlier ones. It needs no model.
+    """Write each image's and object's `decision`, the intervals and rule.json, in place of earlier ones.
+
+    It needs no model.
 
     Args:
         run_dir: the folder that `predict` wrote.
         labels: the audited images' masks or export, or the CSV of their marks. Several are taken together.
-        min_dice: an image with a lower Dice is bad. Marks need none.
-        risk: the share of bad images that is allowed among the accepted.
+        min_dice: an image with a lower Dice is bad. Marks need none, and nor do objects and windows.
+        risk: the share of bad images, and of false objects, that is allowed among the accepted.
         void: the mask values, or the export's classes, that are left out of the Dice and the areas.
         confirm: the images whose untouched drafts have been checked and are right, or True for all.
         random_sample: the labelled images were drawn at random from the whole run, though not by `pick`.
+        unknown: the mask values, or the export's classes, that mark objects of none of the model's classes.
     """
     root, paths = Path(run_dir), [Path(path) for path in ([labels] if isinstance(labels, str | Path) else labels)]
     check_risk(risk)
@@ -205,54 +254,43 @@ def decide(
         raise ConfigError(f"The least Dice is {min_dice:g}. Give a number above 0 and up to 1, such as 0.7.")
     min_dice = None if all(map(is_marks, paths)) else min_dice
     confirm = confirm if isinstance(confirm, bool) else [confirm] if isinstance(confirm, str) else list(confirm)
-    given = AuditLabels(paths, min_dice, list(void), confirm, random_sample)
-    with RunFolder.locked(root) as run:
-        picks, spec = Picks.read(root), run.spec
+    given = AuditLabels(paths, min_dice, list(void), confirm, random_sample, list(unknown))
+    with RunFolder.locked(root) as whole, _audited(whole, picks := Picks.read(root), paths) as run:
+        window, spec = run.side if isinstance(run, WindowedRun) else None, run.spec
+        if window and (min_dice or random_sample):
+            raise ConfigError("Windows judge no whole image. Leave out --min-dice and --random-sample.")
         labelled = read_verdicts(given, run, picks)
         audit = _Audit.of(find_sample(run, picks, set(labelled), random_sample), labelled, run)
-        verdicts, ignored = audit.verdicts | labelled, sorted(labelled.keys() - audit.verdicts.keys())
-        decisions, more_labels = _decisions(run, audit, risk)
-        # Sending an image that is known to be bad to review can only lower the risk.
-        decisions |= {name: "review" for name in ignored if verdicts[name].word == "bad"}
-        names = {kind: [n for n in decisions if decisions[n] == kind] for kind in ("accept", "review", "audited")}
-        promise = (
-            f"On average over audits, at most {100 * risk:g}% of the accepted images "
-            f"{describe_bad(min_dice, spec.scored)}, if the {len(audit.verdicts):,} audited images were "
-            f"{'drawn at random from this run and ' * random_sample}judged correctly."
+        judges_images, (shares, square_metres) = (
+            bool(min_dice) or is_marks(paths[0]),
+            audited_shares(run, audit.verdicts),
         )
-        rule, draws = _rule(run, audit, min_dice, risk), picks.drawn_from(run.table)
-        shares, square_metres = _areas(run, audit)
-
+        fields: dict[str, Any] = dict(accept=[], review=[], audited=list(audit.verdicts), bad=[], promise="")
+        fields |= dict(more_labels=None, rule=None, min_dice=None)
+        page, objects = read_decisions(root), None
         with replace_together(root) as folder:
-            run.write_scores(_score_table(run, decisions, verdicts), folder)
-            run.write_summary(AREAS, _area_table(spec.classes, shares, square_metres), folder)
-            if rule:
-                run.write_summary(RULE, rule.as_json(), folder)
-            write_decisions(
-                folder,
-                **names,
-                promise=promise,
-                audit=names_in(draws),
-                dice={name: round(v.dice, 6) for name, v in verdicts.items() if v.dice is not None},
-                verdicts={name: verdict.word for name, verdict in verdicts.items()},
-                marks={name: verdict.mark for name, verdict in verdicts.items() if verdict.mark},
-                command=_command(root, given, risk),
-            )
+            if judges_images:
+                fields, page = _decide_images(run, audit, labelled, given, risk, folder)
+            if spec.objects:
+                objects, page["objects"] = _decide_objects(run, audit, given, risk, folder)
+            areas = area_table(spec.classes, shares, square_metres, objects.totals if objects else {})
+            whole.write_summary(AREAS, areas, folder)
+            page |= dict(audit=names_in(picks.drawn_from(whole.table)), sample=list(audit.verdicts))
+            write_decisions(folder, **page)
             refresh_page(root, folder)
-            run.save(folder)
+            whole.save(folder)
+        seeds = [draw.seed for draw in picks.drawn_from(run.table)]
     missing = [name for name, verdict in audit.verdicts.items() if verdict.word == "missing"]
     return DecideResult(
-        **names,
-        bad=[name for name, verdict in audit.verdicts.items() if verdict.bad],
+        **fields,
         missing=missing,
-        unconfirmed=[name for name in missing if verdicts[name].untouched],
-        ignored=ignored,
+        unconfirmed=[name for name in missing if audit.verdicts[name].untouched],
+        ignored=sorted(labelled.keys() - audit.verdicts.keys()),
         scored=spec.scored,
-        promise=promise,
-        more_labels=more_labels,
-        next_seed=max((draw.seed for draw in draws), default=-1) + 1,
+        next_seed=max(seeds, default=-1) + 1,
         shares=dict(zip(spec.classes, map(tuple, np.transpose(shares).tolist()), strict=True)),
-        rule=rule,
-        unfamiliar=run.stored.get("unfamiliar", False),
-        min_dice=min_dice,
+        unfamiliar=whole.stored.get("unfamiliar", False),
+        judges_images=judges_images,
+        window=window,
+        objects=objects,
     )

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine import Config
+from mmengine.dataset import pseudo_collate
 
 from mmseg_vbll.apis.initialisation.sources import as_paths
 from mmseg_vbll.apis.rounds import Round, next_round
+from mmseg_vbll.datasets.object_shapes import cleaning_of_config
 from mmseg_vbll.datasets.provenance import META_KEY, check_class_order, check_config, data_record
 from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
 from mmseg_vbll.engine import add_training_hooks
@@ -30,11 +33,13 @@ from mmseg_vbll.inference.loading import choose_device, read_config
 from mmseg_vbll.inference.model_folder import ModelFolder, model_files, written_by
 from mmseg_vbll.inference.pipeline import ImagePipeline
 from mmseg_vbll.log import progress_bar
-from mmseg_vbll.models import FrozenDinov2, SecondOpinionEncoderDecoder, VBLLDetailHead
+from mmseg_vbll.models import FrozenDinov2, SecondOpinionEncoderDecoder, UncertaintyEncoderDecoder, VBLLDetailHead
 from mmseg_vbll.models.backbones.dinov2 import DEFAULT_SOURCE
+from mmseg_vbll.objects.settings import OBJECTS_KEY, learn_cleaning
 
 # The most images that the second opinion's weight, the scale of `unknown` and the width are set on.
 _HELD_OUT_IMAGES = 128
+_PREDICTED_IMAGES = 8
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,17 @@ def _compared(previous: Round, held_out: LabelledImages, device: torch.device) -
     return compare(previous.earlier.to(device), previous.initial.model, images, names)
 
 
+@torch.no_grad()
+def _object_cleaning(cfg: Config, model: UncertaintyEncoderDecoder, train: LabelledImages) -> dict[str, Any]:
+    """Learn it from the whole masks or, with none, from what the model makes of its labelled images."""
+    if (learned := cleaning_of_config(cfg, model.num_classes))["classes"] or not train.has_partial_masks():
+        return learned
+    samples = (model.test_step(pseudo_collate([packed]))[0] for packed in train.subset(_PREDICTED_IMAGES))
+    return learn_cleaning(
+        (s.pred_sem_seg.data[0].cpu().numpy() for s in samples), model.num_classes, predicted=True
+    )
+
+
 def _fit(
     initial: InitialModel,
     checkpoint: str | Path | None,
@@ -191,6 +207,7 @@ def _fit(
             "and fit again."
         )
 
+    meta[OBJECTS_KEY] = _object_cleaning(cfg, model, train)
     add_training_hooks(cfg)
     folder.save(
         cfg, dict(meta=meta, state_dict=model.cpu().state_dict()), plot=outlook.plot() if outlook else None

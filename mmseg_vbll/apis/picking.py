@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +15,12 @@ from mmseg_vbll.io.atomic import replace_together, write_text
 from mmseg_vbll.io.duplicates import thumbnail_of
 from mmseg_vbll.io.listing import FOLDERS
 from mmseg_vbll.log import progress_bar
+from mmseg_vbll.objects.settings import UNKNOWN
 from mmseg_vbll.runs.audit import AUDIT, Draw, Picks, draft_checksum, names_in
+from mmseg_vbll.runs.drafting import drafted
 from mmseg_vbll.runs.folder import RunFolder
 from mmseg_vbll.runs.page import read_decisions, refresh_page, write_decisions
+from mmseg_vbll.runs.windows import WindowedRun
 
 PURPOSES = ("audit", "training")
 _VOID = 255
@@ -27,6 +31,7 @@ class PickResult:
     """The `names` that were picked from `images`.
 
     For an audit, `earlier` counts those that other seeds drew, and `replaced` those that this seed drew before.
+    With a `window`, all these are of windows. `has_objects` says whether the run, and so each draft, has objects.
     """
 
     names: list[str]
@@ -34,11 +39,13 @@ class PickResult:
     earlier: int
     out_dir: Path | None
     replaced: int = 0
+    has_objects: bool = False
 
 
 def _check_count(count: int, available: int, run: RunFolder) -> None:
     if count > available:
-        raise ConfigError(f"{run.root} has only {available:,} images to pick from. Give a --count up to that.")
+        units = "images" if run is run.whole else "windows"
+        raise ConfigError(f"{run.root} has only {available:,} {units} to pick from. Give a --count up to that.")
 
 
 def _for_audit(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> list[str]:
@@ -53,7 +60,8 @@ def _for_audit(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> 
 
 def _check_not_cut_short(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> None:
     """Refuse to drop images whose verdicts are known, which would bias the audit."""
-    decided = set(read_decisions(run.root).get("audited", ()))
+    decisions = read_decisions(run.root)
+    decided = {*decisions.get("audited", ()), *decisions.get("sample", ())}
     for draw in draws:
         if draw.seed == seed and decided.intersection(draw.names[count:]):
             raise ConfigError(
@@ -63,8 +71,8 @@ def _check_not_cut_short(run: RunFolder, draws: Sequence[Draw], count: int, seed
 
 
 def _record(run: RunFolder, picks: Picks) -> None:
-    """Write audit.json, and show its random sample on the page."""
-    audit = names_in(picks.drawn_from(run.table))
+    """Write audit.json, and show its random sample of images on the page."""
+    audit = names_in(picks.drawn_from(run.whole.table))
     with replace_together(run.root) as folder:
         write_text(folder / AUDIT, picks.as_json())
         refresh_page(run.root, folder)
@@ -85,12 +93,14 @@ def _for_training(run: RunFolder, count: int, seed: int) -> list[str]:
     return [names[index] for index in choose_for_training(information[candidates], descriptors, count)]
 
 
-def _drafts(run: RunFolder, names: Sequence[str], picks: Picks) -> Iterator[Draft]:
-    for name in progress_bar(names, "Exporting", unit="image"):
-        labels, count = run.labels(name), len(run.spec.classes)
+def _drafts(run: RunFolder, names: Sequence[str], picks: Picks, with_unknown: bool) -> Iterator[Draft]:
+    windows, count = run if isinstance(run, WindowedRun) else None, len(run.spec.classes)
+    for name in progress_bar(sorted(names) if windows else names, "Exporting", unit="image"):
+        labels, objects = drafted(run, name, with_unknown)
         picks.drafts[name] = sorted({*picks.drafts.get(name, ()), draft_checksum(labels, count)})
-        labels[labels == count] = _VOID
-        yield Draft(name, run.source(name), labels, functools.partial(run.picture, name))
+        labels = np.select([labels == count, labels > count], [_VOID, count], labels).astype(labels.dtype)
+        picture, grid = functools.partial(run.picture, name), windows.grid(name) if windows else None
+        yield Draft(name, run.source(name), labels, picture, objects, bool(windows), grid)
     # Before the folder appears, so that a kill never leaves drafts that the run does not know of.
     _record(run, picks)
 
@@ -103,6 +113,7 @@ def pick(
     *,
     format: str = "png",
     seed: int = 0,
+    window: int | None = None,
 ) -> PickResult:
     """Choose images to label.
 
@@ -114,6 +125,7 @@ def pick(
         out_dir: a new folder for the images and their drafts. An audit that is marked on the page needs none.
         format: 'png', 'labelme', 'coco' or 'cvat'.
         seed: the same seed gives the same images. For an audit, another seed adds to those already drawn.
+        window: for an audit, draw square windows with this side, in pixels, from inside the images.
     """
     root, out = Path(run_dir), None if out_dir is None else Path(out_dir)
     if purpose not in PURPOSES:
@@ -122,17 +134,22 @@ def pick(
         raise ConfigError(f"The count is {count} and the seed {seed}. Give a count from 1, and a seed from 0.")
     if out is None and purpose == "training":
         raise ConfigError("Images for training need a folder to go to. Add --out.")
+    if window is not None and (purpose != "audit" or out is None):
+        raise ConfigError("--window draws an audit whose drafts you correct. Give it with --for audit and --out.")
     if out is None and format != "png":
         raise ConfigError(f"Drafts in the format {format} need a folder to go to. Add --out.")
     if out and any(out.resolve().is_relative_to((root / name).resolve()) for name in FOLDERS):
         raise DataError(f"{out} lies among the run's own outputs. Choose another folder.")
-    with RunFolder.locked(root) as run:
+    with (
+        RunFolder.locked(root) as whole,
+        nullcontext(whole) if window is None else WindowedRun(whole, window) as run,
+    ):
         picks = Picks.read(root)
         draws = picks.drawn_from(run.table) if purpose == "audit" else []
         _check_not_cut_short(run, draws, count, seed)
         if purpose == "audit":
             names = _for_audit(run, draws, count, seed)
-            new = Draw.of(seed, names, run.table)
+            new = Draw.of(seed, names, run.table, window)
             if same_seed := [draw for draw in draws if draw.seed == seed]:
                 picks.draws[picks.draws.index(same_seed[0])] = new
             else:
@@ -141,10 +158,13 @@ def pick(
             names = _for_training(run, count, seed)
             picks.training = sorted({*picks.training, *names})
         if out:
-            drafts = _drafts(run, names, picks)
-            write_drafts(format, out, drafts, run.spec.classes, run.spec.palette, run.spec.background)
+            # In training data, unknown objects would become a class.
+            with_unknown = purpose == "audit" and len(run.spec.classes) in run.spec.object_names
+            classes = [*run.spec.classes, *[UNKNOWN] * with_unknown]
+            drafts = _drafts(run, names, picks, with_unknown)
+            write_drafts(format, out, drafts, classes, run.spec.palette, run.spec.background)
         else:
             _record(run, picks)
     earlier = {*names_in(draw for draw in draws if draw.seed != seed)} - {*names}
     replaced = sum(len(draw.names) for draw in draws if draw.seed == seed and draw.names != names)
-    return PickResult(names, len(run.table.names), len(earlier), out, replaced)
+    return PickResult(names, len(run.table.names), len(earlier), out, replaced, bool(run.spec.objects))

@@ -25,6 +25,11 @@ _SAME_NAME = [
     "picture_bands",
     "no_data",
     "bfloat16",
+    "objects",
+    "smoothing",
+    "least_size",
+    "fill_holes",
+    "split",
 ]
 
 
@@ -59,6 +64,9 @@ def _run(options: argparse.Namespace) -> int:
         )
     if not result.images:
         return 2
+    if result.objects:
+        counts = ", ".join(f"{name} {count:,}" for name, count in result.objects.items())
+        print(f"Objects: {counts}. See {result.out_dir / 'objects.csv'}.")
     if result.accepted is not None:
         print(f"Accept: {result.accepted:,}. Review: {result.images - result.accepted:,}.")
         print(result.promise or "The rule does not cover these images, so all go to review.")
@@ -92,4 +100,15 @@ def add_parser(commands: Any) -> None:
     add_image_options(parser)
     add_device(parser)
     parser.add_argument("--overwrite", action="store_true", help="start again, in place of an earlier run in DIR")
+    objects = parser.add_argument_group("objects", "Their settings are learned from the model's labelled images.")
+    objects.add_argument(
+        "--objects",
+        nargs="*",
+        metavar="CLASS",
+        help="find objects of these classes, or `unknown` (default: all but the background)",
+    )
+    objects.add_argument("--smoothing", type=float, metavar="PIXELS", help="blur the probabilities by this much")
+    objects.add_argument("--least-size", type=int, metavar="PIXELS", help="drop objects with a smaller area")
+    objects.add_argument("--fill-holes", type=int, metavar="PIXELS", help="fill holes of up to this area")
+    objects.add_argument("--split", action=argparse.BooleanOptionalAction, help="cut touching objects apart")
     parser.set_defaults(run=_run)

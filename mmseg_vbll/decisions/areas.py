@@ -36,6 +36,16 @@ def _upper_bound(errors: np.ndarray, possible: np.ndarray) -> np.ndarray:
     return np.quantile(np.vstack(means), 0.975, axis=0)
 
 
+def corrected_mean(errors: np.ndarray, most_false: np.ndarray, most_missed: np.ndarray) -> np.ndarray:
+    """3×K: the mean error of N images and its 95% interval, from the n×K `errors` of a random sample of them.
+
+    The N×K `most_false` and `most_missed` say how far each image's prediction could be too high and too low.
+    """
+    error, shrinking = errors.mean(0), np.sqrt(1 - len(errors) / len(most_false))
+    below, above = _upper_bound(-errors, most_false) + error, _upper_bound(errors, most_missed) - error
+    return np.array([error, error - shrinking * below, error + shrinking * above])
+
+
 def estimate_shares(
     predicted: ArrayLike, audited: ArrayLike, truth: ArrayLike, areas: ArrayLike | None = None
 ) -> Shares:
@@ -58,14 +68,9 @@ def estimate_shares(
     if len(audited) < min(3, len(shares)):
         return Shares(mean, *np.full((3, len(mean)), np.nan))
     errors = weights[audited] * (truth - shares[audited])
-    error, shrinking = errors.mean(0), np.sqrt(1 - len(audited) / len(shares))
-
     # All that is predicted in an image may be false. What is missed may be as large as the class ever is.
     largest = np.vstack([shares, truth]).max(0, initial=_LEAST_UNSEEN_ERROR)
-    below = _upper_bound(-errors, weights * shares) + error
-    above = _upper_bound(errors, weights * np.minimum(largest, 1 - shares)) - error
-    share = mean + error
-    estimates = np.array([share, share - shrinking * below, share + shrinking * above])
+    estimates = mean + corrected_mean(errors, weights * shares, weights * np.minimum(largest, 1 - shares))
     if len(mean) == 2 and np.allclose(shares.sum(1), 1, atol=1e-4):
         # Of two classes, each is what the other leaves.
         estimates[1:] = (

@@ -16,6 +16,7 @@ from mmseg_vbll.compat.deferred_log import defer_logging
 from mmseg_vbll.compat.runner import unwrapped_model
 from mmseg_vbll.datasets import provenance
 from mmseg_vbll.datasets.checks import Split
+from mmseg_vbll.datasets.object_shapes import cleaning_of_splits
 from mmseg_vbll.datasets.validation import check_datasets, describe_dataset
 from mmseg_vbll.datasets.wrappers import Entry, image_paths, unique_images, unwrap_datasets
 from mmseg_vbll.engine.divergence import DivergenceGuard
@@ -38,6 +39,7 @@ from mmseg_vbll.engine.work_folder import START_KEY, check_work_dir, file_digest
 from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.models.heads.base import HOOK_PRESENT, STOCK_TTA_ERROR, PosteriorHead
 from mmseg_vbll.models.heads.bayesian import BayesianHead
+from mmseg_vbll.objects.settings import OBJECTS_KEY
 
 _SIZES_KEY = "vbll_dataset_sizes"
 
@@ -182,6 +184,8 @@ class VBLLHook(Hook):
             if split.name == "train":
                 record = provenance.data_record(split.image_format, split.encoding, runner.cfg, images, others)
                 self._meta[provenance.META_KEY] = record
+        if train := [split for split in self._splits if split.name == "train" and split.masks]:
+            self._meta[OBJECTS_KEY] = cleaning_of_splits(train, len(train[0].classes))
         self._held_out = held_out_images(runner, images)
         forget_calibration(runner)
         _warn_if_finished(runner)

@@ -11,10 +11,12 @@ from mmseg_vbll.inference.model import LoadedModel
 from mmseg_vbll.inference.options import PredictOptions
 from mmseg_vbll.io.decoded_image import DecodedImage, is_transparency
 from mmseg_vbll.io.image_format import ImageFormat
+from mmseg_vbll.objects.finding import find_objects
+from mmseg_vbll.objects.locating import is_on_earth, locate
 from mmseg_vbll.runs.block import mark_no_data
 
 Picture = str | Path | np.ndarray
-Maps = dict[str, np.ndarray]
+Maps = dict[str, Any]
 
 
 def _as_file(image: object, image_format: ImageFormat) -> DecodedImage:
@@ -60,6 +62,7 @@ class Inferencer:
         """The H×W `labels` and maps of a file, or of an H×W×C array of **RGB** or bands; for a list, a list.
 
         Where there is no data, the maps are NaN and the label is 255, or 65535 for more than 255 classes.
+        With the option `objects`, that key has a dict for each: its columns of objects.csv, and its `outline`.
         """
         sources = [
             Path(image) if isinstance(image, str | Path) else _as_file(image, self._model.image_format)
@@ -76,4 +79,13 @@ class Inferencer:
         source = self._model.open_image(image)
         (block,) = self._model.predict_blocks(source, *self._model.prepare(source), keep_logits=probs)
         valid = source.valid(block.rows, block.columns)
-        return mark_no_data(to_arrays(block, source.name, probs), valid, len(self.classes))
+        result: Maps = mark_no_data(to_arrays(block, source.name, probs), valid, len(self.classes))
+        if spec := self._model.objects:
+            objects, grid = find_objects(result, spec, self._model.zoom(source)), source.grid()
+            objects = locate(objects, grid, source.name) if grid and is_on_earth(grid) else objects
+            result["objects"] = [
+                found.as_row(number, spec.names)
+                | dict(outline=found.outline, area_m2=found.area_m2, location=found.location)
+                for number, found in enumerate(objects, 1)
+            ]
+        return result

@@ -7,13 +7,15 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmengine import Config
 
+from mmseg_vbll.datasets.object_shapes import cleaning_of_config
 from mmseg_vbll.datasets.provenance import META_KEY, trained_format
-from mmseg_vbll.errors import ConfigError
+from mmseg_vbll.decisions import background_of
+from mmseg_vbll.errors import ConfigError, format_list
 from mmseg_vbll.inference.class_names import dataset_meta_of
 from mmseg_vbll.inference.config_masks import mask_spec_of
 from mmseg_vbll.inference.failures import wrap_compile_errors, wrap_memory_errors
@@ -26,9 +28,11 @@ from mmseg_vbll.inference.sources import ImageSource, open_image
 from mmseg_vbll.inference.tiling import Tiling
 from mmseg_vbll.io.decoded_image import DecodedImage
 from mmseg_vbll.labels import MaskSpec
+from mmseg_vbll.log import logger
 from mmseg_vbll.models import UncertaintyDepthEstimator, UncertaintyEncoderDecoder
 from mmseg_vbll.models.blocks import BlockModel, TensorBlock, predict_blocks
 from mmseg_vbll.models.windows import NetworkInput, WindowPlan
+from mmseg_vbll.objects.settings import OBJECTS_KEY, UNKNOWN, Cleaning, ObjectSpec, learned_cleaning, object_labels
 
 # An image with more pixels, before or after scaling, is large. The default maps of this many take 100 MB.
 _LARGE_PIXELS = 2**22
@@ -48,6 +52,7 @@ class LoadedModel:
         dataset_meta: mmseg's, with `classes` and `palette`. Empty for depth.
         is_plain: whether it has no Bayesian head.
         added_maps: those of the options' `maps` that it would not give anyway.
+        objects: which objects the options ask for, if any.
     """
 
     def __init__(
@@ -77,6 +82,7 @@ class LoadedModel:
         self._predictor: BlockModel = PlainModel(model, self.added_maps) if self.is_plain else model
         # Runs and rules of a checkpoint that has no record were made with mmseg's equal weights.
         self.tiling = Tiling(self._predictor, options, cfg.filename, blend=bool(scale_record))
+        self.objects = self._object_spec(checkpoint) if isinstance(options.objects, list) else None
 
     @classmethod
     def load(
@@ -106,6 +112,36 @@ class LoadedModel:
                 )
         return sorted({*self.options.maps} - {*default})
 
+    @property
+    def background(self) -> int | None:
+        """The class that the model states as its background, or else the likely one."""
+        zero = self.meta.get(META_KEY, {}).get("labels", {}).get("0")
+        return self.dataset_meta.get("background", background_of(self.classes, zero))
+
+    def _object_spec(self, checkpoint: object) -> ObjectSpec:
+        if not self.classes:
+            raise ConfigError(f"{self.cfg.filename} predicts depth, not classes. Leave out --objects.")
+        labels = object_labels(cast(list, self.options.objects), self.classes, self.background)
+        if len(self.classes) in labels and (self.is_plain or UNKNOWN not in self.model.map_names()):
+            raise ConfigError(
+                f"{checkpoint} has no `unknown` map to find such objects in. `mmseg-vbll fit` with validation "
+                "images adds it."
+            )
+        learned = learned_cleaning(self.meta.get(OBJECTS_KEY) or cleaning_of_config(self.cfg, len(self.classes)))
+        if unseen := [name for label, name in enumerate(self.classes) if label in labels and label not in learned]:
+            logger.warning(
+                f"No whole training mask has shown what objects of {format_list(unseen)} look like, so they get "
+                "the default settings. Look at them, and set --smoothing and --least-size to suit."
+            )
+        return ObjectSpec(self.classes, {k: learned.get(k, Cleaning()) for k in labels}, self.options.cleaning())
+
+    def zoom(self, source: ImageSource) -> float:
+        """How many times as wide things are in this image as they were in the training images."""
+        shrinking, sides = math.prod(self.scaling.of(source.path)), self.scaling.record.get("sides")
+        if self.pipeline.fixes_size and sides:
+            shrinking *= math.prod(sides[1]) / math.prod(source.size)
+        return 1 / math.sqrt(shrinking)
+
     @functools.cached_property
     def masks(self) -> MaskSpec:
         """What its masks' values mean. Only this needs the config's dataset to be buildable."""
@@ -122,7 +158,10 @@ class LoadedModel:
         """A hash of the weights and of all that changes the labels or the scores. A rule is tied to it."""
         steps = [{key: step[key] for key in step if key != "picture_bands"} for step in self.pipeline.steps]
         options = replace(self.options, scale=self.scaling.setting, maps=(), picture_bands=None, compiled=False)
-        settings = json.dumps([self.cfg.model, steps, options.given()], default=str)
+        given = {
+            name: value for name, value in options.given().items() if name not in ("objects", *options.cleaning())
+        }
+        settings = json.dumps([self.cfg.model, steps, given], default=str)
         # As floats, since the command line gives 4095.0 where a program gives 4095.
         return self.hash_with_weights(json.loads(settings, parse_int=float))
 

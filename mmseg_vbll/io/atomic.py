@@ -4,7 +4,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -45,9 +45,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """The text may come in pieces."""
     with atomic_write(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        for piece in [text] if isinstance(text, str) else text:
+            file.write(piece.encode(errors="backslashreplace"))
 
 
 _LOCK = ".mmseg-vbll.lock"

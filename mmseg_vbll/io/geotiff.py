@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import rasterio
@@ -23,7 +24,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.transform import from_gcps
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.io.atomic import atomic_path
+from mmseg_vbll.io.atomic import atomic_path, write_text
 from mmseg_vbll.io.band_tags import RGB, Band
 
 #: The side of the tiles that are written.
@@ -53,6 +54,14 @@ class Grid:
     transform: Any
     gcps: Any = None
     rpcs: Any = None
+
+    def part(self, rows: slice, columns: slice) -> "Grid":
+        """The grid of those pixels. Control points become the transform that fits them best."""
+        (top, bottom, _), (left, right, _) = rows.indices(self.size[0]), columns.indices(self.size[1])
+        transform = self.transform or (self.gcps and from_gcps(self.gcps))
+        return Grid(
+            (bottom - top, right - left), self.crs, transform and transform * transform.translation(left, top)
+        )
 
 
 def _gdal_env() -> Any:
@@ -211,6 +220,14 @@ def geotiff_writer(
         # GDAL only logs a failure to write the tiles that were still in its cache.
         if not _is_whole(partial):
             raise unwritten
+
+
+def write_sidecar(path: Path, grid: Grid) -> None:
+    """Georeference a picture of any format, with the `.aux.xml` that GDAL and QGIS read."""
+    root = ElementTree.Element("PAMDataset")
+    ElementTree.SubElement(root, "SRS").text = grid.crs.to_wkt() if grid.crs else ""
+    ElementTree.SubElement(root, "GeoTransform").text = ", ".join(map(str, grid.transform.to_gdal()))
+    write_text(Path(f"{path}.aux.xml"), ElementTree.tostring(root, "unicode"))
 
 
 # QGIS writes statistics into the .aux.xml of any image that it opens, and those change no result.

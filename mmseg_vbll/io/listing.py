@@ -19,6 +19,8 @@ SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".
 #: The `format` in a run's run.json, and the subfolders that a run writes. A search for inputs skips those.
 FORMAT = "mmseg-vbll-outputs"
 FOLDERS = ("labels", "maps", "panels", "review", "records", "plots")
+#: A run's predicted objects, which must not pass for labels.
+OBJECTS_COCO = "objects.json"
 #: Where a run keeps the files that a user has changed.
 EDITS = "your_edits"
 
@@ -46,9 +48,9 @@ def list_files(root: Path) -> list[Path]:
             subfolders.clear()
             continue
         visited.add(os.path.realpath(folder))
-        skipped = (*FOLDERS, EDITS) if "run.json" in names and read_run(Path(folder)) else ()
+        skipped = (*FOLDERS, EDITS, OBJECTS_COCO) if "run.json" in names and read_run(Path(folder)) else ()
         subfolders[:] = sorted(name for name in subfolders if name not in skipped and not name.startswith("."))
-        files += [Path(folder, name) for name in sorted(names)]
+        files += [Path(folder, name) for name in sorted(names) if name not in skipped]
     return files
 
 

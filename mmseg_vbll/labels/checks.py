@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 
 from mmseg_vbll.errors import DataError, format_list
+from mmseg_vbll.io.annotations.outlines import near_edges
 from mmseg_vbll.io.annotations.shapes import ShapeAnnotation
 from mmseg_vbll.io.listing import Pair
 from mmseg_vbll.io.mask_values import Value, as_value, format_value
@@ -146,6 +146,5 @@ def is_sparse(mask: np.ndarray, void: int) -> bool:
 
 def is_retraced(labels: np.ndarray, truth: np.ndarray, known: np.ndarray, background: int | None) -> bool:
     """Whether `truth` differs from the draft `labels` only slightly, and only along their edges."""
-    edges = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)) > 0
-    changed = known & (labels != truth)
-    return bool(edges[changed].all() and changed.sum() <= _RETRACED * np.count_nonzero(labels != background))
+    changed, allowed = known & (labels != truth), _RETRACED * np.count_nonzero(labels != background)
+    return bool(changed.sum() <= allowed and near_edges(labels)[changed].all())

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mmseg_vbll.errors import ConfigError, DataError, refuse
-from mmseg_vbll.io.annotations import AnnotationSet, find_annotations
+from mmseg_vbll.io.annotations import AnnotationSet, DraftList, find_annotations
 from mmseg_vbll.io.annotations.class_names import is_background, name_key
 from mmseg_vbll.io.annotations.drafts import file_checksum
 from mmseg_vbll.io.decoded_image import DecodedImage
@@ -22,7 +22,7 @@ from mmseg_vbll.io.listing import Pair, PathIndex, pair_by_path_ending
 from mmseg_vbll.io.mask_values import REST, as_value, parse_value
 from mmseg_vbll.labels.by_name import class_labels, is_placeholder, marked_values, spec_by_name
 from mmseg_vbll.labels.checks import hidden_foreground, only_mask, palette_problems, shared_masks
-from mmseg_vbll.labels.mask_file import ImageInfo, Mask, MaskFiles
+from mmseg_vbll.labels.mask_file import ImageInfo, Mask, MaskFiles, read_aligned
 from mmseg_vbll.labels.soft_edges import FAR
 from mmseg_vbll.labels.spec import USUAL_VOID, MaskEncoding, MaskSpec
 from mmseg_vbll.log import logger
@@ -38,31 +38,59 @@ class LabelSet:
     """A pair for each image, and how its labels are read.
 
     `decoded` has masks that need not be decoded again. `from_tool` is false for plain masks, and drafts as PNG.
+    `drafts` is the list of a folder of drafts.
     """
 
     pairs: list[Pair]
     spec: MaskSpec
     decoded: dict[object, Mask]
     from_tool: bool = False
+    drafts: DraftList | None = None
 
     @property
     def labelled(self) -> list[Pair]:
         return [pair for pair in self.pairs if pair.masks]
 
+    def _image_info(
+        self, pair: Pair, size: Sequence[int], valid: np.ndarray | None = None, image: DecodedImage | None = None
+    ) -> ImageInfo:
+        orientation = self.spec.for_file(only_mask(pair)).orientation
+        georeferenced = image.georeferenced if image else is_georeferenced(pair.image)
+        # The image is needed only for its EXIF orientation.
+        may_be_rotated = not georeferenced and orientation != "upright"
+        if not image and may_be_rotated and (orientation or pair.image.is_file()):
+            image = decode(pair.image)
+        return ImageInfo(pair.image, size, image.orientation if image else 1, valid, georeferenced)
+
     def read(
         self, pair: Pair, size: Sequence[int], valid: np.ndarray | None = None, image: DecodedImage | None = None
     ) -> np.ndarray:
         """H×W labels, which are void where the image is not `valid`. Raises DataError if they are unusable."""
+        info, source = self._image_info(pair, size, valid, image), only_mask(pair)
+        spec, decoded = (
+            self.spec.for_file(source),
+            self.decoded.pop(source, None) if isinstance(source, Path) else None,
+        )
+        return spec.encoding.apply(spec.read_checked(info, source, decoded))
+
+    def instances(self, pair: Pair, size: Sequence[int]) -> np.ndarray | None:
+        """H×W values that differ between touching objects. None if the labels hold only classes.
+
+        Each shape is an object, and so is each value of a class that has the `rest`. A draft has gaps between its
+        objects.
+        """
         source = only_mask(pair)
         spec = self.spec.for_file(source)
-        georeferenced = image.georeferenced if image else is_georeferenced(pair.image)
-        # The image is needed only for its EXIF orientation.
-        may_be_rotated = not georeferenced and spec.orientation != "upright"
-        if not image and may_be_rotated and (spec.orientation or pair.image.is_file()):
-            image = decode(pair.image)
-        info = ImageInfo(pair.image, size, image.orientation if image else 1, valid, georeferenced)
-        decoded = self.decoded.pop(source, None) if isinstance(source, Path) else None
-        return spec.encoding.apply(spec.read_checked(info, source, decoded))
+        mask = read_aligned(self._image_info(pair, size), source, spec.orientation, numbered=True)
+        if not isinstance(source, Path):
+            return mask.codes
+        if self.drafts and spec is self.spec and not mask.content.is_grey:
+            return np.zeros(size, np.uint8)
+        if REST not in spec.encoding.labels or len(mask.present) <= 2:
+            return None
+        # Smoothed edges have many values too, but few of their pixels have the next one's.
+        is_edge = mask.codes[:, 1:] != mask.codes[:, :-1]
+        return mask.codes if (is_edge[:, 1:] & is_edge[:, :-1]).sum() < is_edge.sum() / 4 else None
 
 
 def annotations_at(path: Path) -> AnnotationSet | None:
@@ -223,6 +251,19 @@ def _is_copy_of_image(mask: Path, image: Path) -> bool:
     return same_bytes and np.ptp(decode(mask).values.astype(float)) != 0
 
 
+def _pairs_at(
+    path: Path, annotations: AnnotationSet | None, names: Mapping[Path, str], spec: MaskSpec
+) -> list[Pair]:
+    if annotations:
+        return pair_with_annotations(names, annotations)
+    return pair_by_path_ending(names, path, spec.endings, spec.folders)
+
+
+def has_labels(path: Path, names: Mapping[Path, str], spec: MaskSpec) -> bool:
+    """Whether any of these images is labelled there."""
+    return any(pair.masks for pair in _pairs_at(path, annotations_at(path), names, spec))
+
+
 def find_labels(
     path: Path,
     names: Mapping[Path, str],
@@ -232,10 +273,7 @@ def find_labels(
 ) -> LabelSet:
     """Pair the images with their labels. `unknown` and `void` are the flags' class names or mask values."""
     annotations, count = annotations_at(path), len(spec.classes)
-    if annotations:
-        pairs = pair_with_annotations(names, annotations)
-    else:
-        pairs = pair_by_path_ending(names, path, spec.endings, spec.folders)
+    pairs = _pairs_at(path, annotations, names, spec)
     if not any(pair.masks for pair in pairs):
         raise DataError(f"No file in {path} is named like an input. Give each mask its image's name.")
     for pair in pairs:
@@ -255,4 +293,5 @@ def find_labels(
     spec = replace(spec, anomalies=False)
     from_tool = annotations is not None and annotations.format != "png"
     named = _try_by_name(annotations, spec, marked) if annotations and annotations.classes else None
-    return LabelSet(pairs, named or _spec_by_value(path, files, spec, marked), files.first, from_tool)
+    drafts = DraftList.read(annotations.root) if annotations else None
+    return LabelSet(pairs, named or _spec_by_value(path, files, spec, marked), files.first, from_tool, drafts)

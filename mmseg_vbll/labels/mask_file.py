@@ -181,13 +181,19 @@ class ImageInfo:
 
 
 def read_aligned(
-    image: ImageInfo, source: str | Path | ShapeAnnotation | Mask, mask_orientation: str | None
+    image: ImageInfo,
+    source: str | Path | ShapeAnnotation | Mask,
+    mask_orientation: str | None,
+    numbered: bool = False,
 ) -> Mask:
-    """Read or draw a mask as the upright image lies. Refuses one that does not fit, or may lie either way."""
+    """Read or draw a mask as the upright image lies. Refuses one that does not fit, or may lie either way.
+
+    If `numbered`, shapes are drawn with a number each.
+    """
     size, exif_orientation = (image.size[0], image.size[1]), image.exif_orientation
     as_stored, swaps_axes = mask_orientation == "stored", exif_orientation > 4
     if isinstance(source, ShapeAnnotation):
-        mask = Mask.of(str(source), source.draw(size[::-1] if as_stored and swaps_axes else size))
+        mask = Mask.of(str(source), source.draw(size[::-1] if as_stored and swaps_axes else size, numbered))
     else:
         mask = source if isinstance(source, Mask) else read_mask(source)
     path = mask.content.path

@@ -38,17 +38,21 @@ def draft_checksum(labels: np.ndarray, classes: int) -> int:
 
 @dataclass(frozen=True)
 class Draw:
-    """`names` were drawn with `seed`. `population` and `results` hash the run's names and expected Dice."""
+    """`names` were drawn with `seed`. `population` and `results` hash the run's names and expected Dice.
+
+    With a `window`, they are the names of the windows that have that side.
+    """
 
     seed: int
     population: str
     names: list[str]
     results: str | None
+    window: int | None = None
 
     @classmethod
-    def of(cls, seed: int, names: list[str], table: ScoreTable) -> "Draw":
+    def of(cls, seed: int, names: list[str], table: ScoreTable, window: int | None = None) -> "Draw":
         scores = itertools.zip_longest(table.columns["name"], table.columns.get("expected_dice", ()))
-        return cls(seed, _hash(table.names), names, _hash(sorted(scores)))
+        return cls(seed, _hash(table.names), names, _hash(sorted(scores)), window)
 
 
 def names_in(draws: Iterable[Draw]) -> list[str]:

@@ -1,7 +1,9 @@
 """Begin a run in a folder that may hold an earlier one, and find the images that are still to do."""
 
 import itertools
+import json
 import os
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +21,7 @@ from mmseg_vbll.runs.edits import checksum_of
 from mmseg_vbll.runs.folder import AREAS, METRICS, RunFolder
 from mmseg_vbll.runs.image_files import SUFFIXES, ImageFiles, ImageRecord
 from mmseg_vbll.runs.names import keep_earlier_names
+from mmseg_vbll.runs.object_tables import OBJECT_FILES
 from mmseg_vbll.runs.page import DECISIONS, PAGE
 from mmseg_vbll.runs.score_table import HELD_NOTES, RECORDED_SCORES, SCORES, read_notes
 from mmseg_vbll.runs.spec import RUN_JSON
@@ -65,6 +68,8 @@ def _remove_summaries(run: RunFolder, earlier: Mapping[str, Any]) -> None:
         # With no checksum to tell, a table without added columns counts as unedited.
         run.checksums[SCORES] = checksum_of(run.root / SCORES)
     run.remove_summary(SCORES)
+    for name in run.checksums.keys() & OBJECT_FILES:
+        run.remove_summary(name)
     if AREAS in run.checksums:
         run.remove_summary(AREAS)
         logger.info(f"The decisions in {run.root} are cleared. Run `mmseg-vbll decide` again.")
@@ -168,7 +173,9 @@ def select_pending(
         masks: the mask file of each image that has one.
         label_checksums: gives numbers that change with an image's labels.
     """
-    selection = Selection()
+    # Other objects need no --overwrite, and only make each image pending.
+    objects, selection = run.stored.get("objects"), Selection()
+    of_objects = [zlib.crc32(json.dumps(objects).encode())] if objects else []
     folders = {parent.as_posix() for name in names.values() for parent in Path(name).parents}
     for path, name in names.items():
         with skip_on_error(path, selection.failed):
@@ -176,7 +183,7 @@ def select_pending(
                 raise DataError(f"{path} has too long a name for its outputs. Shorten it.")
             files, mask = run.files(name), masks.get(path) if masks else None
             # Before anything is removed, so that an input on an unmounted disk keeps its outputs.
-            stamp, record = _stamp(path, mask, label_checksums), files.read_record()
+            stamp, record = _stamp(path, mask, label_checksums) + of_objects, files.read_record()
             is_current = record and record.stamp == stamp and files.has_outputs(run.spec.outputs, record)
             if record and is_current and not migrations.was_misread(record, path, mask):
                 selection.done.append(replace(record, source=str(path)))

@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,15 @@ from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.atomic import atomic_write, finish_replacing, lock_folder, write_text
 from mmseg_vbll.io.decoding import decode
 from mmseg_vbll.io.listing import read_run
+from mmseg_vbll.objects.finding import Box, FoundObject
 from mmseg_vbll.runs import migrations
 from mmseg_vbll.runs.audit import Picks, names_in
 from mmseg_vbll.runs.block import MetricState
 from mmseg_vbll.runs.drawing import is_tiny, run_limits
 from mmseg_vbll.runs.edits import Edits, checksum_of
-from mmseg_vbll.runs.image_files import TILES, ImageFiles, ImageRecord, has_only_tiffs
+from mmseg_vbll.runs.image_files import GEOTIFF, TILES, ImageFiles, ImageRecord, has_only_tiffs
 from mmseg_vbll.runs.image_writer import ImageWriter, RunImage
+from mmseg_vbll.runs.object_tables import write_object_files
 from mmseg_vbll.runs.page import PAGE, describe_images, render_page, write_decisions
 from mmseg_vbll.runs.rule import Rule
 from mmseg_vbll.runs.score_table import (
@@ -51,11 +53,13 @@ class RunOutcome:
         warning: a sentence, if the run as a whole is unlike the training data.
         accepted: with a rule, how many images it accepts.
         promise: with a rule, what holds of those. None if there is a warning.
+        objects: how many each class has, by its name, if the run has objects.
     """
 
     warning: str | None
     accepted: int | None = None
     promise: str | None = None
+    objects: dict[str, int] = field(default_factory=dict)
 
 
 class RunFolder:
@@ -69,6 +73,7 @@ class RunFolder:
         checksums: of the summaries as they were written, by name, to tell whether a user has edited them.
         edits: keeps a copy of each edited file before it is replaced.
         rescored: whether the stored expected Dice left out another class than `spec.background`.
+        whole: itself, or for a WindowedRun the run that it is a view of.
     """
 
     def __init__(self, root: Path, spec: RunSpec) -> None:
@@ -77,6 +82,9 @@ class RunFolder:
         self.checksums: dict[str, int | None] = {}
         self.edits = Edits(root)
         self.rescored = False
+        self.whole = self
+        #: The finished image's record, and its objects. The last one's are kept.
+        self.record, self.objects = lru_cache(1)(self._read_record), lru_cache(1)(self._read_objects)
 
     def files(self, name: str) -> ImageFiles:
         return ImageFiles(self.root, name)
@@ -120,7 +128,7 @@ class RunFolder:
         if checksum_of(self.root / name) not in (None, self.checksums.get(name)):
             self.edits.keep(self.root / name)
 
-    def write_summary(self, name: str, text: str, folder: Path | None = None) -> None:
+    def write_summary(self, name: str, text: str | Iterable[str], folder: Path | None = None) -> None:
         """Write a file that users may edit, such as the table. `folder` is as for `save`."""
         self._keep_if_edited(name)
         write_text(path := (folder or self.root) / name, text)
@@ -159,6 +167,7 @@ class RunFolder:
         write_text(self.root / RECORDED_SCORES, self.table.as_json())
         self.write_scores(self.table)
         (self.root / HELD_NOTES).unlink(missing_ok=True)
+        objects = write_object_files(self) if spec.objects else {}
         audit = names_in(Picks.read(self.root).drawn_from(self.table))
         write_decisions(self.root, audit=audit, promise=promise, **decided)
         page = describe_images(rows) | dict(
@@ -177,7 +186,7 @@ class RunFolder:
         failures = [dict(source=source, cause=cause) for source, cause in failed.items()]
         self.save(complete=True, images=len(records), failed=failures, limits=limits, unfamiliar=bool(warning))
         self.edits.report()
-        return RunOutcome(warning, len(decided["accept"]) if rule else None, promise)
+        return RunOutcome(warning, len(decided["accept"]) if rule else None, promise, objects)
 
     # Reading
 
@@ -231,26 +240,64 @@ class RunFolder:
             raise DataError(f"{source} is gone. Put it back, or predict on the images where they are now.")
         return image_format.picture(image_format.read(decode(source), source))
 
-    def labels(self, name: str) -> np.ndarray:
-        """The H×W predicted class indices, with K where there is no data."""
-        path, record = self.files(name).path("labels"), self.files(name).read_record()
-        if record and has_only_tiffs(record.size):
+    def _read_record(self, name: str) -> ImageRecord:
+        if (record := self.files(name).read_record()) is None:
             raise DataError(
-                f"{self.source(name)} is too large to export or to compare with a mask. Mark it on the review "
-                "page, or cut it into tiles, as gdal_retile.py does, and predict on those."
+                f"{self.files(name).path('records')} is damaged or gone. Run `mmseg-vbll predict` again."
             )
+        return record
+
+    def _read_objects(self, name: str) -> list[FoundObject]:
+        self.record(name)
+        return self.files(name).read_objects()
+
+    def size(self, name: str) -> Sequence[int]:
+        return self.record(name).size
+
+    def place(self, name: str) -> tuple[str, Box]:
+        """The image, and the rows and columns of it, that the name stands for."""
+        height, width = self.size(name)
+        return name, (slice(0, height), slice(0, width))
+
+    def holder(self, image: str, found: FoundObject) -> str:
+        """The one name of `table` that an image's object belongs to."""
+        return image
+
+    def objects_at(self, name: str) -> dict[int, FoundObject]:
+        """The objects that may show there, by their numbers in their image."""
+        image, box = self.place(name)
+        return {number: each for number, each in enumerate(self.whole.objects(image), 1) if each.may_touch(box)}
+
+    def label_file(self, name: str, suffix: str | None = None) -> Path:
+        """The PNG, or the GeoTIFF, if it still holds the prediction."""
+        path, record = self.files(name).path("labels", suffix), self.files(name).read_record()
         if not path.is_file():
             raise DataError(f"{path} is missing. Run `mmseg-vbll predict` again, with `labels` among --write.")
-        if record and record.labels_checksum not in (None, checksum_of(path)):
+        written = record and (record.geotiff_checksum if suffix == GEOTIFF else record.labels_checksum)
+        if written not in (None, checksum_of(path)):
             raise DataError(
                 f"{path} has been edited, so it is no longer the prediction. Move it to a folder of your own "
                 "labels, and run `mmseg-vbll predict` again."
             )
-        saved, count = np.atleast_3d(decode(path).values), len(self.spec.classes)
-        labels = np.full(saved.shape[:2], count, np.int16)
-        for label, value in enumerate(self.spec.label_values or range(count)):
-            labels[(saved == value).all(2)] = label
+        return path
+
+    def as_indices(self, saved: np.ndarray, values: Iterable[Any]) -> np.ndarray:
+        """H×W class indices of saved labels that have these `values`, with K for any other."""
+        labels = np.full(saved.shape[:2], len(self.spec.classes), np.int16)
+        for label, value in enumerate(values):
+            labels[(np.atleast_3d(saved) == value).all(2)] = label
         return labels
+
+    def labels(self, name: str) -> np.ndarray:
+        """The H×W predicted class indices, with K where there is no data."""
+        record = self.files(name).read_record()
+        if record and has_only_tiffs(record.size):
+            raise DataError(
+                f"{self.source(name)} is too large to export or to compare with a mask. Audit windows of it, "
+                "with `mmseg-vbll pick --for audit --window PIXELS`."
+            )
+        values = self.spec.label_values or range(len(self.spec.classes))
+        return self.as_indices(decode(self.label_file(name)).values, values)
 
 
 def _check_is_run(root: Path) -> None:

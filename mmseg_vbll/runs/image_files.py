@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 
 from mmseg_vbll.io import decoded_image
 from mmseg_vbll.io.atomic import atomic_write
+from mmseg_vbll.objects.finding import FoundObject
 from mmseg_vbll.runs.block import MetricState
 from mmseg_vbll.runs.edits import Edits, checksum_of
 from mmseg_vbll.runs.spec import OUTPUTS
@@ -49,6 +51,7 @@ class ImageRecord:
         version: the latest format version that its writer knew.
         class_dice: every class's expected Dice.
         counts: how its maps' values are distributed, for the page.
+        located: whether its objects have places on the Earth.
     """
 
     name: str
@@ -65,6 +68,7 @@ class ImageRecord:
     version: int = 1
     class_dice: list[float] = field(default_factory=list)
     counts: dict[str, Any] | None = None
+    located: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,10 +123,15 @@ class ImageFiles:
         for path in filter(os.path.isfile, paths):
             os.unlink(path)
 
-    def write_record(self, record: ImageRecord, metric_state: MetricState) -> None:
+    def write_record(
+        self, record: ImageRecord, metric_state: MetricState, objects: Sequence[FoundObject] | None = None
+    ) -> None:
         """Mark the image as done. The metric state is stored sparsely, since it is nearly all zeros."""
         # As bytes, since NumPy takes four for each character of a string.
         arrays: dict[str, Any] = dict(record=json.dumps(vars(record)).encode())
+        if objects is not None:
+            rows = [vars(found) | dict(outline=found.outline.wkt) for found in objects]
+            arrays["objects"] = json.dumps(rows, separators=(",", ":")).encode()
         for (map_name, statistic), values in metric_state.items():
             used = np.flatnonzero(values != 0).astype(np.int32)
             parts = dict(shape=np.array(values.shape, int), places=used, values=values.ravel()[used])
@@ -137,6 +146,12 @@ class ImageFiles:
                 return ImageRecord(**json.loads(arrays["record"].item()))
         except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
             return None
+
+    def read_objects(self) -> list[FoundObject]:
+        """Those of a finished image, in a run that has objects."""
+        with np.load(self.path("records")) as arrays:
+            rows = json.loads(arrays["objects"].item())
+        return [FoundObject(**row | dict(outline=shapely.from_wkt(row["outline"]))) for row in rows]
 
     def add_metric_state_to(self, total: MetricState) -> None:
         with np.load(self.path("records")) as arrays:

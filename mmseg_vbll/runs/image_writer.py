@@ -1,5 +1,6 @@
 """Write one image's outputs from the blocks of its prediction."""
 
+import secrets
 import shutil
 import tempfile
 import zipfile
@@ -7,15 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from mmseg_vbll.io.atomic import atomic_write, write_text
+from mmseg_vbll.io.array_file import ArrayFile
+from mmseg_vbll.io.atomic import PARTIAL_SUFFIX, atomic_write, write_text
 from mmseg_vbll.io.geotiff import Grid, geotiff_writer
 from mmseg_vbll.io.pixel_size import pixel_area
 from mmseg_vbll.maps import MAPS
+from mmseg_vbll.objects.finding import FoundObject, find_objects
+from mmseg_vbll.objects.locating import is_on_earth, locate
+from mmseg_vbll.objects.settings import ObjectSpec
 from mmseg_vbll.runs.block import Block, MetricState, mark_no_data, no_data_label
 from mmseg_vbll.runs.drawing import for_display, is_tiny, panel_tiles
 from mmseg_vbll.runs.edits import checksum_of
@@ -38,6 +43,7 @@ class RunImage:
         picture: RGB bytes at any size, for the panel and the page. None gives a grey one.
         grid: where it lies on the ground. With this, the labels and maps are written as GeoTIFFs too.
         stamp: numbers that change with its files, from `select_pending`.
+        zoom: how many times as wide things are in it as in training.
     """
 
     source: str
@@ -45,6 +51,7 @@ class RunImage:
     picture: np.ndarray | None = None
     grid: Grid | None = None
     stamp: Sequence[int] = ()
+    zoom: float = 1
 
 
 class ImageWriter:
@@ -64,6 +71,8 @@ class ImageWriter:
         self._metric_state: MetricState = {}
         self._open_files = ExitStack()
         self._writers: list[tuple[str, _Write]] | None = None
+        self._is_located = bool(spec.objects and image.grid and is_on_earth(image.grid))
+        self._objects: list[FoundObject] | None = None
 
     def __enter__(self) -> "ImageWriter":
         return self
@@ -88,7 +97,7 @@ class ImageWriter:
             bands |= {f"probs_{index}_{name}": probs[index] for index, name in enumerate(self._spec.classes)}
         if self._writers is None:
             self._writers = [(takes, self._open_files.enter_context(file)) for takes, file in self._outputs(bands)]
-        content = dict(maps=maps, bands=bands.values(), labels=arrays.get("labels"))
+        content = dict(maps=maps, bands=bands.values(), labels=arrays.get("labels"), arrays=arrays)
         for takes, write in self._writers:
             write(block.top, block.left, content[takes])
 
@@ -105,6 +114,37 @@ class ImageWriter:
                 yield "labels", _label_png_writer(path("labels"), size, spec)
             if grid:
                 yield "labels", _label_geotiff_writer(path("labels", GEOTIFF), grid, spec)
+        # Last, so that it ends first, and no file gets its name if it fails.
+        if spec.objects:
+            yield "arrays", self._object_finder(spec.objects)
+
+    @contextmanager
+    def _object_finder(self, spec: ObjectSpec) -> Iterator[_Write]:
+        """Objects cross blocks, so what they are found from waits for the last, in nameless files."""
+        planes: dict[str, Any] = {}
+        kinds: dict[str, Any] = dict(labels=np.uint16, confidence=np.float32)
+        kinds |= dict(unknown=np.float32) if spec.unknown in spec.learned else {}
+        folder = self._files.root / "records"
+        folder.mkdir(exist_ok=True)
+
+        def write(top: int, left: int, arrays: Mapping[str, np.ndarray]) -> None:
+            for name, kind in kinds.items():
+                values = arrays[name].astype(kind, copy=False)
+                if values.shape == self._size:
+                    planes[name] = values
+                    continue
+                if name not in planes:
+                    temporary = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+                    planes[name] = ArrayFile(temporary, values, self._size)
+                planes[name].write(top, left, values)
+
+        with ExitStack() as stack:
+            yield write
+            scratch = folder / f"{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+            in_blocks = isinstance(planes["labels"], ArrayFile)
+            self._objects = find_objects(planes, spec, self._image.zoom, scratch if in_blocks else None)
+        if self._image.grid and self._is_located:
+            self._objects = locate(self._objects, self._image.grid, self._image.source)
 
     def _write_views(self) -> None:
         """Write what the panel and the page show of the image."""
@@ -130,8 +170,9 @@ class ImageWriter:
             geotiff_checksum=checksum_of(self._files.path("labels", GEOTIFF)) if self._grid else None,
             georeferenced=self._grid is not None,
             version=RUN_JSON.version,
+            located=self._is_located,
         )
-        self._files.write_record(self.record, self._metric_state)
+        self._files.write_record(self.record, self._metric_state, self._objects)
 
 
 def _narrowed(values: Sequence[Any]) -> np.ndarray:
@@ -167,32 +208,13 @@ def _label_png_writer(path: Path, size: tuple[int, int], spec: RunSpec) -> Itera
 @contextmanager
 def _label_geotiff_writer(path: Path, grid: Grid, spec: RunSpec) -> Iterator[_Write]:
     """One band with a colour table. Label values that are colours go into that table."""
-    count, values, colours = len(spec.classes), spec.label_values, spec.palette
-    numbers = [*range(count), no_data_label(count)]
-    if values is not None and np.ndim(values) == 1:
-        numbers = [*values, spec.no_data_value]
-    elif values is not None:
-        colours = values
+    count, has_colours = len(spec.classes), np.ndim(spec.label_values or ()) == 2
+    numbers = [*spec.geotiff_values, no_data_label(count) if has_colours else spec.no_data_value]
+    colours = spec.label_values if spec.label_values and has_colours else spec.palette
     table, legend = _narrowed(numbers), dict(zip(numbers, colours, strict=False))
     names = {f"CLASS_{number}": name for number, name in zip(numbers, spec.classes, strict=False)}
     with geotiff_writer(path, grid, ["labels"], table.dtype, numbers[-1], legend, names) as write:
         yield lambda top, left, labels: write(top, left, [table[np.minimum(labels, count)]])
-
-
-class _ArrayFile:
-    """An `.npy` file of …×H×W values, with the number type and the leading dimensions of `like`."""
-
-    def __init__(self, file: IO[bytes], like: np.ndarray, size: tuple[int, int]) -> None:
-        header = dict(descr=like.dtype.str, fortran_order=False, shape=(*like.shape[:-2], *size))
-        np.lib.format.write_array_header_1_0(file, header)
-        self.file, self._start, self._dtype, self._size = file, file.tell(), like.dtype, size
-
-    def write(self, top: int, left: int, values: np.ndarray) -> None:
-        height, width = self._size
-        for index, plane in enumerate(np.ascontiguousarray(values, self._dtype).reshape(-1, *values.shape[-2:])):
-            for row, line in enumerate(plane, index * height + top):
-                self.file.seek(self._start + (row * width + left) * line.itemsize)
-                self.file.write(line.data)
 
 
 @contextmanager
@@ -201,7 +223,7 @@ def _npz_writer(path: Path, size: tuple[int, int]) -> Iterator[_Write]:
 
     A zip file takes its members one after another, so the blocks wait in nameless files beside it.
     """
-    waiting: dict[str, _ArrayFile] = {}
+    waiting: dict[str, ArrayFile] = {}
 
     def write(top: int, left: int, arrays: Mapping[str, Any]) -> None:
         if all(values.shape[-2:] == size for values in arrays.values()):
@@ -211,7 +233,7 @@ def _npz_writer(path: Path, size: tuple[int, int]) -> Iterator[_Write]:
         for name, values in arrays.items():
             if name not in waiting:
                 temporary = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
-                waiting[name] = _ArrayFile(temporary, values, size)
+                waiting[name] = ArrayFile(temporary, values, size)
             waiting[name].write(top, left, values)
 
     with atomic_write(path) as file, ExitStack() as stack:

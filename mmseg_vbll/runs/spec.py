@@ -12,6 +12,7 @@ from mmseg_vbll.errors import ConfigError
 from mmseg_vbll.io.image_format import ImageFormat
 from mmseg_vbll.io.listing import FORMAT
 from mmseg_vbll.io.versioned import VersionedJson
+from mmseg_vbll.objects.settings import ObjectSpec
 from mmseg_vbll.runs.block import no_data_label
 
 #: Version 2 adds GeoTIFFs and pixels with no data. A run with neither is still written as version 1.
@@ -40,6 +41,7 @@ class RunSpec:
             that is not recorded.
         raw_posterior: whether the model's width was never set, so that its epistemic map is not to scale.
         held_out: what the model's held-out images were like. It is not stored.
+        objects: which objects to find, if any.
     """
 
     classes: Sequence[str]
@@ -56,6 +58,7 @@ class RunSpec:
     masks: Mapping[str, Any] | None = field(default_factory=dict)
     raw_posterior: bool = True
     held_out: HeldOut = field(default_factory=HeldOut)
+    objects: ObjectSpec | None = None
 
     def __post_init__(self) -> None:
         for name in self.outputs:
@@ -89,9 +92,20 @@ class RunSpec:
         return "panels" in self.outputs or "review" in self.outputs
 
     @property
-    def writes_geotiffs(self) -> bool:
+    def needs_grid(self) -> bool:
         """Whether they need a georeferenced image's grid."""
-        return "labels" in self.outputs or "maps" in self.outputs
+        return "labels" in self.outputs or "maps" in self.outputs or self.objects is not None
+
+    @property
+    def object_names(self) -> dict[int, str]:
+        """The name of each label whose objects the run has."""
+        return self.objects.names if self.objects else {}
+
+    @property
+    def geotiff_values(self) -> Sequence[Any]:
+        """Each class's number in a GeoTIFF of labels, which has one band and so cannot hold colours."""
+        values = self.label_values
+        return values if values is not None and np.ndim(values) == 1 else range(len(self.classes))
 
     @property
     def no_data_value(self) -> Any:
@@ -117,6 +131,8 @@ class RunSpec:
         )
         if self.model:
             stored["model"] = self.model
+        if self.objects:
+            stored["objects"] = self.objects.as_stored()
         if self.masks != {}:
             stored["masks"] = self.masks
         return stored
@@ -127,4 +143,6 @@ class RunSpec:
         fields = {known.name: stored[known.name] for known in dataclasses.fields(cls) if known.name in stored}
         fields |= {name: stored["settings"][name] for name in ("outputs", "probs")}
         fields["image_format"] = ImageFormat(**stored.get("image_format", {}))
+        if "objects" in stored:
+            fields["objects"] = ObjectSpec.from_stored(stored["objects"], stored["classes"])
         return cls(**fields)

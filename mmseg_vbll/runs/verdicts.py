@@ -1,4 +1,4 @@
-"""What `decide --labels` says of each image: a reviewer's mark, or its Dice and its true class shares."""
+"""What `decide --labels` says of each image: a reviewer's mark, or its Dice, class shares and objects."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,13 +8,17 @@ import numpy as np
 
 from mmseg_vbll.decisions import dice
 from mmseg_vbll.errors import ConfigError, DataError, format_list, refuse
-from mmseg_vbll.io.annotations.class_names import is_background
+from mmseg_vbll.io.annotations.class_names import is_background, name_key
+from mmseg_vbll.io.listing import Pair
 from mmseg_vbll.io.tables import Table
-from mmseg_vbll.labels import MaskSpec, find_labels
+from mmseg_vbll.labels import LabelSet, MaskSpec, annotations_at, find_labels
 from mmseg_vbll.labels.checks import is_retraced, is_sparse
 from mmseg_vbll.log import progress_bar
+from mmseg_vbll.objects.settings import UNKNOWN
 from mmseg_vbll.runs.audit import Picks, draft_checksum
+from mmseg_vbll.runs.drafting import drafted
 from mmseg_vbll.runs.folder import RunFolder
+from mmseg_vbll.runs.object_audit import ClassVerdict, judge_objects
 
 _MARKS = ("good", "bad")
 # What to do with a file that is often given to --labels, by its suffix.
@@ -32,6 +36,8 @@ class Verdict:
         shares: each class's share of that mask.
         untouched: whether its labels are just the draft.
         mark: what a reviewer marked it.
+        objects: what the mask says of the run's objects, by their label.
+        void_share: the share of its pixels that the mask leaves void.
     """
 
     word: str
@@ -39,6 +45,8 @@ class Verdict:
     shares: np.ndarray | None = field(default=None, compare=False)
     untouched: bool = False
     mark: str | None = None
+    objects: Mapping[int, ClassVerdict] = field(default_factory=dict)
+    void_share: float = 0
 
     @property
     def bad(self) -> bool:
@@ -63,6 +71,7 @@ class AuditLabels:
     void: Sequence[object]
     confirm: bool | Sequence[str]
     random_sample: bool
+    unknown: Sequence[object] = ()
 
 
 def _from_marks(path: Path, run: RunFolder, random_sample: bool) -> list[tuple[str, Verdict]]:
@@ -96,33 +105,58 @@ def _from_marks(path: Path, run: RunFolder, random_sample: bool) -> list[tuple[s
     return rows + [(str(run.table.name_for(cell)), Verdict(mark, mark=mark)) for cell, mark in marked]
 
 
-def _judge(
-    labels: np.ndarray,
-    truth: np.ndarray,
-    run: RunFolder,
-    drafts: Sequence[int] | None,
-    from_tool: bool,
-    min_dice: float,
-) -> Verdict:
-    """Compare the predicted `labels` with a mask, `truth`, which is no class where it is void.
-
-    `drafts` has the checksums of the image's drafts, if it has any. `from_tool` says that a labelling tool has
-    saved the mask.
-    """
-    count = len(run.spec.classes)
-    known = (labels < count) & (truth < count)
-    truth = np.where(known, truth, count)
-    # No data is not the labeller's doing, so it counts as labelled here.
-    if not known.any() or is_sparse(np.where(labels < count, truth, 0), count):
-        return Verdict("missing")
+def _is_untouched(
+    run: RunFolder, name: str, labels: np.ndarray, truth: np.ndarray, given: LabelSet, picks: Picks
+) -> bool:
+    """Whether a mask, `truth`, is just the draft or the predicted `labels`. It is K where it has no class."""
+    count, checksums = len(run.spec.classes), picks.drafts.get(name)
+    known = truth < count
     # An empty mask may equal an empty prediction by right, so it is a draft only if one was written.
-    untouched = np.array_equal(labels[known], truth[known]) and (drafts is not None or np.ptp(labels[known]) > 0)
-    if drafts is not None:
-        untouched |= draft_checksum(truth, count) in drafts
-        untouched |= from_tool and is_retraced(labels, truth, known, run.spec.background)
-    measured = dice(labels, truth, count, run.spec.background)
-    shares = np.bincount(truth[known], minlength=count) / known.sum()
-    return Verdict("bad" if measured < min_dice else "good", measured, shares, bool(untouched))
+    if checksums is None:
+        return np.array_equal(labels[known], truth[known]) and bool(np.ptp(labels[known]))
+    if np.array_equal(labels[known], truth[known]) or draft_checksum(truth, count) in checksums:
+        return True
+    if not given.from_tool:
+        return False
+    # The run's objects may have changed since the draft was written.
+    listed = given.drafts.drafted_labels(name) if given.drafts else None
+    drafts = [labels, drafted(run, name)[0], *([] if listed is None or listed.shape != labels.shape else [listed])]
+    return any(is_retraced(draft, truth, known, run.spec.background) for draft in drafts)
+
+
+def _judge(
+    run: RunFolder, pair: Pair, given: LabelSet, picks: Picks, min_dice: float, with_unknown: bool
+) -> Verdict:
+    """Compare an image's prediction with its mask. `with_unknown` says that the labels mark unknown objects."""
+    labels, count, void = run.labels(pair.name), len(run.spec.classes), given.spec.encoding.ignore_index
+    mask = given.read(pair, labels.shape, labels < count)
+    # Unknown objects get the label K, and void K + 1.
+    mask = np.where(mask == void, count + 1, np.minimum(mask.astype(int), count))
+    if given.spec.anomalies:
+        mask[mask == 1] = count
+    verdict = Verdict("good", void_share=float((mask[labels < count] > count).mean()))
+    if not given.spec.anomalies:
+        truth = np.minimum(mask, count)
+        # No data is not the labeller's doing, so it counts as labelled here.
+        if (truth == count).all() or is_sparse(np.where(labels < count, mask, 0), count + 1):
+            return Verdict("missing")
+        measured, areas = (
+            dice(labels, truth, count, run.spec.background),
+            np.bincount(truth.ravel(), minlength=count),
+        )
+        verdict = replace(
+            verdict,
+            word="bad" if measured < min_dice else "good",
+            dice=measured,
+            shares=areas[:count] / areas[:count].sum(),
+            untouched=_is_untouched(run, pair.name, labels, truth, given, picks),
+        )
+    judged = [k for k in run.spec.object_names if (with_unknown if k == count else not given.spec.anomalies)]
+    if not judged:
+        return verdict
+    return replace(
+        verdict, objects=judge_objects(run, pair.name, mask, given.instances(pair, labels.shape), judged)
+    )
 
 
 def _check_background(run: RunFolder, verdicts: Collection[Verdict]) -> None:
@@ -139,25 +173,27 @@ def _check_background(run: RunFolder, verdicts: Collection[Verdict]) -> None:
         )
 
 
-def _from_masks(
-    path: Path, run: RunFolder, picks: Picks, min_dice: float, void: Sequence[object]
-) -> list[tuple[str, Verdict]]:
+def _from_masks(path: Path, run: RunFolder, picks: Picks, labels: AuditLabels) -> list[tuple[str, Verdict]]:
     if path.resolve().is_relative_to((run.root / "labels").resolve()):
         raise DataError(f"{path} holds the predictions themselves. Give --labels the true labels of a sample.")
-    spec, count = MaskSpec.of_run(run.spec.as_stored()), len(run.spec.classes)
-    given = find_labels(path, {run.source(name): name for name in run.table.names}, spec, void=void)
-    if given.spec.anomalies:
-        raise DataError(f"{path} marks only unknown objects, so it gives no Dice. Give labels of the classes.")
-    verdicts, problems = [], []
+    spec, unknown = MaskSpec.of_run(run.spec.as_stored()), labels.unknown
+    has_unknown = len(spec.classes) in run.spec.object_names
+    if not unknown and UNKNOWN not in map(name_key, spec.classes) and (annotations := annotations_at(path)):
+        unknown = [name for name in annotations.classes if name_key(name) == UNKNOWN]
+    given = find_labels(path, {run.source(name): name for name in run.table.names}, spec, unknown, labels.void)
+    if given.spec.anomalies and (labels.min_dice or not has_unknown):
+        fix = "Leave out --min-dice" if has_unknown else "Give labels of the classes"
+        raise DataError(f"{path} marks only unknown objects, so it gives no Dice. {fix}.")
+    verdicts, problems, with_unknown = [], [], bool(unknown) or given.spec.anomalies
+    with_data = run.dice_by_name()
     for pair in progress_bar(given.labelled, "Reading labels", unit="image"):
-        labels, drafts = run.labels(pair.name), picks.drafts.get(pair.name)
         try:
-            truth = given.read(pair, labels.shape, labels < count)
+            verdict = Verdict("missing")
+            if pair.name in with_data:
+                verdict = _judge(run, pair, given, picks, labels.min_dice or 0, with_unknown)
+            verdicts.append((pair.name, verdict))
         except DataError as error:
             problems.append(str(error))
-            continue
-        truth = np.where(truth == given.spec.encoding.ignore_index, count, truth)
-        verdicts.append((pair.name, _judge(labels, truth, run, drafts, given.from_tool, min_dice)))
     refuse(problems)
     return verdicts
 
@@ -215,15 +251,17 @@ def read_verdicts(labels: AuditLabels, run: RunFolder, picks: Picks) -> dict[str
     with_data = run.dice_by_name()
     for path in labels.paths:
         _check_can_read(path)
+    # Objects and areas need none.
+    needs_dice = any(map(is_marks, labels.paths)) or (run is run.whole and not run.spec.objects)
     masks: dict[str, Verdict] = {}
     marks: dict[str, Verdict] = {}
     for path in labels.paths:
         if is_marks(path):
             _add(marks, _from_marks(path, run, labels.random_sample), path)
-        elif labels.min_dice is None:
+        elif labels.min_dice is None and needs_dice:
             raise ConfigError("Say with --min-dice how high a Dice makes an image good enough, such as 0.7.")
         else:
-            _add(masks, _from_masks(path, run, picks, labels.min_dice, labels.void), path)
+            _add(masks, _from_masks(path, run, picks, labels), path)
     _check_background(run, masks.values())
     verdicts = _join(masks, marks, _confirmed(labels.confirm, masks, run))
     if all(verdict.untouched and verdict.word == "missing" for verdict in verdicts.values()):

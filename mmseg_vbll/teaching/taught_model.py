@@ -7,15 +7,16 @@ variance. The decoder of a starting model is kept beside those.
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from mmengine import Config
-from torch.nn.functional import one_hot
+from torch.nn.functional import interpolate, one_hot
 
 from mmseg_vbll.decisions.quality import background_of
 from mmseg_vbll.errors import DataError
@@ -25,9 +26,11 @@ from mmseg_vbll.fitting.initial_model import set_classes
 from mmseg_vbll.fitting.last_layer import NOISE_VARIANCE
 from mmseg_vbll.inference.loading import build_model
 from mmseg_vbll.inference.model import LoadedModel
+from mmseg_vbll.inference.resizing import scaled_size
 from mmseg_vbll.layers.posterior import PRIOR_NAMES
 from mmseg_vbll.models import PatchDistanceScorer, UncertaintyEncoderDecoder, VBLLDetailHead
 from mmseg_vbll.models.segmentors.coarse_outputs import coarse_outputs
+from mmseg_vbll.objects.settings import OBJECTS_KEY, learn_cleaning
 from mmseg_vbll.teaching.encoder import Encoder
 from mmseg_vbll.teaching.knowledge import Knowledge
 from mmseg_vbll.teaching.learner import Learner
@@ -119,6 +122,24 @@ def _background(start: LoadedModel, knowledge: Knowledge, names: Sequence[str]) 
     return background_of(names, zero=larger)
 
 
+def _object_cleaning(start: LoadedModel, encoder: Encoder, knowledge: Knowledge, classes: int) -> dict[str, Any]:
+    """Strokes show no whole object, so it is learned from the predictions that the user has been correcting."""
+
+    def predictions() -> Iterator[np.ndarray]:
+        for index in knowledge.examples.parts.unique()[:_SCALE_IMAGES].tolist():
+            with suppress(DataError):
+                features, part = encoder.features(index), encoder.images.parts[index]
+                size = scaled_size(features.size, start.scaling.of(encoder.images.root / part.file))
+                labels = interpolate(knowledge.logits(features), size, mode="bilinear")[0].max(0).indices.numpy()
+                valid = np.ones((1, 1)) if features.valid is None else features.valid
+                valid = cv2.resize(valid.astype(np.uint8), size[::-1], interpolation=cv2.INTER_NEAREST)
+                yield np.where(valid, labels, classes)
+
+    learned = learn_cleaning(predictions(), classes, predicted=True)
+    learned["classes"] |= start.meta.get(OBJECTS_KEY, {}).get("classes", {})
+    return learned
+
+
 def taught_model(
     start: LoadedModel, encoder: Encoder, knowledge: Knowledge, classes: dict[str, Any]
 ) -> tuple[Config, dict[str, Any]]:
@@ -151,4 +172,5 @@ def taught_model(
         set_head(model.decode_head, knowledge.learner, copy.deepcopy(base).cpu() if base else None)
         _fit_unknown(model, encoder, knowledge)
     meta = dict(start.meta) | dict(dataset_meta=dataset_meta)
+    meta[OBJECTS_KEY] = _object_cleaning(start, encoder, knowledge, model.num_classes)
     return cfg, dict(meta=meta, state_dict=model.state_dict())

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class PredictResult:
         promise: with a rule, what it guarantees. None if the images as a whole are unfamiliar.
         warnings: what to know of the results, such as that the images are unlike the training data.
         rank: which of a split run's processes this is. They all get the whole run's result.
+        objects: with `objects`, how many each class has, by its name.
     """
 
     out_dir: Path
@@ -52,6 +53,7 @@ class PredictResult:
     promise: str | None = None
     warnings: tuple[str, ...] = ()
     rank: int = 0
+    objects: dict[str, int] = field(default_factory=dict)
 
 
 def predict(
@@ -89,7 +91,7 @@ def predict(
         overwrite: remove an earlier run in `out_dir`, and start again.
         rule: the `rule.json` that `decide` wrote for this model, to accept each image or send it to review.
         distributed: under `torchrun`, split the images among its processes, which must all make this call.
-        **options: those of PredictOptions, such as `scale`, `maps` and `bands`.
+        **options: those of PredictOptions, such as `scale`, `maps` and `objects`.
     """
     out_dir, masks = Path(out_dir), None if labels is None else Path(labels)
     if masks is not None and not masks.exists():
@@ -125,6 +127,9 @@ def predict(
         if written_by(Path(config)) == "teach":
             fix = "`mmseg-vbll fit --add` with whole masks sets it"
         logger.info(f"{checkpoint} has no posterior width, so its epistemic map is not to scale. {fix}.")
+    if spec := model.objects:
+        for label, name in spec.names.items():
+            logger.info(f"Objects of {name}: {spec.cleaning(label)}")
     names = output_names(found.images, found.folders)
     given = None if masks is None else GivenLabels(masks, names, model, unknown, void)
 
@@ -152,5 +157,6 @@ def predict(
             accepted=outcome.accepted,
             promise=outcome.promise,
             warnings=(outcome.warning,) if outcome.warning else (),
+            objects=outcome.objects,
         )
         return replace(processes.from_main(result), rank=processes.rank)

@@ -59,6 +59,7 @@ def describe_run(model: LoadedModel, out_dir: Path, settings: Mapping[str, Any],
         masks=stored_mask_spec(model.cfg, model.dataset_meta, model.meta),
         raw_posterior=model.is_plain or not model.model.has_width,
         held_out=held_out_of(model.model),
+        objects=model.objects,
         **fields,
     )
     model_id, fingerprint, earlier = model.id, _fingerprint(model, spec), read_run(out_dir)

@@ -81,7 +81,7 @@ class PredictionRun:
         if spec.draws:
             source.picture()  # now, since `prepare` frees the values that it is made from
         image, plan = model.prepare(source, in_blocks=True)
-        return _Job(path, name, source, image, plan, source.grid() if spec.writes_geotiffs else None, mask)
+        return _Job(path, name, source, image, plan, source.grid() if spec.needs_grid else None, mask)
 
     def _to_block(self, job: _Job, block: TensorBlock, valid: np.ndarray | None) -> Block:
         mask, state = None, None
@@ -102,7 +102,8 @@ class PredictionRun:
         bar = dict(unit="pixel", unit_scale=True, leave=False, disable=None if job.plan.block_size else True)
         with self._skip_on_error(job.path), job.source as source:
             picture = source.picture() if self._folder.spec.draws else None
-            info = RunImage(str(job.path), (height, width), picture, job.grid, self._stamps[job.path])
+            zoom = self._model.zoom(job.source)
+            info = RunImage(str(job.path), (height, width), picture, job.grid, self._stamps[job.path], zoom)
             with (
                 progress_bar(desc=job.path.name, total=height * width, **bar) as progress,
                 self._folder.writer(job.name, info) as writer,

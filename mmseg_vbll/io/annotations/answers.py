@@ -244,7 +244,8 @@ class PaintedStrokes(ShapeAnnotation):
     def read_bytes(self) -> bytes:
         return repr([(stroke.label, stroke.points, stroke.radius, stroke.box) for stroke in self.strokes]).encode()
 
-    def draw(self, size: Size) -> np.ndarray:
+    def draw(self, size: Size, numbered: bool = False) -> np.ndarray:
+        """Strokes outline no objects, so they have no numbers of their own."""
         for stroke in self.strokes:
             self.check_size(stroke.size, size)
         return paint(self.strokes, 0, 0, *size)

@@ -9,17 +9,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
+from skimage import measure
 
 from mmseg_vbll.errors import DataError
 from mmseg_vbll.io.annotations.annotation_set import AnnotationSet, number_classes, resolve_image, split_of
 from mmseg_vbll.io.annotations.class_names import checked_name, tidy_name
 from mmseg_vbll.io.annotations.drafts import Draft, ImageCopies, Legend
+from mmseg_vbll.io.annotations.outlines import joined, object_patches, simplified
 from mmseg_vbll.io.annotations.shapes import Patch, ShapeAnnotation, Size, check_outlines
 from mmseg_vbll.io.atomic import write_text
 from mmseg_vbll.io.listing import PathIndex, is_image, without_extension
-from mmseg_vbll.io.mask_values import count_values, parse_value
+from mmseg_vbll.io.mask_values import parse_value
 from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing, read_text
 
 _MAX_BYTES = 2048 * MEBIBYTE
@@ -235,8 +238,22 @@ def _encode_region(region: np.ndarray) -> dict[str, Any]:
     )
 
 
+def _draw_rings(rings: Sequence[np.ndarray], size: Sequence[int]) -> np.ndarray:
+    return coco_mask.decode(coco_mask.frPyObjects([joined(rings).ravel().tolist()], *size))[..., 0]
+
+
+def _encode_object(patch: Patch) -> dict[str, Any]:
+    """An annotation's fields for an object with an empty margin: one polygon, with few vertices."""
+    top, left, inside = patch
+    rings = [ring[:-1, ::-1] + 0.5 for ring in measure.find_contours(inside, 0.5, fully_connected="high")]
+    rings = simplified(rings, functools.partial(_draw_rings, size=inside.shape), pixels := int(inside.sum()))
+    x, y, width, height = cv2.boundingRect(inside.view(np.uint8))
+    polygon = (joined(rings) + np.array([left, top])).ravel().tolist()
+    return dict(segmentation=[polygon], area=pixels, bbox=[left + x, top + y, width, height], iscrowd=0)
+
+
 def write(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: ImageCopies) -> None:
-    """In the layout that CVAT imports, with a run-length encoding for each class of each image."""
+    """In the layout that CVAT imports, with a polygon for each object, and a run-length encoding for the rest."""
     ids = {label: number for number, label in enumerate(legend.entries, 1)}
     categories = [
         dict(id=ids[label], name=name, supercategory="", color=f"#{bytes(colour).hex()}")
@@ -246,11 +263,13 @@ def write(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: ImageCo
     annotations: list[dict[str, Any]] = []
     for image_id, draft in enumerate(drafts, 1):
         name, suffix = copies.write(draft, folder / "images/default")
-        labels = np.asfortranarray(draft.labels)
+        labels, objects = np.asfortranarray(draft.labels), draft.object_numbers()
         images.append(dict(id=image_id, file_name=name + suffix, height=labels.shape[0], width=labels.shape[1]))
-        for label in count_values(draft.labels)[0].tolist():
-            if label != legend.background:
-                links = dict(id=len(annotations) + 1, image_id=image_id, category_id=ids[label])
-                annotations.append(links | _encode_region(labels == label))
+        rest = np.asfortranarray(objects == 0)
+        classes = [label for label in np.unique(labels[rest]).tolist() if label != legend.background]
+        regions = [(label, _encode_region((labels == label) & rest)) for label in classes]
+        regions += [(labels[patch.first_pixel()], _encode_object(patch)) for patch in object_patches(objects)]
+        for label, fields in regions:
+            annotations.append(dict(id=len(annotations) + 1, image_id=image_id, category_id=ids[label]) | fields)
     content = dict(info={}, licenses=[], categories=categories, images=images, annotations=annotations)
     write_text(folder / "annotations/instances_default.json", json.dumps(content))

@@ -22,6 +22,7 @@ from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.annotations.class_names import BACKGROUND, IGNORED, first_bad_name, is_background, tidy_name
 from mmseg_vbll.io.annotations.shapes import VOID
 from mmseg_vbll.io.atomic import atomic_write, write_text
+from mmseg_vbll.io.geotiff import Grid, write_sidecar
 from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing
 from mmseg_vbll.io.versioned import VersionedJson
 
@@ -44,12 +45,21 @@ class Draft:
         source: its file.
         labels: H×W class indices of the upright image, with 255 for no data.
         picture: gives the upright image as H×W×3 RGB bytes. Called only if tools cannot be given `source`.
+        objects: H×W, with a number from 1 on each object that is to be a shape of its own, and 0 elsewhere.
+        is_window: whether it shows a part of a larger image. `source` is then only a name, of no file.
+        grid: where a window lies on the ground.
     """
 
     name: str
     source: Path
     labels: np.ndarray
     picture: Callable[[], np.ndarray]
+    objects: np.ndarray | None = None
+    is_window: bool = False
+    grid: Grid | None = None
+
+    def object_numbers(self) -> np.ndarray:
+        return np.zeros(self.labels.shape, np.uint8) if self.objects is None else self.objects
 
 
 @dataclass(frozen=True)
@@ -209,7 +219,7 @@ class ImageCopies:
 
     def write(self, draft: Draft, folder: Path) -> tuple[str, str]:
         """Returns the copy's path from `folder`, as a name and a suffix."""
-        if not draft.source.is_file():
+        if not (draft.is_window or draft.source.is_file()):
             raise DataError(f"{draft.source} is gone. Put it back, or predict on the images where they are now.")
         name = self._free_name(draft.name)
         suffix, size = _copy_format(draft.source)
@@ -222,7 +232,10 @@ class ImageCopies:
                 picture = draft.picture()
                 _check_size(draft, picture.shape[:2])
                 Image.fromarray(picture).save(file, "PNG" if suffix == ".png" else "JPEG", quality=95)
-        self.originals[name] = Original(os.path.abspath(draft.source), file_checksum(draft.source), bool(size))
+        if draft.grid:
+            write_sidecar(folder / f"{name}{suffix}", draft.grid)
+        checksum = file_checksum(folder / f"{name}{suffix}" if draft.is_window else draft.source)
+        self.originals[name] = Original(os.path.abspath(draft.source), checksum, bool(size) or draft.is_window)
         _, png = cv2.imencode(".png", draft.labels.astype(np.uint8), [cv2.IMWRITE_PNG_COMPRESSION, 6])
         self.drafted[name] = base64.b64encode(png.tobytes()).decode()
         return name, suffix

@@ -1,6 +1,7 @@
 """Read and write labelme's JSON, which has a file for each image."""
 
 import base64
+import functools
 import io
 import json
 import math
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -28,6 +29,7 @@ from mmseg_vbll.io.annotations.class_names import (
     tidy_name,
 )
 from mmseg_vbll.io.annotations.drafts import Draft, ImageCopies, Legend
+from mmseg_vbll.io.annotations.outlines import object_patches, simplified
 from mmseg_vbll.io.annotations.shapes import Patch, ShapeAnnotation, Size, box_around, check_outlines
 from mmseg_vbll.io.atomic import write_text
 from mmseg_vbll.io.listing import PathIndex, is_image
@@ -164,28 +166,54 @@ def read(root: Path, files: Sequence[Path]) -> AnnotationSet | None:
     return annotations
 
 
-def _regions(labels: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
-    """The area with its holes, the label and the outer contour of each connected region."""
+class _Region(NamedTuple):
+    """`area` includes the holes, `contour` is the outer one, and `points` are those of its shape."""
+
+    area: int
+    label: int
+    contour: np.ndarray
+    points: np.ndarray
+
+
+def _draw_ring(rings: Sequence[np.ndarray], size: Sequence[int]) -> np.ndarray:
+    canvas = Image.new("L", (size[1], size[0]))
+    ImageDraw.Draw(canvas).polygon(rings[0].ravel().tolist(), fill=1, outline=1)
+    return np.asarray(canvas)
+
+
+def _outer_regions(patch: Patch, label: int, simplify: bool) -> Iterator[_Region]:
+    inside, corner = patch.inside.view(np.uint8), np.array([patch.left, patch.top], np.int32)
+    for contour in cv2.findContours(inside, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
+        filled, points = cv2.fillPoly(np.zeros_like(inside), [contour], 1), contour[:, 0]
+        if simplify and len(points) > 2:
+            draw = functools.partial(_draw_ring, size=inside.shape)
+            (points,) = simplified([points], draw, int(np.count_nonzero(filled[patch.inside])))
+        yield _Region(int(np.count_nonzero(filled)), label, contour[:, 0] + corner, points.astype(int) + corner)
+
+
+def _regions(draft: Draft) -> Iterator[_Region]:
+    """Each object, simplified, and each connected region of the rest, exactly."""
+    labels, objects = draft.labels, draft.object_numbers()
+    for patch in object_patches(objects):
+        yield from _outer_regions(patch, int(labels[patch.first_pixel()]), simplify=True)
     for label in count_values(labels)[0].tolist():
         # Joined by sides only. Two regions could cross at a corner, and then neither would lie within the other.
-        numbered, _ = ndimage.label(labels == label)
+        numbered, _ = ndimage.label((labels == label) & (objects == 0))
         for number, (rows, columns) in enumerate(ndimage.find_objects(numbered), 1):
-            region = (numbered[rows, columns] == number).view(np.uint8)
-            (contour,), _ = cv2.findContours(region, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-            area = np.count_nonzero(cv2.fillPoly(region, [contour], 1))
-            yield int(area), label, contour.reshape(-1, 2) + np.array([columns.start, rows.start], np.int32)
+            patch = Patch(rows.start, columns.start, numbered[rows, columns] == number)
+            yield from _outer_regions(patch, label, simplify=False)
 
 
-def _trace(labels: np.ndarray, background: int | None) -> Iterator[tuple[int, np.ndarray]]:
+def _trace(draft: Draft, background: int | None) -> Iterator[tuple[int, np.ndarray]]:
     """Polygons that give the labels when they are filled: each one's label and N×2 x and y, largest first.
 
     A polygon has no holes: what lies in a hole is a later and smaller polygon. So the `background` has polygons
     only within other regions.
     """
-    covered = np.zeros(labels.shape, np.uint8)
-    for _, label, points in sorted(_regions(labels), key=lambda region: -region[0]):
-        if label != background or covered[points[0, 1], points[0, 0]]:
-            cv2.fillPoly(covered, [points], 1)
+    covered = np.zeros(draft.labels.shape, np.uint8)
+    for _, label, contour, points in sorted(_regions(draft), key=lambda region: -region.area):
+        if label != background or covered[contour[0, 1], contour[0, 0]]:
+            cv2.fillPoly(covered, [contour], 1)
             yield label, points
 
 
@@ -206,7 +234,7 @@ def write(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: ImageCo
         content = dict(
             version=_VERSION,
             flags={},
-            shapes=[_shape(names[label], points) for label, points in _trace(draft.labels, legend.background)],
+            shapes=[_shape(names[label], points) for label, points in _trace(draft, legend.background)],
             imagePath=PurePosixPath(name).name + suffix,
             imageData=None,
             imageHeight=draft.labels.shape[0],

@@ -24,6 +24,7 @@ from mmseg_vbll.io.annotations.drafts import (
 )
 from mmseg_vbll.io.annotations.shapes import VOID, ShapeAnnotation, Size
 from mmseg_vbll.io.atomic import atomic_write, write_text
+from mmseg_vbll.io.geotiff import write_sidecar
 from mmseg_vbll.io.listing import Pair, group_by_name, is_image, list_images, pair_files, without_extension
 from mmseg_vbll.io.mask_values import Value, as_value, format_value
 from mmseg_vbll.io.text_files import MEBIBYTE, parsing, read_text
@@ -65,6 +66,8 @@ def write_png(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: Ima
     for draft in drafts:
         name, _ = copies.write(draft, folder / _PNG_IMAGES)
         _write_mask(folder / _PNG_MASKS / f"{name}.png", draft.labels, dict(enumerate(legend.colours)), "P")
+        if draft.grid:
+            write_sidecar(folder / _PNG_MASKS / f"{name}.png", draft.grid)
 
 
 def read_png(root: Path, files: Sequence[Path]) -> AnnotationSet | None:
@@ -130,12 +133,18 @@ def write_cvat(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: Im
     background = {} if legend.background is None else {legend.background: BLACK}
     class_colours = {label: colour for label, (_, colour) in foreground.items()} | background
     # CVAT makes a shape of each object. Without objects, the background would be a shape too.
-    object_colours = {label: voc_colour(number) for number, label in enumerate(foreground, 1)} | background
+    class_numbers = np.zeros(VOID + 1, int)
+    class_numbers[list(foreground)] = range(1, len(foreground) + 1)
+    object_colours = {number: voc_colour(number) for number in range(256)}
     names = []
     for draft in drafts:
         name, _ = copies.write(draft, folder / _VOC_IMAGES)
         _write_mask(folder / _VOC_MASKS / f"{name}.png", draft.labels, class_colours, "RGB")
-        _write_mask(folder / "SegmentationObject" / f"{name}.png", draft.labels, object_colours, "RGB")
+        numbers, objects = class_numbers[draft.labels], draft.object_numbers()
+        # With more objects than VOC has colours, each class is one shape.
+        if len(foreground) + int(objects.max()) < len(object_colours):
+            numbers = np.where(objects, len(foreground) + objects, numbers)
+        _write_mask(folder / "SegmentationObject" / f"{name}.png", numbers, object_colours, "RGB")
         names.append(name)
     write_text(folder / "ImageSets/Segmentation/default.txt", "".join(f"{name}\n" for name in names))
     lines = [f"{name}:{format_value(colour)}::\n" for name, colour in [(BACKGROUND, BLACK), *foreground.values()]]

@@ -25,6 +25,11 @@ class Patch(NamedTuple):
     left: int
     inside: np.ndarray
 
+    def first_pixel(self) -> tuple[int, int]:
+        """A row and column of the image that lie inside."""
+        row, column = divmod(int(self.inside.argmax()), self.inside.shape[1])
+        return self.top + row, self.left + column
+
 
 def _perimeter(points: np.ndarray) -> float:
     return float(np.abs(points - np.roll(points, 1, axis=0)).sum())
@@ -84,16 +89,16 @@ class ShapeAnnotation:
                 + (rotated if recorded == size[::-1] else "Use the image that was labelled.")
             )
 
-    def draw(self, size: Size) -> np.ndarray:
-        """H×W mask values."""
-        values, total = np.full(size, VOID if self.partial else 0, np.uint8), size[0] * size[1]
+    def draw(self, size: Size, numbered: bool = False) -> np.ndarray:
+        """H×W mask values or, if `numbered`, the number from 1 of each pixel's top shape, and 0 for none."""
+        values = np.zeros(size, np.int32) if numbered else np.full(size, VOID if self.partial else 0, np.uint8)
         # For each pixel, the area outside its top shape. With this, only one shape is held at a time.
-        top_uncovered = np.zeros(size, np.min_scalar_type(total))
+        top_uncovered = np.zeros(size, np.min_scalar_type(values.size))
         with parsing(self, "shapes"):
-            for value, (top, left, inside) in self.shapes(size):
+            for number, (value, (top, left, inside)) in enumerate(self.shapes(size), 1):
                 box = np.s_[top : top + inside.shape[0], left : left + inside.shape[1]]
-                uncovered = total - int(np.count_nonzero(inside))
+                uncovered = values.size - int(np.count_nonzero(inside))
                 on_top = inside & (top_uncovered[box] <= uncovered)
-                np.copyto(values[box], value, where=on_top)
+                np.copyto(values[box], number if numbered else value, where=on_top)
                 np.copyto(top_uncovered[box], uncovered, where=on_top, casting="unsafe")
         return values

@@ -1,0 +1,110 @@
+"""What a random audit of images says of objects: which to accept, and intervals for counts and areas."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mmseg_vbll.decisions.areas import MIN_OCCURRENCES, corrected_mean
+
+#: The fewest audited images that give another image a 90% interval.
+LEAST_AUDIT = 9
+
+
+def acceptance_level(
+    confidence: np.ndarray, images: np.ndarray, false: np.ndarray, audited: np.ndarray, risk: float
+) -> float:
+    """The least confidence at which to accept the objects of the other images. Infinite if none can be.
+
+    At each level, the audit's false objects for each image estimate those of the others. One more image is added,
+    all false, with as many objects as any other has. With one object in each image, this is `decisions.accept`.
+
+    Args:
+        confidence: of each of a run's objects.
+        images: the index of each one's image.
+        false: whether each is false. Only those of audited images are read.
+        audited: for each image, with objects or not, whether it is in the random sample.
+        risk: the share of false objects that is allowed among the accepted, on average over audits.
+    """
+    order = np.argsort(-confidence, kind="stable")
+    confidence, images, is_other = confidence[order], images[order], ~audited[images[order]]
+    by_image = np.argsort(images, kind="stable")
+    rank_in_image = np.empty_like(by_image)
+    rank_in_image[by_image] = np.arange(1, len(images) + 1) - np.searchsorted(images[by_image], images[by_image])
+    unseen, accepted = np.maximum.accumulate(rank_in_image * is_other), np.cumsum(is_other)
+    expected = (np.cumsum(false[order] & ~is_other) + unseen) / (audited.sum() + 1) * (~audited).sum()
+    is_last_of_level = np.diff(confidence, append=-np.inf) < 0
+    # The allowance keeps 1/10 ≤ 0.1 true in floating point.
+    passes = (expected <= risk * accepted * (1 + 1e-12)) & (accepted > 0) & is_last_of_level
+    return float(confidence[passes].min(initial=math.inf))
+
+
+def _conformal_interval(
+    predicted: np.ndarray, below: np.ndarray, above: np.ndarray, audited: np.ndarray, truth: np.ndarray
+) -> np.ndarray:
+    """2×N bounds that hold another image's true value in 90% of cases. `below` and `above` scale its errors."""
+    errors = truth - predicted[audited]
+    scores = np.sort(errors / np.where(errors < 0, below[audited], above[audited]))
+    # Another image's score is as likely to fall in each gap between these. A tenth of the gaps are left out.
+    if not (gaps := (len(scores) + 1) // (LEAST_AUDIT + 1)):
+        return np.full((2, len(predicted)), np.nan)
+    largest = np.abs(scores).max()
+    ends = (-largest, largest) if gaps == 1 else (scores[gaps // 2 - 1], scores[gaps // 2 - gaps])
+    bounds = np.array([predicted + score * (below if score < 0 else above) for score in ends])
+    bounds[:, audited] = truth
+    return bounds
+
+
+def _whole_numbers(bounds: np.ndarray, most: np.ndarray | float = math.inf) -> np.ndarray:
+    """Round the bounds inwards, which loses no whole number. With none between them, round outwards."""
+    return np.sort([np.ceil(bounds[0] - 1e-6), np.floor(bounds[1] + 1e-6)], axis=0).clip(0, most) + 0.0
+
+
+class ImageSums(NamedTuple):
+    """For one class, a value for each of N images.
+
+    Attributes:
+        counts: its objects.
+        pixels: theirs.
+        doubtful_counts: the sum of 1 − confidence over them.
+        doubtful_pixels: the same, weighted by their pixels.
+        expected_errors: the sum of 1 − confidence over all the image's pixels.
+        image_pixels: its pixels with data.
+    """
+
+    counts: np.ndarray
+    pixels: np.ndarray
+    doubtful_counts: np.ndarray
+    doubtful_pixels: np.ndarray
+    expected_errors: np.ndarray
+    image_pixels: np.ndarray
+
+
+def count_intervals(sums: ImageSums, audited: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """2×N bounds of each image's count, at 90%. `audited` indexes the images whose true counts are `truth`."""
+    scales = sums.doubtful_counts + 0.25, np.sqrt(sums.counts + 1)
+    return _whole_numbers(_conformal_interval(sums.counts, *scales, audited, truth))
+
+
+def area_intervals(sums: ImageSums, audited: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """The same for the pixels of each image's objects."""
+    least = sums.image_pixels / 1000
+    scales = (
+        sums.doubtful_pixels + sums.pixels / 10 + least,
+        sums.expected_errors + sums.expected_errors.mean() + least,
+    )
+    return _whole_numbers(_conformal_interval(sums.pixels, *scales, audited, truth), sums.image_pixels)
+
+
+def total_count(counts: np.ndarray, audited: np.ndarray, truth: np.ndarray) -> tuple[float, float, float]:
+    """The true total of N images' `counts`, and its 95% interval. NaN where the audit is too small for them."""
+    if len(audited) < min(3, len(counts)):
+        return math.nan, math.nan, math.nan
+    # An image's objects may all be false, and it may hide as many as any image has.
+    missed = np.full(len(counts), max(counts.max(), truth.max(), 1))
+    errors = truth - counts[audited]
+    corrections = corrected_mean(errors[:, None], counts[:, None], missed[:, None])[:, 0]
+    total, low, high = np.maximum(counts.sum() + len(counts) * corrections, max(truth.sum(), 0)).round(6).tolist()
+    if len(audited) < len(counts) and ((counts[audited] > 0) | (truth > 0)).sum() < MIN_OCCURRENCES:
+        return total, math.nan, math.nan
+    return total, math.floor(low), math.ceil(high)

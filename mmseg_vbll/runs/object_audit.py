@@ -1,0 +1,234 @@
+"""Judge a run's objects against an audit's labels, and decide on the objects and counts of the other images."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mmseg_vbll.decisions import estimate_shares
+from mmseg_vbll.objects import promises
+from mmseg_vbll.objects.finding import numbered
+from mmseg_vbll.objects.matching import count_in_window, labelled_objects, real_objects, regions_of
+from mmseg_vbll.runs.folder import RunFolder
+from mmseg_vbll.runs.object_tables import ObjectDecisions
+
+# Windows say too little of a class if their sides cut a larger share of its objects.
+_MOST_CUT = 0.5
+
+Intervals = dict[tuple[str, int], Sequence[float]]
+
+
+class ClassVerdict(NamedTuple):
+    """What the labels of one image or window say of one class's objects.
+
+    Attributes:
+        real: the numbers of the predicted ones that are real.
+        labelled: how many the labels have.
+        count_error: the true count less the predicted one. An object that a window cuts counts in part.
+        pixels: those of the labelled objects.
+        by_shape: whether the labels did not tell touching objects apart, so that they were split.
+    """
+
+    real: Collection[int]
+    labelled: int
+    count_error: float
+    pixels: int
+    by_shape: bool
+
+
+def judge_objects(
+    run: RunFolder, name: str, truth: np.ndarray, instances: np.ndarray | None, labels: Collection[int]
+) -> dict[int, ClassVerdict]:
+    """Compare the objects of these `labels` with H×W `truth`. `instances` are as for `labelled_objects`."""
+    assert run.spec.objects is not None
+    (image, (rows, columns)), objects, verdicts = run.place(name), run.objects_at(name), {}
+    height, width = run.whole.size(image)
+    cut_sides = rows.start > 0, rows.stop < height, columns.start > 0, columns.stop < width
+    for label in labels:
+        split = run.spec.objects.cleaning(label).split
+        predicted = numbered({n: found for n, found in objects.items() if found.label == label}, (rows, columns))
+        labelled = labelled_objects(truth == label, instances, split)
+        # What a window leaves of a predicted object is counted just as it would be of a labelled one.
+        pieces = regions_of(predicted) if any(cut_sides) else predicted
+        verdicts[label] = ClassVerdict(
+            {*real_objects(predicted, labelled).tolist()},
+            int(labelled.max()),
+            count_in_window(labelled, cut_sides) - count_in_window(pieces, cut_sides),
+            int(np.count_nonzero(labelled)),
+            split and instances is None and labelled.max() > 1,
+        )
+    return verdicts
+
+
+@dataclass(frozen=True)
+class Total:
+    """A class's objects in the whole run. A value is NaN where the audit does not support it.
+
+    Attributes:
+        predicted: how many the model gave.
+        count: how many there are, by the audit.
+        low: the lower end of its 95% interval.
+        high: the upper.
+        labelled: how many the audit's labels have.
+        missed: how many of those no predicted object matches.
+    """
+
+    predicted: int
+    count: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    labelled: float = math.nan
+    missed: float = math.nan
+
+
+@dataclass(frozen=True)
+class ObjectResult:
+    """What `decide` found of a run's objects.
+
+    Attributes:
+        accept: how many to use unseen.
+        review: how many to look at.
+        real: how many of the audit's are real.
+        false: how many are false.
+        promise: what holds of the accepted ones. None if there are none.
+        totals: by each class's name.
+        has_intervals: whether counts.csv has any.
+        notes: sentences on what the audit could not do, or on what its figures mean.
+    """
+
+    accept: int
+    review: int
+    real: int
+    false: int
+    promise: str | None
+    totals: dict[str, Total]
+    has_intervals: bool
+    notes: list[str]
+
+
+class _Objects:
+    """All of a run's objects, with a value of each in each array. A unit is an image or a window."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.units = list(run.dice_by_name())
+        index, rows = {name: at for at, name in enumerate(self.units)}, []
+        for at, image in enumerate(run.whole.table.names):
+            for number, found in enumerate(run.whole.objects(image), 1):
+                unit = run.holder(image, found)
+                is_cut = not found.lies_in(run.place(unit)[1])
+                rows.append((at, number, index[unit], found.label, found.pixels, is_cut, found.confidence))
+        columns = np.array(rows, float).reshape(-1, 7).T
+        self.image, self.number, self.unit, self.label, self.pixels, self.is_cut = columns[:6].astype(int)
+        self.confidence = columns[6]
+        self.with_data = [run.table.index[name] for name in self.units]
+
+    def sums(self, label: int, values: np.ndarray | float = 1) -> np.ndarray:
+        """For each unit, the sum of `values` over its objects of this class."""
+        return np.bincount(self.unit, (self.label == label) * values, len(self.units))
+
+
+def _image_intervals(
+    run: RunFolder, objects: _Objects, label: int, audited: np.ndarray, verdicts: Sequence[ClassVerdict]
+) -> Intervals:
+    errors, pixels = (run.table.numbers(column)[objects.with_data] for column in ("expected_error", "pixels"))
+    doubt = 1 - objects.confidence
+    sums = promises.ImageSums(
+        counts=objects.sums(label),
+        pixels=objects.sums(label, objects.pixels),
+        doubtful_counts=objects.sums(label, doubt),
+        doubtful_pixels=objects.sums(label, doubt * objects.pixels),
+        expected_errors=errors * pixels,
+        image_pixels=pixels,
+    )
+    counts = promises.count_intervals(
+        sums, audited, sums.counts[audited] + [each.count_error for each in verdicts]
+    )
+    areas = promises.area_intervals(sums, audited, np.array([each.pixels for each in verdicts]))
+    return dict(zip(((name, label) for name in objects.units), np.vstack([counts, areas]).T.tolist(), strict=True))
+
+
+def _scene_intervals(
+    run: RunFolder, objects: _Objects, label: int, audited: np.ndarray, verdicts: Sequence[ClassVerdict]
+) -> Intervals:
+    """The windows that were drawn from one image are a random sample of that image's."""
+    images, intervals = np.array([run.place(name)[0] for name in objects.units]), Intervals()
+    counts, pixels = objects.sums(label), run.table.numbers("pixels")[objects.with_data]
+    true_counts = counts[audited] + [each.count_error for each in verdicts]
+    true_shares = np.array([each.pixels for each in verdicts]) / pixels[audited]
+    names = run.spec.classes
+    shares = run.table.numbers(f"share_{names[label]}")[objects.with_data] if label < len(names) else 0 * pixels
+    for image in np.unique(images[audited]).tolist():
+        windows, drawn = np.flatnonzero(images == image), images[audited] == image
+        places = np.searchsorted(windows, audited[drawn])
+        _, *count = promises.total_count(counts[windows], places, true_counts[drawn])
+        area = estimate_shares(shares[windows, None], places, true_shares[drawn, None], pixels[windows])
+        intervals[image, label] = [*count, *(bound[0] * pixels[windows].sum() for bound in (area.low, area.high))]
+    return intervals
+
+
+def _judged_labels(
+    run: RunFolder, objects: _Objects, verdicts: Collection[Mapping[int, ClassVerdict]], notes: list[str]
+) -> list[int]:
+    """The classes that the audit can speak of. `notes` gets the reason for each of the others."""
+    labels = []
+    for label, name in run.spec.object_names.items():
+        if not any(label in each for each in verdicts):
+            fix = " Say with --unknown which labels mark them." if label == len(run.spec.classes) else ""
+            notes.append(f"No corrected mask judges the {name} objects, so they go to review.{fix}")
+        elif objects.sums(label, objects.is_cut).sum() > _MOST_CUT * objects.sums(label).sum():
+            notes.append(f"The windows cut most {name} objects, so they go to review. Draw larger windows.")
+        else:
+            labels.append(label)
+    return labels
+
+
+def decide_objects(
+    run: RunFolder, verdicts: Mapping[str, Mapping[int, ClassVerdict]], risk: float, conditions: str
+) -> tuple[ObjectResult, ObjectDecisions]:
+    """`verdicts` has each image or window of the random sample. One with none counts as all false.
+
+    `conditions` ends the promise.
+    """
+    objects, notes = _Objects(run), list[str]()
+    labels = _judged_labels(run, objects, verdicts.values(), notes)
+    is_audited = np.array([name in verdicts for name in objects.units])
+    audited, is_judged = np.flatnonzero(is_audited), np.isin(objects.label, labels)
+    outcomes = np.full(len(objects.unit), "r")
+    for at in np.flatnonzero(is_audited[objects.unit] & is_judged):
+        if verdict := verdicts[objects.units[objects.unit[at]]].get(objects.label[at]):
+            outcomes[at] = "t" if objects.number[at] in verdict.real else "f"
+    level = promises.acceptance_level(
+        objects.confidence[is_judged], objects.unit[is_judged], outcomes[is_judged] != "t", is_audited, risk
+    )
+    outcomes[is_judged & ~is_audited[objects.unit] & (objects.confidence >= level)] = "a"
+
+    totals, intervals = {}, Intervals()
+    for label, name in run.spec.object_names.items():
+        counts, each = objects.sums(label), [verdicts[objects.units[at]].get(label) for at in audited]
+        totals[name], known = Total(int(counts.sum())), [verdict for verdict in each if verdict]
+        # The images with no labels may be the very ones that are far off.
+        if label not in labels or len(known) < len(each):
+            continue
+        total = promises.total_count(counts, audited, counts[audited] + [verdict.count_error for verdict in known])
+        labelled, matched = sum(verdict.labelled for verdict in known), sum(len(verdict.real) for verdict in known)
+        totals[name] = Total(int(counts.sum()), *total, labelled, labelled - matched)
+        intervals |= (_image_intervals if run is run.whole else _scene_intervals)(
+            run, objects, label, audited, known
+        )
+        if any(verdict.by_shape for verdict in known):
+            notes.append(
+                f"The masks do not tell touching {name} objects apart, so they were split by shape, as predicted "
+                "ones are. The figures are of those. Drafts, or a shape for each object, would tell."
+            )
+
+    accept, review, real, false = (int((outcomes == letter).sum()) for letter in "artf")
+    promise = (
+        f"On average over audits, at most {100 * risk:g}% of the accepted objects are false, if {conditions}."
+    )
+    has_intervals = not np.isnan(list(intervals.values())).all()
+    result = ObjectResult(accept, review, real, false, promise if accept else None, totals, has_intervals, notes)
+    names, starts = run.whole.table.names, np.searchsorted(objects.image, range(1, len(run.whole.table.names)))
+    letters = dict(zip(names, map("".join, np.split(outcomes, starts)), strict=True))
+    return result, ObjectDecisions(letters, intervals)
