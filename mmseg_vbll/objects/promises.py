@@ -100,8 +100,8 @@ def total_count(counts: np.ndarray, audited: np.ndarray, truth: np.ndarray) -> t
     """The true total of N images' `counts`, and its 95% interval. NaN where the audit is too small for them."""
     if len(audited) < min(3, len(counts)):
         return math.nan, math.nan, math.nan
-    # An image's objects may all be false, and it may hide as many as any image has.
-    missed = np.full(len(counts), max(counts.max(), truth.max(), 1))
+    # An image's objects may all be false, and it may hide as many again.
+    missed = np.maximum(counts, 1)
     errors = truth - counts[audited]
     corrections = corrected_mean(errors[:, None], counts[:, None], missed[:, None])[:, 0]
     total, low, high = np.maximum(counts.sum() + len(counts) * corrections, max(truth.sum(), 0)).round(6).tolist()

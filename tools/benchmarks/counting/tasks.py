@@ -1,7 +1,8 @@
-"""Each data set's 20 training images, and its `val` and `test` images with a number on each true object."""
+"""Each data set's model from 20 images, its runs with objects, and their true objects."""
 
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,10 @@ import numpy as np
 from PIL import Image
 
 from deciding.tasks import AERIAL, CAMVID, KVASIR, Examples, fit_folder
+from mmseg_vbll import apis
+from mmseg_vbll.objects.matching import labelled_objects
+from mmseg_vbll.runs.folder import RunFolder
+from mmseg_vbll.runs.object_audit import ClassVerdict, judge_objects
 from quality.data_sets import NUCLEI, RETINA, binary_labels, pairs_in
 
 TRAINING_IMAGES, VOID = 20, 255
@@ -31,17 +36,49 @@ def _retina(data: Path) -> Examples:
 
 
 def _roads(data: Path) -> Examples:
-    """CamVid teaches the known classes. The other masks have 1 for an unknown object."""
+    """CamVid teaches the known classes. The masks of `val` and `test` have 1 for an unknown object."""
     yield from (example for example in CAMVID.examples(data) if example[0] == "train")
-    for kind, split in (("anomaly", "val"), ("obstacle", "test")):
-        for image, mask in pairs_in(data / "road_unknowns" / kind):
+    yield from (("known", *example[1:]) for example in CAMVID.examples(data) if example[0] == "val")
+    for kind, is_val in (("anomaly", lambda index: index < 5), ("obstacle", lambda index: index % 3 == 0)):
+        for index, (image, mask) in enumerate(pairs_in(data / "road_unknowns" / kind)):
             picture = Image.open(image).convert("RGB").resize(_ROAD_SIZE, Image.Resampling.BICUBIC)
-            yield (
-                split,
-                image.stem,
-                picture,
-                np.asarray(Image.open(mask).resize(_ROAD_SIZE, Image.Resampling.NEAREST)),
-            )
+            labels = np.asarray(Image.open(mask).resize(_ROAD_SIZE, Image.Resampling.NEAREST))
+            yield "val" if is_val(index) else "test", f"{kind}_{image.stem}", picture, labels
+
+
+def opened(root: Path) -> RunFolder:
+    """A run that keeps all that it reads, for many audits."""
+    run = RunFolder.open(root)
+    run.record, run.objects = functools.cache(run.record), functools.cache(run.objects)
+    return run
+
+
+@dataclass(frozen=True)
+class Case:
+    """A run's objects of one `label`, with the folders of its masks and of any that number each object."""
+
+    title: str
+    run: RunFolder
+    label: int
+    masks: Path
+    numbered_masks: Path | None
+
+    def truth(self, name: str) -> tuple[np.ndarray, np.ndarray | None]:
+        """An image's labels, and any instances."""
+        mask = np.asarray(Image.open(self.masks / f"{name}.png"))
+        if self.label == len(self.run.spec.classes):
+            mask = np.where(mask == 1, self.label, mask * (mask == VOID))
+        return mask, np.asarray(Image.open(self.numbered_masks / f"{name}.png")) if self.numbered_masks else None
+
+    def true_objects(self, name: str) -> np.ndarray:
+        mask, instances = self.truth(name)
+        return labelled_objects(mask == self.label, instances, split=False)
+
+    @functools.cached_property
+    def verdicts(self) -> dict[str, dict[int, ClassVerdict]]:
+        return {
+            name: judge_objects(self.run, name, *self.truth(name), [self.label]) for name in self.run.table.names
+        }
 
 
 @dataclass(frozen=True)
@@ -72,6 +109,21 @@ class Task:
                     image.save(folder / f"{name}.png", compress_level=1)
         return fit_folder(root / "data", self.classes, root)
 
+    def cases(self, data: Path, work: Path, split: str, counted: Sequence[str] = ()) -> list[Case]:
+        """Predict on a split, unless that is done. There is a case for each `counted` class."""
+        root, counted = work / self.name, counted or [self.counted]
+        out, instances = root / "runs" / split, data / "nuclei_instances" if self.name == "nuclei" else None
+        apis.predict(
+            *self.model(data, work),
+            root / split / "images",
+            out,
+            objects=counted,
+            scale=1,
+            outputs=["labels", "maps"],
+        )
+        run, title = opened(out), self.runs.get(split, f"{self.name}, {split}")
+        return [Case(title, run, label, root / split / "masks", instances) for label in run.spec.object_names]
+
 
 TASKS = {
     task.name: task
@@ -79,7 +131,7 @@ TASKS = {
         Task("polyps", KVASIR.classes, "polyp", KVASIR.examples, dict(test="Kvasir", clinicdb="ClinicDB")),
         Task("nuclei", NUCLEI.classes, "nucleus", _nuclei, dict(test="Nuclei")),
         Task("dubai", AERIAL.classes, "building", AERIAL.examples, dict(test="Buildings")),
-        Task("roads", CAMVID.classes, "unknown", _roads, dict(test="Obstacles")),
+        Task("roads", CAMVID.classes, "unknown", _roads, dict(test="Road unknowns")),
         Task("retina", RETINA.classes, "vessel", _retina, dict(test="Vessels")),
     )
 }
