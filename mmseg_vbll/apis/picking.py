@@ -44,8 +44,12 @@ class PickResult:
 
 def _check_count(count: int, available: int, run: RunFolder) -> None:
     if count > available:
-        units = "images" if run is run.whole else "windows"
-        raise ConfigError(f"{run.root} has only {available:,} {units} to pick from. Give a --count up to that.")
+        units, other = (
+            ("images", " or, to audit parts of large ones, --window") if run is run.whole else ("windows", "")
+        )
+        raise ConfigError(
+            f"{run.root} has only {available:,} {units} to pick from. Give a --count up to that{other}."
+        )
 
 
 def _for_audit(run: RunFolder, draws: Sequence[Draw], count: int, seed: int) -> list[str]:

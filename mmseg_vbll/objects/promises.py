@@ -11,13 +11,22 @@ from mmseg_vbll.decisions.areas import MIN_OCCURRENCES, corrected_mean
 LEAST_AUDIT = 9
 
 
-def acceptance_level(
+def _most_from_one_image(counts: np.ndarray, audited: int, risk: float) -> int:
+    """As many objects as would use up half the risk if they were all false, and at least a usual image's."""
+    limits = np.arange(1, counts.max() + 1)
+    mean_within = np.cumsum(len(counts) - np.searchsorted(np.sort(counts), limits)) / len(counts)
+    affordable = limits[limits / (audited + 1) <= risk / 2 * mean_within]
+    return int(max(affordable.max(initial=0), np.median(counts[counts > 0])))
+
+
+def accept_objects(
     confidence: np.ndarray, images: np.ndarray, false: np.ndarray, audited: np.ndarray, risk: float
-) -> float:
-    """The least confidence at which to accept the objects of the other images. Infinite if none can be.
+) -> np.ndarray:
+    """True for each object to accept: those that reach one level of confidence, outside the audit.
 
     At each level, the audit's false objects for each image estimate those of the others. One more image is added,
-    all false, with as many objects as any other has. With one object in each image, this is `decisions.accept`.
+    all false, with as many objects as any other has. Lest a crowded image then block them all, only its most
+    confident objects take part. With one object in each image, this is `decisions.accept`.
 
     Args:
         confidence: of each of a run's objects.
@@ -26,17 +35,20 @@ def acceptance_level(
         audited: for each image, with objects or not, whether it is in the random sample.
         risk: the share of false objects that is allowed among the accepted, on average over audits.
     """
-    order = np.argsort(-confidence, kind="stable")
-    confidence, images, is_other = confidence[order], images[order], ~audited[images[order]]
-    by_image = np.argsort(images, kind="stable")
-    rank_in_image = np.empty_like(by_image)
-    rank_in_image[by_image] = np.arange(1, len(images) + 1) - np.searchsorted(images[by_image], images[by_image])
-    unseen, accepted = np.maximum.accumulate(rank_in_image * is_other), np.cumsum(is_other)
-    expected = (np.cumsum(false[order] & ~is_other) + unseen) / (audited.sum() + 1) * (~audited).sum()
-    is_last_of_level = np.diff(confidence, append=-np.inf) < 0
+    if not len(images):
+        return np.zeros(0, bool)
+    by_image, ranks = np.lexsort((-confidence, images)), np.empty(len(images), int)
+    ranks[by_image] = np.arange(1, len(images) + 1) - np.searchsorted(images[by_image], images[by_image])
+    takes_part = ranks <= _most_from_one_image(np.bincount(images, minlength=len(audited)), audited.sum(), risk)
+    is_open, is_known_false = takes_part & ~audited[images], takes_part & audited[images] & false
+
+    order = np.argsort(-confidence)
+    accepted, unseen = np.cumsum(is_open[order]), np.maximum.accumulate((ranks * is_open)[order])
+    expected = (np.cumsum(is_known_false[order]) + unseen) / (audited.sum() + 1) * (~audited).sum()
+    is_last_of_level = np.diff(confidence[order], append=-np.inf) < 0
     # The allowance keeps 1/10 ≤ 0.1 true in floating point.
-    passes = (expected <= risk * accepted * (1 + 1e-12)) & (accepted > 0) & is_last_of_level
-    return float(confidence[passes].min(initial=math.inf))
+    passes = (expected <= risk * accepted * (1 + 1e-12)) & is_last_of_level
+    return is_open & (confidence >= confidence[order][passes].min(initial=math.inf))
 
 
 def _conformal_interval(

@@ -199,10 +199,10 @@ def decide_objects(
     for at in np.flatnonzero(is_audited[objects.unit] & is_judged):
         if verdict := verdicts[objects.units[objects.unit[at]]].get(objects.label[at]):
             outcomes[at] = "t" if objects.number[at] in verdict.real else "f"
-    level = promises.acceptance_level(
+    accepted = promises.accept_objects(
         objects.confidence[is_judged], objects.unit[is_judged], outcomes[is_judged] != "t", is_audited, risk
     )
-    outcomes[is_judged & ~is_audited[objects.unit] & (objects.confidence >= level)] = "a"
+    outcomes[np.flatnonzero(is_judged)[accepted]] = "a"
 
     totals, intervals = {}, Intervals()
     for label, name in run.spec.object_names.items():

@@ -142,3 +142,21 @@ def test_a_scene_too_large_to_decode_gets_tiffs_alone_and_its_run_continues(in_b
         pick(out, 2, "audit", tmp_path / "drafts")
     with pytest.raises(DataError, match="Cut it into tiles"):
         pick(out, 1, "training", tmp_path / "drafts")
+    # Windows need only their own.
+    pick(out, 4, "audit", tmp_path / "windows", window=32)
+    assert len(decide(out, tmp_path / "windows", confirm=True).audited) == 4
+
+
+def test_blocks_give_the_objects_of_the_whole_and_scale_adjusts_their_settings(in_blocks, tmp_path):
+    files, image = sliding_model(tmp_path), write_geotiff(tmp_path / "a.tif", IMAGE, valid=VALID)
+
+    def objects(folder, **options):
+        predict(*files, image, tmp_path / folder, outputs=[], objects=True, **options)
+        features = json.loads((tmp_path / folder / "objects.geojson").read_text())["features"]
+        return sorted((each["properties"]["pixels"], each["geometry"]["coordinates"]) for each in features)
+
+    whole = objects("whole")
+    # By default an object has 20 of the network's pixels.
+    assert 20 <= whole[0][0] < 80 <= objects("halved", scale=0.5)[0][0]
+    in_blocks()
+    assert objects("blocks") == whole

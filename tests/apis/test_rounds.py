@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from dinov2_helpers import short_fits
 from helpers import save_image
 from PIL import Image
 from round_helpers import masks_in, metainfo_in, scene, write_labelme, write_masks
+from skimage.measure import label
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.initialisation.teaching_config import config_for_images
@@ -19,6 +21,7 @@ from mmseg_vbll.fitting.initial_model import FitOptions, set_classes
 from mmseg_vbll.io.annotations import Draft, write_drafts
 from mmseg_vbll.io.annotations.answers import Journal, Stroke
 from mmseg_vbll.models.backbones.dinov2 import Dinov2
+from mmseg_vbll.objects.settings import OBJECTS_KEY
 
 OPTIONS = FitOptions("het-vbll", False, False, None)
 
@@ -121,6 +124,16 @@ def test_a_model_of_answers_is_scored_only_on_whole_masks_that_it_never_saw(firs
     assert held.keys() <= set("defg") and result.comparison.images == len(held) == 1
     assert metainfo_in(result.config).classes == ["soil", "crop"]
     assert all((mask == (scene(name)[1] == 1)).all() for name, mask in held.items())
+
+
+def test_masks_and_answers_both_teach_how_to_clean_objects(first, taught):
+    of_masks, of_answers = (
+        torch.load(path, weights_only=True)["meta"][OBJECTS_KEY]["classes"][1]
+        for path in (first.checkpoint, taught / "model.pth")
+    )
+    smallest = min(np.bincount(label(scene(name)[1] == 1).ravel())[1:].min() for name in "abcdef")
+    assert smallest / 4 < of_masks["least_size"] < smallest
+    assert of_masks["least_size"] / 4 < of_answers["least_size"] < 4 * of_masks["least_size"]
 
 
 def test_whole_masks_of_the_taught_images_score_only_the_new_model(taught, tmp_path, capsys):

@@ -9,6 +9,7 @@ import pytest
 from draft_helpers import CLASSES, PALETTE, SIZE, assert_same, make_drafts, read_back
 from folder_helpers import init
 from mmengine import Config
+from object_helpers import discs
 from pycocotools.coco import COCO
 
 from mmseg_vbll.io.annotations import write_drafts
@@ -111,3 +112,17 @@ def test_cvats_library_imports_the_drafts_and_exports_them_again(format, classes
     result = init(again)
     assert Config.fromfile(result.config).classes == classes
     assert sum(split.images for split in result.splits) == len(drafts)
+
+
+@pytest.mark.slow
+@needs("datumaro")
+@pytest.mark.parametrize(("format", "kind"), [("cvat", "voc_segmentation"), ("coco", "coco_instances")])
+def test_cvats_library_sees_each_object(format, kind, drafts, out):
+    from datumaro import AnnotationType, Dataset
+
+    numbers = discs(SIZE, [(8, 8), (19, 8), (28, 20)], 5)
+    draft = replace(drafts[0], labels=np.where(numbers, 2, 1).astype(np.uint8), objects=numbers)
+    write_drafts(format, out, [draft], CLASSES, PALETTE)
+    (item,) = Dataset.import_from(str(out), kind)
+    shapes = [shape for shape in item.annotations if shape.type in (AnnotationType.mask, AnnotationType.polygon)]
+    np.testing.assert_allclose([shape.get_area() for shape in shapes], [81] * 3, atol=5)

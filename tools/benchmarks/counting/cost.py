@@ -43,7 +43,7 @@ def beside_predict(tasks: Sequence[Task], data: Path, work: Path) -> Rows:
 
 
 def _write_discs(count: int, with_objects: bool) -> tuple[int, float, float]:
-    """Write a georeferenced scene of about so many discs, some touching, from made-up blocks and with no network."""
+    """Write a georeferenced scene of about so many discs, some touching, from made-up blocks."""
     side, probability = TILE * round(math.sqrt(count) * _SPACING / TILE), np.zeros((TILE, TILE), np.float32)
     for index, (x, y) in enumerate(np.mgrid[:TILE:_SPACING, :TILE:_SPACING].reshape(2, -1).T.tolist()):
         cv2.circle(probability, (x + 10, y + 10 + 16 * (index % 8 == 0)), 9, 1, -1)
