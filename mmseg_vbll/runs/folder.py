@@ -24,7 +24,7 @@ from mmseg_vbll.runs.edits import Edits, checksum_of
 from mmseg_vbll.runs.image_files import GEOTIFF, TILES, ImageFiles, ImageRecord, has_only_tiffs
 from mmseg_vbll.runs.image_writer import ImageWriter, RunImage
 from mmseg_vbll.runs.object_tables import write_object_files
-from mmseg_vbll.runs.page import PAGE, describe_images, render_page, write_decisions
+from mmseg_vbll.runs.page import PAGE, describe_images, describe_objects, render_page, write_decisions
 from mmseg_vbll.runs.rule import Rule
 from mmseg_vbll.runs.score_table import (
     HELD_NOTES,
@@ -179,6 +179,8 @@ class RunFolder:
             failed=list(failed.values()),
             metrics=metrics,
         )
+        if spec.objects:
+            page["objects"] = describe_objects(rows, self.objects, spec.object_names)
         write_text(self.root / PAGE, render_page(page, spec.classes, spec.palette, limits))
 
         if any(record.georeferenced or "no_data_share" in record.scores for record in records):

@@ -25,7 +25,7 @@ from mmseg_vbll.runs.block import Block, MetricState, mark_no_data, no_data_labe
 from mmseg_vbll.runs.drawing import for_display, is_tiny, panel_tiles
 from mmseg_vbll.runs.edits import checksum_of
 from mmseg_vbll.runs.image_files import GEOTIFF, TILES, ImageFiles, ImageRecord, has_only_tiffs
-from mmseg_vbll.runs.image_result import ImageResult, view_picture
+from mmseg_vbll.runs.image_result import ImageResult, view_picture, view_step
 from mmseg_vbll.runs.page import planes_script, thumbnail
 from mmseg_vbll.runs.spec import RUN_JSON, RunSpec
 
@@ -155,7 +155,8 @@ class ImageWriter:
             with atomic_write(path("panels", TILES)) as file:
                 np.savez(file, **tiles)
         if "review" in self._spec.outputs:
-            write_text(path("review", ".js"), planes_script(picture, planes))
+            script = planes_script(picture, planes, self._objects or (), view_step(self._size))
+            write_text(path("review", ".js"), script)
             with atomic_write(path("review", ".jpg")) as file:
                 file.write(thumbnail(picture, planes, self._spec.palette))
 

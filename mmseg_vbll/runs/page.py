@@ -9,30 +9,35 @@ import io
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+import shapely
 from PIL import Image
 
 from mmseg_vbll.io.atomic import write_text
 from mmseg_vbll.io.text_files import parsing
+from mmseg_vbll.objects.finding import FoundObject
 from mmseg_vbll.runs.drawing import ERROR_COLOUR, heat_map, with_errors, with_outlines
+from mmseg_vbll.runs.image_result import view_step
 from mmseg_vbll.runs.score_table import MEANINGS, Rows, columns_of
 from mmseg_vbll.runs.value_counts import merge_counts
-from mmseg_vbll.runs.viewer import assemble_page, describe_scales, pack_plane
+from mmseg_vbll.runs.viewer import assemble_page, deflated, describe_scales, pack_plane
 
 PAGE = "index.html"
 #: What the page shows of decisions. It is a file apart, so that `decide` need not build the page.
 DECISIONS = "decisions.js"
 _SCRIPT_START = "document.currentScript.content = "
 _THUMBNAIL_WIDTH, _THUMBNAIL_HEIGHT = 200, 150
+# Each takes about 22 bytes of the page.
+_MOST_LISTED_OBJECTS = 50_000
 _PARTS = Path(__file__).with_name("review")
 _SCRIPTS = (
-    *("common", "place", "decided", "marks", "marking", "selection", "summary", "filters", "gallery"),
-    *("loading", "threshold", "layers", "viewer", "main"),
+    *("common", "place", "decided", "marks", "marking", "selection", "objects", "summary", "filters", "gallery"),
+    *("loading", "threshold", "outlines", "layers", "viewer", "main"),
 )
 
 
@@ -51,6 +56,26 @@ def describe_images(rows: Rows) -> dict[str, Any]:
         meanings=MEANINGS,
         counts=merge_counts([record.counts for record in records], [math.prod(record.size) for record in records]),
     )
+
+
+def describe_objects(
+    rows: Rows, objects_of: Callable[[str], Sequence[FoundObject]], names: Mapping[int, str]
+) -> dict[str, Any]:
+    """The entry of the page's `run` for the gallery of objects. Of too many, it lists each class's two ends."""
+    tables = [np.empty((0, 4))]
+    for row, (record, _) in enumerate(rows):
+        numbered = enumerate(objects_of(record.name), 1)
+        tables.append(
+            np.reshape([(row, number, each.label, each.confidence) for number, each in numbered], (-1, 4))
+        )
+    table, ends = np.concatenate(tables), _MOST_LISTED_OBJECTS // (2 * len(names))
+    table, count = table[np.argsort(table[:, 3], kind="stable")], len(table)
+    if count > _MOST_LISTED_OBJECTS:
+        middles = [np.flatnonzero(table[:, 2] == label)[ends:-ends] for label in names]
+        table = np.delete(table, np.concatenate(middles), axis=0)
+    listed = [[*map(int, keys), confidence] for *keys, confidence in table.tolist()]
+    step = max((view_step(record.size) for record, _ in rows), default=1)
+    return dict(version=1, names=names, count=count, ends=ends, step=step, listed=listed)
 
 
 def _shortened(text: str) -> float:
@@ -105,8 +130,26 @@ def _jpeg(picture: np.ndarray, quality: int) -> bytes:
     return file.getvalue()
 
 
-def planes_script(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> str:
-    """The script that holds one image's RGB picture and its planes, which have the same size."""
+def _pack_objects(objects: Sequence[FoundObject], step: int) -> dict[str, Any]:
+    """`moves` lead from point to point. `rings` index the points, and `firstRings` the rings, by their starts."""
+    _, points, (rings, first_rings) = shapely.to_ragged_array([each.outline for each in objects])
+    return dict(
+        rows=[(each.label, each.pixels, each.confidence, each.area_m2, *each.box) for each in objects],
+        # Points lie on half pixels, so their sums are exact.
+        moves=deflated(np.diff(points, axis=0, prepend=0).astype("<f4")),
+        rings=rings.tolist(),
+        firstRings=first_rings.tolist(),
+        step=step,
+    )
+
+
+def planes_script(
+    picture: np.ndarray, planes: Mapping[str, np.ndarray], objects: Sequence[FoundObject] = (), step: int = 1
+) -> str:
+    """The script that holds one image's RGB picture and its planes, which have the same size, and its objects.
+
+    The objects are in the image's own pixels, of which the planes have every `step`-th.
+    """
     height, width = picture.shape[:2]
     content = dict(
         width=width,
@@ -114,6 +157,8 @@ def planes_script(picture: np.ndarray, planes: Mapping[str, np.ndarray]) -> str:
         picture=base64.b64encode(_jpeg(picture, 90)).decode(),
         planes={name: pack_plane(name, values) for name, values in planes.items()},
     )
+    if objects:
+        content["objects"] = _pack_objects(objects, step)
     return f"{_SCRIPT_START}{json.dumps(content)};\n"
 
 

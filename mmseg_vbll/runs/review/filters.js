@@ -21,11 +21,14 @@ function renderFilters() {
   const groups = [...new Set([...USEFUL_GROUPS, askedGroup()])].filter(Boolean).map((group) => [group, GROUPS[group][0]]);
   setOptions(byId("show"), [["", "all"], ...(auditSample.length ? [["audit", "the audit sample"]] : []), ...groups], asked("show"));
   setOptions(byId("sort"), [["", "order of scores.csv"], ...scores, ["name", "name"]], asked("sort"));
-  setOptions(byId("class"), [["", "any"], ...run.classes.map((name, label) => [`${label}`, name])], `${askedClass()}`);
+  setOptions(byId("class"), [["", "any"], ...Object.entries(inObjects() ? run.objects.names : run.classes)], inObjects() ? asked("class") : `${askedClass()}`);
+  setOptions(byId("decision"), [["", "any"], ...Object.entries(OUTCOMES).map(([letter, { title }]) => [letter, title])], asked("decision"));
+  for (const button of byId("views").children) button.setAttribute("aria-pressed", Boolean(button.value) === inObjects());
   setOptions(byId("filter"), scores, asked("filter") || "expected_dice");
   for (const id of ["least", "most", "search"]) setField(byId(id), id === "search" || askedMeasure("filter") ? id : "");
   for (const id of ["reverse", "unfamiliar"]) byId(id).checked = asked(id) !== "";
   document.body.classList.toggle("audit", inAudit());
+  document.body.classList.toggle("objects", inObjects());
 }
 
 // What else a control's change implies. A range belongs to the score that it was typed for.
@@ -50,4 +53,5 @@ addEventListener("popstate", () => (typingIn = null));
 
 byId("no-match").querySelector("button").onclick = () => go(NO_FILTERS, { step: true });
 byId("class").parentElement.hidden = !run.classes.length;
+byId("decision").parentElement.hidden = !outcomes.size;
 byId("unfamiliar").parentElement.hidden = !columnIndex.has("unfamiliar");

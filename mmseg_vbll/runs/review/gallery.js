@@ -2,6 +2,7 @@
 
 const PAGE = 120;
 const gallery = { list: null, page: 0 };
+const shownCards = () => (inObjects() ? shownObjects() : shownImages());
 
 // An image's mark, decision, verdict and main scores. The audit shows the mark alone, as the rest would sway it.
 function factsOf(image, measure) {
@@ -20,7 +21,7 @@ function factsOf(image, measure) {
 }
 
 function card(image, measure) {
-  const onclick = () => go({ image: nameInUrl(image) }, { step: true });
+  const onclick = () => go(placeOf(image), { step: true });
   const button = element("button", { className: "card", title: image.name, onclick });
   if (run.outputs.includes("review")) {
     const onerror = ({ target }) => target.replaceWith(element("span", { className: "missing" }, `review/${image.name}.jpg is missing or damaged.`));
@@ -33,6 +34,7 @@ function card(image, measure) {
 }
 
 function explanation() {
+  if (inObjects()) return objectsExplanation();
   if (inAudit()) return "The sample is in random order, and its scores, maps and masks are hidden. Mark an image good if you would use its prediction as it is.";
   const measure = askedMeasure("sort"), third = columnIndex.has("error_rate") ? "errors" : "uncertainty";
   const lowFirst = Boolean(measure?.lowFirst) !== Boolean(asked("reverse"));
@@ -43,15 +45,19 @@ function explanation() {
 }
 
 function renderGallery() {
-  const list = shownImages(), pages = Math.max(Math.ceil(list.length / PAGE), 1);
+  const list = shownCards(), pages = Math.max(Math.ceil(list.length / PAGE), 1);
   const page = clamp(Math.floor(askedNumber("page") ?? 1), 1, pages), measure = askedMeasure("sort");
   byId("page").value = page;
   if (list === gallery.list && page === gallery.page) return;
   Object.assign(gallery, { list, page });
-  byId("count").textContent = `${list.length} of ${images.length} images`;
-  byId("meaning").textContent = list.length ? explanation() : "";
-  byId("no-match").hidden = list.length > 0 || !images.length;
-  byId("gallery").replaceChildren(...list.slice((page - 1) * PAGE, page * PAGE).map((image) => card(image, measure)));
+  const [all, kind, cardOf] = inObjects() ? [run.objects.count, "object", objectCard] : [images.length, "image", card];
+  const shown = list.slice((page - 1) * PAGE, page * PAGE), cards = shown.map((each) => cardOf(each, measure));
+  byId("count").textContent = `${list.length} of ${all} ${kind}s`;
+  byId("meaning").textContent = list.length || inObjects() ? explanation() : "";
+  byId("no-match").hidden = list.length > 0 || !all;
+  byId("no-match").firstChild.textContent = `No ${kind} matches. `;
+  byId("gallery").replaceChildren(...cards);
+  if (inObjects() && run.outputs.includes("review")) drawCrops(shown, cards);
   byId("pages").hidden = pages === 1;
   byId("pages").querySelector("span").textContent = `of ${pages}`;
   byId("previous-page").disabled = page === 1;

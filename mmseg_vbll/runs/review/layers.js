@@ -1,13 +1,13 @@
 // What the viewer draws of an image that has loaded: the chosen layer, its legend, and the values at a pixel.
 
-const stage = new Stage(byId("stage").querySelector("canvas"), showValues);
+const stage = new ObjectStage(byId("stage").querySelector("canvas"), showValues);
 // The audit is blind: it shows nothing of the model's doubt, nor of a mask.
 const layersOf = ({ planes }) => ["image", ...(inAudit() ? ["labels"] : Object.keys({ ...LABEL_LAYERS, ...run.scales })).filter((n) => planes[n])];
 const isMap = (layer) => layer in run.scales && layer !== "depth";
 
 function askedLayer(content) {
   const layers = layersOf(content);
-  return [asked("layer"), "errors", ...layers.filter(isMap), layers.at(-1)].find((layer) => layers.includes(layer));
+  return [asked("layer"), inObjects() && "image", "errors", ...layers.filter(isMap), layers.at(-1)].find((layer) => layers.includes(layer));
 }
 
 // A threshold that is set stays, so that its pixels can be compared with another map.
@@ -80,6 +80,12 @@ const rejectedPicture = remembered(
   () => applyThreshold(viewer.content, byId("reject").value, askedLimit(byId("reject").value)),
 );
 
+// The view goes to a card's object once, and is then the reader's to move.
+const goToObject = remembered(
+  () => [viewer.loads, asked("object")],
+  () => stage.choose(viewer.content.objects[askedNumber("object") - 1]),
+);
+
 function renderLayers() {
   const { content } = viewer, maps = layersOf(content).filter(isMap);
   setOptions(byId("reject"), maps.map((map) => [map, titleOf(map)]), asked("reject"));
@@ -89,6 +95,11 @@ function renderLayers() {
   const { backdrop, overlay, outline } = layerPictures();
   const layers = [[backdrop, 1], [overlay, byId("opacity").value / 100], [outline, 1], [maps.length && rejectedPicture(), 0.75]];
   stage.show(content, layers.filter(([picture]) => picture));
+  if (!run.objects) return;
+  byId("outlines").checked = !asked("unoutlined");
+  byId("outlines").nextElementSibling.textContent = `Outline the objects (${content.objects.length})`;
+  goToObject();
 }
 
 byId("opacity").oninput = ({ target }) => go({ opacity: target.value });
+byId("outlines").oninput = ({ target }) => go({ unoutlined: target.checked ? "" : "1" });

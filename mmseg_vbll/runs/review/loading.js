@@ -1,16 +1,23 @@
-// Loading an image's picture, labels and maps, and choosing their colours.
+// Loading an image's picture, objects, labels and maps, and choosing their colours.
 
 const LABEL_LAYERS = { labels: "Prediction", truth: "Mask", errors: "Errors" };
 const titleOf = (layer) => LABEL_LAYERS[layer] ?? run.scales[layer]?.title ?? "Image";
 
+// Leaves the planes packed, since a card needs none.
+async function loadPicture(image) {
+  const content = await contentOf(fileOf(image, "review", ".js"));
+  const picture = await createImageBitmap(new Blob([bytesOf(content.picture)]));
+  return { ...content, picture, objects: content.objects ? await unpackedObjects(image, content.objects) : [] };
+}
+
 async function loadPlanes(image) {
-  const { width, height, picture, planes } = await contentOf(fileOf(image, "review", ".js"));
+  const content = await loadPicture(image), { width, planes } = content;
   for (const name in planes) planes[name] = await unpacked(planes[name], width);
   if (planes.truth) {
     const { labels, truth } = planes, ignored = run.classes.length;
     planes.errors = { codes: truth.codes.map((label, pixel) => label !== ignored && label !== labels.codes[pixel]) };
   }
-  return { width, height, planes, picture: await createImageBitmap(new Blob([bytesOf(picture)])) };
+  return content;
 }
 
 function coloursOf(layer, plane) {

@@ -1,7 +1,7 @@
 // Draws the page from the place and the marks, at the start and whenever either changes.
 
 function render() {
-  const wasOpen = viewer.image, wasListed = gallery.list;
+  const wasOpen = viewer.card, wasListed = gallery.list;
   renderFilters();
   renderGallery();
   renderViewer();

@@ -26,15 +26,18 @@ function undoShown() {
 }
 
 // The audit judges the prediction, so it starts with that, thinly over the image.
-const AUDIT_PLACE = { show: "audit", page: "", layer: "", opacity: "" };
+const AUDIT_PLACE = { show: "audit", view: "", page: "", layer: "", opacity: "" };
 
 // Good marks of the reader's own choosing tell `decide` nothing, and with --random-sample they would bias it.
 const auditMarks = () => [...auditSample, ...images.filter((image) => image.verdict || markOf(image) === "bad")];
 
+// Masks that judged only objects or areas give no verdicts, and leave nothing to mark.
+const usedSample = new Set(isDecided ? [] : imagesIn(decisions.sample));
+
 function renderMarking() {
   const all = auditSample.length, left = auditSample.filter(needsMark).length, marked = images.filter(markOf);
   const canDownload = auditMarks().some(markOf);
-  byId("audit").hidden = !inAudit() && auditSample.every(isLabelled);
+  byId("audit").hidden = !inAudit() && auditSample.every((image) => isLabelled(image) || usedSample.has(image));
   byId("decided").classList.toggle("not-in-audit", !auditSample.every(({ decision }) => decision === "audited"));
   setTexts(".audit-progress", `${all - left} of ${all} marked${auditSample.some(isLabelled) ? " or labelled" : ""}`);
   setTexts(".unmarked", left && canDownload ? `${left} unmarked will count as bad.` : "");

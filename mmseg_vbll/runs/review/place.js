@@ -13,6 +13,8 @@ function askedNumber(key) {
 
 // A URL cannot hold a lone surrogate, and JSON's escapes can.
 const nameInUrl = (image) => JSON.stringify(image.name).slice(1, -1);
+// Where the viewer shows an image, or an object of the gallery.
+const placeOf = (shown) => ({ image: nameInUrl(shown.image ?? shown), object: shown.number ?? "" });
 
 function askedImage() {
   try {
@@ -54,6 +56,6 @@ function followHistory() {
     place = new URLSearchParams(location.hash.slice(1));
     if (place.has("image")) return render();
     // Back closes the viewer, and should not also undo its settings.
-    go(Object.fromEntries([...before].filter(([key]) => /^(layer|opacity|reject|limit\..*)$/.test(key))));
+    go(Object.fromEntries([...before].filter(([key]) => /^(layer|opacity|unoutlined|reject|limit\..*)$/.test(key))));
   });
 }

@@ -22,7 +22,7 @@ const GROUPS = {
   unmarked: ["not marked", (image) => !markOf(image)],
 };
 const FILTER_KEYS = ["show", "unfamiliar", "class", "filter", "least", "most", "search"];
-const NO_FILTERS = Object.fromEntries([...FILTER_KEYS, "page"].map((key) => [key, ""]));
+const NO_FILTERS = Object.fromEntries([...FILTER_KEYS, "decision", "page"].map((key) => [key, ""]));
 
 // A measure reads a number from an image. With `lowFirst`, its low values are the ones to look at.
 const COLUMN_MEASURES = run.columns.map((name, index) => ({

@@ -1,13 +1,14 @@
 // One image at a time: opening and loading it, its scores, and the keys.
 
-const viewer = { image: undefined, content: null, loads: 0 };
+// `card` is what the gallery lists: the image, or one of its objects.
+const viewer = { image: undefined, card: undefined, content: null, loads: 0 };
 const georeferenced = new Set(run.georeferenced);
 
 // An image that the filters leave out can be open, from a link or after an undo. The list's first is then next.
-const neighbour = (step) => shownImages()[shownImages().indexOf(viewer.image) + step];
+const neighbour = (step) => shownCards()[shownCards().indexOf(viewer.card) + step];
 
 function stepImage(step) {
-  if (neighbour(step)) go({ image: nameInUrl(neighbour(step)) });
+  if (neighbour(step)) go(placeOf(neighbour(step)));
 }
 
 function showScores(image) {
@@ -29,6 +30,7 @@ async function load(image) {
   const content = written ? await loadPlanes(image).catch(() => null) : null;
   if (load !== viewer.loads) return;
   viewer.content = content;
+  setTexts("#objects-named span", "");
   byId("controls").hidden = byId("good").disabled = byId("bad").disabled = !content;
   if (content) renderLayers();
   else {
@@ -42,7 +44,7 @@ async function load(image) {
 
 function renderViewer() {
   const image = askedImage(), changed = image !== viewer.image, dialog = byId("viewer");
-  viewer.image = image;
+  Object.assign(viewer, { image, card: askedObject(image) ?? image });
   if (!image) {
     viewer.loads++;
     viewer.content = null;
@@ -50,7 +52,9 @@ function renderViewer() {
     return dialog.close();
   }
   if (!dialog.open) dialog.showModal();
-  const list = shownImages(), index = list.indexOf(image);
+  const list = shownCards(), index = list.indexOf(viewer.card), kind = inObjects() ? "object" : "image";
+  byId("previous").ariaLabel = `Previous ${kind}`;
+  byId("next").ariaLabel = `Next ${kind}`;
   byId("position").textContent = index < 0 ? "Not in the list" : `${index + 1} of ${list.length}`;
   byId("badges").replaceChildren(...factsOf(image));
   if (changed) {
@@ -59,7 +63,7 @@ function renderViewer() {
   } else if (viewer.content) renderLayers();
 }
 
-const closeViewer = () => go({ image: "" }, { step: true });
+const closeViewer = () => go({ image: "", object: "" }, { step: true });
 
 function nudge(id, steps) {
   if (!viewer.content || byId(id).closest("[hidden]")) return;
@@ -82,15 +86,16 @@ const VIEWER_KEYS = {
   p: () => nudge("opacity", 10),
   ",": () => nudge("threshold", -5),
   ".": () => nudge("threshold", 5),
-  // A key that is held down must not mark one image after another.
-  g: ({ repeat }) => repeat || markShown("good"),
-  b: ({ repeat }) => repeat || markShown("bad"),
-  x: ({ repeat }) => repeat || markShown(""),
-  u: ({ repeat }) => repeat || undoShown(),
+  h: () => run.objects && byId("outlines").click(),
+  // A key that is held down must not mark one image after another. Among objects, a mark would seem to be theirs.
+  g: ({ repeat }) => repeat || inObjects() || markShown("good"),
+  b: ({ repeat }) => repeat || inObjects() || markShown("bad"),
+  x: ({ repeat }) => repeat || inObjects() || markShown(""),
+  u: ({ repeat }) => repeat || inObjects() || undoShown(),
 };
 
 document.addEventListener("keydown", (event) => {
-  const key = event.key.toLowerCase(), own = key.startsWith("arrow") && event.target.matches("input, select");
+  const key = event.key.toLowerCase(), own = key.startsWith("arrow") && event.target.matches("input:not(#outlines), select");
   // Many keyboards type [ and ] with AltGr or Option.
   const shortcut = event.metaKey || ((event.ctrlKey || event.altKey) && !(event.altKey && "[]".includes(key)));
   if (!byId("viewer").open || own || shortcut) return;

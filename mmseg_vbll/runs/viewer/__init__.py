@@ -60,4 +60,9 @@ def pack_plane(name: str, values: np.ndarray) -> dict[str, Any]:
         codes = cv2.convertScaleAbs(shares if power == 1 else np.sqrt(shares, out=shares), alpha=255)
         # Differences from the row above compress to about half.
         codes, about = np.diff(codes, axis=0, prepend=np.uint8(0)), dict(first=first, last=last, power=power)
-    return about | dict(codes=base64.b64encode(imagecodecs.deflate_encode(codes.tobytes(), level=1)).decode())
+    return about | dict(codes=deflated(codes))
+
+
+def deflated(values: np.ndarray) -> str:
+    """An array's bytes as text, which the scripts' `inflated` reads."""
+    return base64.b64encode(imagecodecs.deflate_encode(values.tobytes(), level=1)).decode()

@@ -1,11 +1,11 @@
 // Unpacking an image's labels and maps, and turning them into colours.
 
 const bytesOf = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+const inflated = (text) => new Response(new Blob([bytesOf(text)]).stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
 
 // The inverse of `pack_plane`: a code for each pixel and, for a map, the value of each code.
 async function unpacked({ codes, first, last, power }, width) {
-  const stream = new Blob([bytesOf(codes)]).stream().pipeThrough(new DecompressionStream("deflate"));
-  const buffer = await new Response(stream).arrayBuffer();
+  const buffer = await inflated(codes);
   if (power === undefined) return { codes: new Uint16Array(buffer) };
   const sums = new Uint8Array(buffer);
   for (let pixel = width; pixel < sums.length; pixel++) sums[pixel] += sums[pixel - width];

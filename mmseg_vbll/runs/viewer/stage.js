@@ -72,6 +72,11 @@ class Stage {
     return this.probe.middle ? [this.x, this.y] : this.probe.tapped;
   }
 
+  // The image's point that is pointed at, or one outside it.
+  get point() {
+    return this.mark ?? (this.probe.mouse ? this.toImage(...this.probe.mouse) : [-1, -1]);
+  }
+
   toImage(left, top) {
     const { clientWidth, clientHeight } = this.canvas;
     return [this.x + (left - clientWidth / 2) / this.scale, this.y + (top - clientHeight / 2) / this.scale];
@@ -111,7 +116,7 @@ class Stage {
   }
 
   report() {
-    if (this.size) this.onPoint(...(this.mark ?? (this.probe.mouse ? this.toImage(...this.probe.mouse) : [-1, -1])).map(Math.floor));
+    if (this.size) this.onPoint(...this.point.map(Math.floor));
   }
 
   draw() {
