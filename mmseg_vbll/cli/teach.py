@@ -39,7 +39,7 @@ def _run(options: argparse.Namespace) -> int:
             f"\nAccuracy: {accuracy.value:.0%} ({accuracy.low:.0%} to {accuracy.high:.0%}). {state.accuracy_note}"
         )
     if state.unreadable:
-        print(f"\nSkipped, as they cannot be read: {', '.join(file.name for file in state.unreadable)}")
+        print(f"\nSkipped, as they cannot be used: {', '.join(file.name for file in state.unreadable)}")
     if result.config is None:
         print("\nThere is no model yet, since that needs labels of two classes. The same command goes on.")
     else:

@@ -109,7 +109,7 @@ def test_the_rest_of_the_masks_changes_nothing(taught, tiny_dinov2, tmp_path, mo
 
 def test_the_same_command_goes_on_and_leaves_a_finished_model_alone(tmp_path, tiny_dinov2, capsys):
     write_pairs(tmp_path)
-    (tmp_path / "images/n3.png").write_text("no image")
+    (tmp_path / "masks/n3.png").unlink()
     command = ["teach", tmp_path / "images", "--out", tmp_path / "out", "--answers", tmp_path / "masks"]
     stamps = []
     for count in (8, 8, 10):
@@ -117,6 +117,20 @@ def test_the_same_command_goes_on_and_leaves_a_finished_model_alone(tmp_path, ti
         stamps.append((tmp_path / "out/model.pth").stat().st_ino)
         assert len(Journal(tmp_path / "out").strokes) == count
     assert stamps[0] == stamps[1] and "4 answers, and 6 clicks" in capsys.readouterr().out
+
+
+def test_unreadable_images_and_masks_are_listed_and_the_rest_is_done(tmp_path, tiny_dinov2, capsys):
+    write_pairs(tmp_path)
+    for broken in ("images/n2.png", "masks/n3.png"):
+        (tmp_path / broken).write_text("no image")
+    command = ["teach", tmp_path / "images", "--answers", tmp_path / "masks", "--count", 8]
+    command += ["--backbone", tiny_dinov2.folder]
+    assert run(*command, "--out", tmp_path / "out") == 1 and (tmp_path / "out/model.pth").exists()
+    assert "cannot be used: n2.png, n3.png\n" in capsys.readouterr().out
+    assert len(Journal(tmp_path / "out").strokes) == 8
+    for broken in ("images/n0.png", "images/n1.png"):
+        (tmp_path / broken).write_text("no image")
+    assert run(*command, "--out", tmp_path / "none") == 2
 
 
 def test_from_a_model_keeps_its_predictions_and_adds_a_class(taught, tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -113,9 +113,12 @@ def config_from_model(cfg: Config, folder: Path) -> Config:
 
 
 def find_masks(
-    images: Sequence[Path], masks: Path, **flags: Any
+    images: Sequence[Path], masks: Path, on_problem: Callable[[Path, str], None] | None = None, **flags: Any
 ) -> tuple[MaskSpec, dict[Path, Path | ShapeAnnotation]]:
-    """Pair images with a folder of masks or an export, and find its classes as `init` with these `flags` does."""
+    """Pair images with a folder of masks or an export, and find its classes as `init` with these `flags` does.
+
+    `on_problem` gets each image that has a mask but cannot be used, and the reason.
+    """
     options, annotations = InitOptions(masks, **flags), annotations_at(masks)
     root = os.path.commonpath([image.absolute().parent for image in images])
     names = {image: image.absolute().relative_to(root).with_suffix("").as_posix() for image in images}
@@ -134,6 +137,9 @@ def find_masks(
     scanned = scan(pairs, spec, "masks", options)
     if not (usable := [stats for stats in scanned if not stats.problems]):
         refuse([problem for stats in scanned for problem in stats.problems])
+    for stats in scanned:
+        if stats.problems and on_problem:
+            on_problem(stats.pair.image, stats.problems[0])
     if classes is None:
         contents = [stats.mask for stats in usable if stats.mask]
         classes = find_classes(contents, ClassFlags.parse(options), str(masks), None)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ from mmseg_vbll.teaching.background import working_in_background
 from mmseg_vbll.teaching.encoder import Encoder
 from mmseg_vbll.teaching.examples import parts_under
 from mmseg_vbll.teaching.images import Images
-from mmseg_vbll.teaching.records import State
+from mmseg_vbll.teaching.records import State, Unreadable
 from mmseg_vbll.teaching.session import Session
 from mmseg_vbll.teaching.simulation import FIRST_CLICKS, MaskReader, answer_questions, click_first
 
@@ -138,11 +138,14 @@ def _teach_from_masks(
     if not masks.exists():
         raise DataError(f"{masks} does not exist. Give --answers a folder of masks, or a labelling tool's export.")
     root, files = _list_images(images, masks)
-    spec, mask_of = find_masks(files, masks, **mask_flags)
+    problems: dict[Path, str] = {}
+    spec, mask_of = find_masks(files, masks, problems.__setitem__, **mask_flags)
     if count < (least := FIRST_CLICKS * len(spec.classes)):
         raise ConfigError(f"--count {count} is too few for {len(spec.classes)} classes. Give at least {least}.")
-    if unused := [file.name for file in files if file not in mask_of]:
-        logger.warning(f"Left out, since they or their masks are missing or unreadable: {format_list(unused)}.")
+    for reason in problems.values():
+        logger.warning(f"Skipped: {reason}")
+    if unused := [file.name for file in files if file not in mask_of and file not in problems]:
+        logger.warning(f"Left out, since they have no mask: {format_list(unused)}.")
     files = without_held_out(
         [file for file in files if file in mask_of], settings["out_dir"], settings["start_from"]
     )
@@ -152,7 +155,9 @@ def _teach_from_masks(
         reader = MaskReader(session, spec, mask_of)
         click_first(session, reader, np.random.default_rng(settings["seed"]))
         answer_questions(session, reader.answer, count)
-        return _finish(session)
+        result = _finish(session)
+    skipped = [Unreadable(file.relative_to(root).as_posix(), reason) for file, reason in problems.items()]
+    return replace(result, state=replace(result.state, unreadable=[*skipped, *result.state.unreadable]))
 
 
 def teach(
