@@ -1,16 +1,25 @@
 """The configs and masks that `teach` gets from `init`."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tifffile
+from draft_helpers import CLASSES, PALETTE, make_drafts
 from folder_helpers import init, write_pairs
 from mmseg.registry import DATASETS
+from round_helpers import masks_in, scene, write_labelme, write_masks
 
+from mmseg_vbll import apis
 from mmseg_vbll.apis.initialisation import teaching_config
+from mmseg_vbll.apis.initialisation.exports import find_data
+from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.apis.initialisation.teaching_config import config_for_images, config_from_model, find_masks
+from mmseg_vbll.errors import DataError
 from mmseg_vbll.fitting.initial_model import set_classes
 from mmseg_vbll.inference.loading import read_config
 from mmseg_vbll.io.annotations.answers import Journal, Stroke
+from mmseg_vbll.io.annotations.formats import write_drafts
 
 COLOURS = [(9, 0, 0), (0, 9, 0), (0, 0, 9)]
 
@@ -66,3 +75,33 @@ def test_masks_are_found_with_their_classes(tmp_path):
     spec, masks = find_masks(images, tmp_path / "masks")
     assert spec.classes == ["class_0", "class_40", "class_90"]
     assert masks == {image: tmp_path / f"masks/{image.stem}_mask.png" for image in images}
+
+
+@pytest.mark.parametrize("kind", ["masks", "labelme"])
+def test_answers_do_not_hide_the_other_labels_in_their_folder(tmp_path, kind):
+    data, taught, names = tmp_path / "data", tmp_path / "taught", ["n0", "n1", "n2"]
+    if kind == "masks":
+        write_masks(data, names)
+    else:
+        write_labelme(data / "images", names, {1: "b", 2: "c"})
+    journal_of(data, data / "images", "bc").add(Stroke("n0.png", (32, 48), 1, [(7, 5)]))
+    with pytest.raises(DataError, match=rf"both answers from `teach` and .*{kind}.* Move answers\.jsonl"):
+        apis.init(data, tmp_path / "both.py")
+
+    taught.mkdir()
+    (data / "answers.jsonl").rename(taught / "answers.jsonl")
+    config = apis.init([data, taught], tmp_path / "both.py", classes=["background=0", "b=1", "c=2"]).config
+    masks, expected = masks_in(config, "train") | masks_in(config, "val"), {name: scene(name)[1] for name in names}
+    expected["n0"][5, 7] = 2
+    assert all(np.array_equal(masks[name], expected[name]) for name in names)
+
+
+def test_answers_are_read_beside_their_images_drafts_and_an_empty_mask_folder(tmp_path):
+    write_masks(tmp_path, ["n0", "n1"])
+    journal = journal_of(tmp_path, tmp_path / "images", "ab")
+    for name, label in itertools.product(["n0.png", "n1.png"], range(2)):
+        (tmp_path / "masks" / name).unlink(missing_ok=True)
+        journal.add(Stroke(name, (32, 48), label, [(7, 5 + label)]))
+    write_drafts("cvat", tmp_path / "drafts", make_drafts(tmp_path / "new"), CLASSES, PALETTE)
+    layout, drafts = find_data(InitOptions(tmp_path))
+    assert (layout.annotations.format, drafts) == ("answers", [tmp_path / "drafts"])

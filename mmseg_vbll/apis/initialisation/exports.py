@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_vbll.apis.initialisation.classes import MaskClasses, class_file_of, parse_classes
-from mmseg_vbll.apis.initialisation.layout import FolderLayout, find_layout
+from mmseg_vbll.apis.initialisation.layout import FolderLayout, find_layout, mask_folder
 from mmseg_vbll.apis.initialisation.options import InitOptions
 from mmseg_vbll.datasets.public import distinct_colours
 from mmseg_vbll.errors import DataError, format_list, refuse
 from mmseg_vbll.io.annotations import TITLES, AnnotationSet, find_annotations
+from mmseg_vbll.io.annotations.answers import ANSWERS_FILE
 from mmseg_vbll.io.annotations.class_names import is_background, match_names
 from mmseg_vbll.io.annotations.drafts import DRAFTS_FILE, DraftList
+from mmseg_vbll.io.annotations.formats import READERS
 from mmseg_vbll.io.listing import Pairing, list_files, list_images
 from mmseg_vbll.io.mask_values import as_value, format_value, parse_value
 from mmseg_vbll.labels import MaskSpec
@@ -97,9 +99,29 @@ def _layout_from_flags(options: InitOptions) -> Layout:
         raise
 
 
+def _check_only_answers(path: Path, drafts: Sequence[Path]) -> None:
+    """`teach` may have written into a folder that has labels of its own. They would go unread."""
+    root = Path(os.path.abspath(path))
+    files = [
+        file for file in list_files(root) if not (file.name[0] == "." or any(map(file.is_relative_to, drafts)))
+    ]
+    exports = (READERS[name](root, files) for name in ("voc", "roboflow", "coco", "labelme", "yolo"))
+    if masks := mask_folder(path):
+        others = f"the masks in {path / masks}"
+    elif export := next(filter(None, exports), None):
+        others = f"other labels ({TITLES[export.format]})"
+    else:
+        return
+    raise DataError(
+        f"{path} holds both answers from `teach` and {others}, which are two sources. Move {ANSWERS_FILE}, "
+        "config.py, model.pth and any `start` folder to a new folder. Then give either folder, or both."
+    )
+
+
 def _detect_layout(path: Path, drafts: Sequence[Path]) -> Layout:
     """Try answers, drafts, exports of masks, plain masks and exports of shapes, in that order."""
     if annotations := find_annotations(path, ["answers"]):
+        _check_only_answers(path, drafts)
         return ExportLayout.of(path, annotations)
     if drafts and not DraftList.read(path):
         images = list_images(Path(os.path.abspath(path)))[0]

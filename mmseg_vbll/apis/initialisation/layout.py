@@ -195,6 +195,12 @@ def _name_endings(root: Path, folders: Folders, mask_ending: str | None) -> tupl
     return best[0]
 
 
+def mask_folder(root: Path) -> Path | None:
+    """Return the training masks' folder below `root`, if it has a usual name and is not empty."""
+    found = (splits.get("train") for splits in _Finder(root, None, None).candidates())
+    return next((folders.masks for folders in found if folders and any(root.glob(f"{folders.masks}/[!.]*"))), None)
+
+
 def find_layout(root: Path, images: str | None, masks: str | None, mask_ending: str | None) -> FolderLayout:
     """Detect the layout. `images` and `masks` name the two folders, if their names are unusual."""
     if not root.is_dir():
