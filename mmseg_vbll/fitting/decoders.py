@@ -15,12 +15,22 @@ from mmseg_vbll.fitting.sampling import PixelSample
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.models import VBLLDetailHead
 
-_BATCH, _LEARNING_RATE = 256, 0.012
+_LEARNING_RATE = 0.012
 _STEPS_PER_IMAGE, _MIN_STEPS, _MAX_STEPS = 20, 250, 1500
-# Training sees the tokens along this many principal axes for each channel of the decoder.
-_AXES_PER_CHANNEL = 2
 # A batch's noise is a slice of this many rows, since drawing it anew would take most of a step.
 _NOISE_ROWS = 2**12
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Training sees the tokens along `axes_per_channel` principal axes for each channel of the decoder."""
+
+    batch_size: int
+    axes_per_channel: int
+
+
+#: For decoders that are only compared, and for the one that is kept. A rough one underfits under strong decay.
+ROUGH, THOROUGH = Effort(256, 2), Effort(512, 6)
 
 
 @dataclass(frozen=True)
@@ -46,14 +56,14 @@ def decode(head: VBLLDetailHead, inputs: Tensor) -> Tensor:
     return head.decoder(filters, head.decoder.from_tokens(tokens))
 
 
-def _reduction(head: VBLLDetailHead, typical: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _reduction(head: VBLLDetailHead, typical: Tensor, effort: Effort) -> tuple[Tensor, Tensor, Tensor]:
     """Return the matrix and offset that take a row to its D inputs, and what a token noise of 1 is in each."""
     filters, tokens = head.in_channels
     mean, scale = typical.mean(0), 1 / (typical.std(0, correction=0) + 1e-3)
     standardised = ((typical - mean) * scale)[:, filters:]
     # On the CPU, since MPS has no float64.
     _, axes = torch.linalg.eigh((standardised.T @ standardised).cpu().double())
-    axes = axes[:, -_AXES_PER_CHANNEL * head.channels :]
+    axes = axes[:, -effort.axes_per_channel * head.channels :]
     # Adam would learn a minor axis as fast as a major one, and overfit. So they are mixed again.
     axes = axes @ nn.init.orthogonal_(axes.new_empty(axes.shape[1], axes.shape[1]))
     # Otherwise the many token channels would drown the few filters.
@@ -77,15 +87,17 @@ def _random_layer(like: Tensor, count: int, inputs: int, outputs: int) -> tuple[
 
 
 @torch.enable_grad()
-def train_decoders(trainings: Sequence[Training], sample: PixelSample, image_count: int) -> None:
+def train_decoders(
+    trainings: Sequence[Training], sample: PixelSample, image_count: int, effort: Effort = ROUGH
+) -> None:
     """Train each head's `decoder` and a plain `conv_seg` from new random values. The heads have one shape.
 
     One batched problem takes a fraction of the time of M small ones. `image_count` sets the number of steps.
     """
-    head, count = trainings[0].head, len(trainings)
-    matrix, offset, noise_unit = _reduction(head, sample.features[:: len(sample) // 2**13 + 1])
+    head, count, batch = trainings[0].head, len(trainings), effort.batch_size
+    matrix, offset, noise_unit = _reduction(head, sample.features[:: len(sample) // 2**13 + 1], effort)
     inputs = torch.addmm(offset, sample.features, matrix)
-    noise = noise_unit * torch.randn(_NOISE_ROWS + _BATCH, len(offset), device=inputs.device)
+    noise = noise_unit * torch.randn(_NOISE_ROWS + batch, len(offset), device=inputs.device)
     noise_scale = inputs.new_tensor([each.regularisation.token_noise for each in trainings])[:, None, None]
     decay = inputs.new_tensor([each.regularisation.weight_decay for each in trainings])[:, None, None]
 
@@ -98,11 +110,11 @@ def train_decoders(trainings: Sequence[Training], sample: PixelSample, image_cou
     parameters = [*first, *hidden, *last]
     optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.99), fused=True)
     steps = min(max(_STEPS_PER_IMAGE * image_count, _MIN_STEPS), _MAX_STEPS)
-    batches = torch.stack([each.rows[torch.randint(len(each.rows), (steps, _BATCH))] for each in trainings], dim=1)
+    batches = torch.stack([each.rows[torch.randint(len(each.rows), (steps, batch))] for each in trainings], dim=1)
     for step, rows in enumerate(progress_bar(batches, "Training decoders", unit="step")):
         start = int(torch.randint(_NOISE_ROWS, ()))
-        values = inputs.index_select(0, rows.flatten()).view(count, _BATCH, -1)
-        values = values.addcmul_(noise_scale, noise[start : start + _BATCH]).mT
+        values = inputs.index_select(0, rows.flatten()).view(count, batch, -1)
+        values = values.addcmul_(noise_scale, noise[start : start + batch]).mT
         for weight, bias in (first, hidden):
             values = torch.baddbmm(bias, weight, values).relu_()
         losses = cross_entropy(torch.baddbmm(last[1], last[0], values), sample.labels[rows], reduction="none")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmseg_vbll.errors import DataError
-from mmseg_vbll.fitting.decoders import Regularisation, Training, decode, train_decoders
+from mmseg_vbll.fitting.decoders import THOROUGH, Regularisation, Training, decode, train_decoders
 from mmseg_vbll.fitting.hidden_classes import without_hidden_classes
 from mmseg_vbll.fitting.labelled_images import LabelledImages
 from mmseg_vbll.fitting.last_layer import fit_last_layer, set_mean
@@ -27,8 +27,9 @@ _REGULARISATIONS = (Regularisation(0.5, 0.03), Regularisation(1.0, 0.3), Regular
 #: For refits on halves of the images, which get no cross-validation.
 REFIT_REGULARISATION = _REGULARISATIONS[1]
 _TEMPERATURES = (0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4)
-# NLLs within this share are a tie. The more cautious setting wins it, being safer under distribution shift.
-_NLL_TOLERANCE = 0.02
+# NLLs within these shares are a tie. The more cautious setting wins it, being safer under distribution shift.
+# The first is wide, since strong regularisation costs the folds' rough decoders more than the final one.
+_REGULARISATION_TOLERANCE, _SCALE_TOLERANCE = 0.05, 0.01
 # A last layer with so few features needs fewer and longer steps than a stock head's.
 _SCHEDULE = dict(steps=50, batch_size=512, pace=3)
 
@@ -105,7 +106,8 @@ def _cross_validate(
 
     candidates = [list(map(fold, trial, splits)) for trial in trials]
     nlls = list(map(_calibrated_nll, candidates))
-    strongest = max(index for index, nll in enumerate(nlls) if nll <= (1 + _NLL_TOLERANCE) * min(nlls))
+    limit = (1 + _REGULARISATION_TOLERANCE) * min(nlls)
+    strongest = max(index for index, nll in enumerate(nlls) if nll <= limit)
     return _REGULARISATIONS[strongest], candidates[strongest]
 
 
@@ -130,10 +132,10 @@ def fit_frozen_network(
 
     regularisation, folds = _cross_validate(head, sample, train.total)
     # Once the mean's scale and the width are set on held-out images, |D| changes almost nothing.
-    selection = GridSearch(folds, network.estimator, schedule=_SCHEDULE).select_scale(_NLL_TOLERANCE)
+    selection = GridSearch(folds, network.estimator, schedule=_SCHEDULE).select_scale(_SCALE_TOLERANCE)
 
     all_rows = torch.arange(len(sample), device=sample.labels.device)
-    train_decoders([Training(head, all_rows, regularisation)], sample, train.total)
+    train_decoders([Training(head, all_rows, regularisation)], sample, train.total, THOROUGH)
     decoded, plain_layer = _decoded(head, sample), copy.deepcopy(head.conv_seg)
     fit_last_layer(head, decoded, train.total * selection.effective_pixels, selection.scale_only, **_SCHEDULE)
     if selection.fallback_scale is not None:

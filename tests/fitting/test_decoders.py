@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mmseg_vbll.fitting.decoders import Regularisation, Training, decode, train_decoders
+from mmseg_vbll.fitting.decoders import ROUGH, THOROUGH, Regularisation, Training, decode, train_decoders
 from mmseg_vbll.fitting.last_layer import mean_logits
 from mmseg_vbll.fitting.sampling import PixelSample
 from mmseg_vbll.models import VBLLDetailHead
@@ -9,10 +9,10 @@ from mmseg_vbll.models import VBLLDetailHead
 _MILD = Regularisation(0.1, 0.01)
 
 
-def probabilities(sample, *jobs):
-    """Each job's, at every row. The heads train on 16 of the 24 token axes."""
+def probabilities(sample, *jobs, effort=ROUGH):
+    """Each job's, at every row. Rough heads train on 16 of the 24 token axes."""
     trainings = [Training(VBLLDetailHead(in_channels=[2, 24], channels=8, num_classes=3), *job) for job in jobs]
-    train_decoders(trainings, sample, 1)
+    train_decoders(trainings, sample, 1, effort)
     with torch.no_grad():
         return [mean_logits(each.head, decode(each.head, sample.features)).softmax(1) for each in trainings]
 
@@ -34,3 +34,17 @@ def test_probabilities_follow_the_weights_and_not_the_counts_of_rows():
     sample = PixelSample(torch.ones(1000, 26), labels, 1.8 - 1.6 * labels, labels)
     (result,) = probabilities(sample, (torch.arange(1000), _MILD))
     assert result[0].tolist() == pytest.approx([0.9, 0.1, 0], abs=0.02)
+
+
+def test_only_a_thorough_decoder_sees_the_minor_axes():
+    torch.manual_seed(0)
+    major, minor = torch.randn(2, 2000, 12)
+    # The label is in the least of the tokens' 24 axes.
+    minor[:, 0] *= 0.3
+    labels, rows = (minor[:, 0] > 0).long(), torch.arange(2000)
+    features = torch.cat([major[:, :2], 2 * major + minor, 2 * major - minor], dim=1)
+    sample = PixelSample(features, labels, torch.ones(2000), rows)
+    rough, thorough = (probabilities(sample, (rows, _MILD), effort=effort)[0] for effort in (ROUGH, THOROUGH))
+    assert (rough.argmax(1) == labels).float().mean() < 0.7 and (
+        thorough.argmax(1) == labels
+    ).float().mean() > 0.85
