@@ -20,7 +20,7 @@ STRAY_PIXELS = 5
 _VERSION = 1
 _MOST_CLASSES, _MOST_SMOOTHING = 255, 64
 # Smoothing is this share of a thin region's thickness, and the least size this share of a small one's area.
-_SMOOTHING_SHARE, _SIZE_SHARE = 0.2, 1 / 3
+_SMOOTHING_SHARE, _SIZE_SHARE = 0.1, 0.15
 # A class is split if this share of its regions is compact, and an image that has any has this many on average.
 _COMPACT_SHARE, _LEAST_PER_IMAGE = 0.7, 2
 # The smallest predicted regions, up to this share of a class's area, are noise.
@@ -92,9 +92,9 @@ def _cleaning_for(regions: np.ndarray, holes: Sequence[float], images: int, pred
     small = _low_value(areas, weights, 0.05)
     split = bool(compact.mean() >= _COMPACT_SHARE and len(regions) >= _LEAST_PER_IMAGE * images)
     # Touching objects enclose gaps, which splitting needs.
-    largest_filled = small * _SIZE_SHARE if split else small
+    largest_filled = small / 3 if split else small
     if len(holes) > len(regions) / 10:
-        largest_filled = min(largest_filled, float(np.quantile(holes, 0.1)) * _SIZE_SHARE)
+        largest_filled = min(largest_filled, float(np.quantile(holes, 0.1)) / 3)
     smoothing = min(round(_SMOOTHING_SHARE * _low_value(thicknesses, weights, 0.1), 2), _MOST_SMOOTHING)
     return Cleaning(smoothing, max(round(small * _SIZE_SHARE), STRAY_PIXELS), round(largest_filled), split)
 

@@ -132,7 +132,7 @@ def test_masks_and_answers_both_teach_how_to_clean_objects(first, taught):
         for path in (first.checkpoint, taught / "model.pth")
     )
     smallest = min(np.bincount(label(scene(name)[1] == 1).ravel())[1:].min() for name in "abcdef")
-    assert smallest / 4 < of_masks["least_size"] < smallest
+    assert smallest / 8 < of_masks["least_size"] < smallest
     assert of_masks["least_size"] / 4 < of_answers["least_size"] < 4 * of_masks["least_size"]
 
 

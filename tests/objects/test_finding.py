@@ -113,7 +113,7 @@ def test_settings_follow_the_labelled_objects():
     cells = learned([discs((64, 64), [(12, 12), (40, 15), (30, 45)], 7)] * 3)
     tumours = learned([discs((128, 128), [(60, 60)], 35)] * 3)
     assert cells.split and not tumours.split
-    assert 30 < cells.least_size < 75 and 1000 < tumours.least_size < 1900
+    assert 15 < cells.least_size < 30 and 400 < tumours.least_size < 800
     assert tumours.smoothing == pytest.approx(5 * cells.smoothing, rel=0.15)
 
 
@@ -131,7 +131,7 @@ def test_one_lake_does_not_outweigh_the_ponds_nor_specks_a_prediction():
     lake = discs((400, 400), [(200, 200)], 180) + discs((400, 400), [(8, 8), (8, 390), (390, 8)], 3)
     assert learned([lake]).least_size < 29
     speckled = discs((128, 128), [(60, 60)], 35) + discs((128, 128), [(x, 5) for x in range(5, 120, 20)], 2)
-    assert learned([speckled], predicted=True).least_size > 1000
+    assert learned([speckled], predicted=True).least_size > 400
 
 
 def test_classes_are_named_and_bad_settings_refused():
