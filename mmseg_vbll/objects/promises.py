@@ -80,7 +80,7 @@ class ImageSums(NamedTuple):
         pixels: theirs.
         doubtful_counts: the sum of 1 − confidence over them.
         doubtful_pixels: the same, weighted by their pixels.
-        expected_errors: the sum of 1 − confidence over all the image's pixels.
+        missed_pixels: the sum of the class's probability where it is not predicted.
         image_pixels: its pixels with data.
     """
 
@@ -88,7 +88,7 @@ class ImageSums(NamedTuple):
     pixels: np.ndarray
     doubtful_counts: np.ndarray
     doubtful_pixels: np.ndarray
-    expected_errors: np.ndarray
+    missed_pixels: np.ndarray
     image_pixels: np.ndarray
 
 
@@ -103,7 +103,7 @@ def area_intervals(sums: ImageSums, audited: np.ndarray, truth: np.ndarray) -> n
     least = sums.image_pixels / 1000
     scales = (
         sums.doubtful_pixels + sums.pixels / 10 + least,
-        sums.expected_errors + sums.expected_errors.mean() + least,
+        sums.missed_pixels + sums.missed_pixels.mean() / 3 + least,
     )
     return _whole_numbers(_conformal_interval(sums.pixels, *scales, audited, truth), sums.image_pixels)
 

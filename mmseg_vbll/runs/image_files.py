@@ -51,6 +51,7 @@ class ImageRecord:
         version: the latest format version that its writer knew.
         class_dice: every class's expected Dice.
         counts: how its maps' values are distributed, for the page.
+        class_missed: every class's probability where it is not predicted, as a share of the pixels.
         located: whether its objects have places on the Earth.
     """
 
@@ -68,6 +69,7 @@ class ImageRecord:
     version: int = 1
     class_dice: list[float] = field(default_factory=list)
     counts: dict[str, Any] | None = None
+    class_missed: list[float] = field(default_factory=list)
     located: bool = False
 
 

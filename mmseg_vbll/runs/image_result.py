@@ -215,9 +215,10 @@ class ImageResult:
         rows = [
             [index, areas[index] / self.pixels, doubts[index] / (areas[index] or 1)] for index in sorted(present)
         ]
-        class_dice = np.zeros(0)
+        class_dice = missed = np.zeros(0)
         if self._sampled:
-            expected, class_dice = self._class_sums().dice(self._background, absent)
+            sums = self._class_sums()
+            (expected, class_dice), missed = sums.dice(self._background, absent), sums.missed
             # Rounded as in scores.csv, so that a threshold divides the images as the table shows.
             scores["expected_dice"] = round(expected, 6)
         return ImageRecord(
@@ -230,4 +231,5 @@ class ImageResult:
             disputes,
             class_dice=class_dice.round(6).tolist(),
             counts=count_values(planes, self._classes),
+            class_missed=missed.round(6).tolist(),
         )

@@ -132,14 +132,15 @@ class _Objects:
 def _image_intervals(
     run: RunFolder, objects: _Objects, label: int, audited: np.ndarray, verdicts: Sequence[ClassVerdict]
 ) -> Intervals:
-    errors, pixels = (run.table.numbers(column)[objects.with_data] for column in ("expected_error", "pixels"))
-    doubt = 1 - objects.confidence
+    doubt, pixels = 1 - objects.confidence, run.table.numbers("pixels")[objects.with_data]
+    # Unknown objects have no probability.
+    missed = np.array([[*run.record(name).class_missed, 0][label] for name in objects.units])
     sums = promises.ImageSums(
         counts=objects.sums(label),
         pixels=objects.sums(label, objects.pixels),
         doubtful_counts=objects.sums(label, doubt),
         doubtful_pixels=objects.sums(label, doubt * objects.pixels),
-        expected_errors=errors * pixels,
+        missed_pixels=missed * pixels,
         image_pixels=pixels,
     )
     counts = promises.count_intervals(

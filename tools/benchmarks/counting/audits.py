@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import rasterio
@@ -36,6 +37,11 @@ def _false_and_accepted(decided: ObjectDecisions, real: dict[str, set[int]]) -> 
         if letter == "a"
     ]
     return len(accepted) - sum(accepted), len(accepted)
+
+
+def _covers(low: Any, high: Any, truth: Any) -> Any:
+    """NaN where no interval is given."""
+    return np.where(np.isnan(low), np.nan, (low <= truth) & (truth <= high))
 
 
 def _constant_width(predicted: np.ndarray, truth: np.ndarray, audited: np.ndarray, most: np.ndarray) -> float:
@@ -80,9 +86,9 @@ def images(cases: Sequence[Case]) -> Rows:
             row += [*((low <= truth) & (truth <= high))[:, ~audited].mean(1), *(high - low)[:, ~audited].mean(1)]
             row += [_constant_width(predicted[at], truth[at], audited, most[at]) for at in range(2)]
             rows.append(
-                [*row, total.low <= truth[0].sum() <= total.high, (total.high - total.low) / truth[0].sum()]
+                [*row, _covers(total.low, total.high, truth[0].sum()), (total.high - total.low) / truth[0].sum()]
             )
-        means = np.mean(rows, 0)
+        means = np.nanmean(rows, 0)
         each_image = [f"{means[2 + at]:.1%}, {means[4 + at] / means[6 + at]:.2f}" for at in range(2)]
         totals = f"{means[8]:.1%}, {means[9]:.2f}"
         yield [case.title, f"{count} of {len(names)}", f"{means[0]:.0%}", f"{means[1]:.3f}", *each_image, totals]
@@ -132,10 +138,8 @@ def scene(data: Path, work: Path) -> Rows:
                 shares, _ = audited_shares(run, {name: verdicts[name] for name in sample})
                 result, decided = decide_objects(run, {name: verdicts[name].objects for name in sample}, RISK, "")
                 total, (false, accepted) = result.totals["building"], _false_and_accepted(decided, real)
-                covered = np.where(
-                    np.isnan(shares.low), np.nan, (shares.low <= true_shares) & (true_shares <= shares.high)
-                )
-                of_count = [total.low <= true_count <= total.high, (total.high - total.low) / true_count]
+                covered = _covers(shares.low, shares.high, true_shares)
+                of_count = [_covers(total.low, total.high, true_count), (total.high - total.low) / true_count]
                 rows.append(
                     [false / max(accepted, 1), (shares.high - shares.low)[0] / true_shares[0], *of_count, *covered]
                 )
