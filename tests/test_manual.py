@@ -18,6 +18,7 @@ from helpers import save_image, table_of
 from manual_helpers import PAGES, section, shell_commands, snippets
 from mmengine import Config
 from mmseg.registry import MODELS
+from object_helpers import rows_of
 
 from mmseg_vbll import apis
 from mmseg_vbll.cli import main
@@ -105,6 +106,12 @@ def test_the_outputs_and_decisions_pages(workspace):
     assert [row["decision"] for row in table_of(Path("review")).values()].count("audited") == 3
     assert "decision" in table_of(Path("new"))["n0"]
     assert "to_label" in Path("mine.py").read_text("utf-8")
+
+
+def test_the_objects_page(workspace):
+    follow(PAGES["objects.md"])
+    assert {"count_low", "count_high"} <= rows_of(Path("counted/counts.csv"))[0].keys()
+    assert len(list(Path("windows/masks").glob("*.png"))) == 2
 
 
 def test_the_snippets_that_predict(workspace):

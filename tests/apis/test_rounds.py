@@ -10,7 +10,7 @@ from dinov2_helpers import short_fits
 from helpers import save_image
 from PIL import Image
 from round_helpers import masks_in, metainfo_in, scene, write_labelme, write_masks
-from skimage.measure import label
+from skimage import measure
 
 from mmseg_vbll import apis
 from mmseg_vbll.apis.initialisation.teaching_config import config_for_images
@@ -131,7 +131,7 @@ def test_masks_and_answers_both_teach_how_to_clean_objects(first, taught):
         torch.load(path, weights_only=True)["meta"][OBJECTS_KEY]["classes"][1]
         for path in (first.checkpoint, taught / "model.pth")
     )
-    smallest = min(np.bincount(label(scene(name)[1] == 1).ravel())[1:].min() for name in "abcdef")
+    smallest = min(np.bincount(measure.label(scene(name)[1] == 1).ravel())[1:].min() for name in "abcdef")
     assert smallest / 8 < of_masks["least_size"] < smallest
     assert of_masks["least_size"] / 4 < of_answers["least_size"] < 4 * of_masks["least_size"]
 

@@ -139,7 +139,7 @@ def test_classes_are_named_and_bad_settings_refused():
     assert object_labels([], classes, 0) == [1, 2]
     assert object_labels(["unknown", "car"], classes, 0) == [1, 3]
     assert object_labels(["unknown"], ["road", "Unknown"], None) == [1]
-    with pytest.raises(ConfigError, match="names cat. Choose from background, Car"):
+    with pytest.raises(ConfigError, match=r"names cat\. Choose from background, Car"):
         object_labels(["cat"], classes, 0)
     for bad in (dict(smoothing=float("nan")), dict(smoothing=1e6), dict(least_size=-1)):
         with pytest.raises(ConfigError, match="--smoothing"):
