@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -198,16 +198,15 @@ def _decide_images(
         verdicts={name: verdict.word for name, verdict in verdicts.items()},
         marks={name: verdict.mark for name, verdict in verdicts.items() if verdict.mark},
         command=_command(run.root, labels, risk),
+        minDice=labels.min_dice,
     )
     bad = [name for name, verdict in audit.verdicts.items() if verdict.bad]
     return shared | dict(bad=bad, more_labels=more_labels, rule=rule, min_dice=labels.min_dice), shared | page
 
 
 def _conditions(run: RunFolder, audit: _Audit, labels: AuditLabels) -> str:
-    units, drawn = (
-        "images" if run is run.whole else "windows",
-        "drawn at random from this run and " * labels.random_sample,
-    )
+    units = "images" if run is run.whole else "windows"
+    drawn = "drawn at random from this run and " if labels.random_sample else ""
     return f"the {len(audit.verdicts):,} audited {units} were {drawn}judged correctly"
 
 
@@ -218,7 +217,9 @@ def _decide_objects(
     verdicts = {name: verdict.objects for name, verdict in audit.verdicts.items()}
     result, decided = decide_objects(run, verdicts, risk, _conditions(run, audit, labels))
     if (void := np.mean([verdict.void_share for verdict in audit.verdicts.values()])) >= _NOTABLE_VOID:
-        result.notes.append(f"The masks are {void:.0%} void. No true object is counted there.")
+        result.notes.append(
+            f"The masks are {void:.0%} void. An object that the model misses there is not counted."
+        )
     write_object_files(run.whole, decided, folder)
     return result, dict(promise=result.promise, outcomes=decided.outcomes)
 
@@ -241,7 +242,8 @@ def decide(
     Args:
         run_dir: the folder that `predict` wrote.
         labels: the audited images' masks or export, or the CSV of their marks. Several are taken together.
-        min_dice: an image with a lower Dice is bad. Marks need none, and nor do objects and windows.
+        min_dice: an image with a lower Dice is bad. Marks and windows need none. Nor do objects, for which
+            the default is that of the last `decide`.
         risk: the share of bad images, and of false objects, that is allowed among the accepted.
         void: the mask values, or the export's classes, that are left out of the Dice and the areas.
         confirm: the images whose untouched drafts have been checked and are right, or True for all.
@@ -259,15 +261,16 @@ def decide(
         window, spec = run.side if isinstance(run, WindowedRun) else None, run.spec
         if window and (min_dice or random_sample):
             raise ConfigError("Windows judge no whole image. Leave out --min-dice and --random-sample.")
+        page, objects = read_decisions(root), None
+        if spec.objects and not (window or min_dice or unknown or is_marks(paths[0])):
+            # The decisions on images must follow the labels too.
+            given = replace(given, min_dice=page.get("minDice"))
         labelled = read_verdicts(given, run, picks)
         audit = _Audit.of(find_sample(run, picks, set(labelled), random_sample), labelled, run)
-        judges_images, (shares, square_metres) = (
-            bool(min_dice) or is_marks(paths[0]),
-            audited_shares(run, audit.verdicts),
-        )
+        judges_images = bool(given.min_dice) or is_marks(paths[0])
+        shares, square_metres = audited_shares(run, audit.verdicts)
         fields: dict[str, Any] = dict(accept=[], review=[], audited=list(audit.verdicts), bad=[], promise="")
         fields |= dict(more_labels=None, rule=None, min_dice=None)
-        page, objects = read_decisions(root), None
         with replace_together(root) as folder:
             if judges_images:
                 fields, page = _decide_images(run, audit, labelled, given, risk, folder)

@@ -166,7 +166,8 @@ def pick(
             with_unknown = purpose == "audit" and len(run.spec.classes) in run.spec.object_names
             classes = [*run.spec.classes, *[UNKNOWN] * with_unknown]
             drafts = _drafts(run, names, picks, with_unknown)
-            write_drafts(format, out, drafts, classes, run.spec.palette, run.spec.background)
+            objects = [name for name in run.spec.object_names.values() if name in classes]
+            write_drafts(format, out, drafts, classes, run.spec.palette, run.spec.background, objects)
         else:
             _record(run, picks)
     earlier = {*names_in(draw for draw in draws if draw.seed != seed)} - {*names}

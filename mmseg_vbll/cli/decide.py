@@ -62,7 +62,9 @@ def _print_objects(result: "ObjectResult", folder: Path, units: str) -> None:
         print(f"Counts, with 95% intervals ({folder / 'areas.csv'}):")
     for name, total in sorted(known, key=lambda item: -item[1].count)[:_SHOWN_CLASSES]:
         interval = (
-            "too rare for an interval" if math.isnan(total.low) else f"{total.low:,.0f} to {total.high:,.0f}"
+            f"in too few audited {units} for an interval"
+            if math.isnan(total.low)
+            else f"{total.low:,.0f} to {total.high:,.0f}"
         )
         line = f"  {name}: {total.count:,.0f} ({interval}), predicted {total.predicted:,}."
         if total.labelled:

@@ -7,6 +7,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +68,13 @@ class LabelSet:
     ) -> np.ndarray:
         """H×W labels, which are void where the image is not `valid`. Raises DataError if they are unusable."""
         info, source = self._image_info(pair, size, valid, image), only_mask(pair)
-        spec, decoded = (
-            self.spec.for_file(source),
-            self.decoded.pop(source, None) if isinstance(source, Path) else None,
-        )
+        spec = self.spec.for_file(source)
+        decoded = self.decoded.pop(source, None) if isinstance(source, Path) else None
         return spec.encoding.apply(spec.read_checked(info, source, decoded))
+
+    @cached_property
+    def _has_many_values(self) -> bool:
+        return any(len(mask.counts) > 2 for mask in MaskFiles(self.pairs))
 
     def instances(self, pair: Pair, size: Sequence[int]) -> np.ndarray | None:
         """H×W values that differ between touching objects. None if the labels hold only classes.
@@ -86,11 +89,11 @@ class LabelSet:
             return mask.codes
         if self.drafts and spec is self.spec and not mask.content.is_grey:
             return np.zeros(size, np.uint8)
-        if REST not in spec.encoding.labels or len(mask.present) <= 2:
+        if REST not in spec.encoding.labels or not self._has_many_values:
             return None
         # Smoothed edges have many values too, but few of their pixels have the next one's.
         is_edge = mask.codes[:, 1:] != mask.codes[:, :-1]
-        return mask.codes if (is_edge[:, 1:] & is_edge[:, :-1]).sum() < is_edge.sum() / 4 else None
+        return mask.codes if (is_edge[:, 1:] & is_edge[:, :-1]).sum() <= is_edge.sum() / 4 else None
 
 
 def annotations_at(path: Path) -> AnnotationSet | None:

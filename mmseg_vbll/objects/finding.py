@@ -22,7 +22,8 @@ from mmseg_vbll.objects.settings import Cleaning, ObjectSpec
 TILE_SIDE = 2048
 # A tile's margin has to hold the holes and the touching objects that cross its edge.
 _LEAST_MARGIN, _MOST_MARGIN = 128, 1024
-# An outline keeps 0.35 pixels from every pixel's centre, so moving it by less changes no pixel.
+# An outline keeps 0.35 pixels from every pixel's centre, so moving it by less changes no pixel,
+# and makes no two lines cross.
 _HARMLESS_SHIFT = 0.3
 
 Box = tuple[slice, slice]
@@ -52,15 +53,14 @@ class FoundObject:
     area_m2: float | None = None
     location: Mapping[str, Any] | None = None
 
-    def _spans(self, box: Box) -> Iterator[tuple[int, int, slice]]:
-        left, top, width, height = self.box
-        return zip((top, left), (top + height, left + width), box, strict=True)
-
-    def lies_in(self, box: Box) -> bool:
-        return all(span.start <= start and stop <= span.stop for start, stop, span in self._spans(box))
+    def gaps_to(self, box: Box) -> tuple[int, int, int, int]:
+        """How far inside the top, bottom, left and right of `box` it lies."""
+        (left, top, width, height), (rows, columns) = self.box, box
+        return top - rows.start, rows.stop - top - height, left - columns.start, columns.stop - left - width
 
     def may_touch(self, box: Box) -> bool:
-        return all(span.start < stop and start < span.stop for start, stop, span in self._spans(box))
+        (*_, width, height), gaps = self.box, self.gaps_to(box)
+        return min(gaps[:2]) > -height and min(gaps[2:]) > -width
 
     def as_row(self, number: int, names: Mapping[int, str]) -> dict[str, Any]:
         """Its columns of objects.csv. `number` counts an image's objects from 1."""
@@ -173,7 +173,7 @@ def find_objects(
                 confidence_of(evidence(region, label, probabilities, zoom)),
                 (left, top, right - left, bottom - top),
                 tuple(round(value, 2) for value in region.centroid.coords[0]),
-                shapely.Polygon(shell, holes).simplify(_HARMLESS_SHIFT),
+                shapely.Polygon(shell, holes).simplify(_HARMLESS_SHIFT, preserve_topology=False),
             )
         )
     return sorted(found, key=lambda each: (-each.confidence, *each.box, each.label))

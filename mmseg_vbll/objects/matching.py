@@ -1,5 +1,7 @@
 """Compare predicted objects with labelled ones. Both come as H×W arrays, with a number from 1 on each object."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 from skimage import measure, segmentation
@@ -18,28 +20,30 @@ def regions_of(numbers: np.ndarray) -> np.ndarray:
     return segmentation.relabel_sequential(regions * (sizes >= STRAY_PIXELS)[regions])[0]
 
 
-def labelled_objects(mask: np.ndarray, instances: np.ndarray | None, split: bool) -> np.ndarray:
-    """The objects in a class's mask. Without `instances`, which tell them apart, they may be `split` by shape."""
-    if instances is not None:
-        return regions_of((instances.astype(np.int64) + 1) * mask)
-    return regions_of(split_touching(mask) if split else mask)
+def labelled_objects(mask: np.ndarray, instances: np.ndarray | None = None, split: bool = False) -> np.ndarray:
+    """The objects in a class's mask. Any H×W `instances` tell them apart, and they may be `split` by shape too."""
+    mask = split_touching(mask) if split else mask
+    return regions_of(mask if instances is None else (instances.astype(np.int64) + 1) * mask)
 
 
-def real_objects(predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-    """The numbers of the predicted objects that are real. A labelled one vouches for only one of them."""
-    both = (predicted > 0) & (labelled > 0)
-    if not both.any():
-        return np.zeros(0, int)
-    shared = sparse.coo_array((np.ones(both.sum()), (predicted[both], labelled[both])))
+def matches(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the objects that overlap enough, pair by pair. None is in two pairs."""
+    both = (first > 0) & (second > 0)
+    shape = first.max() + 1, second.max() + 1
+    shared = sparse.coo_array((np.ones(both.sum()), (first[both], second[both])), shape)
     shared.sum_duplicates()
-    sizes = np.bincount(predicted.ravel())[shared.row] + np.bincount(labelled.ravel())[shared.col]
-    matched = shared.data >= LEAST_IOU * (sizes - shared.data)
-    return shared.row[matched][np.unique(shared.col[matched], return_index=True)[1]]
+    sizes = np.bincount(first.ravel())[shared.row] + np.bincount(second.ravel())[shared.col]
+    pairs = np.array([shared.row, shared.col])[:, shared.data >= LEAST_IOU * (sizes - shared.data)]
+    # Both halves of an object have an IoU of a half with it.
+    for side in range(2):
+        pairs = pairs[:, np.unique(pairs[side], return_index=True)[1]]
+    return pairs[0], pairs[1]
 
 
-def count_in_window(numbers: np.ndarray, cut_sides: tuple[bool, bool, bool, bool]) -> float:
-    """How many objects there are. One counts half for each side that cuts it: top, bottom, left or right."""
-    weights = (np.bincount(numbers.ravel()) > 0).astype(float)
+def shares_in_window(numbers: np.ndarray, cut_sides: Sequence[bool]) -> np.ndarray:
+    """What each number counts for: 1, halved for each side that cuts it: top, bottom, left or right."""
+    shares = (np.bincount(numbers.ravel()) > 0).astype(float)
     for is_cut, side in zip(cut_sides, (numbers[0], numbers[-1], numbers[:, 0], numbers[:, -1]), strict=True):
-        weights[np.unique(side)] /= 2 if is_cut else 1
-    return float(weights[1:].sum())
+        shares[np.unique(side)] /= 2 if is_cut else 1
+    shares[0] = 0
+    return shares

@@ -108,15 +108,24 @@ def area_intervals(sums: ImageSums, audited: np.ndarray, truth: np.ndarray) -> n
     return _whole_numbers(_conformal_interval(sums.pixels, *scales, audited, truth), sums.image_pixels)
 
 
-def total_count(counts: np.ndarray, audited: np.ndarray, truth: np.ndarray) -> tuple[float, float, float]:
-    """The true total of N images' `counts`, and its 95% interval. NaN where the audit is too small for them."""
+def total_count(
+    counts: np.ndarray, audited: np.ndarray, truth: np.ndarray, doubt: float = 0
+) -> tuple[float, float, float]:
+    """The true total of N images' `counts`, and its 95% interval. NaN where the audit is too small for them.
+
+    `doubt` is how far off each of `truth` may be, on average.
+    """
     if len(audited) < min(3, len(counts)):
         return math.nan, math.nan, math.nan
     # An image's objects may all be false, and it may hide as many again.
     missed = np.maximum(counts, 1)
     errors = truth - counts[audited]
-    corrections = corrected_mean(errors[:, None], counts[:, None], missed[:, None])[:, 0]
-    total, low, high = np.maximum(counts.sum() + len(counts) * corrections, max(truth.sum(), 0)).round(6).tolist()
+    corrections = corrected_mean(errors[:, None], counts[:, None], missed[:, None])[:, 0] + [0, -doubt, doubt]
+    total, low, high = (
+        np.maximum(counts.sum() + len(counts) * corrections, max(truth.sum() - doubt * len(truth), 0))
+        .round(6)
+        .tolist()
+    )
     if len(audited) < len(counts) and ((counts[audited] > 0) | (truth > 0)).sum() < MIN_OCCURRENCES:
         return total, math.nan, math.nan
     return total, math.floor(low), math.ceil(high)

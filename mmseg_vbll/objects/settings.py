@@ -136,8 +136,8 @@ def object_labels(wanted: Sequence[str], classes: Sequence[str], background: int
     if strangers := [name for name in wanted if name not in by_name and name_key(name) not in by_name]:
         raise ConfigError(f"--objects names {format_list(strangers)}. Choose from {', '.join(names)}.")
     labels = {by_name[name if name in by_name else name_key(name)] for name in wanted}
-    if len(labels := labels or {*range(len(classes))} - {background}) > _MOST_CLASSES:
-        raise ConfigError(f"--objects takes up to {_MOST_CLASSES} classes. Name those that you need.")
+    if not 0 < len(labels := labels or {*range(len(classes))} - {background}) <= _MOST_CLASSES:
+        raise ConfigError(f"--objects takes 1 to {_MOST_CLASSES} classes. Name those that you need.")
     return sorted(labels)
 
 

@@ -9,7 +9,7 @@ from mmseg_vbll.runs.folder import RunFolder
 
 def drafted(run: RunFolder, name: str, with_unknown: bool = True) -> tuple[np.ndarray, np.ndarray | None]:
     """H×W labels, with K for no data and K + 1 for an unknown object, and any H×W numbers of the objects."""
-    labels, spec, background = run.labels(name), run.spec.objects, run.spec.background
+    labels, spec = run.labels(name), run.spec.objects
     if spec is None:
         return labels, None
     objects = [found for found in run.objects_at(name).values() if with_unknown or found.label != spec.unknown]
@@ -19,9 +19,6 @@ def drafted(run: RunFolder, name: str, with_unknown: bool = True) -> tuple[np.nd
     dropped = np.isin(labels, [*{*spec.learned} - {spec.unknown}]) & (numbers == 0)
     of_objects = np.array([0, *(found.label + (found.label == spec.unknown) for found in objects)], labels.dtype)
     labels = np.where(numbers, of_objects[numbers], labels)
-    if background is not None:
-        labels[dropped] = background
-        return labels, numbers
     # What cleaning has taken from a class goes to the nearest other.
     for label in np.unique(labels[dropped]):
         if (others := ~dropped & (labels != label) & (labels < spec.unknown)).any():

@@ -261,6 +261,12 @@ class RunFolder:
         height, width = self.size(name)
         return name, (slice(0, height), slice(0, width))
 
+    def cut_sides(self, name: str) -> tuple[bool, bool, bool, bool]:
+        """Whether its image goes on beyond its top, bottom, left and right."""
+        image, (rows, columns) = self.place(name)
+        height, width = self.whole.size(image)
+        return rows.start > 0, rows.stop < height, columns.start > 0, columns.stop < width
+
     def holder(self, image: str, found: FoundObject) -> str:
         """The one name of `table` that an image's object belongs to."""
         return image

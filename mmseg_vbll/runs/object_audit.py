@@ -1,65 +1,23 @@
-"""Judge a run's objects against an audit's labels, and decide on the objects and counts of the other images."""
+"""From an audit's verdicts on objects to decisions on the others, and to counts with intervals."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from mmseg_vbll.decisions import estimate_shares
 from mmseg_vbll.objects import promises
-from mmseg_vbll.objects.finding import numbered
-from mmseg_vbll.objects.matching import count_in_window, labelled_objects, real_objects, regions_of
 from mmseg_vbll.runs.folder import RunFolder
 from mmseg_vbll.runs.object_tables import ObjectDecisions
+from mmseg_vbll.runs.object_verdicts import ClassVerdict
 
 # Windows say too little of a class if their sides cut a larger share of its objects.
 _MOST_CUT = 0.5
+# So do labels whose void hides a larger share of its objects.
+_MOST_HIDDEN = 0.05
 
 Intervals = dict[tuple[str, int], Sequence[float]]
-
-
-class ClassVerdict(NamedTuple):
-    """What the labels of one image or window say of one class's objects.
-
-    Attributes:
-        real: the numbers of the predicted ones that are real.
-        labelled: how many the labels have.
-        count_error: the true count less the predicted one. An object that a window cuts counts in part.
-        pixels: those of the labelled objects.
-        by_shape: whether the labels did not tell touching objects apart, so that they were split.
-    """
-
-    real: Collection[int]
-    labelled: int
-    count_error: float
-    pixels: int
-    by_shape: bool
-
-
-def judge_objects(
-    run: RunFolder, name: str, truth: np.ndarray, instances: np.ndarray | None, labels: Collection[int]
-) -> dict[int, ClassVerdict]:
-    """Compare the objects of these `labels` with H×W `truth`. `instances` are as for `labelled_objects`."""
-    assert run.spec.objects is not None
-    (image, (rows, columns)), objects, verdicts = run.place(name), run.objects_at(name), {}
-    height, width = run.whole.size(image)
-    cut_sides = rows.start > 0, rows.stop < height, columns.start > 0, columns.stop < width
-    for label in labels:
-        split = run.spec.objects.cleaning(label).split
-        predicted = numbered({n: found for n, found in objects.items() if found.label == label}, (rows, columns))
-        labelled = labelled_objects(truth == label, instances, split)
-        # What a window leaves of a predicted object is counted just as it would be of a labelled one.
-        pieces = regions_of(predicted) if any(cut_sides) else predicted
-        verdicts[label] = ClassVerdict(
-            {*real_objects(predicted, labelled).tolist()},
-            int(labelled.max()),
-            count_in_window(labelled, cut_sides) - count_in_window(pieces, cut_sides),
-            int(np.count_nonzero(labelled)),
-            split and instances is None and labelled.max() > 1,
-        )
-    return verdicts
 
 
 @dataclass(frozen=True)
@@ -71,7 +29,7 @@ class Total:
         count: how many there are, by the audit.
         low: the lower end of its 95% interval.
         high: the upper.
-        labelled: how many the audit's labels have.
+        labelled: how many the audit's labels have, without those that a window cuts.
         missed: how many of those no predicted object matches.
     """
 
@@ -114,10 +72,14 @@ class _Objects:
     def __init__(self, run: RunFolder) -> None:
         self.units = list(run.dice_by_name())
         index, rows = {name: at for at, name in enumerate(self.units)}, []
+        self.class_missed: dict[str, list[float]] = {}
         for at, image in enumerate(run.whole.table.names):
+            # Unknown objects have no probability.
+            self.class_missed[image] = [*run.whole.record(image).class_missed, 0]
             for number, found in enumerate(run.whole.objects(image), 1):
                 unit = run.holder(image, found)
-                is_cut = not found.lies_in(run.place(unit)[1])
+                sides = zip(run.cut_sides(unit), found.gaps_to(run.place(unit)[1]), strict=True)
+                is_cut = any(goes_on and gap <= 0 for goes_on, gap in sides)
                 rows.append((at, number, index[unit], found.label, found.pixels, is_cut, found.confidence))
         columns = np.array(rows, float).reshape(-1, 7).T
         self.image, self.number, self.unit, self.label, self.pixels, self.is_cut = columns[:6].astype(int)
@@ -133,8 +95,7 @@ def _image_intervals(
     run: RunFolder, objects: _Objects, label: int, audited: np.ndarray, verdicts: Sequence[ClassVerdict]
 ) -> Intervals:
     doubt, pixels = 1 - objects.confidence, run.table.numbers("pixels")[objects.with_data]
-    # Unknown objects have no probability.
-    missed = np.array([[*run.record(name).class_missed, 0][label] for name in objects.units])
+    missed = np.array([objects.class_missed[name][label] for name in objects.units])
     sums = promises.ImageSums(
         counts=objects.sums(label),
         pixels=objects.sums(label, objects.pixels),
@@ -143,9 +104,8 @@ def _image_intervals(
         missed_pixels=missed * pixels,
         image_pixels=pixels,
     )
-    counts = promises.count_intervals(
-        sums, audited, sums.counts[audited] + [each.count_error for each in verdicts]
-    )
+    true_counts = sums.counts[audited] + [each.count_error for each in verdicts]
+    counts = promises.count_intervals(sums, audited, true_counts)
     areas = promises.area_intervals(sums, audited, np.array([each.pixels for each in verdicts]))
     return dict(zip(((name, label) for name in objects.units), np.vstack([counts, areas]).T.tolist(), strict=True))
 
@@ -156,14 +116,16 @@ def _scene_intervals(
     """The windows that were drawn from one image are a random sample of that image's."""
     images, intervals = np.array([run.place(name)[0] for name in objects.units]), Intervals()
     counts, pixels = objects.sums(label), run.table.numbers("pixels")[objects.with_data]
-    true_counts = counts[audited] + [each.count_error for each in verdicts]
-    true_shares = np.array([each.pixels for each in verdicts]) / pixels[audited]
+    errors, doubts, true_pixels = np.transpose(
+        [(each.count_error, each.count_doubt, each.pixels) for each in verdicts]
+    )
+    true_counts, true_shares = counts[audited] + errors, true_pixels / pixels[audited]
     names = run.spec.classes
     shares = run.table.numbers(f"share_{names[label]}")[objects.with_data] if label < len(names) else 0 * pixels
     for image in np.unique(images[audited]).tolist():
         windows, drawn = np.flatnonzero(images == image), images[audited] == image
         places = np.searchsorted(windows, audited[drawn])
-        _, *count = promises.total_count(counts[windows], places, true_counts[drawn])
+        _, *count = promises.total_count(counts[windows], places, true_counts[drawn], doubts[drawn].mean())
         area = estimate_shares(shares[windows, None], places, true_shares[drawn, None], pixels[windows])
         intervals[image, label] = [*count, *(bound[0] * pixels[windows].sum() for bound in (area.low, area.high))]
     return intervals
@@ -185,6 +147,31 @@ def _judged_labels(
     return labels
 
 
+def _outcomes(
+    objects: _Objects, verdicts: Mapping[str, Mapping[int, ClassVerdict]], labels: Sequence[int], risk: float
+) -> np.ndarray:
+    """A letter of `OUTCOMES` for each object. No window shows all of one that it cuts, so those go to review."""
+    is_audited, outcomes = np.array([name in verdicts for name in objects.units]), np.full(len(objects.unit), "r")
+    judged = np.flatnonzero(np.isin(objects.label, labels) & (objects.is_cut == 0))
+    for at in judged[is_audited[objects.unit[judged]]]:
+        verdict, number = verdicts[objects.units[objects.unit[at]]].get(objects.label[at]), objects.number[at]
+        if verdict and number not in verdict.hidden:
+            outcomes[at] = "t" if number in verdict.real else "f"
+    false = outcomes[judged] != "t"
+    accepted = promises.accept_objects(objects.confidence[judged], objects.unit[judged], false, is_audited, risk)
+    outcomes[judged[accepted]] = "a"
+    return outcomes
+
+
+def _total(counts: np.ndarray, audited: np.ndarray, verdicts: Sequence[ClassVerdict]) -> Total:
+    truth = counts[audited] + [verdict.count_error for verdict in verdicts]
+    doubt = float(np.mean([verdict.count_doubt for verdict in verdicts]))
+    labelled, real = sum(each.labelled for each in verdicts), sum(len(each.real) for each in verdicts)
+    return Total(
+        int(counts.sum()), *promises.total_count(counts, audited, truth, doubt), labelled, labelled - real
+    )
+
+
 def decide_objects(
     run: RunFolder, verdicts: Mapping[str, Mapping[int, ClassVerdict]], risk: float, conditions: str
 ) -> tuple[ObjectResult, ObjectDecisions]:
@@ -194,17 +181,8 @@ def decide_objects(
     """
     objects, notes = _Objects(run), list[str]()
     labels = _judged_labels(run, objects, verdicts.values(), notes)
-    is_audited = np.array([name in verdicts for name in objects.units])
-    audited, is_judged = np.flatnonzero(is_audited), np.isin(objects.label, labels)
-    outcomes = np.full(len(objects.unit), "r")
-    for at in np.flatnonzero(is_audited[objects.unit] & is_judged):
-        if verdict := verdicts[objects.units[objects.unit[at]]].get(objects.label[at]):
-            outcomes[at] = "t" if objects.number[at] in verdict.real else "f"
-    accepted = promises.accept_objects(
-        objects.confidence[is_judged], objects.unit[is_judged], outcomes[is_judged] != "t", is_audited, risk
-    )
-    outcomes[np.flatnonzero(is_judged)[accepted]] = "a"
-
+    audited = np.flatnonzero([name in verdicts for name in objects.units])
+    intervals_of = _image_intervals if run is run.whole else _scene_intervals
     totals, intervals = {}, Intervals()
     for label, name in run.spec.object_names.items():
         counts, each = objects.sums(label), [verdicts[objects.units[at]].get(label) for at in audited]
@@ -212,18 +190,20 @@ def decide_objects(
         # The images with no labels may be the very ones that are far off.
         if label not in labels or len(known) < len(each):
             continue
-        total = promises.total_count(counts, audited, counts[audited] + [verdict.count_error for verdict in known])
-        labelled, matched = sum(verdict.labelled for verdict in known), sum(len(verdict.real) for verdict in known)
-        totals[name] = Total(int(counts.sum()), *total, labelled, labelled - matched)
-        intervals |= (_image_intervals if run is run.whole else _scene_intervals)(
-            run, objects, label, audited, known
-        )
+        if (hidden := sum(len(verdict.hidden) for verdict in known)) > _MOST_HIDDEN * counts[audited].sum():
+            notes.append(
+                f"Void hides {hidden:,} audited {name} objects, so there is no count. Label those places."
+            )
+            continue
+        totals[name] = _total(counts, audited, known)
+        intervals |= intervals_of(run, objects, label, audited, known)
         if any(verdict.by_shape for verdict in known):
             notes.append(
-                f"The masks do not tell touching {name} objects apart, so they were split by shape, as predicted "
-                "ones are. The figures are of those. Drafts, or a shape for each object, would tell."
+                f"The labels do not tell touching {name} objects apart, so they were split by shape, as predicted "
+                "ones are. The figures are of those. New drafts, or a shape for each object, would tell."
             )
 
+    outcomes = _outcomes(objects, verdicts, labels, risk)
     accept, review, real, false = (int((outcomes == letter).sum()) for letter in "artf")
     promise = (
         f"On average over audits, at most {100 * risk:g}% of the accepted objects are false, if {conditions}."

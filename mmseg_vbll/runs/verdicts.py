@@ -14,11 +14,12 @@ from mmseg_vbll.io.tables import Table
 from mmseg_vbll.labels import LabelSet, MaskSpec, annotations_at, find_labels
 from mmseg_vbll.labels.checks import is_retraced, is_sparse
 from mmseg_vbll.log import progress_bar
+from mmseg_vbll.objects.matching import labelled_objects
 from mmseg_vbll.objects.settings import UNKNOWN
 from mmseg_vbll.runs.audit import Picks, draft_checksum
 from mmseg_vbll.runs.drafting import drafted
 from mmseg_vbll.runs.folder import RunFolder
-from mmseg_vbll.runs.object_audit import ClassVerdict, judge_objects
+from mmseg_vbll.runs.object_verdicts import ClassVerdict, judge_objects
 
 _MARKS = ("good", "bad")
 # What to do with a file that is often given to --labels, by its suffix.
@@ -113,7 +114,8 @@ def _is_untouched(
     known = truth < count
     # An empty mask may equal an empty prediction by right, so it is a draft only if one was written.
     if checksums is None:
-        return np.array_equal(labels[known], truth[known]) and bool(np.ptp(labels[known]))
+        own = labels[known], drafted(run, name)[0][known]
+        return any(np.array_equal(each, truth[known]) and np.ptp(each) > 0 for each in own)
     if np.array_equal(labels[known], truth[known]) or draft_checksum(truth, count) in checksums:
         return True
     if not given.from_tool:
@@ -122,6 +124,21 @@ def _is_untouched(
     listed = given.drafts.drafted_labels(name) if given.drafts else None
     drafts = [labels, drafted(run, name)[0], *([] if listed is None or listed.shape != labels.shape else [listed])]
     return any(is_retraced(draft, truth, known, run.spec.background) for draft in drafts)
+
+
+def _judge_objects(
+    run: RunFolder, pair: Pair, given: LabelSet, mask: np.ndarray, labels: Sequence[int]
+) -> dict[int, ClassVerdict]:
+    """In `mask`, unknown objects are K and void is K + 1."""
+    assert run.spec.objects is not None
+    instances, void, verdicts = given.instances(pair, mask.shape), mask > len(run.spec.classes), {}
+    for label in labels:
+        # A draft that had no objects of this class had them joined.
+        are_joined = given.drafts is not None and run.spec.object_names[label] not in given.drafts.objects
+        split = run.spec.objects.cleaning(label).split and (instances is None or are_joined)
+        labelled = labelled_objects(mask == label, instances, split)
+        verdicts[label] = judge_objects(run, pair.name, label, labelled, void, split and labelled.max() > 1)
+    return verdicts
 
 
 def _judge(
@@ -140,10 +157,8 @@ def _judge(
         # No data is not the labeller's doing, so it counts as labelled here.
         if (truth == count).all() or is_sparse(np.where(labels < count, mask, 0), count + 1):
             return Verdict("missing")
-        measured, areas = (
-            dice(labels, truth, count, run.spec.background),
-            np.bincount(truth.ravel(), minlength=count),
-        )
+        measured = dice(labels, truth, count, run.spec.background)
+        areas = np.bincount(truth.ravel(), minlength=count)
         verdict = replace(
             verdict,
             word="bad" if measured < min_dice else "good",
@@ -152,11 +167,7 @@ def _judge(
             untouched=_is_untouched(run, pair.name, labels, truth, given, picks),
         )
     judged = [k for k in run.spec.object_names if (with_unknown if k == count else not given.spec.anomalies)]
-    if not judged:
-        return verdict
-    return replace(
-        verdict, objects=judge_objects(run, pair.name, mask, given.instances(pair, labels.shape), judged)
-    )
+    return replace(verdict, objects=_judge_objects(run, pair, given, mask, judged)) if judged else verdict
 
 
 def _check_background(run: RunFolder, verdicts: Collection[Verdict]) -> None:

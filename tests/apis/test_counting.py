@@ -4,6 +4,7 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 import rasterio
@@ -216,6 +217,79 @@ def test_windows_that_cut_most_objects_give_areas_but_no_count(tmp_path):
     for options in (dict(window=8, out_dir=tmp_path / "new"), dict(window=16)):
         with pytest.raises(ConfigError, match="--window"):
             apis.pick(run, 1, "audit", **options)
+
+
+def test_windows_vouch_for_no_object_that_they_cut_and_allow_for_those_they_miss(tmp_path):
+    predicted, truth = discs((64, 128), [(16, 16), (48, 16), (80, 48), (32, 48)]), np.zeros((64, 128), np.uint8)
+    # One lies half beyond a side that its window does not show. Another, which is missed, only touches a side.
+    truth[(predicted > 0) & (predicted != 2)], truth[10:23, 42:70], truth[5:15, 96:106] = 1, 1, 1
+    run = write_run(tmp_path, dict(a=planes_of(np.where(predicted, 0.9, 0.1))))
+    names = apis.pick(run, 8, "audit", tmp_path / "audit", window=32).names
+    corners = {name: [int(part[1:]) for part in name.split("_")[1:3]] for name in names}
+    masks = {name: truth[top : top + 32, left : left + 32] for name, (left, top) in corners.items()}
+    total = apis.decide(run, correct(tmp_path / "audit", masks), confirm=True).objects.totals["disc"]
+    assert total.low <= 5 <= total.high
+    verdicts = {row["x"]: row["verdict"] for row in rows_of(run / "objects.csv")}
+    assert verdicts == {"16.5": "real", "48.5": "false", "80.5": "real", "32.5": ""}
+
+
+def test_objects_under_void_are_not_judged_and_many_allow_no_count(tmp_path):
+    numbers = discs((40, 400), [(x, 20) for x in range(10, 400, 16)])
+    run = write_run(tmp_path, dict(a=planes_of(np.where(numbers, 0.9, 0.1))))
+    for hidden, count in ((1, 25), (3, np.nan)):
+        save_image(np.select([numbers > hidden, numbers > 0], [1, 255]).astype(np.uint8), tmp_path / "truth/a.png")
+        result = apis.decide(run, tmp_path / "truth", confirm=True).objects
+        np.testing.assert_equal((result.review, result.false, result.totals["disc"].count), (hidden, 0, count))
+
+
+@pytest.mark.parametrize("format", ["png", "coco"])
+def test_drafts_from_before_the_objects_are_split_by_shape(format, tmp_path):
+    planes = dict(a=planes_of(np.where(discs((40, 60), [(15, 20), (31, 20)], 9), 0.9, 0.1)))
+    apis.pick(write_run(tmp_path, planes, spec=None), 1, "audit", tmp_path / "audit", format=format)
+    result = apis.decide(write_run(tmp_path, planes), tmp_path / "audit", confirm=True).objects
+    assert result.totals["disc"].count == 2 and "split by shape" in result.notes[0]
+
+
+@pytest.mark.parametrize("format", ["labelme", "coco"])
+def test_thin_objects_and_sieves_come_back_whole(format, tmp_path):
+    mask, rng = np.zeros((200, 200), np.uint8), np.random.default_rng(0)
+    for start in rng.uniform(20, 140, (8, 2)):
+        points = (start + np.cumsum(rng.normal(rng.normal(0, 4, 2), 3, (14, 2)), 0)).astype(np.int32)
+        cv2.polylines(mask, [points[:7]], False, 1, 4), cv2.polylines(mask, [points[6:]], False, 1, 1)
+    mask[160:], mask[170:195, 60:150] = 0, 1
+    mask[174:192:6, 64:146:6], mask[np.r_[170:190], np.r_[10:30]] = 0, 1
+    run = write_run(
+        tmp_path, dict(a=planes_of(np.where(mask, 0.9, 0.1))), ObjectSpec(CLASSES, {1: Cleaning(0, 5, 0)})
+    )
+    apis.pick(run, 1, "audit", tmp_path / "audit", format=format)
+    with pytest.raises(DataError, match="have not been corrected"):
+        apis.decide(run, tmp_path / "audit")
+    (total,) = apis.decide(run, tmp_path / "audit", confirm=True).objects.totals.values()
+    assert (total.count, total.missed) == (total.predicted, 0)
+
+
+def test_the_runs_own_objects_are_no_labels(tmp_path):
+    run, _ = disc_run(tmp_path, 3)
+    (tmp_path / "copy").mkdir()
+    shutil.copy(run / "objects.json", tmp_path / "copy/instances.json")
+    with pytest.raises(DataError, match="exactly the predictions"):
+        apis.decide(run, tmp_path / "copy")
+
+
+def test_decisions_on_images_follow_new_labels(run, original):
+    folder, names = audit(run, original)
+    assert apis.decide(run, folder, 0.5, confirm=True).accept
+    result = apis.decide(run, correct(folder, {name: 0 * original.truth[name] for name in names}), confirm=True)
+    assert result.min_dice == 0.5 and "accept" not in {row["decision"] for row in rows_of(run / "scores.csv")}
+
+
+def test_a_dropped_speck_takes_the_class_around_it(tmp_path):
+    labels = np.zeros((30, 60), np.int16)
+    labels[:, 30:], labels[10:12, 45:47], labels[10:12, 10:12] = 2, 1, 1
+    planes = planes_of(np.full(labels.shape, 0.9)) | dict(labels=labels)
+    run = write_run(tmp_path, dict(a=planes), ObjectSpec(["background", "car", "grass"], {1: Cleaning()}))
+    apis.pick(run, 1, "training", tmp_path / "drafts")
+    assert np.array_equal(Image.open(tmp_path / "drafts/masks/a.png"), np.tile(labels[0], (30, 1)))
 
 
 def test_a_trained_model_gives_the_same_objects_in_files_and_in_python(trained, data_root, tmp_path, capsys):

@@ -9,7 +9,7 @@ from object_helpers import discs
 from mmseg_vbll import decisions
 from mmseg_vbll.decisions import areas
 from mmseg_vbll.objects import promises
-from mmseg_vbll.objects.matching import count_in_window, labelled_objects, real_objects
+from mmseg_vbll.objects.matching import labelled_objects, matches, shares_in_window
 
 
 def audits(total, count, repeats):
@@ -84,7 +84,8 @@ def test_the_total_allows_for_failures_that_the_audit_did_not_see(monkeypatch):
 def test_an_object_is_real_from_an_iou_of_a_half_and_only_once():
     labelled = np.array([[1, 1, 1, 1, 0, 2, 2, 2, 0, 3, 3]])
     predicted = np.array([[1, 1, 2, 2, 0, 3, 0, 0, 0, 7, 7]])
-    assert real_objects(predicted, labelled).tolist() == [1, 7]
+    assert np.transpose(matches(predicted, labelled)).tolist() == [[1, 1], [7, 3]]
+    assert np.transpose(matches(labelled, predicted)).tolist() == [[1, 1], [3, 7]]
 
 
 def test_labelled_objects_come_from_instances_or_else_from_shape():
@@ -98,4 +99,7 @@ def test_labelled_objects_come_from_instances_or_else_from_shape():
 def test_objects_that_windows_cut_add_up_to_one():
     numbers = discs((40, 40), [(20, 20), (20, 6), (6, 32)], 4)
     halves = (np.s_[:20], (False, True)), (np.s_[20:], (True, False))
-    assert sum(count_in_window(numbers[rows, across], a + b) for rows, a in halves for across, b in halves) == 3
+    assert (
+        sum(shares_in_window(numbers[rows, across], a + b).sum() for rows, a in halves for across, b in halves)
+        == 3
+    )

@@ -26,6 +26,7 @@ from mmseg_vbll.io.mask_values import parse_value
 from mmseg_vbll.io.text_files import MEBIBYTE, has_json_key, parsing, read_text
 
 _MAX_BYTES = 2048 * MEBIBYTE
+_MOST_RINGS = 8
 
 
 def _run_lengths(text: str) -> list[int]:
@@ -239,13 +240,15 @@ def _encode_region(region: np.ndarray) -> dict[str, Any]:
 
 
 def _draw_rings(rings: Sequence[np.ndarray], size: Sequence[int]) -> np.ndarray:
-    return coco_mask.decode(coco_mask.frPyObjects([joined(rings).ravel().tolist()], *size))[..., 0]
+    return coco_mask.decode(coco_mask.frPyObjects([joined(rings).ravel().tolist()], *size))[..., 0].copy()
 
 
-def _encode_object(patch: Patch) -> dict[str, Any]:
-    """An annotation's fields for an object with an empty margin: one polygon, with few vertices."""
+def _encode_object(patch: Patch, numbers: np.ndarray) -> dict[str, Any]:
+    """An annotation's fields for one of the H×W `numbers`: a simple polygon or, with many holes, a mask."""
     top, left, inside = patch
     rings = [ring[:-1, ::-1] + 0.5 for ring in measure.find_contours(inside, 0.5, fully_connected="high")]
+    if len(rings) > _MOST_RINGS:
+        return _encode_region(np.asfortranarray(numbers == numbers[patch.first_pixel()]))
     rings = simplified(rings, functools.partial(_draw_rings, size=inside.shape), pixels := int(inside.sum()))
     x, y, width, height = cv2.boundingRect(inside.view(np.uint8))
     polygon = (joined(rings) + np.array([left, top])).ravel().tolist()
@@ -268,7 +271,9 @@ def write(folder: Path, drafts: Iterable[Draft], legend: Legend, copies: ImageCo
         rest = np.asfortranarray(objects == 0)
         classes = [label for label in np.unique(labels[rest]).tolist() if label != legend.background]
         regions = [(label, _encode_region((labels == label) & rest)) for label in classes]
-        regions += [(labels[patch.first_pixel()], _encode_object(patch)) for patch in object_patches(objects)]
+        regions += [
+            (labels[patch.first_pixel()], _encode_object(patch, objects)) for patch in object_patches(objects)
+        ]
         for label, fields in regions:
             annotations.append(dict(id=len(annotations) + 1, image_id=image_id, category_id=ids[label]) | fields)
     content = dict(info={}, licenses=[], categories=categories, images=images, annotations=annotations)

@@ -81,6 +81,7 @@ class DraftList:
         originals: by each image's name in the folder.
         background: its index in `classes`. None stands for the class that is named so, if there is one.
         drafted: each draft's labels as they were written, as a PNG in base64. Older lists lack them.
+        objects: the classes whose objects were drawn apart.
     """
 
     reader: str
@@ -88,6 +89,7 @@ class DraftList:
     originals: dict[str, Original]
     background: int | None = None
     drafted: dict[str, str] = field(default_factory=dict)
+    objects: Sequence[str] = ()
 
     def drafted_labels(self, name: str) -> np.ndarray | None:
         """H×W indices of `classes`, to tell a corrected draft from an untouched one."""
@@ -110,9 +112,8 @@ class DraftList:
         with _JSON.reading(path) as content:
             classes = {name: tuple(colour) for name, colour in content["classes"].items()}
             originals = {name: Original(**entry) for name, entry in content["originals"].items()}
-            return cls(
-                content["reader"], classes, originals, content.get("background"), content.get("drafted", {})
-            )
+            optional = {name: content[name] for name in ("background", "drafted", "objects") if name in content}
+            return cls(content["reader"], classes, originals, **optional)
 
 
 def voc_colour(index: int) -> Colour:

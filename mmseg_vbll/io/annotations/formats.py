@@ -88,8 +88,12 @@ def write_drafts(
     classes: Sequence[str],
     palette: Sequence[Sequence[int]],
     background: int | None = None,
+    objects: Sequence[str] = (),
 ) -> None:
-    """Fill a new or empty folder, taking one draft at a time. The class `background` gets no shapes."""
+    """Fill a new or empty folder, taking one draft at a time. The class `background` gets no shapes.
+
+    `objects` are the classes whose objects the drafts number.
+    """
     if format not in _WRITERS:
         raise ConfigError(f"The format {format!r} is unknown. Choose from {', '.join(_WRITERS)}.")
     legend, copies = Legend.of(classes, palette, background), ImageCopies()
@@ -98,6 +102,6 @@ def write_drafts(
     try:
         with atomic_folder(folder.resolve()) as hidden:
             _WRITERS[format](hidden, drafts, legend, copies)
-            DraftList(reader, colours, copies.originals, legend.background, copies.drafted).write(hidden)
+            DraftList(reader, colours, copies.originals, legend.background, copies.drafted, objects).write(hidden)
     except OSError as error:
         raise DataError(f"{folder} could not be written ({error}). Correct that, or choose another.") from error

@@ -175,10 +175,10 @@ class _Region(NamedTuple):
     points: np.ndarray
 
 
-def _draw_ring(rings: Sequence[np.ndarray], size: Sequence[int]) -> np.ndarray:
-    canvas = Image.new("L", (size[1], size[0]))
+def _draw_ring(rings: Sequence[np.ndarray], holes: np.ndarray) -> np.ndarray:
+    canvas = Image.new("L", (holes.shape[1], holes.shape[0]))
     ImageDraw.Draw(canvas).polygon(rings[0].ravel().tolist(), fill=1, outline=1)
-    return np.asarray(canvas)
+    return np.asarray(canvas) * ~holes
 
 
 def _outer_regions(patch: Patch, label: int, simplify: bool) -> Iterator[_Region]:
@@ -186,7 +186,7 @@ def _outer_regions(patch: Patch, label: int, simplify: bool) -> Iterator[_Region
     for contour in cv2.findContours(inside, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
         filled, points = cv2.fillPoly(np.zeros_like(inside), [contour], 1), contour[:, 0]
         if simplify and len(points) > 2:
-            draw = functools.partial(_draw_ring, size=inside.shape)
+            draw = functools.partial(_draw_ring, holes=filled > inside)
             (points,) = simplified([points], draw, int(np.count_nonzero(filled[patch.inside])))
         yield _Region(int(np.count_nonzero(filled)), label, contour[:, 0] + corner, points.astype(int) + corner)
 
@@ -218,7 +218,9 @@ def _trace(draft: Draft, background: int | None) -> Iterator[tuple[int, np.ndarr
 
 
 def _shape(label: str, points: np.ndarray) -> dict[str, Any]:
-    # A dot or a straight line has too few corners for a polygon.
+    if len(points) == 2 and np.ptp(points, axis=0).all():
+        points = points[[0, 1, 0]]
+    # A dot, or a line along a row or a column, has too few corners for a polygon.
     kind = "polygon" if len(points) > 2 else "rectangle"
     corners = points if kind == "polygon" else np.array([points.min(0), points.max(0) + 0.9])
     return dict(label=label, points=corners.tolist(), group_id=None, shape_type=kind, flags={})

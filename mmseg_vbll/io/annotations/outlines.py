@@ -1,10 +1,11 @@
 """Polygons for labelling tools. A ring is N×2: x and y, without the first point again at the end."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import cv2
 import numpy as np
-from scipy import ndimage, spatial
+from scipy import ndimage
 
 from mmseg_vbll.io.annotations.shapes import Patch
 
@@ -32,25 +33,25 @@ def near_edges(labels: np.ndarray) -> np.ndarray:
 def simplified(rings: Sequence[np.ndarray], draw: Callable[..., np.ndarray], pixels: int) -> list[np.ndarray]:
     """An object's rings with few vertices. `draw` gives the mask, as bytes, that a tool would make of rings."""
     exact = draw(rings)
-    edges = near_edges(exact)
+    edges, parts = near_edges(exact), cv2.connectedComponents(exact)[0]
     for tolerance in _TOLERANCES:
         fewer = [cv2.approxPolyDP(ring.astype(np.float32), tolerance, True)[:, 0] for ring in rings]
         fewer = [new if len(new) > 2 else old for new, old in zip(fewer, rings, strict=True)]
-        changed = draw(fewer) != exact
-        if changed.sum() <= _MOST_CHANGED * pixels and edges[changed].all():
+        changed = (drawn := draw(fewer)) != exact
+        is_close = changed.sum() <= _MOST_CHANGED * pixels and edges[changed].all()
+        if is_close and cv2.connectedComponents(drawn)[0] == parts:
             return fewer
     return list(rings)
 
 
 def joined(rings: Sequence[np.ndarray]) -> np.ndarray:
-    """One ring, for formats with no holes. It goes from the first to each of the others and back the same way."""
+    """One ring, for formats with no holes. A slit leads from the first past the others, and back the same way."""
     first, *others = rings
     if not others:
         return first
-    tree, detours = spatial.KDTree(first), []
-    for ring in others:
-        distances, nearest = tree.query(ring)
-        start = int(distances.argmin())
-        detours.append((nearest[start], np.vstack([first[nearest[start]], ring[start:], ring[: start + 1]])))
-    places = np.concatenate([np.full(len(points), place) for place, points in detours])
-    return np.insert(first, places, np.vstack([points for _, points in detours]), axis=0)
+    # Band by band, so that the slit is short.
+    band = math.sqrt(np.ptp(first, axis=0).prod() / len(others)) + 1
+    others.sort(key=lambda ring: (ring[0, 1] // band, ring[0, 0]))
+    start = int(np.square(first - others[0][0]).sum(1).argmin())
+    way_out = [np.vstack([ring, ring[:1]]) for ring in others]
+    return np.vstack([first[: start + 1], *way_out, *(ring[:1] for ring in others[-2::-1]), first[start:]])

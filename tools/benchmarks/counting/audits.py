@@ -15,8 +15,10 @@ from mmseg_vbll import apis
 from mmseg_vbll.io.geotiff import Grid, geotiff_writer
 from mmseg_vbll.objects.matching import labelled_objects
 from mmseg_vbll.runs.area_table import audited_shares
-from mmseg_vbll.runs.object_audit import decide_objects, judge_objects
+from mmseg_vbll.runs.folder import RunFolder
+from mmseg_vbll.runs.object_audit import decide_objects
 from mmseg_vbll.runs.object_tables import ObjectDecisions
+from mmseg_vbll.runs.object_verdicts import ClassVerdict, judge_objects
 from mmseg_vbll.runs.verdicts import Verdict
 from mmseg_vbll.runs.windows import WindowedRun
 from quality.data_sets import dubai_labels, pairs_in
@@ -94,59 +96,77 @@ def images(cases: Sequence[Case]) -> Rows:
         yield [case.title, f"{count} of {len(names)}", f"{means[0]:.0%}", f"{means[1]:.3f}", *each_image, totals]
 
 
-def _write_scene(data: Path, path: Path) -> np.ndarray:
-    """Join the nine parts of Dubai's last tile into one GeoTIFF, and return its labels."""
+def _mosaic(parts: Sequence[np.ndarray]) -> np.ndarray:
+    side = math.isqrt(len(parts))
+    return np.vstack([np.hstack(parts[row * side : (row + 1) * side]) for row in range(side)])
+
+
+def _dubai(data: Path, work: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The nine parts of the last tile: their picture, labels, and no instances."""
     pairs = [
         (Image.open(image).convert("RGB"), Image.open(mask)) for image, mask in pairs_in(data / "dubai/Tile 6")
     ]
-    parts = [np.dstack([image, dubai_labels(mask, image.size)]) for image, mask in pairs]
-    values = np.vstack([np.hstack(parts[start : start + 3]) for start in (0, 3, 6)])
-    if not path.exists():
-        grid = Grid(values.shape[:2], "EPSG:32640", rasterio.Affine(1, 0, 330_000, 0, -1, 2_780_000))
-        with geotiff_writer(path, grid, ["red", "green", "blue"], np.uint8, 0) as write:
-            write(0, 0, np.maximum(values[..., :3], 1).transpose(2, 0, 1))
-    return values[..., 3]
+    labels = [dubai_labels(mask, image.size) for image, mask in pairs]
+    return _mosaic([np.asarray(image) for image, _ in pairs]), _mosaic(labels), None
 
 
-def scene(data: Path, work: Path) -> Rows:
-    """Widths are relative to the true value. The share is of the pixels that are not void."""
-    yield [
-        "Windows",
-        "Audited",
-        "False among the accepted",
-        "Buildings' area: covered, width",
-        "Their count",
-        "Every class's area",
-    ]
-    root, task = work / "dubai", TASKS["dubai"]
-    model, truth = task.model(data, work), _write_scene(data, root / "scene.tif")
-    apis.predict(
-        *model, root / "scene.tif", root / "runs/scene", objects=["building"], scale=1, outputs=["labels"]
-    )
-    whole, true_count = opened(root / "runs/scene"), labelled_objects(truth == 0, None, False).max()
-    real = dict(scene={*judge_objects(whole, "scene", truth, None, [0])[0].real})
-    true_shares = np.bincount(truth[truth != VOID], minlength=len(task.classes)) / (truth != VOID).sum()
-    for side, count in ((256, 30), (128, 60)):
-        with WindowedRun(whole, side) as run:
-            verdicts, rows = {}, []
-            for name in run.table.names:
-                mask = truth[run.place(name)[1]]
-                areas = np.bincount(mask[mask != VOID], minlength=len(task.classes))
-                objects = judge_objects(run, name, mask, None, [0])
-                verdicts[name] = Verdict("good", shares=areas / max(areas.sum(), 1), objects=objects)
-            for sample in _samples(run.table.names, count):
-                shares, _ = audited_shares(run, {name: verdicts[name] for name in sample})
-                result, decided = decide_objects(run, {name: verdicts[name].objects for name in sample}, RISK, "")
-                total, (false, accepted) = result.totals["building"], _false_and_accepted(decided, real)
-                covered = _covers(shares.low, shares.high, true_shares)
-                of_count = [_covers(total.low, total.high, true_count), (total.high - total.low) / true_count]
-                rows.append(
-                    [false / max(accepted, 1), (shares.high - shares.low)[0] / true_shares[0], *of_count, *covered]
-                )
-        false_share, width, count_covered, count_width, *coverage = np.nanmean(rows, 0)
-        figures = (
-            f"{coverage[0]:.1%}, {width:.2f}",
-            f"{count_covered:.1%}, {count_width:.2f}",
-            f"at least {min(coverage):.1%}",
+def _nuclei(data: Path, work: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The top left of 25 test images."""
+    files = sorted((work / "nuclei/test/images").iterdir())[:25]
+    pictures = [np.asarray(Image.open(file))[:256, :256] for file in files]
+    numbers = [np.asarray(Image.open(data / "nuclei_instances" / file.name), int)[:256, :256] for file in files]
+    instances = _mosaic([(each + 1000 * index) * (each > 0) for index, each in enumerate(numbers)])
+    return _mosaic(pictures), np.minimum(instances, 1), instances
+
+
+def _audit_windows(
+    run: WindowedRun, label: int, truth: np.ndarray, instances: np.ndarray | None, count: int
+) -> list[str]:
+    def judged(run: RunFolder, name: str) -> ClassVerdict:
+        box = run.place(name)[1]
+        labelled = labelled_objects(truth[box] == label, None if instances is None else instances[box])
+        return judge_objects(run, name, label, labelled, labelled < 0)
+
+    def shares_of(mask: np.ndarray) -> np.ndarray:
+        return np.bincount(mask[mask != VOID], minlength=len(run.spec.classes)) / max((mask != VOID).sum(), 1)
+
+    whole, true_shares, rows = judged(run.whole, "scene"), shares_of(truth), []
+    objects = {name: {label: judged(run, name)} for name in run.table.names}
+    verdicts = {name: Verdict("good", shares=shares_of(truth[run.place(name)[1]])) for name in objects}
+    for sample in _samples(run.table.names, count):
+        shares, _ = audited_shares(run, {name: verdicts[name] for name in sample})
+        result, decided = decide_objects(run, {name: objects[name] for name in sample}, RISK, "")
+        (total,), (false, accepted) = (
+            result.totals.values(),
+            _false_and_accepted(decided, dict(scene={*whole.real})),
         )
-        yield [f"{side} pixels", f"{count} of {len(verdicts)}", f"{false_share:.3f}", *figures]
+        row = [accepted / (result.accept + result.review), false / max(accepted, 1)]
+        row += [_covers(total.low, total.high, whole.labelled), (total.high - total.low) / whole.labelled]
+        row += [(shares.high - shares.low)[label] / true_shares[label]]
+        rows.append([*row, *_covers(shares.low, shares.high, true_shares)])
+    accepted, false_share, count_covered, count_width, area_width, *covered = np.nanmean(rows, 0)
+    intervals = f"{count_covered:.1%}, {count_width:.2f}", f"{covered[label]:.1%}, {area_width:.2f}"
+    return [
+        f"{count} of {len(objects)}",
+        f"{accepted:.0%}",
+        f"{false_share:.3f}",
+        *intervals,
+        f"{min(covered):.1%}",
+    ]
+
+
+def scenes(data: Path, work: Path) -> Rows:
+    """Widths are relative to the true value. A share is of the pixels that are not void."""
+    yield ["Scene, window", "Audited", "Accepted", "False among them", "Count", "Area", "Least covered class"]
+    for name, make, audits in (("dubai", _dubai, [(256, 30), (128, 60)]), ("nuclei", _nuclei, [(120, 40)])):
+        task, path, out = TASKS[name], work / name / "scene.tif", work / name / "runs/scene"
+        model, (picture, truth, instances) = task.model(data, work), make(data, work)
+        if not path.exists():
+            grid = Grid(truth.shape, "EPSG:32640", rasterio.Affine(1, 0, 330_000, 0, -1, 2_780_000))
+            with geotiff_writer(path, grid, ["red", "green", "blue"], np.uint8, 0) as write:
+                write(0, 0, np.maximum(picture, 1).transpose(2, 0, 1))
+        apis.predict(*model, path, out, objects=[task.counted], scale=1, outputs=["labels"])
+        for side, count in audits:
+            with WindowedRun(opened(out), side) as run:
+                figures = _audit_windows(run, task.classes.index(task.counted), truth, instances, count)
+            yield [f"{task.runs['test']}, {side}", *figures]

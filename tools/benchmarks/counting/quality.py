@@ -16,7 +16,7 @@ from mmseg_vbll.io.annotations import find_annotations
 from mmseg_vbll.io.annotations.coco import CocoShapes
 from mmseg_vbll.objects.confidence import evidence
 from mmseg_vbll.objects.finding import find_regions, numbered
-from mmseg_vbll.objects.matching import real_objects
+from mmseg_vbll.objects.matching import matches
 from mmseg_vbll.objects.probability import Probabilities
 
 Rows = Iterator[list[str]]
@@ -57,7 +57,7 @@ def objects(cases: Sequence[Case]) -> Rows:
             rows = []
             for name in case.run.table.names:
                 numbers, truth, (mask, _) = method(case, name), case.true_objects(name), case.truth(name)
-                predicted, real = (numbers > 0) & (mask != VOID), len(real_objects(numbers, truth))
+                predicted, real = (numbers > 0) & (mask != VOID), len(matches(numbers, truth)[0])
                 overlap, areas = (predicted & (truth > 0)).sum(), predicted.sum() + (truth > 0).sum()
                 rows.append((len(_outside_void(numbers, mask)), truth.max(), real, overlap, areas))
             given, true, real, overlap, areas = np.transpose(rows)

@@ -13,7 +13,7 @@ from deciding.tasks import AERIAL, CAMVID, KVASIR, Examples, fit_folder
 from mmseg_vbll import apis
 from mmseg_vbll.objects.matching import labelled_objects
 from mmseg_vbll.runs.folder import RunFolder
-from mmseg_vbll.runs.object_audit import ClassVerdict, judge_objects
+from mmseg_vbll.runs.object_verdicts import ClassVerdict, judge_objects
 from quality.data_sets import NUCLEI, RETINA, binary_labels, pairs_in
 
 TRAINING_IMAGES, VOID = 20, 255
@@ -72,12 +72,15 @@ class Case:
 
     def true_objects(self, name: str) -> np.ndarray:
         mask, instances = self.truth(name)
-        return labelled_objects(mask == self.label, instances, split=False)
+        return labelled_objects(mask == self.label, instances)
 
     @functools.cached_property
     def verdicts(self) -> dict[str, dict[int, ClassVerdict]]:
+        """Void counts as holding no object, so that an object there is false and every count is known."""
+        truths = ((name, self.true_objects(name)) for name in self.run.table.names)
         return {
-            name: judge_objects(self.run, name, *self.truth(name), [self.label]) for name in self.run.table.names
+            name: {self.label: judge_objects(self.run, name, self.label, truth, truth < 0)}
+            for name, truth in truths
         }
 
 
