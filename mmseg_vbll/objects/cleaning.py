@@ -11,6 +11,8 @@ from mmseg_vbll.objects.settings import Cleaning
 
 # Two peaks of the distance from the edge are two objects if it falls by this share on the way between them.
 _NECK = 0.1
+# Blurring wears away a small or speckled region. This much more for each predicted pixel makes up for that.
+_BONUS = 0.1
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 
 
@@ -50,7 +52,8 @@ def split_touching(mask: np.ndarray) -> np.ndarray:
 def clean(probability: np.ndarray, cleaning: Cleaning) -> np.ndarray:
     """The H×W mask of a class's objects. NaN is no data. Small objects may remain at the edge, or beside a cut."""
     has_data = ~np.isnan(probability)
-    evidence = np.where(has_data, probability - np.float32(0.5), np.float32(0))
+    evidence = np.where(has_data, probability - 0.5, np.float32(0))
+    evidence[evidence > 0] += _BONUS
     if cleaning.smoothing:
         side = 2 * math.ceil(3 * cleaning.smoothing) + 1
         evidence = cv2.GaussianBlur(evidence, (side, side), cleaning.smoothing)
