@@ -6,17 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from mmseg_vbll.decisions import accept, acceptance_threshold, more_labels_needed
 from mmseg_vbll.decisions.acceptance import check_risk
-from mmseg_vbll.errors import ConfigError, format_list
+from mmseg_vbll.errors import ConfigError, DataError, format_list
 from mmseg_vbll.io.atomic import replace_together
 from mmseg_vbll.labels import MaskSpec, has_labels
 from mmseg_vbll.runs.area_table import area_table, audited_shares
-from mmseg_vbll.runs.audit import Picks, find_sample, names_in
+from mmseg_vbll.runs.audit import Draw, Picks, find_sample, names_in
 from mmseg_vbll.runs.folder import AREAS, RunFolder
 from mmseg_vbll.runs.object_audit import ObjectResult, decide_objects
 from mmseg_vbll.runs.object_tables import write_object_files
@@ -80,13 +80,11 @@ class DecideResult:
         """What is left to do before the audit can accept more, and give areas."""
         unlabelled = sorted({*self.missing} - {*self.unconfirmed})
         todo = (
-            (unlabelled, "have no label", "Label them."),
+            (unlabelled, "have no label, or one that is mostly void", "Label them whole."),
             (self.unconfirmed, "have untouched drafts", "Correct them. If they are right, add --confirm."),
         )
-        units, effect = (
-            "windows" if self.window else "images",
-            "count as bad" if self.judges_images else "allow no interval",
-        )
+        units = "windows" if self.window else "images"
+        effect = "count as bad" if self.judges_images else "allow no interval"
         return tuple(
             f"{len(names):,} of the {len(self.audited):,} audited {units} {state}, and {effect}: "
             f"{format_list(names)}. {fix}"
@@ -159,6 +157,8 @@ def _command(root: Path, labels: AuditLabels, risk: float) -> str:
         words += ["--void", *labels.void]
     if labels.unknown:
         words += ["--unknown", *labels.unknown]
+    if labels.classes:
+        words += ["--classes", *labels.classes]
     if labels.confirm:
         words += ["--confirm", *(() if labels.confirm is True else labels.confirm)]
     if labels.random_sample:
@@ -168,12 +168,21 @@ def _command(root: Path, labels: AuditLabels, risk: float) -> str:
 
 def _audited(whole: RunFolder, picks: Picks, paths: Sequence[Path]) -> AbstractContextManager[RunFolder]:
     """The run as the labels see it: as the windows that `pick` drew, if they label those, or else as images."""
-    for draw in (draw for draw in reversed(picks.draws) if draw.window):
-        windows, spec = WindowedRun(whole, cast(int, draw.window)), MaskSpec.of_run(whole.spec.as_stored())
-        drawn = {windows.source(name): name for name in draw.names if windows.image_of(name) in whole.table.index}
-        if any(has_labels(path, drawn, spec) for path in paths if path.is_dir() or path.match("*.json")):
-            return windows
-    return nullcontext(whole)
+    spec, sides = MaskSpec.of_run(whole.spec.as_stored()), dict.fromkeys(paths, 0)
+    for draw in picks.draws:
+        if draw.window:
+            windows = WindowedRun(whole, draw.window)
+            drawn = {
+                windows.source(name): name for name in draw.names if windows.image_of(name) in whole.table.index
+            }
+            readable = (path for path in paths if path.is_dir() or path.match("*.json"))
+            sides |= {path: draw.window for path in readable if has_labels(path, drawn, spec)}
+    if len({*sides.values()}) > 1:
+        raise DataError(
+            f"{format_list(paths)} do not all label windows of one size. Each size is an audit of its own, and so "
+            "are whole images. Give --labels those of one."
+        )
+    return WindowedRun(whole, side) if (side := sides[paths[0]]) else nullcontext(whole)
 
 
 def _decide_images(
@@ -211,11 +220,16 @@ def _conditions(run: RunFolder, audit: _Audit, labels: AuditLabels) -> str:
 
 
 def _decide_objects(
-    run: RunFolder, audit: _Audit, labels: AuditLabels, risk: float, folder: Path
+    run: RunFolder, audit: _Audit, labels: AuditLabels, risk: float, draws: Sequence[Draw], folder: Path
 ) -> tuple[ObjectResult, dict[str, Any]]:
     """Write the tables of objects into `folder`. Also returns their entry of decisions.js."""
     verdicts = {name: verdict.objects for name, verdict in audit.verdicts.items()}
     result, decided = decide_objects(run, verdicts, risk, _conditions(run, audit, labels))
+    if any(draw.objects not in (None, run.whole.stored["objects"]) for draw in draws):
+        result.notes.append(
+            "The objects' settings have changed since the audit was drawn. If you chose them by looking at its "
+            "images or its results, none of the above holds: draw a new audit, in a new run."
+        )
     if (void := np.mean([verdict.void_share for verdict in audit.verdicts.values()])) >= _NOTABLE_VOID:
         result.notes.append(
             f"The masks are {void:.0%} void. An object that the model misses there is not counted."
@@ -234,6 +248,7 @@ def decide(
     confirm: bool | Collection[str] = False,
     random_sample: bool = False,
     unknown: Sequence[object] = (),
+    classes: Sequence[str] = (),
 ) -> DecideResult:
     """Write each image's and object's `decision`, the intervals and rule.json, in place of earlier ones.
 
@@ -249,6 +264,7 @@ def decide(
         confirm: the images whose untouched drafts have been checked and are right, or True for all.
         random_sample: the labelled images were drawn at random from the whole run, though not by `pick`.
         unknown: the mask values, or the export's classes, that mark objects of none of the model's classes.
+        classes: NAME=VALUE for each class, if the masks have other values than those that the model learned from.
     """
     root, paths = Path(run_dir), [Path(path) for path in ([labels] if isinstance(labels, str | Path) else labels)]
     check_risk(risk)
@@ -256,7 +272,7 @@ def decide(
         raise ConfigError(f"The least Dice is {min_dice:g}. Give a number above 0 and up to 1, such as 0.7.")
     min_dice = None if all(map(is_marks, paths)) else min_dice
     confirm = confirm if isinstance(confirm, bool) else [confirm] if isinstance(confirm, str) else list(confirm)
-    given = AuditLabels(paths, min_dice, list(void), confirm, random_sample, list(unknown))
+    given = AuditLabels(paths, min_dice, list(void), confirm, random_sample, list(unknown), list(classes))
     with RunFolder.locked(root) as whole, _audited(whole, picks := Picks.read(root), paths) as run:
         window, spec = run.side if isinstance(run, WindowedRun) else None, run.spec
         if window and (min_dice or random_sample):
@@ -269,20 +285,20 @@ def decide(
         audit = _Audit.of(find_sample(run, picks, set(labelled), random_sample), labelled, run)
         judges_images = bool(given.min_dice) or is_marks(paths[0])
         shares, square_metres = audited_shares(run, audit.verdicts)
+        draws = picks.drawn_from(run.table)
         fields: dict[str, Any] = dict(accept=[], review=[], audited=list(audit.verdicts), bad=[], promise="")
         fields |= dict(more_labels=None, rule=None, min_dice=None)
         with replace_together(root) as folder:
             if judges_images:
                 fields, page = _decide_images(run, audit, labelled, given, risk, folder)
             if spec.objects:
-                objects, page["objects"] = _decide_objects(run, audit, given, risk, folder)
+                objects, page["objects"] = _decide_objects(run, audit, given, risk, draws, folder)
             areas = area_table(spec.classes, shares, square_metres, objects.totals if objects else {})
             whole.write_summary(AREAS, areas, folder)
             page |= dict(audit=names_in(picks.drawn_from(whole.table)), sample=list(audit.verdicts))
             write_decisions(folder, **page)
             refresh_page(root, folder)
             whole.save(folder)
-        seeds = [draw.seed for draw in picks.drawn_from(run.table)]
     missing = [name for name, verdict in audit.verdicts.items() if verdict.word == "missing"]
     return DecideResult(
         **fields,
@@ -290,7 +306,7 @@ def decide(
         unconfirmed=[name for name in missing if audit.verdicts[name].untouched],
         ignored=sorted(labelled.keys() - audit.verdicts.keys()),
         scored=spec.scored,
-        next_seed=max(seeds, default=-1) + 1,
+        next_seed=max((draw.seed for draw in draws), default=-1) + 1,
         shares=dict(zip(spec.classes, map(tuple, np.transpose(shares).tolist()), strict=True)),
         unfamiliar=whole.stored.get("unfamiliar", False),
         judges_images=judges_images,

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from mmseg_vbll.decisions import choose_for_training, draw_audit, training_candidates
-from mmseg_vbll.errors import ConfigError, DataError
+from mmseg_vbll.errors import ConfigError, DataError, format_list
 from mmseg_vbll.io.annotations import Draft, write_drafts
 from mmseg_vbll.io.atomic import replace_together, write_text
 from mmseg_vbll.io.duplicates import thumbnail_of
 from mmseg_vbll.io.listing import FOLDERS
-from mmseg_vbll.log import progress_bar
+from mmseg_vbll.log import logger, progress_bar
 from mmseg_vbll.objects.settings import UNKNOWN
 from mmseg_vbll.runs.audit import AUDIT, Draw, Picks, draft_checksum, names_in
 from mmseg_vbll.runs.drafting import drafted
@@ -151,9 +151,13 @@ def pick(
         picks = Picks.read(root)
         draws = picks.drawn_from(run.table) if purpose == "audit" else []
         _check_not_cut_short(run, draws, count, seed)
+        if window and (others := {draw.window for draw in picks.draws} - {None, window}):
+            logger.info(
+                f"These windows are a new audit. They do not add to those of {format_list(others)} pixels."
+            )
         if purpose == "audit":
             names = _for_audit(run, draws, count, seed)
-            new = Draw.of(seed, names, run.table, window)
+            new = Draw.of(seed, names, run.table, window=window, objects=whole.stored.get("objects"))
             if same_seed := [draw for draw in draws if draw.seed == seed]:
                 picks.draws[picks.draws.index(same_seed[0])] = new
             else:

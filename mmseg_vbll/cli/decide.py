@@ -48,14 +48,14 @@ def _about_rule(threshold: float | None, path: Path) -> str:
     return f"For new images, `predict --rule {path}` accepts an expected Dice of {threshold:.3g} or more."
 
 
-def _print_objects(result: "ObjectResult", folder: Path, units: str) -> None:
+def _print_objects(result: "ObjectResult", folder: Path, units: str, is_complete: bool) -> None:
     audited = f"Audited: {result.real + result.false:,}, of which {result.false:,} false"
     print(
         f"Objects. Accept: {result.accept:,}. Review: {result.review:,}. {audited}. See {folder / 'objects.csv'}."
     )
     if result.promise:
         print(result.promise)
-    elif result.review and result.real + result.false:
+    elif is_complete and result.review and result.real + result.false:
         print("No object can be accepted. That takes a larger audit, a higher --risk, or a better model.")
     known = [(name, total) for name, total in result.totals.items() if not math.isnan(total.count)]
     if known:
@@ -73,6 +73,7 @@ def _print_objects(result: "ObjectResult", folder: Path, units: str) -> None:
     if result.has_intervals:
         level = "90%" if units == "images" else "95%"
         print(f"{folder / 'counts.csv'} has each image's count and area, with {level} intervals.")
+        print("Those of the areas hold only if you corrected the outlines exactly.")
     elif known and units == "images":
         print("Intervals for each image need an audit of at least 9.")
     for note in result.notes:
@@ -107,6 +108,7 @@ def _run(options: argparse.Namespace) -> int:
         confirm=confirm,
         random_sample=options.random_sample,
         unknown=options.unknown,
+        classes=options.classes,
     )
     units = "windows" if result.window else "images"
     if result.judges_images:
@@ -118,7 +120,7 @@ def _run(options: argparse.Namespace) -> int:
             f"Labelled {units} that were not drawn, and do not count towards the audit: {len(result.ignored):,}."
         )
     if result.objects:
-        _print_objects(result.objects, folder, units)
+        _print_objects(result.objects, folder, units, not result.missing)
     _print_shares(result.shares, folder / "areas.csv")
     if result.unfamiliar and result.judges_images:
         print(
@@ -146,6 +148,9 @@ def add_parser(commands: Any) -> None:
         help="the share of bad images or false objects among the accepted (default: %(default)s)",
     )
     parser.add_argument("--void", nargs="+", default=(), metavar="VALUE", help="labels to leave out")
+    parser.add_argument(
+        "--classes", nargs="+", default=(), metavar="NAME=VALUE", help="the masks' values, if not the model's own"
+    )
     parser.add_argument("--unknown", nargs="+", default=(), metavar="VALUE", help="labels of objects of no class")
     parser.add_argument(
         "--confirm",

@@ -105,7 +105,7 @@ def add_parser(commands: Any) -> None:
         "--objects",
         nargs="*",
         metavar="CLASS",
-        help="find objects of these classes, or `unknown` (default: all but the background)",
+        help="after the inputs: find objects of these classes, or `unknown` (default: all but the background)",
     )
     objects.add_argument("--smoothing", type=float, metavar="PIXELS", help="blur the probabilities by this much")
     objects.add_argument("--least-size", type=int, metavar="PIXELS", help="drop objects with a smaller area")

@@ -71,7 +71,7 @@ def estimate_shares(
     # All that is predicted in an image may be false. What is missed may be as large as the class ever is.
     largest = np.vstack([shares, truth]).max(0, initial=_LEAST_UNSEEN_ERROR)
     estimates = mean + corrected_mean(errors, weights * shares, weights * np.minimum(largest, 1 - shares))
-    if len(mean) == 2 and np.allclose(shares.sum(1), 1, atol=1e-4):
+    if len(mean) == 2 and np.allclose(np.vstack([shares, truth]).sum(1), 1, atol=1e-4):
         # Of two classes, each is what the other leaves.
         estimates[1:] = (
             np.maximum(estimates[1], 1 - estimates[2, ::-1]),

@@ -54,7 +54,7 @@ class PredictOptions:
         if self.objects is None or isinstance(self.objects, bool):
             self.objects = [] if self.objects else None
         else:
-            self.objects = [self.objects] if isinstance(self.objects, str) else list(self.objects)
+            self.objects = [self.objects] if isinstance(self.objects, str) else list(map(str, self.objects))
         if self.objects is None and (given := self.cleaning()):
             raise ConfigError(f"--{next(iter(given)).replace('_', '-')} is a setting of objects. Add --objects.")
 

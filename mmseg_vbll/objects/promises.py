@@ -58,10 +58,11 @@ def _conformal_interval(
     errors = truth - predicted[audited]
     scores = np.sort(errors / np.where(errors < 0, below[audited], above[audited]))
     # Another image's score is as likely to fall in each gap between these. A tenth of the gaps are left out.
-    if not (gaps := (len(scores) + 1) // (LEAST_AUDIT + 1)):
-        return np.full((2, len(predicted)), np.nan)
-    largest = np.abs(scores).max()
-    ends = (-largest, largest) if gaps == 1 else (scores[gaps // 2 - 1], scores[gaps // 2 - gaps])
+    gaps, largest = (len(scores) + 1) // (LEAST_AUDIT + 1), np.abs(scores).max()
+    if gaps > 1:
+        ends = scores[gaps // 2 - 1], scores[gaps // 2 - gaps]
+    else:
+        ends = (-largest, largest) if gaps else (math.nan, math.nan)
     bounds = np.array([predicted + score * (below if score < 0 else above) for score in ends])
     bounds[:, audited] = truth
     return bounds

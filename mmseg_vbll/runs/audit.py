@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -40,7 +40,8 @@ def draft_checksum(labels: np.ndarray, classes: int) -> int:
 class Draw:
     """`names` were drawn with `seed`. `population` and `results` hash the run's names and expected Dice.
 
-    With a `window`, they are the names of the windows that have that side.
+    With a `window`, they are the names of the windows that have that side. `objects` is that entry of
+    run.json at the time.
     """
 
     seed: int
@@ -48,11 +49,12 @@ class Draw:
     names: list[str]
     results: str | None
     window: int | None = None
+    objects: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, seed: int, names: list[str], table: ScoreTable, window: int | None = None) -> "Draw":
+    def of(cls, seed: int, names: list[str], table: ScoreTable, **fields: Any) -> "Draw":
         scores = itertools.zip_longest(table.columns["name"], table.columns.get("expected_dice", ()))
-        return cls(seed, _hash(table.names), names, _hash(sorted(scores)), window)
+        return cls(seed, _hash(table.names), names, _hash(sorted(scores)), **fields)
 
 
 def names_in(draws: Iterable[Draw]) -> list[str]:

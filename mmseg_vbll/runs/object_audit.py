@@ -52,7 +52,7 @@ class ObjectResult:
         false: how many are false.
         promise: what holds of the accepted ones. None if there are none.
         totals: by each class's name.
-        has_intervals: whether counts.csv has any.
+        has_intervals: whether counts.csv has them for every image.
         notes: sentences on what the audit could not do, or on what its figures mean.
     """
 
@@ -208,7 +208,7 @@ def decide_objects(
     promise = (
         f"On average over audits, at most {100 * risk:g}% of the accepted objects are false, if {conditions}."
     )
-    has_intervals = not np.isnan(list(intervals.values())).all()
+    has_intervals = bool(intervals) and not np.isnan(list(intervals.values())).all(1).any()
     result = ObjectResult(accept, review, real, false, promise if accept else None, totals, has_intervals, notes)
     names, starts = run.whole.table.names, np.searchsorted(objects.image, range(1, len(run.whole.table.names)))
     letters = dict(zip(names, map("".join, np.split(outcomes, starts)), strict=True))

@@ -1,6 +1,7 @@
 """What `decide --labels` says of each image: a reviewer's mark, or its Dice, class shares and objects."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,10 +9,10 @@ import numpy as np
 
 from mmseg_vbll.decisions import dice
 from mmseg_vbll.errors import ConfigError, DataError, format_list, refuse
-from mmseg_vbll.io.annotations.class_names import is_background, name_key
-from mmseg_vbll.io.listing import Pair
+from mmseg_vbll.io.annotations.class_names import is_background, name_key, parse_entry
+from mmseg_vbll.io.listing import OBJECTS_COCO, Pair
 from mmseg_vbll.io.tables import Table
-from mmseg_vbll.labels import LabelSet, MaskSpec, annotations_at, find_labels
+from mmseg_vbll.labels import LabelSet, MaskEncoding, MaskSpec, annotations_at, find_labels
 from mmseg_vbll.labels.checks import is_retraced, is_sparse
 from mmseg_vbll.log import progress_bar
 from mmseg_vbll.objects.matching import labelled_objects
@@ -73,6 +74,7 @@ class AuditLabels:
     confirm: bool | Sequence[str]
     random_sample: bool
     unknown: Sequence[object] = ()
+    classes: Sequence[str] = ()
 
 
 def _from_marks(path: Path, run: RunFolder, random_sample: bool) -> list[tuple[str, Verdict]]:
@@ -158,12 +160,13 @@ def _judge(
         if (truth == count).all() or is_sparse(np.where(labels < count, mask, 0), count + 1):
             return Verdict("missing")
         measured = dice(labels, truth, count, run.spec.background)
-        areas = np.bincount(truth.ravel(), minlength=count)
+        # An unknown object takes up room, and void does not.
+        areas = np.bincount(mask.ravel(), minlength=count + 1)[: count + 1]
         verdict = replace(
             verdict,
             word="bad" if measured < min_dice else "good",
             dice=measured,
-            shares=areas[:count] / areas[:count].sum(),
+            shares=areas[:count] / areas.sum(),
             untouched=_is_untouched(run, pair.name, labels, truth, given, picks),
         )
     judged = [k for k in run.spec.object_names if (with_unknown if k == count else not given.spec.anomalies)]
@@ -184,10 +187,24 @@ def _check_background(run: RunFolder, verdicts: Collection[Verdict]) -> None:
         )
 
 
+def _mask_spec(run: RunFolder, entries: Sequence[str]) -> MaskSpec:
+    """The model's own, or one with the values that --classes gives."""
+    spec = MaskSpec.of_run(run.spec.as_stored())
+    if not entries:
+        return spec
+    given = {name_key(name): value for name, value in map(parse_entry, entries)}
+    if None in given.values() or given.keys() != {*map(name_key, spec.classes)}:
+        raise ConfigError(f"Give --classes a NAME=VALUE for each of {', '.join(spec.classes)}.")
+    encoding = MaskEncoding.of(
+        [given[name_key(name)] for name in spec.classes], (), (), spec.encoding.ignore_index
+    )
+    return replace(spec, encoding=replace(encoding, palette=spec.encoding.palette), doubts=(), assumed=False)
+
+
 def _from_masks(path: Path, run: RunFolder, picks: Picks, labels: AuditLabels) -> list[tuple[str, Verdict]]:
-    if path.resolve().is_relative_to((run.root / "labels").resolve()):
+    if any(path.resolve().is_relative_to((run.root / own).resolve()) for own in ("labels", OBJECTS_COCO)):
         raise DataError(f"{path} holds the predictions themselves. Give --labels the true labels of a sample.")
-    spec, unknown = MaskSpec.of_run(run.spec.as_stored()), labels.unknown
+    spec, unknown = _mask_spec(run, labels.classes), labels.unknown
     has_unknown = len(spec.classes) in run.spec.object_names
     if not unknown and UNKNOWN not in map(name_key, spec.classes) and (annotations := annotations_at(path)):
         unknown = [name for name in annotations.classes if name_key(name) == UNKNOWN]
@@ -257,6 +274,20 @@ def _confirmed(confirm: bool | Sequence[str], masks: Collection[str], run: RunFo
     return {str(run.table.name_for(text)) for text in confirm}
 
 
+@contextmanager
+def _advising_classes() -> Iterator[None]:
+    """A finished run has no dataset whose settings could be changed."""
+    try:
+        yield
+    except DataError as error:
+        if "`mask_values`" not in str(error):
+            raise
+        raise DataError(
+            f"{error}\nFor `decide`, give each class's value, as in --classes background=0 cell=255. If each "
+            "object has its own number, write cell=rest."
+        ) from error
+
+
 def read_verdicts(labels: AuditLabels, run: RunFolder, picks: Picks) -> dict[str, Verdict]:
     """The verdict of each labelled image that has data, by its name."""
     with_data = run.dice_by_name()
@@ -272,7 +303,8 @@ def read_verdicts(labels: AuditLabels, run: RunFolder, picks: Picks) -> dict[str
         elif labels.min_dice is None and needs_dice:
             raise ConfigError("Say with --min-dice how high a Dice makes an image good enough, such as 0.7.")
         else:
-            _add(masks, _from_masks(path, run, picks, labels), path)
+            with _advising_classes():
+                _add(masks, _from_masks(path, run, picks, labels), path)
     _check_background(run, masks.values())
     verdicts = _join(masks, marks, _confirmed(labels.confirm, masks, run))
     if all(verdict.untouched and verdict.word == "missing" for verdict in verdicts.values()):

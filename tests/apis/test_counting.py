@@ -20,8 +20,10 @@ from mmseg_vbll.cli import main
 from mmseg_vbll.errors import ConfigError, DataError
 from mmseg_vbll.io.annotations import DRAFT_FORMATS
 from mmseg_vbll.io.geotiff import read_grid
-from mmseg_vbll.labels import MaskEncoding, MaskSpec
+from mmseg_vbll.labels import MaskSpec
 from mmseg_vbll.objects.settings import OBJECTS_KEY, Cleaning, ObjectSpec
+
+MASKS = MaskSpec.of_indices(dict(classes=CLASSES)).as_stored()
 
 
 @pytest.fixture(scope="module")
@@ -141,11 +143,12 @@ def test_a_draft_has_one_simple_polygon_for_each_object(tmp_path):
 def test_masks_tell_touching_objects_apart_by_their_values_or_else_by_shape(tmp_path):
     # The first two overlap too far to have a neck.
     instances = discs((40, 90), [(15, 20), (21, 20), (50, 20), (66, 20)], 9)
-    spec = MaskSpec(CLASSES, MaskEncoding.of([0, "rest"], [], [], 255))
-    run = write_run(tmp_path, dict(a=planes_of(np.where(instances, 0.9, 0.1))), masks=spec.as_stored())
-    for folder, mask, count in (("numbered", instances, 4), ("plain", np.minimum(instances, 1), 3)):
+    run = write_run(tmp_path, dict(a=planes_of(np.where(instances, 0.9, 0.1))), masks=MASKS)
+    for folder, mask, count in (("numbered", instances, 4), ("plain", np.uint8(255) * (instances > 0), 3)):
         save_image(mask, tmp_path / folder / "a.png")
-        result = apis.decide(run, tmp_path / folder, confirm=True).objects
+        with pytest.raises(DataError, match="write cell=rest"):
+            apis.decide(run, tmp_path / folder, confirm=True)
+        result = apis.decide(run, tmp_path / folder, confirm=True, classes=["background=0", "disc=rest"]).objects
         assert (result.totals["disc"].count, len(result.notes)) == (count, folder == "plain")
 
 
@@ -155,9 +158,9 @@ def test_unknown_objects_are_audited_in_drafts_or_by_masks_of_their_own(tmp_path
     run = write_run(tmp_path, dict(a=planes), ObjectSpec(CLASSES, dict.fromkeys([1, 2], Cleaning(0))))
     apis.pick(run, 1, "audit", tmp_path / "audit")
     assert np.array_equal(Image.open(tmp_path / "audit/masks/a.png"), known + 2 * (strange > 0))
-    result = apis.decide(
-        run, correct(tmp_path / "audit", dict(a=known + 2 * (strange == 1))), confirm=True
-    ).objects
+    decided = apis.decide(run, correct(tmp_path / "audit", dict(a=known + 2 * (strange == 1))), confirm=True)
+    assert decided.shares["disc"][1:] == pytest.approx([known.mean()] * 3)
+    result = decided.objects
     assert (result.real, result.false, result.totals["unknown"].count) == (2, 1, 1)
 
     save_image((strange == 2).astype(np.uint8), tmp_path / "anomalies/a.png")
@@ -204,6 +207,9 @@ def test_windows_audit_one_scene(georeferenced, tmp_path):
     assert ("area_m2" in rows_of(run / "areas.csv")[0]) == georeferenced
     with pytest.raises(ConfigError, match="stay in the audit"):
         apis.pick(run, 5, "audit", tmp_path / "fewer", window=64)
+    apis.pick(run, 5, "audit", tmp_path / "larger", window=128)
+    with pytest.raises(DataError, match="Each size is an audit of its own"):
+        apis.decide(run, [folder, tmp_path / "larger"], confirm=True)
     assert not {*apis.pick(run, 5, "audit", tmp_path / "more", window=64, seed=1).names} & {*picked.names}
 
 
@@ -281,6 +287,16 @@ def test_decisions_on_images_follow_new_labels(run, original):
     assert apis.decide(run, folder, 0.5, confirm=True).accept
     result = apis.decide(run, correct(folder, {name: 0 * original.truth[name] for name in names}), confirm=True)
     assert result.min_dice == 0.5 and "accept" not in {row["decision"] for row in rows_of(run / "scores.csv")}
+
+
+def test_settings_that_changed_after_the_draw_are_named(tmp_path):
+    run, _ = disc_run(tmp_path, 4)
+    apis.pick(run, 3, "audit")
+    assert not [
+        note for note in apis.decide(run, tmp_path / "truth", confirm=True).objects.notes if "since" in note
+    ]
+    disc_run(tmp_path, 4, spec=ObjectSpec(CLASSES, {1: Cleaning(least_size=50)}))
+    assert "changed since the audit" in apis.decide(run, tmp_path / "truth", confirm=True).objects.notes[-1]
 
 
 def test_a_dropped_speck_takes_the_class_around_it(tmp_path):

@@ -65,7 +65,7 @@ def test_each_images_intervals_cover_nine_in_ten_even_of_a_biased_model(count):
             assert np.array_equal(low[sample], true[sample]) and np.array_equal(high[sample], true[sample])
             covered.append(np.delete((low <= true) & (true <= high), sample).mean())
         assert 0.89 <= np.mean(covered) < 0.96
-    assert np.isnan(promises.count_intervals(sums, np.arange(8), truth[:8])).all()
+    assert np.isnan(promises.count_intervals(sums, np.arange(8), truth[:8])[:, 8:]).all()
 
 
 def test_the_total_allows_for_failures_that_the_audit_did_not_see(monkeypatch):
