@@ -91,12 +91,12 @@ def _cleaning_for(regions: np.ndarray, holes: Sequence[float], images: int, pred
     (areas, thicknesses, compact), weights = regions.T, np.sqrt(regions[:, 0])
     small = _low_value(areas, weights, 0.05)
     split = bool(compact.mean() >= _COMPACT_SHARE and len(regions) >= _LEAST_PER_IMAGE * images)
-    # Touching objects enclose gaps, which splitting needs.
-    largest_filled = small / 3 if split else small
+    # Compact objects are alike in size, and splitting leaves slivers. It also needs the gaps that they enclose.
+    least_size, largest_filled = (small / 3, small / 3) if split else (small * _SIZE_SHARE, small)
     if len(holes) > len(regions) / 10:
         largest_filled = min(largest_filled, float(np.quantile(holes, 0.1)) / 3)
     smoothing = min(round(_SMOOTHING_SHARE * _low_value(thicknesses, weights, 0.1), 2), _MOST_SMOOTHING)
-    return Cleaning(smoothing, max(round(small * _SIZE_SHARE), STRAY_PIXELS), round(largest_filled), split)
+    return Cleaning(smoothing, max(round(least_size), STRAY_PIXELS), round(largest_filled), split)
 
 
 def learn_cleaning(label_maps: Iterable[np.ndarray], classes: int, predicted: bool = False) -> dict[str, Any]:

@@ -113,7 +113,7 @@ def test_settings_follow_the_labelled_objects():
     cells = learned([discs((64, 64), [(12, 12), (40, 15), (30, 45)], 7)] * 3)
     tumours = learned([discs((128, 128), [(60, 60)], 35)] * 3)
     assert cells.split and not tumours.split
-    assert 15 < cells.least_size < 30 and 400 < tumours.least_size < 800
+    assert 35 < cells.least_size < 60 and 400 < tumours.least_size < 800
     assert tumours.smoothing == pytest.approx(5 * cells.smoothing, rel=0.15)
 
 

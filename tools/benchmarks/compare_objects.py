@@ -38,8 +38,8 @@ _TABLES: dict[str, Callable[[Path, Path], quality.Rows]] = dict(
     scenes=audits.scenes,
     time=lambda *folders: cost.beside_predict(_COUNTED, *folders),
     growth=lambda *_: cost.in_one_scene(),
-    weights=lambda *folders: quality.weights(
-        [case for name, *rest in _FOR_WEIGHTS for case in TASKS[name].cases(*folders, *rest)]
+    weights=lambda data, work: quality.weights(
+        [case for name, split, classes in _FOR_WEIGHTS for case in TASKS[name].cases(data, work, split, classes)]
     ),
 )
 

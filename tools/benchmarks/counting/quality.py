@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from skimage import measure, morphology
+from skimage import measure
+from skimage.morphology import skeletonize
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
@@ -71,7 +72,7 @@ def thin_things(case: Case) -> Rows:
     yield ["Share of the true centre lines", "In the labels", "In the objects"]
     counts = np.zeros(3)
     for name in case.run.table.names:
-        lines = morphology.skeletonize(case.true_objects(name) > 0)
+        lines = skeletonize(case.true_objects(name) > 0)
         counts += lines.sum(), (_plain(case, name)[lines] > 0).sum(), (_given(case, name)[lines] > 0).sum()
     yield [case.title, *(f"{count / counts[0]:.1%}" for count in counts[1:])]
 
