@@ -12,7 +12,7 @@ from mmseg_vbll.objects.probability import Probabilities
 # An object's surroundings reach this share of the root of its area, and are sampled at about this many points.
 _REACH, _MOST_POINTS = 0.35, 2**13
 # Logistic regression on eight classes of four data sets, as `compare_objects.py --only weights` does.
-_WEIGHTS, _BIAS = np.array([1.4, 2.5, 0.7]), -7.5
+_WEIGHTS, _BIAS = np.array([1.3, 2.6, 0.7]), -7.4
 # Beyond about 1,100 pixels, a larger object is no more likely to be real.
 _MOST_LOG_SIZE = 7
 
