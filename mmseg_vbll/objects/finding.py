@@ -41,7 +41,7 @@ class FoundObject:
         centre: x and y.
         outline: it holds the centres of the object's pixels, and of no others.
         area_m2: its size on the ground, if that is known.
-        location: its outline in longitude and latitude, as a GeoJSON geometry, likewise.
+        location: its outline in longitude and latitude, likewise.
     """
 
     label: int
@@ -51,7 +51,7 @@ class FoundObject:
     centre: Sequence[float]
     outline: shapely.Polygon
     area_m2: float | None = None
-    location: Mapping[str, Any] | None = None
+    location: shapely.Geometry | None = None
 
     def gaps_to(self, box: Box) -> tuple[int, int, int, int]:
         """How far inside the top, bottom, left and right of `box` it lies."""
@@ -146,7 +146,8 @@ def find_regions(
         if cleanings := {label: spec.cleaning(label, zoom) for label in labels}:
             by_code = dict(enumerate(cleanings, 1))
             for geometry, code in _traced(probabilities, cleanings, spec.unknown, scratch):
-                label, region = by_code[int(code)], shapely.geometry.shape(geometry)
+                shell, *holes = map(shapely.linearrings, geometry["coordinates"])
+                label, region = by_code[int(code)], shapely.polygons(shell, holes or None)
                 if region.area >= cleanings[label].least_size:
                     yield label, region
 

@@ -22,7 +22,7 @@ _DECIMALS = 9
 _OBJECTS_AT_ONCE = 1024
 
 
-def _in_degrees(objects: Sequence[FoundObject], grid: Grid) -> list[dict]:
+def _in_degrees(objects: Sequence[FoundObject], grid: Grid) -> np.ndarray:
     """As RFC 7946 has them: on WGS 84, anticlockwise, and cut at the antimeridian."""
     # A straight side would bend, and so gets more vertices.
     outlines = shapely.segmentize([found.outline for found in objects], TILE)
@@ -31,7 +31,7 @@ def _in_degrees(objects: Sequence[FoundObject], grid: Grid) -> list[dict]:
     projected = shapely.set_coordinates(outlines, np.column_stack(places))
     crs = grid.crs if grid.transform or grid.gcps else "EPSG:4326"
     located = warp.transform_geom(crs, "EPSG:4326", list(projected), precision=_DECIMALS)
-    return [shapely.orient_polygons(shapely.geometry.shape(each)).__geo_interface__ for each in located]
+    return shapely.orient_polygons(list(map(shapely.geometry.shape, located)))
 
 
 def is_on_earth(grid: Grid) -> bool:

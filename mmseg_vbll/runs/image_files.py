@@ -132,8 +132,7 @@ class ImageFiles:
         # As bytes, since NumPy takes four for each character of a string.
         arrays: dict[str, Any] = dict(record=json.dumps(vars(record)).encode())
         if objects is not None:
-            rows = [vars(found) | dict(outline=found.outline.wkt) for found in objects]
-            arrays["objects"] = json.dumps(rows, separators=(",", ":")).encode()
+            arrays["objects"] = json.dumps(list(map(vars, objects)), default=lambda shape: shape.wkt).encode()
         for (map_name, statistic), values in metric_state.items():
             used = np.flatnonzero(values != 0).astype(np.int32)
             parts = dict(shape=np.array(values.shape, int), places=used, values=values.ravel()[used])
@@ -151,9 +150,12 @@ class ImageFiles:
 
     def read_objects(self) -> list[FoundObject]:
         """Those of a finished image, in a run that has objects."""
+
+        def as_object(row: dict[str, Any]) -> FoundObject:
+            return FoundObject(**row | {name: shapely.from_wkt(row[name]) for name in ("outline", "location")})
+
         with np.load(self.path("records")) as arrays:
-            rows = json.loads(arrays["objects"].item())
-        return [FoundObject(**row | dict(outline=shapely.from_wkt(row["outline"]))) for row in rows]
+            return json.loads(arrays["objects"].item(), object_hook=as_object)
 
     def add_metric_state_to(self, total: MetricState) -> None:
         with np.load(self.path("records")) as arrays:

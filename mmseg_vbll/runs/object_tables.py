@@ -112,7 +112,7 @@ def _coco(run: "RunFolder") -> Iterator[str]:
 def _features(run: "RunFolder", decided: ObjectDecisions | None) -> Iterator[dict[str, Any]]:
     for _, found, row in _rows(run, decided):
         if found.location:
-            yield dict(type="Feature", properties=row, geometry=found.location)
+            yield dict(type="Feature", properties=row, geometry=shapely.geometry.mapping(found.location))
 
 
 def write_object_files(

@@ -36,7 +36,7 @@ _TABLES: dict[str, Callable[[Path, Path], quality.Rows]] = dict(
     drafts=lambda *folders: quality.drafts(_cases(*folders)[:-1]),
     audits=lambda *folders: audits.images(_cases(*folders)),
     scenes=audits.scenes,
-    time=lambda *folders: cost.beside_predict(_COUNTED, *folders),
+    time=cost.beside_predict,
     growth=lambda *_: cost.in_one_scene(),
     weights=lambda data, work: quality.weights(
         [case for name, split, classes in _FOR_WEIGHTS for case in TASKS[name].cases(data, work, split, classes)]

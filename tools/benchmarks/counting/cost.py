@@ -3,7 +3,6 @@
 import math
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import rasterio
 
 from counting.quality import Rows
-from counting.tasks import Task
+from counting.tasks import TASKS
 from mmseg_vbll import apis
 from mmseg_vbll.io.geotiff import TILE, Grid
 from mmseg_vbll.objects.settings import Cleaning, ObjectSpec
@@ -26,12 +25,14 @@ from speed.measuring import gibibytes, in_new_process
 _IMAGES, _ROUNDS, _SPACING = 12, 3, 32
 
 
-def beside_predict(tasks: Sequence[Task], data: Path, work: Path) -> Rows:
+def beside_predict(data: Path, work: Path) -> Rows:
     """The quickest of some alternating rounds, with every output, and with loading the model."""
     yield ["CPU seconds", "Objects", "`predict`", "With `--objects`", "Ratio"]
-    for task in tasks:
-        model, images = task.model(data, work), sorted((work / task.name / "test/images").iterdir())[:_IMAGES]
-        times, variants = [], [None, [task.counted]] * _ROUNDS
+    runs = [(TASKS[name], "test", [TASKS[name].counted]) for name in ("polyps", "nuclei", "dubai", "roads")]
+    for task, split, classes in [*runs, (TASKS["roads"], "known", [])]:
+        model, images = task.model(data, work), sorted((work / task.name / split / "images").iterdir())
+        images = images[:: len(images) // _IMAGES][:_IMAGES]
+        times, variants = [], [None, classes] * _ROUNDS
         for objects in variants:
             with tempfile.TemporaryDirectory() as folder:
                 start = time.process_time()
@@ -39,7 +40,7 @@ def beside_predict(tasks: Sequence[Task], data: Path, work: Path) -> Rows:
                 times.append(time.process_time() - start)
         plain, with_objects = min(times[::2]), min(times[1::2])
         figures = f"{plain:.1f}", f"{with_objects:.1f}", f"{with_objects / plain:.2f}"
-        yield [task.runs["test"], str(result.objects[task.counted]), *figures]
+        yield [task.runs.get(split, "CamVid, all 11 classes"), str(sum(result.objects.values())), *figures]
 
 
 def _write_discs(count: int, with_objects: bool) -> tuple[int, float, float]:
