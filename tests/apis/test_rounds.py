@@ -168,6 +168,18 @@ def test_a_copy_of_a_taught_folder_has_its_own_answers_on_the_images_that_are_le
 
 
 @pytest.mark.slow
+def test_a_fit_to_strokes_alone_learns_its_objects_from_its_predictions(tiny_dinov2, tmp_path):
+    write_masks(tmp_path / "data", "abcdef")
+    for name in "abcdef":
+        strokes = np.where(np.arange(32)[:, None] % 8 == 4, scene(name)[1], np.uint8(255))
+        save_image(strokes, tmp_path / f"data/masks/{name}.png")
+    config = apis.init(tmp_path / "data", tmp_path / "few.py", backbone=str(tiny_dinov2.folder)).config
+    saved = torch.load(apis.fit(config, None, tmp_path / "out").checkpoint, weights_only=True)
+    # A stroke is one pixel thick, which would give a smoothing of 0.1.
+    assert saved["meta"][OBJECTS_KEY]["classes"][1]["smoothing"] > 0.2
+
+
+@pytest.mark.slow
 def test_strokes_beside_whole_masks_are_never_scored(tiny_dinov2, tmp_path):
     write_masks(tmp_path / "data", "abcdef")
     for name in "abc":
