@@ -31,7 +31,7 @@ def _cases(data: Path, work: Path) -> list[Case]:
 
 _TABLES: dict[str, Callable[[Path, Path], quality.Rows]] = dict(
     objects=lambda *folders: quality.objects(_cases(*folders)),
-    vessels=lambda *folders: quality.thin_things(*TASKS["retina"].cases(*folders, "test")),
+    vessels=lambda data, work: quality.thin_things(*TASKS["retina"].cases(data, work, "test")),
     confidence=lambda *folders: quality.confidence(_cases(*folders)),
     drafts=lambda *folders: quality.drafts(_cases(*folders)[:-1]),
     audits=lambda *folders: audits.images(_cases(*folders)),
