@@ -62,7 +62,9 @@ def _key(network: Dinov2, image: Tensor) -> str:
     device = image.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else image.dtype
     dtype = torch.int8 if network.uses_int8(image) else dtype
-    digest = hashlib.sha256(f"{_VERSION} {network} {device} {dtype} {image.shape}".encode())
+    # Kinds of CPU round differently, which 8-bit integers magnify, and a cluster's machines share one folder.
+    cpu = torch.backends.cpu.get_cpu_capability()
+    digest = hashlib.sha256(f"{_VERSION} {network} {device} {cpu} {dtype} {image.shape}".encode())
     digest.update(_weights_hash(network))
     digest.update(_raw(image))
     return digest.hexdigest()
@@ -117,7 +119,8 @@ class _Cache:
         path = self._folder and self._folder / f"{_key(network, image)}{_SUFFIX}"
         if path and (stored := _read(path)) is not None:
             return stored
-        tokens = network(image[None]).movedim(1, -1).flatten().half().cpu()
+        # The layout in memory changes the rounding too, and is not in the key.
+        tokens = network(image[None].contiguous()).movedim(1, -1).flatten().half().cpu()
         if path and self._can_write:
             try:
                 self._write(path, _raw(tokens))

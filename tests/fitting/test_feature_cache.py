@@ -66,6 +66,21 @@ def test_other_weights_heads_or_precision_get_their_own_tokens(backbone, folder)
     assert len(torch.stack(seen).unique(dim=0)) == len(list(folder.iterdir())) == 4 + has_int8(image())
 
 
+def test_another_kind_of_cpu_gets_its_own_tokens(backbone, folder, monkeypatch):
+    for kind in ("AVX2", "AVX512", "AVX2"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda kind=kind: kind)
+        tokens(backbone)
+    assert len(backbone.calls) == 2
+
+
+def test_an_image_is_computed_in_one_layout_however_it_lies_in_memory(backbone, folder):
+    strides = []
+    backbone.network.register_forward_pre_hook(lambda _, inputs: strides.append(inputs[0].stride()[1:]))
+    with cached_features():
+        backbone(image().contiguous(memory_format=torch.channels_last))
+    assert strides == [image().stride()[1:]]
+
+
 @pytest.mark.parametrize(
     "damage", [lambda _: b"", lambda old: old[:-2], lambda old: old[:40] + bytes([old[40] ^ 1]) + old[41:]]
 )
