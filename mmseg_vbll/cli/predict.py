@@ -77,7 +77,11 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("predict", help="write labels, maps and a review page for any images")
+    # argparse's own usage puts the inputs last, where a flag with many values would take them.
+    usage = "%(prog)s CONFIG CHECKPOINT INPUT [INPUT ...] --out DIR [flags, after the inputs]"
+    parser = commands.add_parser(
+        "predict", usage=usage, help="write labels, maps and a review page for any images"
+    )
     parser.add_argument("config", metavar="CONFIG")
     parser.add_argument("checkpoint", metavar="CHECKPOINT")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="image files, or folders to search")
@@ -105,7 +109,7 @@ def add_parser(commands: Any) -> None:
         "--objects",
         nargs="*",
         metavar="CLASS",
-        help="after the inputs: find objects of these classes, or `unknown` (default: all but the background)",
+        help="find objects of these classes, or `unknown` (default: all but the background)",
     )
     objects.add_argument("--smoothing", type=float, metavar="PIXELS", help="blur the probabilities by this much")
     objects.add_argument("--least-size", type=int, metavar="PIXELS", help="drop objects with a smaller area")
